@@ -1,0 +1,3 @@
+from cuda_graphkit.cli import main
+
+raise SystemExit(main())

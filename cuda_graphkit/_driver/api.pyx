@@ -1,0 +1,81 @@
+"""Loads the driver's function table, and turns its result codes into exceptions."""
+
+from libc.stdint cimport uintptr_t
+
+import os
+
+from cuda_graphkit.errors import CudaError, UnavailableError
+
+cdef enum:
+    OLDEST_DRIVER = 12040
+    LEGACY_STREAM_SEMANTICS = 1
+
+cdef int driver_version = 0
+cdef int loading_process = 0
+
+REMEDIES = {
+    2: "Free device memory, or lower the cache's max_entries or max_bytes.",
+    201: "Make a CUDA context current in this thread first.",
+    801: "Graphs with allocation or conditional nodes cannot be cloned, and have one executable at a time.",
+    900: "Move the call out of the capture, or capture on a stream other than the default one.",
+    901: "An earlier call in the capture was not allowed there, such as a synchronisation or an allocation.",
+    904: "Work went to a second stream that did not rejoin the capturing one. Join it, or use one stream.",
+    906: "Work went to the default stream during a capture. Enqueue it on the capturing stream.",
+}
+
+
+cpdef int load() except -1:
+    """Return the driver's CUDA version, such as 13010, filling the table on first use."""
+    global driver_version, loading_process
+    if driver_version:
+        return driver_version
+
+    from cuda.bindings import driver
+    try:
+        status, = driver.cuInit(0)
+    except Exception as error:  # the type differs between cuda-bindings releases
+        raise UnavailableError(
+            "No CUDA driver (libcuda.so.1) could be loaded. Install an NVIDIA driver, release 550 or later."
+        ) from error
+    if status:
+        raise UnavailableError(
+            f"The CUDA driver did not start ({status.name}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    version = driver.cuDriverGetVersion()[1]
+    if version < OLDEST_DRIVER:
+        raise too_old("cuda_graphkit", OLDEST_DRIVER, version)
+
+    cdef const DriverSymbol* symbol = DRIVER_SYMBOLS
+    while symbol.name != NULL:
+        status, address, _ = driver.cuGetProcAddress(symbol.name, symbol.version, LEGACY_STREAM_SEMANTICS)
+        if not status and address:
+            (<void**>(<char*>&cu + symbol.offset))[0] = <void*><uintptr_t>int(address)
+        elif symbol.version <= OLDEST_DRIVER:
+            raise UnavailableError(f"The CUDA driver lacks {symbol.name.decode()}. Reinstall the driver.")
+        symbol += 1
+    loading_process = os.getpid()
+    driver_version = version
+    return version
+
+
+cpdef object error_for(int code, str call):
+    cdef const char* name = NULL
+    cdef const char* meaning = NULL
+    cu.cuGetErrorName(code, &name)
+    cu.cuGetErrorString(code, &meaning)
+    described = f"{name.decode()} ({meaning.decode()})" if name and meaning else f"error {code}"
+    remedy = REMEDIES.get(code, "")
+    if os.getpid() != loading_process:
+        remedy = "CUDA does not work in a forked child. Start processes with the 'spawn' method."
+    return CudaError(f"{call} failed with {described}. {remedy}".rstrip(), code)
+
+
+def version_text(version):
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def too_old(feature, needed, found):
+    return UnavailableError(
+        f"{feature} needs a driver for CUDA {version_text(needed)} or later; this one is for "
+        f"{version_text(found)}. Upgrade the driver, or install NVIDIA's cuda-compat package."
+    )

@@ -1,0 +1,494 @@
+"""GraphCache: what happens to a call that is not a hit."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Hashable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from cuda_graphkit import interop
+from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import load
+from cuda_graphkit.cache._admission import Admission, Sighting, watch
+from cuda_graphkit.cache._audit import compare_captures
+from cuda_graphkit.cache._call import Call
+from cuda_graphkit.cache._capturing import Capture
+from cuda_graphkit.cache._convention import convention_of
+from cuda_graphkit.cache._dispatch import Dispatcher
+from cuda_graphkit.cache._effects import READS_REPLACED_ARRAY, check_inputs, moved_arrays, without_addresses
+from cuda_graphkit.cache._entry import Entry, LaunchFailed, Slot
+from cuda_graphkit.cache._guard import is_only_gpu_thread
+from cuda_graphkit.cache._history import History
+from cuda_graphkit.cache._holdings import capture_lock, graveyard
+from cuda_graphkit.cache._lanes import lane_for
+from cuda_graphkit.cache._options import Options, parameter_names
+from cuda_graphkit.cache._results import check_result
+from cuda_graphkit.cache._running import invoke, run_eagerly, stage_named_inputs
+from cuda_graphkit.cache._words import Role, Signature
+from cuda_graphkit.errors import CaptureError, CudaError, UnavailableError
+from cuda_graphkit.graph._stream import is_being_captured, stream_handle
+from cuda_graphkit.interop.base import Uncacheable
+
+if TYPE_CHECKING:
+    from cuda_graphkit.document import GraphDocument
+
+DISABLE_VARIABLE = "CUDA_GRAPHKIT_DISABLE"
+FEWEST_REMEMBERED = 1024
+# After this many new sets of properties in a row, stop examining warm-ups that may never be used.
+EXAMINED_NOVELTIES = 16
+FOREVER = 2**63
+
+
+class CacheStats(NamedTuple):
+    eager: int
+    captures: int
+    updates: int
+    checked_replays: int
+    bypassed_replays: int
+    evictions: int
+    failures: int
+    audits: int
+    entries: int
+    bytes: int
+
+
+class GraphCache(Dispatcher):
+    """Captures calls as graphs and replays them. docs/cache.md has the rule and each option.
+
+    Parameters
+    ----------
+    max_entries, max_bytes
+        Bounds on the graphs kept and on their temporaries. The default is half the device's memory.
+    check
+        "arguments" compares the callable and its arguments; "graph" captures on every unbypassed call.
+    strict
+        Raise CaptureError instead of warning and running eagerly.
+    outputs
+        "borrow" returns the graph's own arrays, which the next call overwrites, instead of copies.
+    copy_inputs
+        Names of parameters whose arrays move on every call, and are copied to a fixed place.
+    keep_alive
+        Objects that the graphs use and that we cannot see. They outlive the last launch.
+    audit
+        Capture every Nth replay afresh, and raise AuditError if the graph differs.
+    guard
+        Make work that goes to the wrong stream fail the capture. That briefly forbids the default stream
+        to all threads, so None turns it on only while no other thread could be using the GPU.
+    """
+
+    def __init__(
+        self,
+        max_entries: int = 64,
+        *,
+        max_bytes: int | None = None,
+        check: Literal["arguments", "graph"] = "arguments",
+        strict: bool = False,
+        outputs: Literal["copy", "borrow"] = "copy",
+        copy_inputs: str | Iterable[str] = (),
+        keep_alive: list[object] | tuple[object, ...] = (),
+        audit: int = 0,
+        guard: bool | None = None,
+    ) -> None:
+        kept = (keep_alive,) if not isinstance(keep_alive, list | tuple) else tuple(keep_alive)
+        self._options = Options(
+            max_entries, max_bytes, check, strict, outputs, parameter_names(copy_inputs), kept, audit, guard
+        )
+        self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
+        self._audit_period = audit
+        self._max_bytes = max_bytes
+        self._admission = Admission(max_entries)
+        self._sightings: dict[tuple[int, int], Sighting] = {}
+        self._most_remembered = max(FEWEST_REMEMBERED, 4 * max_entries)
+        self._lock = threading.RLock()
+        self._novelties = 0
+        self._eager = self._captures = self._updates = self._evictions = self._failures = self._audits = 0
+
+    @property
+    def stats(self) -> CacheStats:
+        """The counters as they stand now."""
+        return CacheStats(
+            self._eager,
+            self._captures,
+            self._updates,
+            self._checked_replays,
+            self._bypassed_replays,
+            self._evictions,
+            self._failures,
+            self._audits,
+            len(self._admission.entries),
+            self._admission.bytes,
+        )
+
+    def explain(self, key: Hashable) -> str:
+        """Say why the last call under `key` that was not a replay was not."""
+        if not self._enabled:
+            return f"graphs are turned off by {DISABLE_VARIABLE}"
+        slot = self._slots.get(key)
+        return slot.history.explain() if slot else "no call has been seen under this key"
+
+    def documents(self, key: Hashable) -> list[GraphDocument]:
+        """Export each graph under `key`, oldest first, with its arguments and results as tensors."""
+        from cuda_graphkit.cache._documents import document_of
+
+        slot = self._slots.get(key)
+        if slot is None:
+            return []
+        names = slot.history.convention.positional
+        return [document_of(entry.holdings.remains, names) for entry in list(slot.entries.values())]
+
+    def invalidate(self, key: Hashable) -> None:
+        """Forget `key`: its graphs, its generation and its failures. Waits for its launches to end."""
+        self._forget([key])
+
+    def clear(self) -> None:
+        """Forget every key. The counters keep their values."""
+        self._forget(list(self._slots))
+
+    def _forget(self, keys: list[Hashable]) -> None:
+        with self._lock:
+            for key in keys:
+                slot = self._slots.get(key)
+                while slot and slot.entries:
+                    self._drop(next(iter(slot.entries.values())))
+                self._slots.pop(key, None)
+            self._admission.wasted = self._novelties = 0
+        graveyard.sweep(wait=True)
+
+    def _run_inline(self, call: Call) -> Any:
+        self._eager += 1
+        return invoke(call, call.args, call.kwargs)
+
+    def _run_eagerly(self, call: Call, signature: Signature | None) -> Any:
+        self._eager += 1
+        return run_eagerly(call, signature)
+
+    def _first_call(self, call: Call) -> Any:
+        if not callable(call.function):
+            raise TypeError(f"run() takes a key and then a function, not a {type(call.function).__name__}.")
+        if call.stream is not None:
+            stream_handle(call.stream)
+        if len(self._slots) >= self._most_remembered:
+            with self._lock:
+                idle = [key for key, slot in list(self._slots.items()) if not slot.entries]
+                for key in idle[: len(idle) // 2]:
+                    del self._slots[key]
+        slot = Slot()
+        slot.history = History()
+        slot = self._slots.setdefault(call.key, slot)
+        try:
+            load()
+            signature = call.read(slot)
+        except (Uncacheable, UnavailableError) as error:
+            failure = error
+        else:
+            return self._miss(call, slot, signature)
+        return self._not_replayed(call, slot, None, failure)
+
+    def _not_replayed(self, call: Call, slot: Slot, entry: Entry | None, failure: Exception | None) -> Any:
+        if call.stream is not None:
+            stream_handle(call.stream)
+        if failure is None:
+            return self._run_eagerly(call, None)
+        if isinstance(failure, LaunchFailed):
+            if entry is not None:
+                self._drop(entry)
+            return self._fall_back(call, slot, None, str(failure.__cause__), failure.__cause__)
+        return self._fall_back(call, slot, None, str(failure), None)
+
+    def _fall_back(
+        self, call: Call, slot: Slot, signature: Signature | None, reason: str, cause: BaseException | None
+    ) -> Any:
+        reason = self._note_failure(slot, reason)
+        if self._options.strict:
+            raise CaptureError(f"{call.key!r} cannot run as a graph: {reason}.") from cause
+        # An exception here is the function's own, and then there is nothing to warn about.
+        result = self._run_eagerly(call, signature)
+        slot.history.warn_once(call.key, reason)
+        return result
+
+    def _note_failure(self, slot: Slot, reason: str) -> str:
+        self._failures += 1
+        slot.unbind()
+        slot.history.note = f"runs eagerly: {reason.rstrip('.')}"
+        return reason.rstrip(".")
+
+    def _miss(self, call: Call, slot: Slot, signature: Signature) -> Any:
+        if is_being_captured(signature.stream):
+            return self._run_inline(call)
+        if call.generation and call.generation != slot.generation:
+            slot.unbind()
+        history = slot.history
+        if self._options.copy_inputs and stage_named_inputs(call, slot, self._options.copy_inputs):
+            signature = call.read(slot)
+        key = self._variant_key(signature)
+        if slot.recent is not None:
+            history.latest, slot.recent = slot.recent.key, None
+        if self._options.check == "arguments":
+            if entry := self._entry_that_rebinds(slot, key):
+                return self._replay_rebinding(call, slot, entry)
+            if history.latest is not None and history.latest != key:
+                history.change, history.note = (history.latest, key), None
+            history.latest = key
+        if self._novelties < EXAMINED_NOVELTIES:
+            history.convention = convention_of(call.function)
+
+        self._clock += 1
+        sighting = self._sightings.get((history.serial, hash(key)))
+        if sighting is None:
+            sighting = self._sight(history, key)
+            self._novelties += 1
+            if self._novelties > EXAMINED_NOVELTIES:
+                return self._run_eagerly(call, signature)
+            return self._warm_up(call, slot, signature, sighting)
+        return self._seen_again(call, slot, signature, sighting)
+
+    def _variant_key(self, signature: Signature) -> bytes:
+        if self._options.check == "arguments":
+            return signature.key()
+        return f"{signature.context} {signature.stream}".encode()
+
+    def _sight(self, history: History, key: bytes) -> Sighting:
+        # A hash is enough here: a sighting decides when to capture, never what to replay.
+        if len(self._sightings) >= self._most_remembered:
+            items = list(self._sightings.items())
+            self._sightings = dict(itertools.islice(items, len(items) // 2, None))
+        return self._sightings.setdefault((history.serial, hash(key)), Sighting(self._clock))
+
+    def _warm_up(self, call: Call, slot: Slot, signature: Signature, sighting: Sighting) -> Any:
+        """Run eagerly, and learn from the run whether a replay could stand in for it."""
+        result = self._run_eagerly(call, signature)
+        if self._options.check == "graph":
+            sighting.watchers = []
+            return result
+        watchers = [watch(value) for _, _, value in signature.find(Role.OPAQUE)]
+        try:
+            after = call.read(slot)
+            moved = moved_arrays(signature, after, slot.history.convention.positional)
+            if moved and slot.history.rebinding_fails:
+                raise Uncacheable(READS_REPLACED_ARRAY)
+            check_result(result, after.values())
+            if moved:
+                self._sight(slot.history, after.key()).watchers = watchers
+            sighting.refusal, sighting.wait = None, 0
+        except Uncacheable as refusal:
+            # Lazy initialisation looks the same, so say nothing unless these properties come again.
+            sighting.refusal, sighting.wait = str(refusal), FOREVER
+            slot.history.note = f"runs eagerly: {refusal}"
+        sighting.watchers = watchers
+        return result
+
+    def _seen_again(self, call: Call, slot: Slot, signature: Signature, sighting: Sighting) -> Any:
+        if sighting.refusal is not None and sighting.is_warm():
+            if sighting.wait == FOREVER:
+                sighting.wait -= not self._options.strict
+                return self._fall_back(call, slot, signature, sighting.refusal, None)
+            if sighting.wait and not self._options.strict:
+                sighting.wait -= 1
+                slot.history.note = f"runs eagerly: {sighting.refusal}"
+                return self._run_eagerly(call, signature)
+
+        with self._lock:
+            is_recapture = self._variant_key(signature) in slot.entries
+            delay = None if is_recapture else self._admission.refusal(sighting, self._max_bytes)
+        sighting.last_seen = self._clock
+        if delay:
+            slot.history.note = f"runs eagerly for now: {delay}"
+            return self._run_eagerly(call, signature)
+        self._novelties = 0
+        slot.history.convention = convention_of(call.function)
+        if not sighting.is_warm() or not signature.context:
+            return self._warm_up(call, slot, signature, sighting)
+        return self._capture(call, slot, signature, sighting, None)
+
+    def _entry_that_rebinds(self, slot: Slot, key: bytes) -> Entry | None:
+        """An entry that differs only in arrays that it would replace anyway, such as gradients."""
+        for entry in slot.rebinding:
+            offsets = entry.rebound_offsets
+            if len(key) == len(entry.key) and without_addresses(key, offsets) == without_addresses(entry.key, offsets):
+                return entry
+        return None
+
+    def _replay_rebinding(self, call: Call, slot: Slot, entry: Entry) -> Any:
+        for scope in entry.holdings.remains.scopes.values():
+            scope.reattach()
+        signature = call.read(slot)
+        if signature.key() != entry.key:
+            self._drop(entry)
+            return self._run_eagerly(call, signature)
+        return self._replay(call, slot, entry, signature)
+
+    def _audit(self, call: Call, slot: Slot, entry: Entry, bypassed: bool) -> Any:
+        signature = call.read(slot)
+        if is_being_captured(signature.stream):
+            return self._run_inline(call)
+        sighting = self._sight(slot.history, self._variant_key(signature))
+        captures = self._captures
+        result = self._capture(call, slot, signature, sighting, entry)
+        if self._captures != captures:
+            self._audits += 1
+            self._bypassed_replays += bypassed
+            self._checked_replays += not bypassed
+        return result
+
+    def _capture(
+        self, call: Call, slot: Slot, signature: Signature, sighting: Sighting, audited: Entry | None
+    ) -> Any:
+        # Waiting could deadlock with whatever the other thread's function is waiting for.
+        if not capture_lock.acquire(blocking=False):
+            return self._run_eagerly(call, signature)
+        capture = None
+        try:
+            lane = lane_for(signature.context, signature.stream)
+            with lane, interop.on_stream(lane.stream):
+                check_inputs(signature)
+                capture = Capture(call, slot, signature, lane, self._options.keep_alive)
+                result, refusal = self._capture_and_launch(capture, audited)
+        except BaseException as error:
+            if capture is not None:
+                capture.undo()
+            if audited is not None:
+                self._drop(audited)
+            if not isinstance(error, CaptureError | CudaError | Uncacheable | LaunchFailed):
+                self._note_failure(slot, f"the last capture ended with {type(error).__name__}")
+                raise
+            cause = error.__cause__ if isinstance(error, LaunchFailed) else error
+            refusal, launched, raised = str(cause), False, None
+        else:
+            cause, launched, raised = None, True, capture.raised
+        finally:
+            capture = None
+            capture_lock.release()
+            graveyard.sweep()
+
+        if refusal is None:
+            sighting.refusal, sighting.attempts, sighting.streak = None, 0, 0
+            return result
+        if raised is not None:
+            self._note_failure(slot, refusal)
+            try:
+                raise raised
+            finally:
+                del raised  # it would form a cycle with this frame
+        sighting.refusal = refusal.rstrip(".")
+        sighting.postpone()
+        try:
+            if not launched:
+                return self._fall_back(call, slot, signature, refusal, cause)
+        finally:
+            del cause
+        reason = self._note_failure(slot, refusal)
+        if self._options.strict:
+            raise CaptureError(f"{call.key!r} ran once, but cannot be replayed: {reason}.")
+        slot.history.warn_once(call.key, reason)
+        return result
+
+    def _capture_and_launch(self, capture: Capture, audited: Entry | None) -> tuple[Any, str | None]:
+        """Return the call's result, and why its graph was not kept. If this raises, nothing has run."""
+        call, slot, options = capture.call, capture.slot, self._options
+        displaced = audited or slot.entries.get(self._variant_key(capture.before))
+        shares_memory = displaced is not None and options.check == "graph" and audited is None
+        if displaced is not None and shares_memory:
+            self._drop(displaced)
+        guard = is_only_gpu_thread() if options.guard is None else options.guard
+        slot.history.unguarded = not guard
+        capture.run(guard, displaced.holdings.remains if displaced and shares_memory else None)
+        capture.check_runnable(options.keep_alive)
+        if audited is not None and capture.raised is None:
+            slot.history.note = compare_captures(audited, capture, slot.history.convention.positional)
+
+        refusal = self._refusal_to_keep(capture)
+        if refusal is not None:
+            capture.make_executable(None)
+            return capture.launch_once(), refusal
+
+        with self._lock:
+            displaced = displaced or slot.entries.get(self._variant_key(capture.after))
+            if displaced is not None:
+                self._drop(displaced)
+            evicted = self._make_room(capture.entry.size)
+        donor = next((each for each in (displaced, *evicted) if each and each.lane is capture.lane), None)
+        updated = capture.make_executable(donor.holdings.remains if donor else None)
+        result = capture.launch()
+        self._captures += 1
+        self._updates += updated
+        capture.entry.replays = audited.replays + 1 if audited else 0
+        self._install(call, slot, capture.entry, capture.after)
+        return result, None
+
+    def _refusal_to_keep(self, capture: Capture) -> str | None:
+        history = capture.slot.history
+        if capture.raised is not None:
+            # The work before the exception runs, as it would have eagerly.
+            return f"the last capture ended with {type(capture.raised).__name__}"
+        if not capture.contents.params:
+            return "it enqueued nothing on the captured stream. If it uses a stream of its own, pass it as stream="
+        if self._max_bytes is None:
+            self._max_bytes = calls.call("cuDeviceTotalMem", calls.call("cuCtxGetDevice")) // 2
+        if capture.entry.size > self._max_bytes:
+            return f"its temporaries take {capture.entry.size} bytes, over max_bytes ({self._max_bytes})"
+        try:
+            if self._options.check == "arguments":
+                capture.check_repeatable(history.convention.positional)
+            capture.plan_result(borrow=self._options.outputs == "borrow")
+        except Uncacheable as refusal:
+            history.rebinding_fails |= str(refusal) == READS_REPLACED_ARRAY
+            return str(refusal)
+        return None
+
+    def _make_room(self, size: int) -> list[Entry]:
+        admission, evicted = self._admission, []
+        while len(admission.entries) >= admission.max_entries or admission.bytes + size > (self._max_bytes or 0):
+            victim = admission.oldest()
+            if victim is None:
+                break
+            self._lose(victim, "its graph was evicted. Raise max_entries or max_bytes")
+            evicted.append(victim)
+        return evicted
+
+    def _install(self, call: Call, slot: Slot, entry: Entry, signature: Signature) -> None:
+        cache, watched = weakref.ref(self), weakref.ref(entry)
+
+        def on_death(_: object) -> None:
+            if (owner := cache()) is not None and (orphan := watched()) is not None:
+                owner._lose(orphan, "an object that its graph was captured with has been collected")
+
+        entry.key, entry.slot_key = self._variant_key(signature), call.key
+        if self._options.check == "arguments":
+            entry.watchers = [watch(value, on_death) for _, _, value in signature.find(Role.OPAQUE)]
+            slot.history.latest = entry.key
+        with self._lock:
+            if self._slots.get(call.key) is not slot:  # invalidated meanwhile
+                return
+            self._clock += 1
+            entry.alive, entry.last_used = True, self._clock
+            slot.entries[entry.key] = entry
+            if entry.rebound_offsets:
+                slot.rebinding += (entry,)
+            self._admission.add(entry)
+            if call.generation:
+                slot.bind(call.generation, entry, signature, call)
+
+    def _lose(self, entry: Entry, reason: str) -> None:
+        with self._lock:
+            if entry.alive:
+                self._evictions += 1
+                self._admission.note_loss(entry)
+                self._slots[entry.slot_key].history.note = reason
+                self._drop(entry)
+
+    def _drop(self, entry: Entry) -> None:
+        with self._lock:
+            if not entry.alive:
+                return
+            entry.alive = False
+            self._admission.remove(entry)
+            slot = self._slots[entry.slot_key]
+            del slot.entries[entry.key]
+            slot.rebinding = tuple(each for each in slot.rebinding if each is not entry)
+            if slot.recent is entry:
+                slot.history.latest, slot.recent = entry.key, None
+            if slot.bound is entry:
+                slot.unbind()

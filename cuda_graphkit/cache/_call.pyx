@@ -1,0 +1,125 @@
+"""Reads a call's arguments where Python left them, without building a tuple or a dict."""
+
+cimport cython
+from cpython.long cimport PyLong_AsUnsignedLongLong, PyLong_CheckExact
+from cpython.object cimport PyObject
+from cpython.sequence cimport PySequence_Fast_ITEMS
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from libc.stdint cimport uint64_t
+
+from cuda_graphkit.cache cimport _words as tags
+from cuda_graphkit.cache._ambient cimport put_ambient
+from cuda_graphkit.cache._entry cimport Slot
+from cuda_graphkit.cache._walk cimport put_callable, put_value
+from cuda_graphkit.cache._words cimport Signature, extend, head
+
+import sys
+
+from cuda_graphkit.interop.base import Uncacheable
+
+cdef str GENERATION = sys.intern("generation")
+cdef str STREAM = sys.intern("stream")
+
+
+cdef int parse(Arguments* arguments, PyObject** values, Py_ssize_t count, PyObject* keywords) except -1:
+    cdef Py_ssize_t index
+    arguments.values, arguments.count, arguments.keywords = values, count, keywords
+    arguments.keyword_count = 0 if keywords == NULL else PyTuple_GET_SIZE(<object>keywords)
+    arguments.generation_at = arguments.stream_at = -1
+    arguments.generation, arguments.stream = 0, <PyObject*>None
+    for index in range(arguments.keyword_count):
+        name = <str>PyTuple_GET_ITEM(<object>keywords, index)
+        if name is STREAM or (name is not GENERATION and name == STREAM):
+            arguments.stream_at, arguments.stream = index, values[count + index]
+        elif name is GENERATION or name == GENERATION:
+            arguments.generation_at = index
+            arguments.generation = read_generation(<object>values[count + index])
+    return 0
+
+
+cdef inline uint64_t read_generation(object value) except? 0xFFFFFFFFFFFFFFFF:
+    if not PyLong_CheckExact(value) and (not isinstance(value, int) or isinstance(value, bool)):
+        raise TypeError(
+            f"generation must be an int, not {type(value).__name__}. Take one from next_generation(), or use 0."
+        )
+    try:
+        return PyLong_AsUnsignedLongLong(value)
+    except OverflowError:
+        raise ValueError(
+            "generation must be from 0 to 2**64-1. Take one from next_generation(), or use 0."
+        ) from None
+
+
+cdef inline bint is_ours(Arguments* arguments, Py_ssize_t keyword) noexcept:
+    return keyword == arguments.generation_at or keyword == arguments.stream_at
+
+
+cdef int put_arguments(Signature signature, Arguments* arguments, Slot slot, bint staged_only) except -1:
+    cdef Py_ssize_t index
+    cdef uint64_t positions = 0 if slot is None else slot.staged_positions
+    names = None if slot is None else slot.staged_names
+    extend(signature, 1)[0] = head(tags.GROUP, arguments.count, 0)
+    for index in range(arguments.count):
+        signature.staging = index < 64 and positions >> index & 1
+        if signature.staging or not staged_only:
+            put_value(signature, <object>arguments.values[index])
+    extend(signature, 1)[0] = head(
+        tags.PAIRS, arguments.keyword_count - (arguments.generation_at >= 0) - (arguments.stream_at >= 0), 0
+    )
+    for index in range(arguments.keyword_count):
+        if not is_ours(arguments, index):
+            name = <object>PyTuple_GET_ITEM(<object>arguments.keywords, index)
+            signature.staging = names is not None and name in names
+            if signature.staging or not staged_only:
+                put_value(signature, name)
+                put_value(signature, <object>arguments.values[arguments.count + index])
+    signature.staging = False
+    return 0
+
+
+cdef int read_call(Signature signature, object function, Arguments* arguments, Slot slot) except -1:
+    try:
+        put_callable(signature, function)
+        put_arguments(signature, arguments, slot, False)
+        return put_ambient(signature, <object>arguments.stream)
+    except Uncacheable:
+        raise
+    except Exception as error:  # from another library, about a value that the function may never touch
+        raise Uncacheable(f"one of its inputs could not be read ({type(error).__name__}: {error})") from error
+
+
+cdef int read_staged(Signature signature, Arguments* arguments, Slot slot) except -1:
+    """Even a bypass has to find the arrays that it copies, and must not copy a wrong number of bytes."""
+    return put_arguments(signature, arguments, slot, True)
+
+
+cdef Call make_call(object key, object function, Arguments* arguments):
+    cdef Py_ssize_t index
+    cdef Call call = Call.__new__(Call)
+    call.key, call.function = key, function
+    call.generation, call.stream = arguments.generation, <object>arguments.stream
+    call.keywords = <tuple>arguments.keywords if arguments.keyword_count else ()
+    call.vector = tuple([
+        <object>arguments.values[index] for index in range(arguments.count + arguments.keyword_count)
+    ])
+    call.args = call.vector[:arguments.count]
+    call.kwargs = {
+        call.keywords[index]: call.vector[arguments.count + index]
+        for index in range(arguments.keyword_count) if not is_ours(arguments, index)
+    }
+    return call
+
+
+@cython.final
+cdef class Call:
+    """A call that left the hit path."""
+
+    def read(self, Slot slot, bint staged_only=False):
+        cdef Signature signature = Signature()
+        cdef Arguments arguments
+        parse(&arguments, PySequence_Fast_ITEMS(self.vector), len(self.args), <PyObject*>self.keywords)
+        if staged_only:
+            read_staged(signature, &arguments, slot)
+        else:
+            read_call(signature, self.function, &arguments, slot)
+        return signature

@@ -1,0 +1,59 @@
+cimport cython
+from cpython.pythread cimport PyThread_type_lock
+from libc.stdint cimport uint64_t
+
+from cuda_graphkit.cache._words cimport Signature
+from cuda_graphkit.graph._exec cimport GraphExec
+
+
+@cython.final
+cdef class Lane:
+    cdef readonly uint64_t stream
+    cdef public object side_stream
+    cdef PyThread_type_lock lock
+    cdef long holder
+    cdef int depth
+    cdef object __weakref__
+
+    cdef void enter(self) noexcept
+    cdef void leave(self) noexcept
+
+
+@cython.final
+cdef class Entry:
+    cdef public bytes key, staged_key
+    cdef public Lane lane
+    cdef public GraphExec executable
+    cdef public object holdings, slot_key, watchers
+    cdef public bint alive
+    cdef public uint64_t last_used, replays, libraries, size
+    cdef public int device
+
+    # What a launch involves besides the graph.
+    cdef public object before_launch, note_writes, constant_result, build_result
+    cdef public tuple written, staged, other_arrays, rebound_offsets
+    cdef public bint result_uses_inputs, switches_stream
+    cdef object __weakref__
+
+    cdef object launch(self, Signature signature, tuple bound_values)
+    cdef object launch_with_extras(self, Signature signature, tuple bound_values)
+
+
+@cython.final
+cdef class Slot:
+    cdef readonly uint64_t generation
+    cdef readonly Entry bound
+    cdef tuple bound_values
+    cdef object bound_call
+    cdef public Entry recent
+    cdef readonly dict entries
+    cdef public uint64_t staged_positions
+    cdef public frozenset staged_names
+    cdef public tuple rebinding
+    cdef public object history
+
+    cpdef void bind(self, uint64_t generation, Entry entry, Signature signature, object call) noexcept
+    cpdef void unbind(self) noexcept
+
+
+cdef object NOT_LAUNCHED

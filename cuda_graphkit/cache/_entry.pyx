@@ -1,0 +1,173 @@
+"""A cached graph and its launch, the state of one key, and the lock of one stream."""
+
+cimport cython
+from cpython.pythread cimport (
+    NOWAIT_LOCK,
+    WAIT_LOCK,
+    PyThread_acquire_lock,
+    PyThread_allocate_lock,
+    PyThread_free_lock,
+    PyThread_get_thread_ident,
+    PyThread_release_lock,
+)
+from libc.stdint cimport uint64_t
+
+from cuda_graphkit._driver.api cimport CUresult, CUstream, check, cu, error_for
+from cuda_graphkit.cache._words cimport ARRAY_STAGED, Signature
+
+from cuda_graphkit import interop
+from cuda_graphkit.interop.base import Uncacheable
+
+NOT_LAUNCHED = object()
+
+
+class LaunchFailed(Exception):
+    """The graph did not run, so the call has had no effect yet. ``__cause__`` is the driver's error."""
+
+
+@cython.final
+cdef class Lane:
+    """A stream's reentrant lock: no thread's work may land inside another's capture or copy of results."""
+
+    def __cinit__(self, uint64_t stream):
+        self.stream, self.lock = stream, PyThread_allocate_lock()
+        if self.lock == NULL:
+            raise MemoryError
+
+    def __dealloc__(self):
+        if self.lock != NULL:
+            PyThread_free_lock(self.lock)
+
+    def __enter__(self):
+        self.enter()
+
+    def __exit__(self, *exception):
+        self.leave()
+
+    cdef void enter(self) noexcept:
+        cdef long thread = PyThread_get_thread_ident()
+        if self.depth == 0 or self.holder != thread:
+            if not PyThread_acquire_lock(self.lock, NOWAIT_LOCK):
+                with nogil:
+                    PyThread_acquire_lock(self.lock, WAIT_LOCK)
+            self.holder = thread
+        self.depth += 1
+
+    cdef void leave(self) noexcept:
+        self.depth -= 1
+        if self.depth == 0:
+            PyThread_release_lock(self.lock)
+
+
+@cython.final
+cdef class Entry:
+    """One variant of one key."""
+
+    def launch_first(self, Signature signature):
+        """The launch that follows the capture. The caller holds the lane."""
+        return self.launch_with_extras(signature, None)
+
+    cdef object launch(self, Signature signature, tuple bound_values):
+        """Replay and return the result, or NOT_LAUNCHED if the entry is gone or its stream is capturing.
+
+        Under a bound generation, `bound_values` stands in for the signature's values.
+        """
+        cdef int capturing = 0
+        self.lane.enter()
+        try:
+            cu.cuStreamIsCapturing(<CUstream>self.lane.stream, &capturing)
+            if capturing or not self.alive:
+                return NOT_LAUNCHED
+            if self.switches_stream:
+                with interop.on_stream(self.lane.stream):
+                    return self.launch_with_extras(signature, bound_values)
+            return self.launch_with_extras(signature, bound_values)
+        finally:
+            self.lane.leave()
+
+    cdef object launch_with_extras(self, Signature signature, tuple bound_values):
+        cdef CUstream stream = <CUstream>self.lane.stream
+        cdef void* executable = self.executable.pointer
+        cdef CUresult status
+        cdef Py_ssize_t index
+        if self.staged is not None:
+            addresses = staged_addresses(self, signature)
+            if bound_values is not None:
+                bound_values = with_staged_values(self, signature, bound_values)
+            copy_staged(self, addresses, True)
+        if self.before_launch is not None:
+            self.before_launch()
+
+        with nogil:
+            status = cu.cuGraphLaunch(executable, stream)
+        if status != 0:
+            raise LaunchFailed from error_for(status, "cuGraphLaunch")
+
+        if self.staged is not None:
+            # Nothing tells us whether a kernel wrote to its input.
+            copy_staged(self, addresses, False)
+        if self.written is not None:
+            self.note_writes([
+                <object>signature.references[index].value if bound_values is None else bound_values[index]
+                for index in self.written
+            ])
+        if self.build_result is None:
+            return self.constant_result
+        if not self.result_uses_inputs:
+            return self.build_result()
+        return self.build_result(signature.values() if bound_values is None else bound_values)
+
+
+cdef list staged_addresses(Entry entry, Signature signature):
+    cdef list addresses = []
+    cdef list taken = list(entry.other_arrays)
+    cdef uint64_t address, size, first, end
+    for index in range(signature.reference_count):
+        if signature.references[index].role == ARRAY_STAGED:
+            address, size = signature.references[index].address, entry.staged[len(addresses)][2]
+            for first, end in taken:
+                if address < end and first < address + size:
+                    raise Uncacheable("an array named in copy_inputs overlaps another array. Pass a copy")
+            taken.append((address, address + size))
+            addresses.append(address)
+    return addresses
+
+
+cdef tuple with_staged_values(Entry entry, Signature signature, tuple bound_values):
+    cdef list values = list(bound_values)
+    for (index, _, _), (_, _, array) in zip(entry.staged, signature.find(ARRAY_STAGED)):
+        values[index] = array
+    return tuple(values)
+
+
+cdef int copy_staged(Entry entry, list addresses, bint inward) except -1:
+    cdef uint64_t outer, inner, size
+    cdef CUresult status
+    cdef CUstream stream = <CUstream>entry.lane.stream
+    for position in range(len(addresses)):
+        outer = addresses[position]
+        _, inner, size = entry.staged[position]
+        with nogil:
+            status = cu.cuMemcpyAsync(inner if inward else outer, outer if inward else inner, size, stream)
+        check(status, "cuMemcpyAsync")
+    return 0
+
+
+@cython.final
+cdef class Slot:
+    """One key: its variants, and the generation that is bound to one of them."""
+
+    def __cinit__(self):
+        self.entries, self.rebinding = {}, ()
+
+    cpdef void bind(self, uint64_t generation, Entry entry, Signature signature, object call) noexcept:
+        # A bypass looks at nothing, so all that the graph uses must outlive the promise.
+        released = self.bound_values, self.bound_call
+        values = signature.values()
+        if entry.alive:
+            self.generation, self.bound, self.bound_values, self.bound_call = generation, entry, values, call
+        del released  # last, since it can run any code
+
+    cpdef void unbind(self) noexcept:
+        self.generation = 0
+        self.bound = self.bound_values = self.bound_call = None

@@ -1,0 +1,104 @@
+"""The `cuda-graphkit` command."""
+
+from __future__ import annotations
+
+import argparse
+import operator
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from cuda_graphkit import __version__
+from cuda_graphkit.doctor import examine
+from cuda_graphkit.document import GraphDocument, picture
+from cuda_graphkit.document._document import write_atomically
+from cuda_graphkit.document._names import printable
+from cuda_graphkit.document.compare import compare
+from cuda_graphkit.errors import DocumentError, GraphKitError
+
+PICTURES = {"dot": picture.to_dot, "svg": picture.to_svg}
+TROUBLE = 2
+
+
+def _load(path: Path) -> GraphDocument:
+    try:
+        return GraphDocument.load(path)
+    except DocumentError as error:
+        raise GraphKitError(f"{path}: {error}") from error
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    findings, healthy = examine()
+    for topic, finding in findings:
+        print(f"{topic + ':':<30}{finding}")
+    return 0 if healthy else 1
+
+
+def _show(options: argparse.Namespace) -> int:
+    document = _load(options.file)
+    kind = options.format or (options.output.suffix[1:].lower() if options.output else None)
+    if kind is None and options.label is None:
+        from rich.console import Console
+
+        from cuda_graphkit.document.summary import print_summary
+
+        print_summary(document, Console(width=None if sys.stdout.isatty() else 160), options.all)
+    elif kind not in PICTURES:
+        raise ValueError("Name the picture's format: --format dot or svg, or an output ending in .dot or .svg.")
+    elif options.output and options.output.resolve() == options.file.resolve():
+        raise ValueError("The picture would overwrite the document. Choose another output.")
+    elif options.output:
+        write_atomically(options.output, PICTURES[kind](document, options.label))
+    else:
+        sys.stdout.write(PICTURES[kind](document, options.label))
+    return 0
+
+
+def _diff(options: argparse.Namespace) -> int:
+    found = compare(_load(options.old), _load(options.new), operator.eq if options.addresses else lambda a, b: True)
+    shown = [each for each in found if each.certain or options.padding]
+    for difference in shown:
+        print(difference)
+    if len(shown) < len(found):
+        print(f"{len(found) - len(shown)} struct arguments differ in what may be padding; --padding counts them.", file=sys.stderr)
+    return 1 if shown else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="cuda-graphkit", description="Look at CUDA graphs.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    doctor = commands.add_parser("doctor", help="say what this machine offers and what it lacks")
+    doctor.set_defaults(run=_doctor)
+
+    show = commands.add_parser("show", help="summarise or draw a graph document")
+    show.add_argument("file", type=Path)
+    show.add_argument("--all", action="store_true", help="list every node and tensor, with full kernel names")
+    show.add_argument("-o", "--output", type=Path, help="write a picture to this .dot or .svg file")
+    show.add_argument("--format", choices=PICTURES, help="draw in this format")
+    show.add_argument("--label", help="draw only the nodes under this label")
+    show.set_defaults(run=_show)
+
+    diff = commands.add_parser("diff", help="compare two documents: exit 0 if equal, 1 if not, 2 on trouble")
+    diff.add_argument("old", type=Path)
+    diff.add_argument("new", type=Path)
+    diff.add_argument("--addresses", action="store_true", help="compare addresses too")
+    diff.add_argument("--padding", action="store_true", help="count bytes of structs that may be padding")
+    diff.set_defaults(run=_diff)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        status: int = options.run(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit flushes and fails again
+        return TROUBLE
+    except (GraphKitError, OSError, ValueError) as error:
+        print(f"cuda-graphkit: {printable(str(error))}", file=sys.stderr)
+        return TROUBLE

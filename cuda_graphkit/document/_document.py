@@ -1,0 +1,154 @@
+"""GraphDocument: reading, writing and the schema."""
+
+from __future__ import annotations
+
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from cuda_graphkit._gc import collector_paused
+from cuda_graphkit.document._ids import TensorId, Tid, Uid, next_gid
+from cuda_graphkit.document._validate import validate
+from cuda_graphkit.document.model import Count, Edge, Executable, GraphBody, Node, Part, Tensor
+from cuda_graphkit.errors import DocumentError
+
+FORMAT: Literal["cuda_graphkit.graph"] = "cuda_graphkit.graph"
+VERSION: Literal["2.0"] = "2.0"
+MOST_BYTES = 256 << 20
+
+
+class Header(msgspec.Struct):
+    format: Any = None
+    version: Any = None
+
+
+class GraphDocument(Part, dict=True):
+    """A graph's structure, which can be kept, shown and compared without a GPU.
+
+    ``graphs[0]`` is the graph itself; a node's ``children`` are positions in ``graphs``.
+    """
+
+    format: Literal["cuda_graphkit.graph"]
+    version: Literal["2.0"]
+    recorded_gid: Count = msgspec.field(name="gid")
+    graphs: list[GraphBody]
+    executables: list[Executable]
+    tensors: list[Tensor]
+
+    @property
+    def gid(self) -> int:
+        """This document's number in this process. ``recorded_gid`` is its number where it was made."""
+        gid: int = self.__dict__.get("local_gid", self.recorded_gid)
+        return gid
+
+    @property
+    def id(self) -> int:
+        return self.graphs[0].id
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self.graphs[0].nodes
+
+    @property
+    def edges(self) -> list[Edge]:
+        return self.graphs[0].edges
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self, enc_hook=int).decode()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the document, so that `path` holds either all of it or what it held before."""
+        write_atomically(Path(path), self.to_json() + "\n")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> GraphDocument:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > MOST_BYTES:
+                raise _too_large()
+            return cls.from_json(file.read(MOST_BYTES + 1))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> GraphDocument:
+        """Read and check a document, or raise DocumentError."""
+        if not isinstance(text, str | bytes):
+            raise TypeError(f"from_json takes JSON text, not a {type(text).__name__}. For a file, use load().")
+        if len(text) > MOST_BYTES:
+            raise _too_large()
+        try:
+            text = text.decode("utf-8-sig") if isinstance(text, bytes) else text.removeprefix("\ufeff")
+            _check_header(text)
+            with collector_paused():
+                document = msgspec.json.decode(text, type=cls, dec_hook=_decode_id)
+                validate(document.graphs, document.tensors)
+        except UnicodeError as error:
+            raise DocumentError("syntax", "$", "the text is not UTF-8. Save the file as UTF-8") from error
+        except RecursionError as error:
+            raise DocumentError("limit", "$", "the JSON nests far deeper than any document does") from error
+        except msgspec.ValidationError as error:
+            problem, _, place = str(error).partition(" - at ")
+            path = place.rpartition("`$")[2].rstrip("`")
+            kind = "tensors" if path.startswith(".tensors") else "structure"
+            raise DocumentError(kind, f"${path}", f"{problem}. Export the graph again") from error
+        except msgspec.DecodeError as error:
+            raise DocumentError("syntax", "$", f"{error}. Check that the file is whole, and is JSON") from error
+        document.__dict__["local_gid"] = next_gid()
+        return document
+
+
+def _too_large() -> DocumentError:
+    return DocumentError("limit", "$", f"a document takes at most {MOST_BYTES >> 20} MiB. Export a smaller graph")
+
+
+def _decode_id(cls: type, value: object) -> TensorId:
+    if type(value) is not int or not -(2**63) <= value < 2**63:
+        raise TypeError("Expected a 64-bit integer")
+    return Tid(value) if cls is Tid else Uid(value)
+
+
+def _check_header(text: str) -> None:
+    try:
+        header = msgspec.json.decode(text, type=Header)
+    except msgspec.ValidationError:
+        header = Header()
+    if header.format != FORMAT:
+        raise DocumentError(
+            "format", "$.format", f'this is not a "{FORMAT}" document. Make one with Graph.to_json()'
+        )
+    version = header.version
+    if not isinstance(version, str) or not re.fullmatch(r"[0-9]{1,9}\.[0-9]{1,9}", version):
+        raise DocumentError("version", "$.version", f'expected a version such as "{VERSION}", not {version!r:.40}')
+    if version.startswith("1."):
+        raise DocumentError(
+            "version",
+            "$.version",
+            "version 1 refers to tensors by name, so it cannot be upgraded safely. Export the graph again",
+        )
+    if version != VERSION:
+        raise DocumentError(
+            "version", "$.version", f"version {version} is unknown; this release reads {VERSION}. Upgrade cuda_graphkit"
+        )
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path = path.resolve()
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with open(partial, "x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def json_schema() -> str:
+    schema = msgspec.json.schema(GraphDocument, schema_hook=lambda _: {"type": "integer"})
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+    return msgspec.json.format(msgspec.json.encode(schema, order="sorted"), indent=1).decode() + "\n"

@@ -1,0 +1,162 @@
+"""The one comparison of two graphs, behind both `cuda-graphkit diff` and the cache's audit."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from cuda_graphkit._demangle import demangle
+from cuda_graphkit.document._document import GraphDocument
+from cuda_graphkit.document._names import clipped, label_path, node_name
+from cuda_graphkit.document.model import Argument, GraphBody, Node, Tensor
+
+# Aligning is quadratic, so longer stretches of differing nodes are paired by position.
+LONGEST_ALIGNED = 3000
+
+SameAddress = Callable[[int, int], bool]
+
+
+class Difference(NamedTuple):
+    """`certain` is False where the bytes that differ may be nothing but a struct's padding."""
+
+    place: str
+    what: str
+    certain: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.what}"
+
+
+def compare(old: GraphDocument, new: GraphDocument, same_address: SameAddress) -> list[Difference]:
+    """List how two graphs differ, apart from the IDs that a process gives them."""
+    comparison = Comparison(old, new, same_address)
+    return [*comparison.graphs(old.graphs[0], new.graphs[0], ""), *comparison.tensors()]
+
+
+def _align(old: list[Node], new: list[Node]) -> list[tuple[int, int]]:
+    a, b = ([(node.type, node.kernel.name if node.kernel else "") for node in nodes] for nodes in (old, new))
+    shortest = min(len(a), len(b))
+    head = next((index for index in range(shortest) if a[index] != b[index]), shortest)
+    tail = next((index for index in range(shortest - head) if a[-1 - index] != b[-1 - index]), shortest - head)
+    middle_a, middle_b = a[head : len(a) - tail], b[head : len(b) - tail]
+    if max(len(middle_a), len(middle_b)) <= LONGEST_ALIGNED:
+        blocks = difflib.SequenceMatcher(None, middle_a, middle_b, autojunk=False).get_opcodes()
+    else:
+        blocks = [("replace", 0, len(middle_a), 0, len(middle_b))]
+    pairs = [(index, index) for index in range(head)]
+    for _, a_start, a_stop, b_start, b_stop in blocks:
+        pairs += zip(range(head + a_start, head + a_stop), range(head + b_start, head + b_stop), strict=False)
+    return pairs + list(zip(range(len(a) - tail, len(a)), range(len(b) - tail, len(b)), strict=True))
+
+
+def _place(prefix: str, index: int, node: Node) -> str:
+    where = f" in {clipped(node.labels[-1].name)}" if node.labels else ""
+    return f"{prefix}node {index} ({node_name(node)}{where})"
+
+
+def _word(data: bytes, offset: int) -> int:
+    return int.from_bytes(data[offset : offset + 8], "little")
+
+
+def _shown(data: bytes) -> str:
+    return hex(int.from_bytes(data, "little")) if len(data) <= 8 else clipped(data.hex())
+
+
+class Comparison:
+    def __init__(self, old: GraphDocument, new: GraphDocument, same_address: SameAddress) -> None:
+        self.old, self.new, self.same_address = old, new, same_address
+
+    def graphs(self, old: GraphBody, new: GraphBody, prefix: str) -> Iterator[Difference]:
+        pairs = _align(old.nodes, new.nodes)
+        for graph, side, verb in ((old, 0, "removed"), (new, 1, "added")):
+            paired = {pair[side] for pair in pairs}
+            for index, node in enumerate(graph.nodes):
+                if index not in paired:
+                    yield Difference(_place(prefix, index, node), verb)
+        for a, b in pairs:
+            before, after = old.nodes[a], new.nodes[b]
+            for what, certain in self.nodes(before, after):
+                yield Difference(_place(prefix, a, before), what, certain)
+            for body, (left, right) in enumerate(zip(before.children, after.children, strict=False)):
+                inner = f"{prefix}node {a}, graph {body}, "
+                yield from self.graphs(self.old.graphs[left], self.new.graphs[right], inner)
+        yield from self.edges(old, new, pairs, prefix)
+
+    def edges(self, old: GraphBody, new: GraphBody, pairs: list[tuple[int, int]], prefix: str) -> Iterator[Difference]:
+        as_old = {b: a for a, b in pairs}
+        old_names = {node.local_id: str(index) for index, node in enumerate(old.nodes)}
+        new_names = {node.local_id: str(as_old.get(index, f"new {index}")) for index, node in enumerate(new.nodes)}
+        before, after = (
+            dict.fromkeys((names[e.source], names[e.target], e.from_port, e.to_port, e.type) for e in graph.edges)
+            for graph, names in ((old, old_names), (new, new_names))
+        )
+        for edges, others, verb in ((before, after, "removed"), (after, before, "added")):
+            for edge in edges:
+                if edge not in others:
+                    data = f" (ports {edge[2]} and {edge[3]}, type {edge[4]})" if any(edge[2:]) else ""
+                    yield Difference(f"{prefix}edge {edge[0]} -> {edge[1]}{data}", verb)
+
+    def nodes(self, old: Node, new: Node) -> Iterator[tuple[str, bool]]:
+        if old.type != new.type or (old.kernel and new.kernel and old.kernel.name != new.kernel.name):
+            is_alike = new.kernel is not None and node_name(old) == node_name(new)
+            yield f"became {clipped(demangle(new.kernel.name), 400) if new.kernel and is_alike else node_name(new)}", True
+            return
+        for field in ("kernel", "copy", "fill", "memory", "condition"):
+            for what in self.fields("" if field == "kernel" else field, getattr(old, field), getattr(new, field)):
+                yield what, True
+        for what in self.fields("labels", label_path(old), label_path(new)):
+            yield what, True
+        for what in self.fields("the number of nested graphs", len(old.children), len(new.children)):
+            yield what, True
+        if old.kernel and new.kernel:
+            before, after = old.kernel.arguments, new.kernel.arguments
+            if [len(each.data) for each in before] != [len(each.data) for each in after]:
+                yield "the number or sizes of its arguments changed", True
+                return
+            for index, (a, b) in enumerate(zip(before, after, strict=True)):
+                if a.data != b.data and (found := self.argument(a, b, old.kernel.name.startswith("_Z"))):
+                    yield f"argument {index} {found[0]}", found[1]
+
+    def fields(self, name: str, old: Any, new: Any) -> Iterator[str]:
+        if isinstance(old, msgspec.Struct):
+            for field in old.__struct_fields__:
+                if field != "arguments":
+                    yield from self.fields(f"{name} {field}".strip(), getattr(old, field), getattr(new, field))
+        elif name.endswith("address"):
+            if old != new and not self.same_address(old, new):
+                yield f"{name} changed from {old:#x} to {new:#x}"
+        elif old != new:
+            yield f"{name} changed from {clipped(str(old), 200)} to {clipped(str(new), 200)}"
+
+    def argument(self, old: Argument, new: Argument, is_cpp: bool) -> tuple[str, bool] | None:
+        start, stop = old.significant or (0, 0)
+        a, b = old.data, bytearray(new.data)
+        # An address whose memory has since been freed is known as one on only one side.
+        for offset in {*old.pointers, *new.pointers}:
+            was, now = _word(a, offset), _word(new.data, offset)
+            if was == now or (was and now and self.same_address(was, now)):
+                b[offset : offset + 8] = a[offset : offset + 8]
+            elif start <= offset < stop or (not is_cpp and offset in old.pointers and offset in new.pointers):
+                return f"points to {now:#x} instead of {was:#x}", True
+        if a[start:stop] != b[start:stop]:
+            return f"changed from {_shown(a[start:stop])} to {_shown(new.data[start:stop])}", True
+        if a != b and old.significant is None:
+            first = next(index for index in range(len(a)) if a[index] != b[index])
+            return f"differs from byte {first} of {len(a)}, which may be padding", False
+        return None
+
+    def tensors(self) -> Iterator[Difference]:
+        before, after = ({each.tid: each for each in document.tensors} for document in (self.old, self.new))
+        for tid, tensor in {**after, **before}.items():
+            if tid not in before or tid not in after:
+                yield Difference(_tensor_place(tensor), "added" if tid in after else "removed")
+            else:
+                for what in self.fields("", tensor, after[tid]):
+                    yield Difference(_tensor_place(tensor), what)
+
+
+def _tensor_place(tensor: Tensor) -> str:
+    return f"tensor {tensor.tid}" + (f" ({clipped(tensor.name)})" if tensor.name else "")

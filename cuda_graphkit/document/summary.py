@@ -1,0 +1,71 @@
+"""A document as text for a terminal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from cuda_graphkit._demangle import demangle
+from cuda_graphkit.document._document import GraphDocument
+from cuda_graphkit.document._names import clipped, label_path, node_name, printable
+from cuda_graphkit.document.model import Node
+
+MOST_ROWS = 30
+
+
+def _nodes(document: GraphDocument, graph: int = 0, depth: int = 0) -> Iterator[tuple[int, Node]]:
+    for node in document.graphs[graph].nodes:
+        yield depth, node
+        for child in node.children:
+            yield from _nodes(document, child, depth + 1)
+
+
+def _print_table(console: Console, columns: tuple[str, ...], rows: list[tuple[object, ...]], whole: bool) -> None:
+    if not rows:
+        return
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows if whole else rows[:MOST_ROWS]:
+        table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
+    console.print()
+    console.print(table)
+    if not whole and len(rows) > MOST_ROWS:
+        console.print(Text(f" … and {len(rows) - MOST_ROWS:,} more (--all lists them)"))
+
+
+def _node_row(depth: int, node: Node, whole: bool) -> tuple[object, ...]:
+    name, launch = node_name(node), None
+    if node.kernel:
+        name = demangle(node.kernel.name) if whole else name
+        launch = " by ".join("x".join(map(str, sizes)) for sizes in (node.kernel.grid, node.kernel.block))
+    tensors = " ".join(dict.fromkeys(str(port.tid) for port in node.ports))
+    return "  " * depth + str(node.local_id), name, launch, " > ".join(label_path(node)), tensors
+
+
+def print_summary(document: GraphDocument, console: Console, whole: bool) -> None:
+    nodes = list(_nodes(document))
+    types = ", ".join(f"{count:,} {clipped(name)}" for name, count in Counter(n.type for _, n in nodes).most_common())
+    executables = ", ".join(str(each.id) for each in document.executables) or "none"
+    console.print(Text(f"Graph {document.id} (gid {document.recorded_gid}), executables: {executables}"))
+    console.print(Text(f"{len(nodes):,} nodes ({types}), {sum(len(g.edges) for g in document.graphs):,} edges"))
+
+    if whole or len(nodes) <= MOST_ROWS:
+        rows = [_node_row(depth, node, whole) for depth, node in nodes]
+        _print_table(console, ("ID", "Node", "Grid by block", "Label", "Tensors"), rows, whole)
+    else:
+        work = Counter(node_name(node) for _, node in nodes)
+        _print_table(console, ("Node", "Count"), list(work.most_common()), whole)
+        labels = Counter(path[:depth] for _, n in nodes for path in [label_path(n)] for depth in range(1, len(path) + 1))
+        per_depth = Counter(map(len, labels))
+        deepest = next((d for d in sorted(per_depth) if per_depth[d] >= MOST_ROWS), max(per_depth, default=0))
+        rows = [("  " * (len(path) - 1) + path[-1], count) for path, count in labels.items() if len(path) <= deepest]
+        _print_table(console, ("Label", "Nodes"), rows, whole)
+
+    rows = [(t.tid, t.name, t.dtype, t.shape, t.uid, t.ragged_offset_tid) for t in document.tensors]
+    _print_table(console, ("tid", "Tensor", "Type", "Shape", "uid", "Ragged offsets"), rows, whole)

@@ -1,0 +1,67 @@
+"""The exceptions and the warning that cuda_graphkit raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cuda_graphkit.graph import GraphNode
+
+
+class GraphKitError(Exception):
+    """Base of every error that is particular to this package."""
+
+
+class CudaError(GraphKitError):
+    """A driver call failed. ``code`` is its ``CUresult``."""
+
+    def __init__(self, message: str, code: int = 999) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class UpdateError(CudaError):
+    """The driver refused to update an executable, which still runs its old graph.
+
+    ``node`` is the offending node of the new graph, or None where no single node is at fault.
+    """
+
+    def __init__(self, message: str, reason: str = "", node: GraphNode | None = None) -> None:
+        super().__init__(message, 910)
+        self.reason = reason
+        self.node = node
+
+
+class UnavailableError(GraphKitError):
+    """The driver, or a library beside it, is missing or too old. The message says what to install."""
+
+
+class ClosedError(GraphKitError):
+    """A graph, executable or node was used after it or its owner was closed."""
+
+
+class CaptureError(GraphKitError):
+    """Work could not be captured as a graph."""
+
+
+class AuditError(GraphKitError):
+    """A fresh capture differs from the cached graph, so a replay would have been stale."""
+
+
+class DocumentError(GraphKitError, ValueError):
+    """A graph document was rejected. ``path`` is the JSON path of the fault.
+
+    ``kind`` is "syntax", "format", "version", "structure", "tensors", "duplicate", "reference", "cycle"
+    or "limit".
+    """
+
+    def __init__(self, kind: str, path: str, problem: str) -> None:
+        super().__init__(kind, path, problem)
+        self.kind, self.path = kind, path
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.args[2]}."
+
+
+class EagerFallbackWarning(RuntimeWarning):
+    """A cached call ran eagerly, for the reason that the message gives."""

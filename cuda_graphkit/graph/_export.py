@@ -1,0 +1,117 @@
+"""Reads a live graph into a document."""
+
+from __future__ import annotations
+
+import functools
+import math
+from contextlib import suppress
+
+from cuda_graphkit._driver import calls
+from cuda_graphkit._gc import collector_paused
+from cuda_graphkit.document import GraphDocument, model
+from cuda_graphkit.document._document import FORMAT, VERSION
+from cuda_graphkit.document._ids import next_gid
+from cuda_graphkit.errors import UnavailableError
+from cuda_graphkit.graph import params
+from cuda_graphkit.graph._annotations import Mark, annotations_of, marks_of
+from cuda_graphkit.graph._graph import Graph, GraphNode
+from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
+from cuda_graphkit.graph._tensors import PortFinder
+
+PLAUSIBLE_ADDRESSES = range(1 << 16, 1 << 57)
+
+
+def export(graph: Graph) -> GraphDocument:
+    annotations = annotations_of(graph)
+    annotations.gid = annotations.gid or next_gid()
+    graphs = Exporter(annotations.tensors, with_ids=True).read(graph)
+    executables = sorted(each.id for each in annotations.executables if each._graph is graph)
+    return GraphDocument(
+        FORMAT, VERSION, annotations.gid, graphs, list(map(model.Executable, executables)), list(annotations.tensors)
+    )
+
+
+def outline(graph: Graph) -> GraphDocument:
+    """The work alone, for comparing. Positions stand in for IDs, which could cost a load of CUPTI."""
+    return GraphDocument(FORMAT, VERSION, 0, Exporter([], with_ids=False).read(graph), [], [])
+
+
+def _label(mark: Mark) -> model.Label:
+    def plain(value: object) -> str | int | float | bool | None:
+        if value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):
+            return value  # type: ignore[return-value]
+        return str(value)
+
+    return model.Label(mark.name, {key: plain(value) for key, value in mark.metadata.items()})
+
+
+def _labels_by_id(marks: list[Mark], count: int) -> dict[int, tuple[model.Label, ...]]:
+    found: dict[int, tuple[model.Label, ...]] = {}
+    for mark in marks:
+        label = _label(mark)
+        for local_id in range(mark.start, count if mark.stop is None else mark.stop):
+            found[local_id] = (*found.get(local_id, ()), label)
+    return found
+
+
+class Exporter:
+    def __init__(self, tensors: list[model.Tensor], with_ids: bool) -> None:
+        self.graphs: list[model.GraphBody] = []
+        self.finder = PortFinder(tensors) if tensors else None
+        self.with_ids = with_ids
+        self.allocations: list[range] = []
+        self.is_known_to_driver = functools.cache(calls.memory_type)
+
+    def read(self, graph: Graph) -> list[model.GraphBody]:
+        with collector_paused():
+            self.add(graph)
+        return self.graphs
+
+    def add(self, graph: Graph) -> int:
+        body = model.GraphBody(graph.id if self.with_ids else 0, [], [])
+        position = len(self.graphs)
+        self.graphs.append(body)
+        nodes = graph.nodes
+        ids = {node: node.local_id if self.with_ids else index for index, node in enumerate(nodes)}
+        labels = _labels_by_id(marks_of(graph), max(ids.values(), default=0) + 1) if self.with_ids else {}
+        body.nodes = [self.node(node, ids[node], labels.get(ids[node], ())) for node in nodes]
+        body.edges = [model.Edge(ids[edge.source], ids[edge.target], *edge[2:]) for edge in graph.edges]
+        return position
+
+    def node(self, live: GraphNode, local_id: int, labels: tuple[model.Label, ...]) -> model.Node:
+        node_type = live.type
+        node = model.Node(local_id, live.tools_id if self.with_ids else 0, node_type.name.lower(), labels=labels)
+        # Before CUDA 13.2 the driver does not show what is inside a conditional node.
+        with suppress(UnavailableError):
+            self.describe(node, live.params)
+            if node_type in (params.NodeType.GRAPH, params.NodeType.CONDITIONAL):
+                node.children = tuple(self.add(child) for child in live.child_graphs)
+        if self.finder:
+            node.ports = self.finder.ports(node)
+        return node
+
+    def describe(self, node: model.Node, details: object) -> None:
+        if isinstance(details, params.KernelParams):
+            arguments = tuple(map(self.argument, details.arguments, meaningful_bytes(details)))
+            node.kernel = model.Kernel(
+                *details[:4], arguments, details.cluster, details.cooperative, details.priority
+            )
+        elif isinstance(details, params.CopyParams):
+            source, destination = (model.Endpoint(*side) for side in details[:2])  # type: ignore[arg-type]
+            node.copy = model.Copy(source, destination, details.extent)
+        elif isinstance(details, params.FillParams):
+            node.fill = model.Fill(*details)
+        elif isinstance(details, params.MemoryParams):
+            node.memory = model.Memory(*details)
+            self.allocations.append(range(details.address, details.address + (details.size or 0)))
+        elif isinstance(details, params.ConditionalParams):
+            node.condition = details.kind
+
+    def argument(self, data: bytes, part: slice | None) -> model.Argument:
+        pointers = tuple(
+            8 * index
+            for index, word in enumerate(aligned_words(data))
+            if word in PLAUSIBLE_ADDRESSES
+            and (self.is_known_to_driver(word) or any(word in each for each in self.allocations))
+        )
+        return model.Argument(data, None if part is None else (part.start, part.stop), pointers)

@@ -1,0 +1,282 @@
+"""Graph and GraphNode."""
+
+cimport cython
+from cpython.weakref cimport PyWeakref_NewRef
+from libc.stdint cimport uint64_t, uintptr_t
+
+from cuda_graphkit._driver.api cimport CUgraph, CUgraphEdgeData, CUgraphNode, CUresult, check, cu, load
+from cuda_graphkit.graph._ids cimport GRAPH, NODE, read_id, read_local_id
+from cuda_graphkit.graph._params cimport kernel_function, nested_graphs, read_params, supports_device_update
+from cuda_graphkit.graph._resource cimport Resource, borrowed, created, from_foreign
+
+from cuda_graphkit._driver.api import too_old
+from cuda_graphkit.errors import CaptureError
+from cuda_graphkit.graph._annotations import annotations_of, copy_annotations
+from cuda_graphkit.graph.params import Edge, NodeType
+
+ctypedef CUresult (*ListNodes)(CUgraph, CUgraphNode*, size_t*) noexcept nogil
+ctypedef CUresult (*ListNeighbours)(CUgraphNode, CUgraphNode*, CUgraphEdgeData*, size_t*) noexcept nogil
+
+cdef dict NODE_TYPES = {member.value: member for member in NodeType}
+
+
+@cython.final
+cdef class Handles:
+    """Room for the node handles that one driver call returns."""
+    cdef bytearray storage
+    cdef CUgraphNode* items
+    cdef size_t count
+
+    def __cinit__(self, size_t count):
+        self.storage = bytearray(count * sizeof(CUgraphNode))
+        self.items, self.count = <CUgraphNode*><char*>self.storage, count
+
+
+cdef Handles list_nodes(ListNodes function, CUgraph graph, const char* call):
+    cdef size_t count = 0
+    check(function(graph, NULL, &count), call)
+    cdef Handles handles = Handles(count)
+    if count:  # the driver refuses an array of length 0
+        check(function(graph, handles.items, &handles.count), call)
+    return handles
+
+
+@cython.final
+cdef class Graph(Resource):
+    """A ``CUgraph``. There is one live Graph per graph, so ``is`` compares them."""
+
+    @staticmethod
+    def from_handle(address, *, owner=None, take_ownership=False):
+        """Wrap a ``CUgraph`` or its address.
+
+        The handle is borrowed, and `owner` is kept alive with it. With `take_ownership`, closing or
+        dropping the Graph destroys the handle.
+        """
+        return from_foreign(Graph, GRAPH, address, owner, take_ownership)
+
+    @property
+    def id(self):
+        """The driver's ID of this graph, which is never reused within the process."""
+        return self.identifier()
+
+    @property
+    def nodes(self):
+        """The top-level nodes, in the order in which they were added."""
+        cdef Handles handles = list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes")
+        earlier, self.node_references = self.node_references, {}
+        nodes = tuple([self.node(handles.items[index]) for index in range(handles.count)])
+        for address, reference in (earlier or {}).items():
+            if address not in self.node_references and (removed := reference()) is not None:
+                (<Resource>removed).forget()
+        return nodes
+
+    @property
+    def tools_ids(self):
+        """The ``tools_id`` of each of ``nodes``, without making a GraphNode for any."""
+        cdef Handles handles = list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes")
+        cdef uint64_t tools_id
+        cdef list found = []
+        for index in range(handles.count):
+            read_id(NODE, handles.items[index], &tools_id)
+            found.append(tools_id)
+        return found
+
+    @property
+    def roots(self):
+        """The nodes that depend on no other."""
+        cdef Handles handles = list_nodes(cu.cuGraphGetRootNodes, self.live(), "cuGraphGetRootNodes")
+        return tuple([self.node(handles.items[index]) for index in range(handles.count)])
+
+    @property
+    def edges(self):
+        """Every dependency, as an ``Edge``."""
+        cdef size_t count = 0
+        check(cu.cuGraphGetEdges(self.live(), NULL, NULL, NULL, &count), "cuGraphGetEdges")
+        cdef Handles sources = Handles(count), targets = Handles(count)
+        storage = bytearray(count * sizeof(CUgraphEdgeData))
+        cdef CUgraphEdgeData* data = <CUgraphEdgeData*><char*>storage
+        if count:
+            check(
+                cu.cuGraphGetEdges(self.live(), sources.items, targets.items, data, &count), "cuGraphGetEdges"
+            )
+        return tuple([
+            Edge(
+                self.node(sources.items[index]), self.node(targets.items[index]),
+                data[index].from_port, data[index].to_port, data[index].type,
+            )
+            for index in range(count)
+        ])
+
+    def clone(self):
+        """Return an owned copy, which has a new ID and the same local IDs."""
+        cdef CUgraph copy
+        check(cu.cuGraphClone(&copy, self.live()), "cuGraphClone")
+        cdef Graph graph = created(Graph, GRAPH, copy)
+        graph.owners = list(self.owners or ())  # they may hold the kernels and memory that the copy uses
+        copy_annotations(self, graph)
+        return graph
+
+    def tensor(self, array, name=None, uid=None, ragged_offset=None):
+        """Declare an array that the graph uses, and return its record, which has a new ``tid``.
+
+        Names may repeat; a `uid` may not. `ragged_offset` is an earlier result of this method.
+        The array is not kept alive.
+        """
+        from cuda_graphkit.graph._tensors import declare, describe
+        self.live()
+        return declare(annotations_of(self).tensors, describe(array), name, uid, ragged_offset)
+
+    def to_document(self):
+        """Return a ``GraphDocument`` of the graph as it is now."""
+        from cuda_graphkit.graph._export import export
+        return export(self)
+
+    def to_json(self):
+        """Return the graph's document as JSON text."""
+        return self.to_document().to_json()
+
+    def instantiate(self, *, auto_free=False):
+        """Return an owned GraphExec, which stays valid when this graph is closed.
+
+        With `auto_free`, each launch first frees what the previous one allocated and did not free.
+        """
+        from cuda_graphkit.graph._exec import instantiate
+        return instantiate(self, auto_free)
+
+    def close(self):
+        """Destroy the graph if it is owned, or let go of it if it is borrowed."""
+        if self.capturing:
+            raise CaptureError("This graph is still being captured. Close it after the capture block.")
+        self.release()
+
+    def __enter__(self):
+        self.live()
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+    cdef GraphNode node(self, CUgraphNode handle):
+        cdef GraphNode node = borrowed(GraphNode, NODE, handle, self)
+        if self.node_references is None:
+            self.node_references = {}
+        self.node_references[node.address] = PyWeakref_NewRef(node, None)
+        return node
+
+
+@cython.final
+cdef class GraphNode(Resource):
+    """A ``CUgraphNode``. It keeps its Graph alive, and closes with it."""
+
+    @staticmethod
+    def from_handle(address, *, owner=None):
+        """Wrap a ``CUgraphNode`` or its address, keeping `owner` alive.
+
+        Before CUDA 13.1, ``containing_graph`` works only if `owner` is the node's Graph.
+        """
+        cdef GraphNode node = from_foreign(GraphNode, NODE, address, owner, False)
+        cdef CUgraph graph
+        if isinstance(owner, Graph):
+            if node not in owner.nodes:
+                raise ValueError("The node is not in this graph. Pass the graph that directly holds it.")
+        elif node.parent is None and cu.cuGraphNodeGetContainingGraph != NULL:
+            check(cu.cuGraphNodeGetContainingGraph(node.pointer, &graph), "cuGraphNodeGetContainingGraph")
+            (<Graph>from_foreign(Graph, GRAPH, <uintptr_t>graph, owner, False)).node(node.pointer)
+        return node
+
+    @property
+    def local_id(self):
+        """The node's number within its graph."""
+        cdef unsigned int local_id
+        self.identifier()
+        read_local_id(self.pointer, &local_id)
+        return local_id
+
+    @property
+    def tools_id(self):
+        """The node's process-wide ID. A profiler shows another, made from the executable's ID."""
+        return self.identifier()
+
+    @property
+    def containing_graph(self):
+        """The Graph that directly holds this node."""
+        self.live()
+        if self.parent is None:
+            raise too_old("Finding the graph of a node that was wrapped without it", 13010, load())
+        return self.parent
+
+    @property
+    def type(self):
+        """The ``NodeType``."""
+        cdef int code
+        check(cu.cuGraphNodeGetType(self.live(), &code), "cuGraphNodeGetType")
+        return NODE_TYPES[code] if code in NODE_TYPES else NodeType(code)
+
+    @property
+    def params(self):
+        """The parameters of a kernel, copy, fill, memory or conditional node; None for other types."""
+        return read_params(self.live(), self.type)
+
+    @property
+    def child_graphs(self):
+        """A child-graph node's graph or a conditional node's bodies, borrowed from this node."""
+        return tuple([
+            borrowed(Graph, GRAPH, <void*><uintptr_t>address, self)
+            for address in nested_graphs(self.live(), self.type)
+        ])
+
+    @property
+    def predecessors(self):
+        """The nodes that this one waits for."""
+        return neighbours(self, cu.cuGraphNodeGetDependencies, "cuGraphNodeGetDependencies")
+
+    @property
+    def successors(self):
+        """The nodes that wait for this one."""
+        return neighbours(self, cu.cuGraphNodeGetDependentNodes, "cuGraphNodeGetDependentNodes")
+
+    @property
+    def device_node_update_supported(self):
+        """Whether this kernel node's function allows updates from the device. Needs CUDA 13.3."""
+        if self.type is not NodeType.KERNEL:
+            raise TypeError(f"Only kernel nodes have this attribute, and this is a {self.type.name} node.")
+        return supports_device_update(kernel_function(self.pointer))
+
+
+cdef tuple neighbours(GraphNode node, ListNeighbours function, const char* call):
+    cdef size_t count = 0
+    check(function(node.live(), NULL, NULL, &count), call)
+    cdef Handles handles = Handles(count)
+    # Without room for the edge data, the driver refuses nodes that have any.
+    storage = bytearray(count * sizeof(CUgraphEdgeData))
+    if count:
+        check(function(node.live(), handles.items, <CUgraphEdgeData*><char*>storage, &count), call)
+    if node.parent is None:
+        return tuple([from_foreign(GraphNode, NODE, <uintptr_t>handles.items[i], node, False)
+                      for i in range(count)])
+    return tuple([(<Graph>node.parent).node(handles.items[index]) for index in range(count)])
+
+
+def open_capture(uintptr_t address):
+    """Wrap the graph of a capture that has just begun. The driver owns it until the capture ends."""
+    cdef Graph graph = created(Graph, GRAPH, <void*>address)
+    graph.owned, graph.capturing = False, True
+    return graph
+
+
+def finish_capture(Graph graph, bint succeeded):
+    graph.owned, graph.capturing = succeeded, False
+    if not succeeded:
+        graph.forget()
+
+
+def count_nodes(uintptr_t graph):
+    cdef size_t count = 0
+    check(cu.cuGraphGetNodes(<CUgraph>graph, NULL, &count), "cuGraphGetNodes")
+    return count
+
+
+def id_at(uintptr_t graph):
+    cdef uint64_t graph_id
+    read_id(GRAPH, <CUgraph>graph, &graph_id)
+    return graph_id

@@ -1,0 +1,66 @@
+"""Turns any library's stream into a driver handle."""
+
+from cpython.long cimport PyLong_AsUnsignedLongLong, PyLong_CheckExact
+from libc.stdint cimport uintptr_t
+
+from cuda_graphkit._driver.api cimport CUstream, cu, load
+
+from cuda_graphkit import interop
+
+cdef enum:
+    LEGACY_STREAM = 1
+    PER_THREAD_STREAM = 2
+    LOWEST_ADDRESS = 0x10000
+
+# Programs stay with one stream type, so one remembered reader saves nearly every look-up.
+cdef object known_type = None
+cdef object known_reader = None
+
+
+cdef int read_stream(object stream, CUstream* result) except -1:
+    global known_type, known_reader
+    if not PyLong_CheckExact(stream):
+        if type(stream) is not known_type:
+            reader = interop.stream_reader(type(stream))
+            if reader is None:
+                raise TypeError(
+                    f"Expected a stream, not {type(stream).__name__}. Pass an object with __cuda_stream__, "
+                    "a cuda.bindings handle, a CuPy or PyTorch stream, or a handle as an int."
+                )
+            known_type, known_reader = type(stream), reader
+        stream = known_reader(stream)
+        if type(stream) is tuple:
+            stream = protocol_handle(<tuple>stream)
+
+    cdef uintptr_t handle
+    try:
+        handle = PyLong_AsUnsignedLongLong(stream)
+    except OverflowError:
+        raise not_a_handle(stream) from None
+    if PER_THREAD_STREAM < handle < LOWEST_ADDRESS:
+        raise not_a_handle(stream)
+    result[0] = NULL if handle == LEGACY_STREAM else <CUstream>handle
+    return 0
+
+
+cdef object protocol_handle(tuple reply):
+    if len(reply) != 2 or reply[0] != 0:
+        raise TypeError(f"__cuda_stream__ must give (0, handle), not {reply!r}.")
+    return int(reply[1])
+
+
+cdef object not_a_handle(value):
+    return ValueError(f"{value} is not a stream handle. Pass the stream itself, or 0 for the default stream.")
+
+
+def stream_handle(stream):
+    cdef CUstream handle
+    read_stream(stream, &handle)
+    return <uintptr_t>handle
+
+
+def is_being_captured(uintptr_t stream):
+    cdef int status = 0
+    load()
+    cu.cuStreamIsCapturing(<CUstream>stream, &status)
+    return status != 0

@@ -1,0 +1,86 @@
+"""Adapters for other CUDA libraries. One is loaded only after the user has imported its library."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from cuda_graphkit.interop import protocols
+from cuda_graphkit.interop.base import Handles, Library, Rule
+from cuda_graphkit.interop.bindings import Bindings, handle_type
+
+__all__ = ["Library", "handle_type"]
+
+ADAPTERS = {"torch": "pytorch", "cupy": "cupy", "numba.cuda": "numba", "cuda.core": "core"}
+
+_loaded: dict[str, Library] = {"cuda.bindings": Bindings()}
+
+
+def libraries() -> list[Library]:
+    """The adapters of the libraries imported so far. The list only ever grows at its end."""
+    for module, adapter in ADAPTERS.items():
+        if module not in _loaded and sys.modules.get(module) is not None:
+            _loaded.setdefault(module, importlib.import_module(f"{__name__}.{adapter}").Adapter())
+    return list(_loaded.values())
+
+
+def graph_handles(obj: object) -> Handles | None:
+    return next((found for each in libraries() if (found := each.graph_handles(obj)) is not None), None)
+
+
+def ownership_probe(owner: object, executable: bool, address: int) -> Callable[[], bool] | None:
+    """If `owner` is a library's object that holds `address`, return a test of whether it still does."""
+    if owner is None or handle_type(owner):
+        return None
+    for library in libraries():
+
+        def holds(library: Library = library) -> bool:
+            handles = library.graph_handles(owner)
+            return handles is not None and (handles.executable if executable else handles.graph) == address
+
+        if holds():
+            break
+    else:
+        return None
+    token = library.capture_token(owner)
+    return lambda: holds() and library.capture_token(owner) == token
+
+
+def stream_reader(cls: type) -> Callable[[Any], Any] | None:
+    """How to get a handle, or a ``__cuda_stream__`` reply, from an instance. None if it is no stream."""
+    for library in libraries():
+        if reader := library.stream_reader(cls):
+            return reader
+    protocol = getattr(cls, "__cuda_stream__", None)
+    if protocol is None:
+        return None
+    return protocol if callable(protocol) else operator.attrgetter("__cuda_stream__")
+
+
+def rule_for(value: object) -> tuple[Rule | None, Library | None]:
+    for library in libraries():
+        if rule := library.rule(type(value)):
+            return rule, library
+    return protocols.rule(value), None
+
+
+def likely_streams(nearby: Callable[[], Iterable[object]]) -> list[object]:
+    """Streams that the calling code may be enqueuing on. `nearby` gives its variables."""
+    return [stream for library in libraries() for stream in library.likely_streams(nearby)]
+
+
+def is_current_everywhere(stream: int) -> bool:
+    return all(library.is_on_stream(stream) for library in libraries())
+
+
+def on_stream(stream: int) -> ExitStack:
+    """Make `stream` the current stream of every library that has one."""
+    with ExitStack() as stack:
+        for library in libraries():
+            if not library.is_on_stream(stream):
+                stack.enter_context(library.on_stream(stream))
+        return stack.pop_all()

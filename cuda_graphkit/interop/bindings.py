@@ -1,0 +1,44 @@
+"""cuda.bindings: bare handles, from its driver and runtime modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from cuda_graphkit.interop.base import AsValue, Handles, Library, Rule
+
+RUNTIME_NAMES = {
+    "cudaGraph_t": "CUgraph",
+    "cudaGraphExec_t": "CUgraphExec",
+    "cudaGraphNode_t": "CUgraphNode",
+    "cudaStream_t": "CUstream",
+    "cudaKernel_t": "CUkernel",
+    "cudaFunction_t": "CUfunction",
+}
+HANDLE_FIELDS = {"CUgraph": "graph", "CUgraphExec": "executable", "CUgraphNode": "node"}
+
+
+def _driver_name(cls: type) -> str | None:
+    if not cls.__module__.startswith("cuda.bindings"):
+        return None
+    return RUNTIME_NAMES.get(cls.__name__, cls.__name__)
+
+
+def handle_type(obj: object) -> str | None:
+    """The driver's name for the type of a cuda.bindings object, such as "CUgraph"."""
+    return _driver_name(type(obj))
+
+
+class Bindings(Library):
+    name = "cuda.bindings"
+
+    def graph_handles(self, obj: Any) -> Handles | None:
+        field = HANDLE_FIELDS.get(handle_type(obj) or "")
+        return Handles(**{field: int(obj)}) if field else None
+
+    def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
+        return int if _driver_name(cls) == "CUstream" else None
+
+    def rule(self, cls: type) -> Rule | None:
+        # Function handles stay compared by identity: an unloaded function's address is reused.
+        return AsValue(int) if _driver_name(cls) == "CUdeviceptr" else None

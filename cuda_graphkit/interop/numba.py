@@ -1,0 +1,92 @@
+"""Numba. It has no current stream, so a capture diverts what this thread sends to the default one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from numba import cuda
+
+from cuda_graphkit._driver import calls
+from cuda_graphkit.interop.base import UNKNOWN_DEVICE, ArrayInfo, AsArray, Library, Region, Rule, Scope
+
+DEFAULT_STREAMS = (0, 1)
+
+
+def _describe(array: Any) -> ArrayInfo:
+    address = int(array.gpu_data.device_pointer_value or 0)
+    return ArrayInfo(address, array.shape, array.strides, array.dtype, array.dtype.itemsize, UNKNOWN_DEVICE)
+
+
+def _intercept(stack: ExitStack, target: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Until `stack` closes, this thread's calls of `target.name` go to `replacement(original, ...)`."""
+    original, thread = getattr(target, name), threading.get_ident()
+
+    def route(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    if name in vars(target):
+        stack.callback(setattr, target, name, original)
+    else:
+        stack.callback(delattr, target, name)
+    setattr(target, name, route)
+
+
+class NumbaScope(Scope):
+    def __init__(self, stream: int) -> None:
+        self.stream = stream
+        self.allocations: list[Any] = []
+        self.kernels: set[object] = set()
+
+    def redirect(self, stack: ExitStack) -> None:
+        # Numba frees in batches, at moments of its own choosing.
+        stack.enter_context(cuda.defer_cleanup())
+        _intercept(stack, cuda.current_context(), "memalloc", self._allocate)
+        _intercept(stack, cuda.cudadrv.driver, "device_to_device", self._copy)
+        if hasattr(cuda.dispatcher, "launch"):
+            _intercept(stack, cuda.dispatcher, "launch", self._launch)
+
+    def _allocate(self, memalloc: Callable[[int], Any], size: int) -> Any:
+        with calls.relaxed_capture_mode():
+            self.allocations.append(memalloc(size))
+        return self.allocations[-1]
+
+    def _copy(self, copy: Callable[..., None], target: Any, source: Any, size: int, stream: Any = 0) -> None:
+        copy(target, source, size, stream=stream or cuda.external_stream(self.stream))
+
+    def _launch(self, launch: Callable[..., None], stream: Any, config: Any, kernel: Any, *args: Any) -> None:
+        self.kernels.add(kernel)
+        if int(stream.handle) in DEFAULT_STREAMS:
+            stream = type(stream).from_handle(self.stream)
+        launch(stream, config, kernel, *args)
+
+    def regions(self) -> list[Region]:
+        starts = [int(memory.device_pointer_value) for memory in self.allocations]
+        return [(start, start + memory.size) for start, memory in zip(starts, self.allocations, strict=True)]
+
+    def release(self) -> None:
+        self.allocations, self.kernels = [], set()
+
+
+class Adapter(Library):
+    name = "Numba"
+
+    def rule(self, cls: type) -> Rule | None:
+        return AsArray(_describe) if getattr(cls, "__cuda_ndarray__", False) else None
+
+    def scope(self, stream: int, arrays: Sequence[Any], previous: Scope | None) -> Scope | None:
+        return NumbaScope(stream) if cuda.is_available() else None
+
+    def copier(self, array: Any, stream: int) -> Callable[[], Any]:
+        target = cuda.external_stream(stream) if stream else 0
+
+        def copy() -> Any:
+            result = cuda.device_array_like(array, stream=target)
+            result.copy_to_device(array, stream=target)
+            return result
+
+        return copy
