@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+PY := $(VENV)/bin/python
+FAKE := build/fakecuda
+CORE := $(shell find cuda_graphkit -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+DRIVER := $(filter-out %/cupti.c,$(wildcard tests/fakecuda/*.c))
+HEADERS = $(shell $(PY) -c 'import nvidia; print(*(f"-I{p}/cu13/include" for p in nvidia.__path__))')
+FAKE_CC = $(CC) -O1 -g -Wall -Werror -D_GNU_SOURCE -shared -fPIC -fvisibility=hidden $(HEADERS) $(FAKE_FLAGS)
+
+.PHONY: demo test lint
+
+demo: $(FAKE)/libcuda.so.1
+	@if $(PY) tests/backend.py; then $(PY) examples/demo.py --time; else \
+	  echo "No GPU was found, so this runs on the simulated driver and prints no timings."; \
+	  LD_LIBRARY_PATH=$(FAKE) $(PY) examples/demo.py; fi
+
+test: $(FAKE)/libcuda.so.1 $(FAKE)/cupti/libcupti.so.13
+	$(PY) -m pytest $(ARGS)
+
+lint: $(VENV)/installed
+	$(PY) -m pip install -q ruff cython-lint mypy
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/cython-lint $(filter-out %.h,$(CORE))
+	$(VENV)/bin/mypy
+
+$(VENV)/installed: pyproject.toml setup.py $(CORE)
+	test -x $(PY) || $(PYTHON) -m venv $(VENV)
+	$(PY) -m pip install -q -e '.[test]'
+	touch $@
+
+$(FAKE)/libcuda.so.1: $(DRIVER) tests/fakecuda/fake.h examples/kernels.cu $(VENV)/installed
+	@mkdir -p $(@D)
+	@$(FAKE_CC) -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic -o $@ $(DRIVER) -lpthread
+
+$(FAKE)/cupti/libcupti.so.13: tests/fakecuda/cupti.c $(FAKE)/libcuda.so.1
+	@mkdir -p $(@D)
+	@$(FAKE_CC) -Wl,-soname,libcupti.so.13 -o $@ $^

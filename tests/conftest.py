@@ -1,0 +1,85 @@
+import gc
+import os
+
+import pytest
+from backend import SimulatedDriver, has_gpu
+from hypothesis import HealthCheck, settings
+
+SIMULATED = SimulatedDriver() if "FAKECUDA_VERSION" in os.environ or not has_gpu() else None
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
+settings.load_profile("quick")
+
+
+def pytest_report_header():
+    from cuda_graphkit._driver.api import load, version_text
+
+    return f"back end: {'simulated driver' if SIMULATED else 'GPU'}, CUDA {version_text(load())}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and SIMULATED:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("simulated") and not SIMULATED:
+        pytest.skip("needs the simulated driver")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # frameworks make millions of objects, and tests collect often
+
+
+@pytest.fixture
+def fake():
+    if not SIMULATED:
+        pytest.skip("needs the simulated driver")
+    yield SIMULATED
+    SIMULATED.stop_failing()
+    SIMULATED.set_busy(False)
+
+
+@pytest.fixture(scope="session")
+def device():
+    from cuda.core import Device
+    from kernels import compiled
+
+    device = Device()
+    device.set_current()
+    compiled()
+    return device
+
+
+@pytest.fixture
+def stream(device):
+    return device.create_stream()
+
+
+@pytest.fixture(scope="session")
+def driver_version():
+    from cuda_graphkit._driver.api import load
+
+    return load()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    item.has_failed = getattr(item, "has_failed", False) or report.failed
+    return report
+
+
+@pytest.fixture(autouse=True)
+def no_handle_leaks(request):
+    from support import settle
+
+    if not SIMULATED:
+        yield
+        return
+    settle()
+    before, misuses = SIMULATED.live(), SIMULATED.misuses()
+    yield
+    if not request.node.has_failed:  # a traceback keeps everything alive
+        settle()
+        assert SIMULATED.misuses() == misuses
+        leaked = {kind: count - before[kind] for kind, count in SIMULATED.live().items()}
+        assert max(leaked.values()) <= 0, leaked

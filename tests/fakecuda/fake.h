@@ -1,0 +1,99 @@
+/* A simulated libcuda.so.1. All work runs at once, on the host. It is built against NVIDIA's cuda.h. */
+#pragma once
+#include <cuda.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CONTROL __attribute__((visibility("default")))
+#define MOST_ARGUMENTS 4
+#define MOST_BODIES 4
+
+typedef enum { GRAPHS, EXECUTABLES, EVENTS, ALLOCATIONS, CAPTURES, STREAMS, NODES, KINDS } Kind;
+
+typedef struct Handle { struct Handle *next_free; Kind kind; bool alive; } Handle;
+#define LIST(type) struct { type *items; size_t count, room; }
+#define PUSH(list, item) do { \
+        if ((list).count == (list).room) \
+            (list).items = realloc((list).items, ((list).room = 2 * (list).room + 4) * sizeof *(list).items); \
+        (list).items[(list).count++] = (item); \
+    } while (0)
+typedef LIST(CUgraphNode) Nodes;
+
+struct CUfunc_st {
+    const char *name;
+    void (*run)(void **arguments);
+    const char *parameters; /* one letter each: p is a pointer, l has 8 bytes, and the rest have 4 */
+};
+
+typedef struct {
+    CUgraphNodeType type;
+    CUDA_KERNEL_NODE_PARAMS kernel;
+    unsigned long long arguments[MOST_ARGUMENTS];
+    CUDA_MEMCPY3D copy;
+    CUDA_MEMSET_NODE_PARAMS fill;
+    CUDA_HOST_NODE_PARAMS host;
+    CUDA_CONDITIONAL_NODE_PARAMS conditional;
+    CUgraph bodies[MOST_BODIES];
+    CUdeviceptr address;
+    size_t size;
+} Work;
+
+struct CUgraphNode_st {
+    Handle handle;
+    CUgraph graph;
+    unsigned local_id;
+    size_t position;
+    Work work;
+    void *argument_pointers[MOST_ARGUMENTS];
+};
+
+typedef struct { CUgraphNode from, to; CUgraphEdgeData data; } Edge;
+
+struct CUgraph_st {
+    Handle handle;
+    unsigned id, next_local_id, executables;
+    Nodes nodes;
+    LIST(Edge) edges;
+    LIST(CUuserObject) user_objects;
+};
+
+struct CUgraphExec_st { Handle handle; unsigned id; CUgraph graph; };
+
+/* driver.c */
+extern int driver_version;
+CUresult enter(const char *function, bool may_fail);
+void leave(CUresult *unused);
+void *new_handle(Kind kind, size_t size);
+void free_handle(void *handle);
+bool is_alive(void *handle, Kind kind);
+CUresult misuse(const char *what);
+bool has_context(void);
+
+#define ENTER_IF(may_fail) \
+    __attribute__((cleanup(leave))) CUresult injected = enter(__func__, may_fail); \
+    if (injected) return injected
+#define ENTER ENTER_IF(true)
+#define ENTER_CLEANUP ENTER_IF(false)
+#define TRY(call) do { CUresult status_ = (call); if (status_) return status_; } while (0)
+#define NEED(handle, kind) if (!is_alive(handle, kind)) return misuse(__func__)
+
+/* streams.c */
+CUresult enqueue(CUstream stream, Work *work);
+CUresult unsafe_call(void);
+CUresult outside_capture(CUstream stream);
+bool is_capturing(CUstream stream);
+
+/* graphs.c */
+unsigned next_graph_id(void);
+CUgraph new_graph(void);
+CUgraph copy_graph(CUgraph graph);
+void free_graph(CUgraph graph);
+bool holds(CUgraph graph, CUgraphNodeType type);
+CUgraphNode add_node(CUgraph graph, const CUgraphNode *after, size_t count, const Work *work);
+
+/* memory.c, kernels.c, executables.c */
+CUresult check_range(CUdeviceptr address, size_t size);
+CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params);
+CUresult run_kernel(Work *work);
+CUresult run(Work *work);

@@ -1,0 +1,89 @@
+/* The example kernels, compiled for the host. A library's image is ignored: kernels are found by name. */
+#include "fake.h"
+
+static const struct { int x; } blockIdx = {0}, blockDim = {1}, gridDim = {1}, threadIdx = {0};
+static long long clock64(void) { static long long now; return now += 1ll << 40; }
+
+#define KERNEL static void
+#include "../../examples/kernels.cu"
+
+#define ARG(type, index) (*(type *)a[index])
+static void run_negate(void **a) { negate(ARG(float *, 0), ARG(float *, 1), ARG(int, 2)); }
+static void run_square(void **a) { square(ARG(float *, 0), ARG(float *, 1), ARG(int, 2)); }
+static void run_scale(void **a) { scale(ARG(float *, 0), ARG(float *, 1), ARG(float, 2), ARG(int, 3)); }
+static void run_add(void **a) { add(ARG(float *, 0), ARG(float, 1), ARG(int, 2)); }
+static void run_total(void **a) { total(ARG(float *, 0), ARG(float *, 1), ARG(int, 2), ARG(int, 3)); }
+static void run_spin(void **a) { spin(ARG(long long, 0)); }
+
+static struct CUfunc_st KERNELS[] = {
+    {"negate", run_negate, "ppi"}, {"square", run_square, "ppi"}, {"scale", run_scale, "ppfi"},
+    {"add", run_add, "pfi"}, {"total", run_total, "ppii"}, {"spin", run_spin, "l"},
+};
+
+static size_t size_of(char parameter) { return strchr("pl", parameter) ? 8 : 4; }
+
+CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params) {
+    CUfunction function = params->func ?: (CUfunction)params->kern;
+    if (!params->gridDimX || !params->blockDimX) return CUDA_ERROR_INVALID_VALUE;
+    *work = (Work){CU_GRAPH_NODE_TYPE_KERNEL, .kernel = *params};
+    work->kernel.func = function, work->kernel.kern = (CUkernel)function;
+    for (size_t i = 0; function->parameters[i]; i++)
+        memcpy(&work->arguments[i], params->kernelParams[i], size_of(function->parameters[i]));
+    return 0;
+}
+
+CUresult run_kernel(Work *work) {
+    void *arguments[MOST_ARGUMENTS];
+    for (size_t i = 0; work->kernel.func->parameters[i]; i++) {
+        if (work->kernel.func->parameters[i] == 'p') TRY(check_range(work->arguments[i], 1));
+        arguments[i] = &work->arguments[i];
+    }
+    return work->kernel.func->run(arguments), 0;
+}
+
+CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *options, void **values, unsigned count,
+                           CUlibraryOption *library_options, void **library_values, unsigned library_count) {
+    return *library = malloc(1), 0;
+}
+
+CUresult cuLibraryUnload(CUlibrary library) { return free(library), 0; }
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) { return *function = (CUfunction)kernel, 0; }
+CUresult cuFuncGetName(const char **name, CUfunction function) { ENTER; return *name = function->name, 0; }
+
+CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
+    for (size_t i = 0; i < sizeof KERNELS / sizeof *KERNELS; i++)
+        if (!strcmp(KERNELS[i].name, name)) return *kernel = (CUkernel)&KERNELS[i], 0;
+    return CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, size_t *size) {
+    ENTER;
+    if (index >= strlen(function->parameters)) return CUDA_ERROR_INVALID_VALUE;
+    *offset = *size = 0;
+    for (size_t i = 0; i <= index; i++) {
+        size_t end = *offset + *size;
+        *size = size_of(function->parameters[i]);
+        *offset = (end + *size - 1) / *size * *size;
+    }
+    return 0;
+}
+
+/* No real driver was at hand to say which kernels allow updates, so one does not and the rest do. */
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
+    ENTER;
+    if (attribute != CU_FUNC_ATTRIBUTE_DEVICE_NODE_UPDATE_SUPPORTED || driver_version < 13030) return CUDA_ERROR_INVALID_VALUE;
+    return *value = function->run != run_spin, 0;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                        unsigned shared, CUstream stream, void **arguments, void **extra) {
+    ENTER;
+    Work work;
+    TRY(kernel_work(&work, &(CUDA_KERNEL_NODE_PARAMS){function, gx, gy, gz, bx, by, bz, shared, arguments}));
+    return enqueue(stream, &work);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **arguments, void **extra) {
+    return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
+                          c->sharedMemBytes, c->hStream, arguments, extra);
+}

@@ -1,0 +1,114 @@
+/* Memory, fills and copies. Freed blocks are poisoned, reused, and reported when work touches them. */
+#include "fake.h"
+
+typedef struct { Handle *handle; char *data; size_t size; CUmemorytype type; bool of_graph; } Block;
+
+static LIST(Block) blocks;
+static int the_pool;
+
+static Block *block_at(CUdeviceptr address) {
+    for (size_t i = 0; i < blocks.count; i++)
+        if (address - (CUdeviceptr)blocks.items[i].data < blocks.items[i].size) return &blocks.items[i];
+    return NULL;
+}
+
+static bool is_mapped(Block *block) { return block && (block->handle || block->of_graph); }
+
+CUresult check_range(CUdeviceptr address, size_t size) {
+    Block *block = block_at(address);
+    if (!block || (is_mapped(block) && address + size <= (CUdeviceptr)block->data + block->size)) return 0;
+    return misuse("device work");
+}
+
+static CUresult allocate(CUdeviceptr *address, size_t size, CUmemorytype type) {
+    if (!has_context()) return CUDA_ERROR_INVALID_CONTEXT;
+    if (!size) return CUDA_ERROR_INVALID_VALUE;
+    size = (size + 255) / 256 * 256;
+    Block *block = NULL;
+    for (size_t i = 0; i < blocks.count && !block; i++)
+        if (!is_mapped(&blocks.items[i]) && blocks.items[i].size == size) block = &blocks.items[i];
+    if (!block) {
+        char *data = size <= 1ul << 32 ? aligned_alloc(256, size) : NULL;
+        if (!data) return CUDA_ERROR_OUT_OF_MEMORY;
+        PUSH(blocks, ((Block){NULL, data, size}));
+        block = &blocks.items[blocks.count - 1];
+    }
+    block->handle = new_handle(ALLOCATIONS, sizeof(Handle)), block->type = type;
+    return *address = (CUdeviceptr)block->data, 0;
+}
+
+static CUresult release(CUdeviceptr address) {
+    Block *block = block_at(address);
+    if (!is_mapped(block)) return misuse("a free");
+    memset(block->data, 0xFF, block->size);
+    if (block->handle) free_handle(block->handle);
+    return block->handle = NULL, 0;
+}
+
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) { ENTER; return unsafe_call() ?: allocate(address, size, CU_MEMORYTYPE_DEVICE); }
+CUresult cuMemAllocHost(void **address, size_t size) { ENTER; return unsafe_call() ?: allocate((CUdeviceptr *)address, size, CU_MEMORYTYPE_HOST); }
+CUresult cuMemHostAlloc(void **address, size_t size, unsigned flags) { return cuMemAllocHost(address, size); }
+CUresult cuMemFree(CUdeviceptr address) { ENTER_CLEANUP; return unsafe_call() ?: release(address); }
+CUresult cuMemFreeHost(void *address) { return cuMemFree((CUdeviceptr)address); }
+CUresult cuDeviceGetMemPool(CUmemoryPool *pool, CUdevice device) { return *pool = (CUmemoryPool)&the_pool, 0; }
+CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) { return *(cuuint64_t *)value = 0, 0; }
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) { return 0; }
+
+CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream) {
+    ENTER;
+    TRY(allocate(address, size, CU_MEMORYTYPE_DEVICE));
+    if (!is_capturing(stream)) return 0;
+    Block *block = block_at(*address); /* a graph's memory keeps its address for good */
+    free_handle(block->handle);
+    block->handle = NULL, block->of_graph = true;
+    return enqueue(stream, &(Work){CU_GRAPH_NODE_TYPE_MEM_ALLOC, .address = *address, .size = size});
+}
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr *address, size_t size, CUmemoryPool pool, CUstream stream) {
+    return cuMemAllocAsync(address, size, stream);
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+    ENTER_CLEANUP;
+    if (!is_capturing(stream)) return release(address);
+    if (!block_at(address) || !block_at(address)->of_graph) return CUDA_ERROR_INVALID_VALUE;
+    return enqueue(stream, &(Work){CU_GRAPH_NODE_TYPE_MEM_FREE, .address = address});
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
+    ENTER_CLEANUP;
+    Block *block = block_at(address);
+    if (!is_mapped(block)) return CUDA_ERROR_INVALID_VALUE;
+    return *(int *)value = attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE ? block->type : 0, 0;
+}
+
+CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values, CUdeviceptr address) {
+    for (unsigned i = 0; i < count; i++)
+        if (cuPointerGetAttribute(values[i], attributes[i], address)) *(int *)values[i] = 0;
+    return 0;
+}
+
+static Work copy(CUdeviceptr to, CUdeviceptr from, size_t size) {
+    return (Work){CU_GRAPH_NODE_TYPE_MEMCPY, .copy = {
+        .srcMemoryType = CU_MEMORYTYPE_UNIFIED, .srcDevice = from, .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
+        .dstDevice = to, .WidthInBytes = size, .Height = 1, .Depth = 1}};
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    ENTER;
+    Work work = copy(to, from, size);
+    return enqueue(stream, &work);
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t size) { return cuMemcpyAsync(to, (CUdeviceptr)from, size, NULL); }
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) { return cuMemcpyAsync((CUdeviceptr)to, from, size, NULL); }
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream stream) {
+    ENTER;
+    return enqueue(stream, &(Work){CU_GRAPH_NODE_TYPE_MEMSET, .fill = {to, 0, value, 1, count, 1}});
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+    ENTER;
+    return enqueue(stream, &(Work){CU_GRAPH_NODE_TYPE_MEMSET, .fill = {to, 0, value, 4, count, 1}});
+}
