@@ -17,7 +17,7 @@ cdef extern from "_driver/types.h" nogil:
     enum:
         CUDA_ERROR_INVALID_VALUE
         CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE
-        CU_STREAM_CAPTURE_STATUS_NONE
+        CU_STREAM_CAPTURE_STATUS_ACTIVE
         CU_STREAM_CAPTURE_MODE_RELAXED
         CU_FUNC_ATTRIBUTE_DEVICE_NODE_UPDATE_SUPPORTED
         CU_MEMORYTYPE_HOST
@@ -77,6 +77,7 @@ cdef extern from "_driver/functions.h" nogil:
         CUresult (*cuGetErrorString)(CUresult, const char**) nogil
         CUresult (*cuCtxGetId)(CUcontext, unsigned long long*) nogil
         CUresult (*cuStreamIsCapturing)(CUstream, CUstreamCaptureStatus*) nogil
+        CUresult (*cuStreamGetCaptureInfo)(CUstream, int*, void*, CUgraph*, void*, void*, size_t*) nogil
         CUresult (*cuThreadExchangeStreamCaptureMode)(CUstreamCaptureMode*) nogil
         CUresult (*cuMemcpyAsync)(CUdeviceptr, CUdeviceptr, size_t, CUstream) nogil
         CUresult (*cuFuncGetName)(const char**, CUfunction) nogil

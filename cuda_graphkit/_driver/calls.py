@@ -10,7 +10,6 @@ from typing import Any
 from cuda_graphkit._driver.api import error_for, load
 
 CAPTURE_MODES = {"global": 0, "thread_local": 1, "relaxed": 2}
-NOT_CAPTURING, CAPTURING, INVALIDATED = range(3)
 EVENT_WITHOUT_TIMING = 2
 DEVICE_MEMORY = 2
 
@@ -33,16 +32,6 @@ def call(name: str, *args: object) -> Any:
 
 def begin_capture(stream: int, mode: str = "thread_local") -> None:
     call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode(CAPTURE_MODES[mode]))
-
-
-def capture_status(stream: int) -> int:
-    return int(call("cuStreamIsCapturing", stream))
-
-
-def capturing_graph(stream: int) -> int:
-    """The address of the graph that `stream` is being captured into, or 0."""
-    failed, status, _, graph, *_ = bindings().cuStreamGetCaptureInfo(stream)
-    return int(graph) if not failed and status == CAPTURING else 0
 
 
 def order_streams(first: int, then: int) -> None:

@@ -7,6 +7,7 @@
     X(cuGetErrorString, 6000, (CUresult, const char **)) \
     X(cuCtxGetId, 12000, (CUcontext, unsigned long long *)) \
     X(cuStreamIsCapturing, 10000, (CUstream, CUstreamCaptureStatus *)) \
+    X(cuStreamGetCaptureInfo, 12030, (CUstream, CUstreamCaptureStatus *, cuuint64_t *, CUgraph *, const CUgraphNode **, const CUgraphEdgeData **, size_t *)) \
     X(cuThreadExchangeStreamCaptureMode, 10010, (CUstreamCaptureMode *)) \
     X(cuMemcpyAsync, 4000, (CUdeviceptr, CUdeviceptr, size_t, CUstream)) \
     X(cuFuncGetName, 12030, (const char **, CUfunction)) \

@@ -11,6 +11,7 @@ typedef int CUkernelNodeAttrID;
 typedef int CUstreamCaptureStatus;
 typedef int CUstreamCaptureMode;
 typedef unsigned long long CUdeviceptr;
+typedef unsigned long cuuint64_t;
 typedef void *CUcontext;
 typedef void *CUstream;
 typedef void *CUfunction;
@@ -22,7 +23,7 @@ typedef void *CUgraphNode;
 enum {
     CUDA_ERROR_INVALID_VALUE = 1,
     CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE = 910,
-    CU_STREAM_CAPTURE_STATUS_NONE = 0,
+    CU_STREAM_CAPTURE_STATUS_ACTIVE = 1,
     CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     CU_FUNC_ATTRIBUTE_DEVICE_NODE_UPDATE_SUPPORTED = 16,
     CU_MEMORYTYPE_HOST = 1,

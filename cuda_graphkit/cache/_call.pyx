@@ -79,7 +79,7 @@ cdef int put_arguments(Signature signature, Arguments* arguments, Slot slot, bin
 
 cdef int read_call(Signature signature, object function, Arguments* arguments, Slot slot) except -1:
     try:
-        put_callable(signature, function)
+        put_callable(signature, function, <object>arguments.values[0] if arguments.count else None)
         put_arguments(signature, arguments, slot, False)
         return put_ambient(signature, <object>arguments.stream)
     except Uncacheable:
@@ -118,6 +118,7 @@ cdef class Call:
         cdef Signature signature = Signature()
         cdef Arguments arguments
         parse(&arguments, PySequence_Fast_ITEMS(self.vector), len(self.args), <PyObject*>self.keywords)
+        arguments.stream = <PyObject*>self.stream  # it may be the decorator's rather than a keyword
         if staged_only:
             read_staged(signature, &arguments, slot)
         else:

@@ -11,7 +11,6 @@ from cuda_graphkit._driver import calls
 from cuda_graphkit.cache._call import Call
 from cuda_graphkit.cache._containers import substitute
 from cuda_graphkit.cache._contents import Contents
-from cuda_graphkit.graph._kernel_bytes import aligned_words
 from cuda_graphkit.cache._effects import READS_REPLACED_ARRAY, moved_arrays
 from cuda_graphkit.cache._entry import Entry, Lane, Slot
 from cuda_graphkit.cache._holdings import Holdings, Remains
@@ -23,6 +22,7 @@ from cuda_graphkit.cache._running import invoke
 from cuda_graphkit.cache._words import Role, Signature
 from cuda_graphkit.errors import CaptureError, CudaError
 from cuda_graphkit.graph import Graph
+from cuda_graphkit.graph._kernel_bytes import aligned_words
 from cuda_graphkit.graph._stream import stream_handle
 from cuda_graphkit.interop.base import HOST, Uncacheable
 

@@ -125,6 +125,8 @@ def plan_code(code: types.CodeType) -> Layout:
     )
     # A lambda written inside a method reaches its object through a cell.
     self_cell = code.co_freevars.index("self") if "self" in code.co_freevars else -1
+    # With no named parameter it may be a decorator's wrapper around a method.
+    takes_self = code.co_argcount == 0 or code.co_varnames[0] in ("self", "cls")
     return Layout(Kind.FUNCTION, f"{code.co_name} (line {code.co_firstlineno})", labels).for_code(
-        global_names, attribute_names, self_cell, code.co_filename.startswith(INSTALLED_FOLDERS)
+        global_names, attribute_names, self_cell, code.co_filename.startswith(INSTALLED_FOLDERS), takes_self
     )

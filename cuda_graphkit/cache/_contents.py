@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
 from cuda_graphkit.cache._located import Located
 from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph import Graph, NodeType
+from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
 from cuda_graphkit.graph.params import CopyParams, FillParams, KernelParams, MemoryParams
 from cuda_graphkit.interop.base import Region
-
 
 
 def _all_params(graph: Graph) -> Iterator[Any]:

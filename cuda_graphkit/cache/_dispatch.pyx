@@ -52,7 +52,7 @@ cdef extern from "Python.h":
 cdef enum:
     HITS_BETWEEN_SWEEPS = 1024
 
-cdef long capturing_thread = 0
+cdef unsigned long capturing_thread = 0
 cdef Signature spare = None
 
 
@@ -77,7 +77,7 @@ cdef class Dispatcher:
 
 cdef object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):
     global spare
-    if not cache._enabled or (capturing_thread and capturing_thread == PyThread_get_thread_ident()):
+    if not cache._enabled or (capturing_thread and capturing_thread == <unsigned long>PyThread_get_thread_ident()):
         return cache._run_inline(make_call(key, function, arguments))
     cdef PyObject* found = PyDict_GetItemWithError(cache._slots, key)
     if found == NULL:

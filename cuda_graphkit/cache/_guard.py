@@ -6,6 +6,7 @@ import threading
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache._lanes import PER_THREAD_STREAM
+from cuda_graphkit.graph._stream import is_being_captured
 
 # Packages whose service threads never use the GPU.
 BYSTANDERS = (
@@ -35,5 +36,5 @@ def guard_streams(capturing: int, others: set[int]) -> None:
     refuses all work on the default stream. That goes for every thread, which is why the guard is optional.
     """
     for stream in (others | {PER_THREAD_STREAM}) - {0, capturing}:
-        if calls.capture_status(stream) == calls.NOT_CAPTURING:
+        if not is_being_captured(stream):
             calls.order_streams(capturing, stream)

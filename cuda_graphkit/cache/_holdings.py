@@ -12,7 +12,7 @@ from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._capture import open_captures
-from cuda_graphkit.graph._stream import stream_handle
+from cuda_graphkit.graph._stream import capturing_graph, stream_handle
 
 if TYPE_CHECKING:
     from cuda_graphkit.cache._entry import Lane
@@ -101,7 +101,7 @@ class Graveyard:
 
 def _a_library_is_capturing() -> bool:
     streams = (library.current_stream() for library in interop.libraries())
-    return any(stream and calls.capturing_graph(stream_handle(stream)) for stream in streams)
+    return any(stream and capturing_graph(stream_handle(stream)) for stream in streams)
 
 
 graveyard = Graveyard()

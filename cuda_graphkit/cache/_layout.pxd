@@ -54,7 +54,7 @@ cdef class Layout:
     cdef object subject
     cdef tuple global_names, attribute_names
     cdef Py_ssize_t self_cell
-    cdef bint installed
+    cdef bint installed, takes_self
     cdef object __weakref__
 
 

@@ -42,9 +42,9 @@ cdef class Layout:
         self.exchange = exchange_table(rule.exchange_api)
         return self
 
-    def for_code(self, tuple global_names, tuple attribute_names, Py_ssize_t self_cell, bint installed):
+    def for_code(self, tuple global_names, tuple attribute_names, self_cell, installed, takes_self):
         self.global_names, self.attribute_names = global_names, attribute_names
-        self.self_cell, self.installed = self_cell, installed
+        self.self_cell, self.installed, self.takes_self = self_cell, installed, takes_self
         return self
 
 

@@ -15,6 +15,7 @@ from cuda_graphkit.cache._guard import guard_streams
 from cuda_graphkit.errors import CaptureError
 from cuda_graphkit.graph import Graph
 from cuda_graphkit.graph._capture import OpenCapture
+from cuda_graphkit.graph._stream import capturing_graph
 from cuda_graphkit.interop.base import Scope
 
 GPU_WORDS = re.compile(r"captur|cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|out of memory", re.I)
@@ -55,7 +56,7 @@ def _run_captured(
         try:
             result = body()
         except Exception as error:
-            if may_come_from_capturing(error) or not calls.capturing_graph(opened.stream):
+            if may_come_from_capturing(error) or not capturing_graph(opened.stream):
                 reason = str(error).partition("\n")[0]
                 raise CaptureError(f"under capture it raised {type(error).__name__}: {reason}") from error
             raised = error

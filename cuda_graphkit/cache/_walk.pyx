@@ -167,7 +167,7 @@ cdef Py_ssize_t put_object(Signature signature, object value, Layout layout) exc
     cdef Py_ssize_t start, count
     if layout.kind == kinds.VALUE:
         inner = layout.getter(value)
-        (put_callable if layout.is_wrapper else put_value)(signature, inner)
+        put_callable(signature, inner, None) if layout.is_wrapper else put_value(signature, inner)
         return 1
     if layout.kind == kinds.METHOD:
         return put_method(signature, <object>PyMethod_GET_FUNCTION(value), <object>PyMethod_GET_SELF(value))
@@ -197,10 +197,14 @@ cdef Py_ssize_t put_pairs(Signature signature, object mapping, bint skip_empty) 
     return count
 
 
-cdef int put_callable(Signature signature, object function) except -1:
-    """Like put_value, but an object that is called is also read through its ``__call__``."""
+cdef int put_callable(Signature signature, object function, object first) except -1:
+    """Like put_value, but an object is also read through its ``__call__``, and a method through `first`."""
     if PyFunction_Check(function):
-        return put_function(signature, function, None, True)
+        if not plan_of(<object>PyFunction_GET_CODE(function)).takes_self:
+            first = None
+        elif layout_of(first).kind not in (kinds.IDENTITY, kinds.STATE, kinds.FIELDS):
+            first = None
+        return put_function(signature, function, first, True)
     cdef Layout layout = layout_of(function)
     if layout.method is None:
         return put_value(signature, function)

@@ -9,7 +9,7 @@ from cuda_graphkit._driver import calls
 from cuda_graphkit.errors import CaptureError, CudaError
 from cuda_graphkit.graph._graph import Graph, finish_capture, open_capture
 from cuda_graphkit.graph._labels import inherit_labels, state
-from cuda_graphkit.graph._stream import stream_handle
+from cuda_graphkit.graph._stream import capturing_graph, is_being_captured, stream_handle
 
 # Captures that this package has begun, in any thread. Memory is not freed while there is one.
 open_captures: list[OpenCapture] = []
@@ -20,7 +20,7 @@ class OpenCapture:
 
     def __init__(self, stream: int) -> None:
         self.stream = stream
-        self.graph = open_capture(calls.capturing_graph(stream))
+        self.graph = open_capture(capturing_graph(stream))
         open_captures.append(self)
         self._address = int(self.graph.handle)
         state.captures[self._address] = self
@@ -56,7 +56,7 @@ def capture(stream: object, *, mode: str = "thread_local") -> Iterator[Graph]:
         raise ValueError(f"mode must be one of {', '.join(calls.CAPTURE_MODES)}, not {mode!r}.")
     if handle == 0:
         raise CaptureError("The default stream cannot be captured. Create a stream and enqueue on that.")
-    if calls.capture_status(handle) != calls.NOT_CAPTURING:
+    if is_being_captured(handle):
         raise CaptureError("This stream is already being captured. End that capture, or use another stream.")
     calls.begin_capture(handle, mode)
     opened = OpenCapture(handle)

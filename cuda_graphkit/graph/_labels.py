@@ -10,10 +10,9 @@ from contextlib import ExitStack
 from typing import Any, ParamSpec, TypeVar
 
 from cuda_graphkit import interop
-from cuda_graphkit._driver import calls
 from cuda_graphkit.graph._annotations import Mark, annotations_of, foreign_marks
 from cuda_graphkit.graph._graph import count_nodes, id_at
-from cuda_graphkit.graph._stream import is_being_captured, stream_handle
+from cuda_graphkit.graph._stream import capturing_graph, is_being_captured, stream_handle
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,10 +44,10 @@ state = ThreadState()
 
 def _capturing_graphs(streams: list[int]) -> dict[int, list[Mark]]:
     # The driver may already have dropped the graph of an invalidated capture.
-    own = {address: each for address, each in state.captures.items() if calls.capturing_graph(each.stream)}
+    own = {address: each for address, each in state.captures.items() if capturing_graph(each.stream)}
     found = {address: annotations_of(each.graph).marks for address, each in own.items()}
     for stream in streams:
-        if (address := calls.capturing_graph(stream)) and address not in found:
+        if (address := capturing_graph(stream)) and address not in found:
             found[address] = foreign_marks(id_at(address))
     return found
 

@@ -3,7 +3,7 @@
 from cpython.long cimport PyLong_AsUnsignedLongLong, PyLong_CheckExact
 from libc.stdint cimport uintptr_t
 
-from cuda_graphkit._driver.api cimport CUstream, cu, load
+from cuda_graphkit._driver.api cimport CU_STREAM_CAPTURE_STATUS_ACTIVE, CUgraph, CUstream, cu, load
 
 from cuda_graphkit import interop
 
@@ -64,3 +64,12 @@ def is_being_captured(uintptr_t stream):
     load()
     cu.cuStreamIsCapturing(<CUstream>stream, &status)
     return status != 0
+
+
+def capturing_graph(uintptr_t stream):
+    """The address of the graph that `stream` is being captured into; 0 if none, or after invalidation."""
+    cdef int status = 0
+    cdef CUgraph graph = NULL
+    load()
+    cu.cuStreamGetCaptureInfo(<CUstream>stream, &status, NULL, &graph, NULL, NULL, NULL)
+    return <uintptr_t>graph if status == CU_STREAM_CAPTURE_STATUS_ACTIVE else 0

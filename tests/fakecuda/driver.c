@@ -73,9 +73,9 @@ CUresult cuDeviceGetName(char *name, int room, CUdevice device) { return snprint
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { ENTER; return *bytes = 1ul << 32, 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return *context = (CUcontext)&the_context, 0; }
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return 0; }
-CUresult cuCtxGetCurrent(CUcontext *context) { ENTER; return *context = context_stack[context_depth], 0; }
+CUresult cuCtxGetCurrent(CUcontext *context) { return *context = context_stack[context_depth], 0; }
 CUresult cuCtxSetCurrent(CUcontext context) { return context_stack[context_depth] = context, 0; }
-CUresult cuCtxPushCurrent(CUcontext context) { ENTER; return context_stack[++context_depth] = context, 0; }
+CUresult cuCtxPushCurrent(CUcontext context) { return context_stack[++context_depth] = context, 0; }
 CUresult cuCtxGetDevice(CUdevice *device) { ENTER; return *device = 0, has_context() ? 0 : CUDA_ERROR_INVALID_CONTEXT; }
 CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -5, 0; }
 CUresult cuCtxSynchronize(void) { ENTER_CLEANUP; return unsafe_call(); }
@@ -108,8 +108,6 @@ CUresult cuGetErrorName(CUresult code, const char **name) {
 
 CUresult cuGetErrorString(CUresult code, const char **text) { return *text = "simulated", 0; }
 
-CUresult capture_info_before_13(CUstream, CUstreamCaptureStatus *, cuuint64_t *, CUgraph *, const CUgraphNode **, size_t *);
-
 #define SINCE(version, name) {#name, version, name},
 #define F(name) {#name, 0, name},
 static const struct { const char *name; int since; void *function; } FUNCTIONS[] = {
@@ -120,8 +118,9 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuCtxGetStreamPriorityRange)
     F(cuStreamCreate) F(cuStreamCreateWithPriority) F(cuStreamDestroy) F(cuStreamSynchronize) F(cuStreamWaitEvent)
     F(cuStreamGetCtx) F(cuStreamGetFlags) F(cuStreamBeginCapture) F(cuStreamEndCapture) F(cuStreamIsCapturing)
-    SINCE(12030, cuStreamGetCaptureInfo) {"cuStreamGetCaptureInfo", 0, capture_info_before_13},
-    F(cuThreadExchangeStreamCaptureMode) F(cuLaunchHostFunc)
+    SINCE(12030, cuStreamGetCaptureInfo)
+    F(cuStreamBeginCaptureToGraph) F(cuStreamUpdateCaptureDependencies) F(cuThreadExchangeStreamCaptureMode)
+    F(cuLaunchHostFunc)
     F(cuEventCreate) F(cuEventDestroy) F(cuEventRecord) F(cuEventQuery) F(cuEventSynchronize)
     F(cuMemAlloc) F(cuMemFree) F(cuMemHostAlloc) F(cuMemAllocHost) F(cuMemFreeHost) F(cuMemAllocAsync)
     F(cuMemAllocFromPoolAsync) F(cuMemFreeAsync) F(cuDeviceGetMemPool) F(cuMemPoolGetAttribute)
@@ -136,6 +135,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuGraphKernelNodeGetParams) F(cuGraphKernelNodeGetAttribute) F(cuGraphMemcpyNodeGetParams)
     F(cuGraphMemsetNodeGetParams) F(cuGraphMemAllocNodeGetParams) F(cuGraphMemFreeNodeGetParams)
     F(cuGraphChildGraphNodeGetGraph) F(cuUserObjectCreate) F(cuUserObjectRelease) F(cuGraphRetainUserObject)
+    F(cuGraphReleaseUserObject)
     F(cuGraphInstantiateWithFlags) F(cuGraphInstantiateWithParams) F(cuGraphLaunch) F(cuGraphUpload)
     F(cuGraphExecUpdate) F(cuGraphExecDestroy)
     SINCE(13010, cuGraphGetId) SINCE(13010, cuGraphExecGetId) SINCE(13010, cuGraphNodeGetLocalId)

@@ -69,6 +69,12 @@ CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned co
     return object->references += flags & CU_GRAPH_USER_OBJECT_MOVE ? 0 : count, 0;
 }
 
+CUresult cuGraphReleaseUserObject(CUgraph graph, CUuserObject object, unsigned count) {
+    for (size_t i = graph->user_objects.count, left = count; left && i--;)
+        if (graph->user_objects.items[i] == object) graph->user_objects.items[i] = graph->user_objects.items[--graph->user_objects.count], left--;
+    return cuUserObjectRelease(object, count);
+}
+
 #define ON_GRAPH ENTER; NEED(graph, GRAPHS)
 #define ON_NODE ENTER; NEED(node, NODES)
 #define ON_NODE_OF(kind) ON_NODE; if (node->work.type != CU_GRAPH_NODE_TYPE_##kind) return CUDA_ERROR_INVALID_VALUE

@@ -9,7 +9,7 @@ typedef struct {
     CUstream origin;
     pthread_t thread;
     CUstreamCaptureMode mode;
-    bool invalidated;
+    bool invalidated, owns_graph;
 } Capture;
 
 struct CUstream_st { Handle handle; unsigned flags; Capture *capture; Nodes tips; };
@@ -112,13 +112,28 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
     return thread_mode = *mode, *mode = previous, 0;
 }
 
+CUresult cuStreamUpdateCaptureDependencies(CUstream stream, CUgraphNode *tips, const CUgraphEdgeData *data, size_t count, unsigned flags) {
+    ENTER;
+    TRY(resolve(&stream));
+    if (flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES) stream->tips.count = 0;
+    return merge(&stream->tips, &(Nodes){tips, count}), 0;
+}
+
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
     ENTER;
+    return cuStreamBeginCaptureToGraph(stream, NULL, NULL, NULL, 0, mode);
+}
+
+CUresult cuStreamBeginCaptureToGraph(CUstream stream, CUgraph graph, const CUgraphNode *tips, const CUgraphEdgeData *data,
+                                     size_t count, CUstreamCaptureMode mode) {
+    ENTER_CLEANUP;
     TRY(resolve(&stream));
     if (stream == &legacy_stream) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
     if (stream->capture) return CUDA_ERROR_ILLEGAL_STATE;
     Capture *capture = stream->capture = new_handle(CAPTURES, sizeof *capture);
-    capture->graph = new_graph(), capture->origin = stream, capture->thread = pthread_self(), capture->mode = mode;
+    merge(&stream->tips, &(Nodes){(CUgraphNode *)tips, count});
+    capture->graph = graph ?: new_graph(), capture->owns_graph = !graph;
+    capture->origin = stream, capture->thread = pthread_self(), capture->mode = mode;
     PUSH(capturing, stream);
     return 0;
 }
@@ -145,7 +160,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
         member->capture = NULL, member->tips.count = 0;
         capturing.items[i] = capturing.items[--capturing.count];
     }
-    if (status) free_graph(capture->graph);
+    if (status && capture->owns_graph) free_graph(capture->graph);
     *graph = status ? NULL : capture->graph;
     return free_handle(capture), status;
 }
@@ -159,18 +174,13 @@ CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status, 
     Capture *capture = stream->capture;
     *status = !capture ? CU_STREAM_CAPTURE_STATUS_NONE
             : capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    if (count) *count = stream->tips.count;
+    if (count) *count = *status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? stream->tips.count : 0;
     if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return 0;
     if (id) *id = capture->graph->id;
     if (graph) *graph = capture->graph;
     if (tips) *tips = stream->tips.items;
     if (data) *data = ORDINARY;
     return 0;
-}
-
-CUresult capture_info_before_13(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph,
-                                const CUgraphNode **tips, size_t *count) {
-    return cuStreamGetCaptureInfo(stream, status, id, graph, tips, NULL, count);
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {

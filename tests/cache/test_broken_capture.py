@@ -1,0 +1,204 @@
+import gc
+import threading
+import warnings
+
+import pytest
+from cuda.bindings import driver
+from kernels import Vector, add
+from support import chain, replays, settle, until_replayed
+
+import cuda_graphkit as gk
+from cuda_graphkit.graph._stream import is_being_captured, stream_handle
+
+
+def synchronising(x, stream):
+    with gk.label("inside"):
+        add(x, 1, stream)
+        stream.sync()
+        add(x, 1, stream)
+
+
+def is_restored(stream, x):
+    """Whether the collector is on, and a new capture works and carries no leftover label."""
+    return gc.isenabled() and [node.labels for node in chain(stream, x, 1).to_document().nodes] == [()]
+
+
+def test_a_function_that_synchronises_runs_eagerly_with_one_warning(stream):
+    cached, x = gk.graphed(synchronising, stream=stream), Vector([0])
+    with pytest.warns(gk.EagerFallbackWarning, match="CAPTURE_UNSUPPORTED") as caught:
+        for _ in range(100):
+            cached(x)
+    assert (len(caught), caught[0].filename) == (1, __file__)
+    assert (x.read(), cached.stats.eager, cached.stats.entries) == ([200], 100, 0)
+    assert 1 <= cached.stats.failures < 10
+    assert is_restored(stream, x)
+
+
+def test_strict_raises_and_runs_nothing(stream):
+    cached, x = gk.graphed(synchronising, stream=stream, strict=True), Vector([0])
+    cached(x)
+    for _ in range(100):
+        with pytest.raises(gk.CaptureError, match="cannot run as a graph"):
+            cached(x)
+    assert x.read() == [2]
+    assert is_restored(stream, x)
+
+
+class Trigger:
+    error = None
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_functions_own_exception_reaches_the_caller_unchanged(stream, strict):
+    def step(x, trigger, stream):
+        with gk.label("inside"):
+            add(x, 1, stream)
+            if trigger.error:
+                raise trigger.error
+
+    cached, x, trigger = gk.graphed(step, stream=stream, strict=strict), Vector([0]), Trigger()
+    cached(x, trigger)
+    for _ in range(100):
+        trigger.error = KeyError("mine")
+        with pytest.raises(KeyError) as caught:
+            cached(x, trigger)
+        assert caught.value is trigger.error and caught.value.__context__ is None
+    assert x.read() == [101]
+    assert is_restored(stream, x)
+    trigger.error = None
+    until_replayed(cached, lambda: cached(x, trigger))
+
+
+def test_an_interrupt_during_a_capture(stream):
+    def step(x, stream):
+        add(x, 1, stream)
+        if is_being_captured(stream_handle(stream)):
+            raise KeyboardInterrupt
+
+    cached, x = gk.graphed(step, stream=stream), Vector([0])
+    cached(x)
+    with pytest.raises(KeyboardInterrupt):
+        cached(x)
+    assert x.read() == [1] and is_restored(stream, x)
+
+
+def test_old_graphs_are_collected_during_a_capture(stream):
+    x, trigger = Vector([0]), Trigger()
+
+    def step(x, trigger, stream):
+        add(x, 1, stream)
+        trigger.garbage = None
+        gc.collect()
+        add(x, 1, stream)
+
+    old, cached = gk.graphed(add, stream=stream), gk.graphed(step, stream=stream)
+    until_replayed(old, lambda old=old: old(x, 0))
+    cached(x, trigger)
+    trigger.garbage = [old, chain(stream, x, 1).instantiate()]
+    trigger.garbage.append(trigger.garbage)
+    del old
+    assert len(until_replayed(cached, lambda: cached(x, trigger))) == 2
+    assert x.read() == [6]
+
+
+@pytest.mark.parametrize("stray", ["default", "named"])
+def test_one_of_three_kernels_misses_the_capture(device, stream, stray):
+    def step(x, y, other, stream):
+        add(x, 1, stream)
+        add(y, 1, other)
+        add(x, 1, stream)
+
+    other = device.default_stream if stray == "default" else device.create_stream()
+    cached, x, y = gk.graphed(step, stream=stream), Vector([0]), Vector([0])
+    with pytest.warns(gk.EagerFallbackWarning, match="IMPLICIT|UNJOINED"):
+        for _ in range(5):
+            cached(x, y, other)
+    assert (x.read(), y.read(), replays(cached)) == ([10], [5], 0)
+
+
+def test_a_function_that_enqueues_nothing(stream):
+    cached = gk.graphed(lambda value: value + 1, stream=stream)
+    with pytest.warns(gk.EagerFallbackWarning, match="enqueued nothing"):
+        assert [cached(1) for _ in range(4)] == [2] * 4
+
+
+def test_an_array_on_another_device(stream):
+    from cuda.core import Buffer, MemoryResource
+
+    class Elsewhere(MemoryResource):
+        is_device_accessible, is_host_accessible, device_id = True, False, 1
+
+        def deallocate(self, ptr, size, *, stream=None):
+            pass
+
+    x = Vector([0])
+    remote = Buffer.from_handle(x.address, 4, mr=Elsewhere(), stream=stream)
+    cached = gk.graphed(lambda remote, stream: add(x, 1, stream), stream=stream)
+    with pytest.warns(gk.EagerFallbackWarning, match="on device 1"):
+        for _ in range(3):
+            cached(remote)
+    assert x.read() == [3]
+
+
+@pytest.mark.parametrize("generation", [0, 4])
+def test_a_warm_function_inside_another_capture(stream, generation):
+    inner, x = gk.graphed(add, stream=stream), Vector([0])
+    until_replayed(inner, lambda: inner(x, 1, generation=generation))
+    with gk.capture(stream) as graph:
+        inner(x, 1, generation=generation)
+    assert (len(graph.nodes), x.read()) == (1, [3])
+
+    outer = gk.graphed(lambda: inner(x, 1, generation=generation), stream=stream)
+    assert len(until_replayed(outer, outer)) == 3
+    assert x.read() == [6]
+
+
+def test_other_threads_allocate_and_launch_during_a_capture(device, stream):
+    trigger, x, y = Trigger(), Vector([0]), Vector([0])
+
+    def bystander():
+        device.set_current()
+        trigger.go.wait()
+        status, address = driver.cuMemAlloc(64)
+        add(y, 1 + status, device.default_stream)
+        trigger.address = address
+
+    def step(x, trigger, stream):
+        add(x, 1, stream)
+        if is_being_captured(stream_handle(stream)):
+            trigger.go.set()
+            trigger.thread.join()
+
+    trigger.go, trigger.thread = threading.Event(), threading.Thread(target=bystander)
+    trigger.thread.start()
+    cached = gk.graphed(step, stream=stream)
+    until_replayed(cached, lambda: cached(x, trigger))
+    driver.cuMemFree(trigger.address)
+    assert (x.read(), y.read()) == ([3], [1])
+
+
+def test_each_driver_call_fails_in_turn(fake, device, stream):
+    def step(x, amount, stream):
+        scratch = device.allocate(64, stream=stream)
+        scratch.close(stream)
+        add(x, amount, stream)
+
+    x, skip, has_failed = Vector([0]), 0, True
+    before = fake.live()
+    while has_failed:
+        x.write([0])
+        cached, expected = gk.graphed(step, stream=stream, max_entries=1, audit=2), 0
+        fake.fail(skip=skip)
+        for amount in (1, 1, 1, 1, 10, 10, 10):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", gk.EagerFallbackWarning)
+                try:
+                    cached(x, amount)
+                    expected += amount
+                except Exception as error:
+                    assert type(error).__module__.startswith("cuda.core"), (skip, error)
+        del cached
+        has_failed, skip = fake.stop_failing(), skip + 1
+        settle()
+        assert (x.read(), fake.live()) == ([expected], before), skip
+    assert skip > 50

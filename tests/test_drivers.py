@@ -1,0 +1,69 @@
+"""What depends on the driver's version, or on there being none. Each needs a process of its own."""
+
+import pytest
+from backend import has_gpu
+from support import run_python
+
+NO_CUPTI = """
+    import cuda.pathfinder
+    def missing(name, load=cuda.pathfinder.load_nvidia_dynamic_lib):
+        if name == "cupti":
+            raise cuda.pathfinder.DynamicLibNotFoundError(name)
+        return load(name)
+    cuda.pathfinder.load_nvidia_dynamic_lib = missing
+"""
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("version", ["13000", "13010"])
+def test_identity_on_older_drivers(version):
+    done = run_python("-m", "pytest", "-q", "-x", "tests/graph", env={"FAKECUDA_VERSION": version})
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.simulated
+def test_without_ids_the_cache_works_and_the_error_says_what_to_install():
+    code = """
+    import cuda.core, cuda_graphkit as gk, kernels, support
+    from cuda_graphkit.cli import main
+    device = cuda.core.Device(); device.set_current()
+    stream, x, add = device.create_stream(), kernels.Vector([0]), gk.graphed(kernels.add, audit=2)
+    for _ in range(5):
+        add(x, 1, stream=stream)
+    print(x.read(), add.stats.checked_replays, main(["doctor"]))
+    support.chain(stream, x, 1).id
+    """
+    done = run_python(code=NO_CUPTI + code, env={"FAKECUDA_VERSION": "13000"})
+    assert "[5.0] 3 1" in done.stdout and "pip install nvidia-cuda-cupti" in done.stdout
+    assert "UnavailableError: Graph IDs need a driver for CUDA 13.1" in done.stderr
+
+
+def test_doctor(driver_version):
+    done = run_python(code="import conftest; from cuda_graphkit.cli import main; exit(main(['doctor']))")
+    assert done.returncode == 0
+    assert ("from CUPTI" if driver_version < 13010 else "from the driver") in done.stdout
+
+
+@pytest.mark.simulated
+def test_without_a_driver(monkeypatch):
+    monkeypatch.delenv("LD_LIBRARY_PATH")
+    if has_gpu():
+        pytest.skip("there is a real driver")
+    done = run_python("-m", "cuda_graphkit", "doctor")
+    assert done.returncode == 1 and "Install an NVIDIA driver" in done.stdout
+    done = run_python(code="import cuda_graphkit as gk; print(gk.graphed(lambda x: x + 1)(1))")
+    assert done.stdout == "2\n" and "runs eagerly: No CUDA driver" in done.stderr
+
+
+def test_importing_loads_nothing_heavy():
+    done = run_python(code="import sys, cuda_graphkit; print(*sys.modules); print(open('/proc/self/maps').read())")
+    loaded = done.stdout.split()
+    assert "cuda_graphkit" in loaded
+    assert not {"torch", "cupy", "numba", "numpy", "cuda.core", "rich"} & set(loaded)
+    assert "libcupti" not in done.stdout and "libcuda.so" not in done.stdout
+
+
+def test_demo():
+    done = run_python("examples/demo.py")
+    assert done.returncode == 0, done.stderr
+    assert "square(3) = 9" in done.stdout and " us " not in done.stdout
