@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 from backend import ROOT
 from cuda.bindings import driver
 from kernels import Vector, add, checked
@@ -60,3 +61,10 @@ def run_python(*args, env=None, code=None):
         text=True,
         timeout=300,
     )
+
+
+def gpu_library(name):
+    """Import an array library, or skip the calling module."""
+    if "FAKECUDA_VERSION" in os.environ:
+        pytest.skip(f"{name} needs a GPU", allow_module_level=True)
+    return pytest.importorskip(name)

@@ -1,0 +1,21 @@
+"""A checked hit with one copied result, beside torch.compile's graph mode on the same function."""
+
+import torch
+from timing import burst, interleaved, report
+
+import cuda_graphkit as gk
+
+
+def layer(x: torch.Tensor, up: torch.Tensor, down: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return torch.relu(x @ up + bias) @ down + x
+
+
+torch.set_grad_enabled(False)
+args = [torch.randn(64, 64, device="cuda") for _ in range(4)]
+for tensor in args:  # spares torch.compile its copies of the inputs
+    torch._dynamo.mark_static_address(tensor)
+functions = {"cached": gk.graphed(layer), "torch.compile": torch.compile(layer, mode="reduce-overhead"), "eager": layer}
+found = interleaved({name: burst("f(*args)", {"f": f, "args": args}) for name, f in functions.items()}, 500)
+assert torch.equal(functions["cached"](*args), layer(*args))
+peer = '`torch.compile(mode="reduce-overhead")`', found["torch.compile"]
+report("Beside the peers", "checked hit, one copied result", found["cached"], "us", peer, "<= 0.2")

@@ -1,0 +1,38 @@
+"""The least that a launch can cost: a C loop over cuGraphLaunch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from typing import Any
+
+from cuda.bindings import driver
+from timing import BURST, Case
+
+SOURCE = """
+#include <time.h>
+double per_launch(int (*launch)(void *, void *), void *executable, void *stream, int count) {
+    struct timespec start, end;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    for (int i = 0; i < count; i++) launch(executable, stream);
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    return ((end.tv_sec - start.tv_sec) * 1e6 + (end.tv_nsec - start.tv_nsec) / 1e3) / count;
+}
+"""
+
+
+@functools.cache
+def _per_launch() -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["cc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", f"{folder}/floor.so"]
+        subprocess.run(command, input=SOURCE, text=True, check=True)
+        function = ctypes.CDLL(f"{folder}/floor.so").per_launch
+    function.restype, function.argtypes = ctypes.c_double, [ctypes.c_void_p] * 3 + [ctypes.c_int]
+    return function
+
+
+def c_loop(executable: Any, stream: Any) -> Case:
+    launch = driver.cuGetProcAddress(b"cuGraphLaunch", 10000, 1)[1]
+    return lambda: _per_launch()(launch, int(executable.handle), int(stream.handle), BURST)

@@ -1,0 +1,96 @@
+"""Runs benchmarks, each in a process of its own, and prints their tables.
+
+With --write, it replaces the tables and the chart of docs/performance.md.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import operator
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from cuda.core import Device
+
+from cuda_graphkit._driver.api import load, version_text
+
+HERE = Path(__file__).resolve().parent
+PAGE = HERE.parent / "docs" / "performance.md"
+MARKER = "<!-- benchmarks/run.py writes all that follows. -->"
+BENCHMARKS = ("launch", "compiled", "workloads", "churn", "documents")
+PACKAGES = ("torch", "cupy-cuda13x", "cuda-core", "cuda-bindings", "numba-cuda", "transformers")
+Row = dict[str, Any]
+
+
+def rows_of(name: str) -> list[Row]:
+    paths = [str(HERE.parent / "examples"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    done = subprocess.run([sys.executable, HERE / f"{name}.py"], env=env, stdout=subprocess.PIPE, text=True)
+    rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    return rows if done.returncode == 0 else [*rows, {"table": "Failed", "name": name}]
+
+
+def cells(row: Row) -> list[str]:
+    if "median" not in row:
+        return [row["name"], "", "", ""]
+    spread = f" ± {row['spread'] / 2:,.2f}" if row["spread"] else ""
+    ratio = f"{row['ratio']:.3f} of {row['against']}" if "ratio" in row else ""
+    verdict = ""
+    if row["target"]:
+        relation, bound = row["target"].split()
+        is_met = {"<": operator.lt, "<=": operator.le}[relation](row["ratio"], float(bound))
+        verdict = f"{row['target']}: {'met' if is_met else '**missed**'}"
+    return [row["name"], f"{row['median']:,.2f}{spread} {row['unit']}", ratio, verdict]
+
+
+def tables(rows: list[Row]) -> str:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
+    lines = [f"{Device().name}, CUDA {version_text(load())} driver, Python {sys.version.split()[0]}, {versions}."]
+    for table in dict.fromkeys(row["table"] for row in rows):
+        lines += ["", f"## {table}", "", "| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
+        lines += [f"| {' | '.join(cells(row))} |" for row in rows if row["table"] == table]
+    return "\n".join(lines) + "\n"
+
+
+def chart(rows: list[Row]) -> str:
+    """A bar for each row of the first table. Ours are the rows with a target."""
+    bars = [row for row in rows if row["table"] == rows[0]["table"]]
+    scale, height = 380 / max(row["median"] for row in bars), 26 * len(bars) + 44
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" font-family="sans-serif" font-size="13">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        '<text x="10" y="22" font-weight="bold">Host microseconds per call, 10 kernels (blue: cuda_graphkit)</text>',
+    ]
+    for index, row in enumerate(bars):
+        top, width, colour = 36 + 26 * index, row["median"] * scale, "#2563eb" if row["target"] else "#9ca3af"
+        parts.append(
+            f'<text x="244" y="{top + 14}" text-anchor="end">{row["name"].replace("`", "")}</text>'
+            f'<rect x="250" y="{top}" width="{width:.0f}" height="19" fill="{colour}"/>'
+            f'<text x="{256 + width:.0f}" y="{top + 14}">{row["median"]:.2f}</text>'
+        )
+    return "\n".join([*parts, "</svg>\n"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("--write", action="store_true")
+    options = parser.parse_args()
+    if options.write and options.names:
+        parser.error("--write needs every benchmark")
+    rows = [row for name in options.names or BENCHMARKS for row in rows_of(name)]
+    print(tables(rows))
+    if any(row["table"] == "Failed" for row in rows):
+        sys.exit("A benchmark failed.")
+    if options.write:
+        PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n\n{tables(rows)}")
+        PAGE.with_name("launch.svg").write_text(chart(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+import numpy as np
+import pytest
+from cuda.core import Stream
+from kernels import enqueue
+from support import gpu_library, replays, settle, until_replayed
+
+import cuda_graphkit as gk
+
+cupy = gpu_library("cupy")
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def polynomial(x):
+    return (x * x + 1) * (x - 2)
+
+
+def same(a, b):
+    return bool(cupy.array_equal(a, b))
+
+
+def test_sentinels_survive_replays_also_after_emptying_the_pool():
+    cached, x = gk.graphed(polynomial), cupy.arange(1024, dtype="f")
+    until_replayed(cached, lambda: cached(x))
+    for _ in range(2):
+        sentinels = [cupy.full(1024, 7, "f") for _ in range(8)]
+        x += 1
+        assert same(cached(x), polynomial(x))
+        assert all((each == 7).all() for each in sentinels)
+        del sentinels
+        cupy.get_default_memory_pool().free_all_blocks()
+    assert replays(cached) == 3
+
+
+def test_results_stay_right_after_later_calls_and_after_the_cache():
+    cached, x, results = gk.graphed(lambda x: {"y": (x + 1, x.reshape(2, 2).T * 2)}), cupy.zeros(4), []
+    for value in range(5):
+        x[:] = cupy.arange(4) + value
+        results.append((cached(x)["y"], x.copy()))
+    assert replays(cached) == 3
+    del cached
+    settle()
+    assert all(same(a, x + 1) and same(b, x.reshape(2, 2).T * 2) for (a, b), x in results)
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:96], lambda x: x[::2], lambda x: x[:64].view("i")])
+def test_another_shape_stride_or_dtype(view):
+    cached, x = gk.graphed(lambda x: x.sum()), cupy.arange(128, dtype="f")
+    for each in (x[:64], view(x)):
+        assert all(same(got, each.sum()) for got in until_replayed(cached, lambda each=each: cached(each)))
+
+
+def test_the_current_stream_is_followed():
+    cached, x, side = gk.graphed(lambda x: x.__iadd__(1)), cupy.zeros(4), cupy.cuda.Stream(non_blocking=True)
+    until_replayed(cached, lambda: cached(x, generation=1))
+    cupy.cuda.Device().synchronize()
+    with side:
+        enqueue("spin", Stream.from_handle(side.ptr), np.int64(10**8))
+        x *= 10
+        assert until_replayed(cached, lambda: cached(x, generation=1))[-1] is x
+        assert x.tolist() == [33] * 4
+
+
+
+def test_a_named_stream_becomes_current():
+    x, side = cupy.ones(4), cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.Device().synchronize()
+    cached = gk.graphed(polynomial, stream=side)
+    results = until_replayed(cached, lambda: cached(x))
+    side.synchronize()
+    assert all(same(each, polynomial(x)) for each in results)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x * float(x.sum()), lambda x: x @ x, lambda x: x + cupy.asarray([1.0, 2.0]), lambda x: x[x > 0]],
+)
+def test_what_cannot_be_captured_runs_eagerly(function):
+    cached, x = gk.graphed(function), cupy.ones((2, 2))
+    allocator = cupy.cuda.get_allocator()
+    with pytest.warns(gk.EagerFallbackWarning):
+        assert all(same(cached(x), function(x)) for _ in range(100))
+    assert (cupy.cuda.get_allocator(), cupy.cuda.get_current_stream().ptr) == (allocator, 0)
+    later = gk.graphed(polynomial)
+    assert same(until_replayed(later, lambda: later(x))[-1], polynomial(x))
+
+
+@pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
+@pytest.mark.parametrize("draw", [lambda: cupy.random.rand(8), lambda: cupy.random.exponential(size=8)])
+def test_host_seeded_random_numbers_never_repeat(draw):
+    cached = gk.graphed(draw)
+    assert len({cached().tobytes() for _ in range(6)}) == 6
+
+
+def test_a_generator_with_device_state_replays():
+    generator, twin = (cupy.random.default_rng(1) for _ in range(2))
+    cached = gk.graphed(lambda: generator.random(8))
+    assert all(same(cached(), twin.random(8)) for _ in range(5))
+    assert replays(cached) == 3
+
+
+def test_an_fft_plan_outlives_cupys_plan_cache():
+    cached, x = gk.graphed(lambda x: cupy.fft.fft(x)), cupy.arange(3000, dtype="F")
+    expected = until_replayed(cached, lambda: cached(x))[0]
+    cupy.fft.config.get_plan_cache().clear()
+    sentinels = [cupy.full(3000, 7, "F") for _ in range(8)]
+    assert same(cached(x), expected) and all((each == 7).all() for each in sentinels)
+
+
+def test_copy_inputs():
+    cached, inputs = gk.graphed(polynomial, copy_inputs="x"), [cupy.full(8, value, "f") for value in range(6)]
+    assert all(same(cached(x), polynomial(x)) for x in inputs)
+    assert replays(cached) == 4
+
+
+def test_a_dropped_input_under_a_bound_generation():
+    cached, x = gk.graphed(polynomial), cupy.full(1 << 20, 3, "f")
+    until_replayed(cached, lambda x=x: cached(x, generation=2))
+    del x
+    cupy.get_default_memory_pool().free_all_blocks()
+    sentinel = cupy.full(1 << 20, 7, "f")
+    assert (cached(sentinel, generation=2) == 10).all()
+
+
+def test_device_memory_levels_off():
+    cache, x, free = gk.GraphCache(max_entries=4), cupy.ones(1 << 20, "f"), []
+    for key in range(40):
+        for _ in range(20):
+            cache.run(key, polynomial, x)
+        cupy.cuda.Device().synchronize()
+        free.append(cupy.cuda.Device().mem_info[0])
+    assert cache.stats.captures == 40 and min(free[20:]) >= min(free[:20]) - (4 << 20)
+
+
+def test_audit_sees_a_hidden_scalar_and_ignores_temporaries():
+    class Deep:
+        factor = 2.0
+
+    deep, x = Deep(), cupy.ones(8)
+    cached = gk.graphed(lambda x: polynomial(x) * deep.factor, audit=1)
+    for _ in range(5):
+        cached(x)
+    assert cached.stats.audits == 3
+    deep.factor = 3.0
+    with pytest.raises(gk.AuditError, match=r"node 4 \(cupy_multiply.*argument 1"):
+        cached(x)
+
+
+def test_dlpack_only_arrays():
+    class Foreign:
+        def __init__(self, array):
+            self.array = array
+
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
+
+    cached, x = gk.graphed(lambda x: x.array.sum()), cupy.arange(8.0)
+    for size in (4, 8):
+        results = until_replayed(cached, lambda size=size: cached(Foreign(x[:size])))
+        assert [float(each) for each in results] == [sum(range(size))] * 3
+
+
+def test_wrapping_and_labelling_cupys_own_capture():
+    x, side = cupy.zeros(4), cupy.cuda.Stream(non_blocking=True)
+    x += 0
+    cupy.cuda.Device().synchronize()
+    with side:
+        side.begin_capture()
+        x += 1
+        with gk.label("second"):
+            x += 2
+        theirs = side.end_capture()
+    graph = gk.wrap(theirs)
+    assert [[label.name for label in node.labels] for node in graph.to_document().nodes] == [[], ["second"]]
+    gk.wrap(theirs, executable=True).launch(side)
+    side.synchronize()
+    assert x.tolist() == [3] * 4

@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from support import gpu_library, replays, until_replayed
+
+import cuda_graphkit as gk
+
+cuda = gpu_library("numba.cuda")
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore:.*Grid size")]
+
+
+@cuda.jit
+def scale(out, x, factor):
+    i = cuda.grid(1)
+    if i < x.size:
+        out[i] = x[i] * factor
+
+
+def twice(x, factor):
+    scratch, out = cuda.device_array_like(x), cuda.device_array_like(x)
+    scale[1, 32](scratch, x, factor)
+    scale[1, 32](out, scratch, factor)
+    return out
+
+
+def test_temporaries_and_results_on_the_default_stream():
+    cached, x, kept = gk.graphed(twice), cuda.to_device(np.zeros(32)), []
+    for value in range(30):  # enough for Numba to flush its deferred frees
+        x.copy_to_device(np.full(32, float(value)))
+        kept.append((cached(x, 2), cuda.to_device(np.full(32, 7.0))))
+    assert [(out[0], sentinel[0]) for out, sentinel in kept] == [(4 * value, 7) for value in range(30)]
+    assert replays(cached) == 28
+
+
+def test_a_changed_scalar_or_view():
+    cached, x = gk.graphed(twice), cuda.to_device(np.arange(32.0))
+    for part, factor in ((slice(16), 2), (slice(16), 3), (slice(8, 32), 3)):
+        for out in until_replayed(cached, lambda part=part, factor=factor: cached(x[part], factor)):
+            assert out.copy_to_host().tolist() == (np.arange(32.0)[part] * factor**2).tolist()
+
+
+def test_a_numba_stream():
+    stream, x = cuda.stream(), cuda.to_device(np.ones(32))
+    cached = gk.graphed(lambda x, stream: scale[1, 32, stream](x, x, 2), stream=stream)
+    until_replayed(cached, lambda: cached(x))
+    stream.synchronize()
+    assert x[0] == 8
+
+
+@pytest.mark.filterwarnings("ignore:.*Host array")
+@pytest.mark.parametrize("function", [lambda x, host: scale[1, 32](x, host, 2), lambda x, host: x.copy_to_device(host * 2)])
+def test_a_host_array_is_never_replayed_stale(function):
+    cached, x, host = gk.graphed(function), cuda.to_device(np.zeros(32)), np.ones(32)
+    with pytest.warns(gk.EagerFallbackWarning):
+        for value in (1, 1, 1, 1, 5):
+            host[:] = value
+            x.copy_to_device(np.zeros(32))
+            cached(x, host)
+            assert x[0] == 2 * value
