@@ -98,7 +98,9 @@ CUresult cuStreamSynchronize(CUstream stream) { ENTER; return outside_capture(st
 CUresult cuStreamDestroy(CUstream stream) {
     ENTER_CLEANUP;
     NEED(stream, STREAMS);
-    if (stream->capture) return misuse("cuStreamDestroy, during a capture");
+    if (stream->capture && stream->capture->origin == stream) return misuse("cuStreamDestroy, during a capture");
+    for (size_t i = capturing.count; i--;)
+        if (capturing.items[i] == stream) capturing.items[i] = capturing.items[--capturing.count];
     return free(stream->tips.items), free_handle(stream), 0;
 }
 
