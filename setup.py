@@ -12,7 +12,7 @@ extensions = [
         [str(source)],
         include_dirs=[str(PACKAGE)],
         depends=[str(header) for header in PACKAGE.rglob("*.h")],
-        extra_compile_args=["-O2", "-g0"],
+        extra_compile_args=["-O2", "-g0", "-fno-plt"],
     )
     for source in sorted(PACKAGE.rglob("*.pyx"))
 ]
@@ -21,7 +21,7 @@ setup(
     ext_modules=cythonize(
         extensions,
         build_dir="build/cython",
-        compiler_directives={"language_level": 3, "auto_pickle": False, "annotation_typing": False},
+        compiler_directives={"language_level": 3, "auto_pickle": False, "annotation_typing": False, "binding": False},
     ),
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

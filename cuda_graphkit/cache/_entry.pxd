@@ -10,13 +10,14 @@ from cuda_graphkit.graph._exec cimport GraphExec
 cdef class Lane:
     cdef readonly uint64_t stream
     cdef public object side_stream
-    cdef PyThread_type_lock lock
+    cdef PyThread_type_lock turn
     cdef long holder
-    cdef int depth
+    cdef int depth, waiters
+    cdef bint turn_is_offered
     cdef object __weakref__
 
-    cdef void enter(self) noexcept
-    cdef void leave(self) noexcept
+    cdef inline void enter(self) noexcept
+    cdef inline void leave(self) noexcept
 
 
 @cython.final
@@ -24,7 +25,7 @@ cdef class Entry:
     cdef public bytes key, staged_key
     cdef public Lane lane
     cdef public GraphExec executable
-    cdef public object holdings, slot_key, watchers
+    cdef public object slot_key, watchers
     cdef public bint alive
     cdef public uint64_t last_used, replays, libraries, size
     cdef public int device
@@ -33,6 +34,9 @@ cdef class Entry:
     cdef public object before_launch, note_writes, constant_result, build_result
     cdef public tuple written, staged, other_arrays, rebound_offsets
     cdef public bint result_uses_inputs, switches_stream
+
+    # Last, because fields are cleared in order and the results above lie in its memory.
+    cdef public object holdings
     cdef object __weakref__
 
     cdef object launch(self, Signature signature, tuple bound_values)

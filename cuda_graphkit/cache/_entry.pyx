@@ -27,16 +27,20 @@ class LaunchFailed(Exception):
 
 @cython.final
 cdef class Lane:
-    """A stream's reentrant lock: no thread's work may land inside another's capture or copy of results."""
+    """A stream's reentrant lock: no thread's work may land inside another's capture or copy of results.
+
+    The GIL guards its fields, so only a thread that has to wait pays for a real lock.
+    """
 
     def __cinit__(self, uint64_t stream):
-        self.stream, self.lock = stream, PyThread_allocate_lock()
-        if self.lock == NULL:
+        self.stream, self.turn = stream, PyThread_allocate_lock()
+        if self.turn == NULL:
             raise MemoryError
+        PyThread_acquire_lock(self.turn, NOWAIT_LOCK)
 
     def __dealloc__(self):
-        if self.lock != NULL:
-            PyThread_free_lock(self.lock)
+        if self.turn != NULL:
+            PyThread_free_lock(self.turn)
 
     def __enter__(self):
         self.enter()
@@ -44,19 +48,22 @@ cdef class Lane:
     def __exit__(self, *exception):
         self.leave()
 
-    cdef void enter(self) noexcept:
+    cdef inline void enter(self) noexcept:
         cdef long thread = PyThread_get_thread_ident()
-        if self.depth == 0 or self.holder != thread:
-            if not PyThread_acquire_lock(self.lock, NOWAIT_LOCK):
-                with nogil:
-                    PyThread_acquire_lock(self.lock, WAIT_LOCK)
-            self.holder = thread
+        while self.depth and self.holder != thread:
+            self.waiters += 1
+            with nogil:
+                PyThread_acquire_lock(self.turn, WAIT_LOCK)
+            self.waiters -= 1
+            self.turn_is_offered = False
+        self.holder = thread
         self.depth += 1
 
-    cdef void leave(self) noexcept:
+    cdef inline void leave(self) noexcept:
         self.depth -= 1
-        if self.depth == 0:
-            PyThread_release_lock(self.lock)
+        if self.depth == 0 and self.waiters and not self.turn_is_offered:
+            self.turn_is_offered = True
+            PyThread_release_lock(self.turn)
 
 
 @cython.final
@@ -75,7 +82,8 @@ cdef class Entry:
         cdef int capturing = 0
         self.lane.enter()
         try:
-            cu.cuStreamIsCapturing(<CUstream>self.lane.stream, &capturing)
+            if self.lane.stream:  # the default stream cannot be captured
+                cu.cuStreamIsCapturing(<CUstream>self.lane.stream, &capturing)
             if capturing or not self.alive:
                 return NOT_LAUNCHED
             if self.switches_stream:

@@ -80,18 +80,18 @@ class Graveyard:
         self.open = True
 
     def sweep(self, wait: bool = False) -> None:
-        if not self.waiting or not self.open or not capture_lock.acquire(blocking=False):
+        if not (self.waiting or wait) or not self.open or not capture_lock.acquire(blocking=False):
             return
         try:
             if open_captures or _a_library_is_capturing():
                 return
-            with calls.relaxed_capture_mode():
-                for remains in self.waiting[:]:
+            for remains in self.waiting[:]:
+                with calls.relaxed_capture_mode():
                     if remains.is_idle(wait):
                         self.waiting.remove(remains)
                         remains.release()
-                for library in interop.libraries() if wait else ():
-                    library.trim()
+            for library in interop.libraries() if wait else ():
+                library.trim()
         finally:
             capture_lock.release()
 

@@ -1,6 +1,8 @@
 """Turns any library's stream into a driver handle."""
 
 from cpython.long cimport PyLong_AsUnsignedLongLong, PyLong_CheckExact
+from cpython.object cimport PyObject, PyObject_GetAttr
+from cpython.weakref cimport PyWeakref_GET_OBJECT, PyWeakref_NewRef
 from libc.stdint cimport uintptr_t
 
 from cuda_graphkit._driver.api cimport CU_STREAM_CAPTURE_STATUS_ACTIVE, CUgraph, CUstream, cu, load
@@ -15,10 +17,24 @@ cdef enum:
 # Programs stay with one stream type, so one remembered reader saves nearly every look-up.
 cdef object known_type = None
 cdef object known_reader = None
+cdef object known_closed_flag = None
+
+# And mostly with one stream. Some keep their handle until they close, which is quicker to ask about.
+cdef object recent = None
+cdef CUstream recent_handle = NULL
 
 
 cdef int read_stream(object stream, CUstream* result) except -1:
-    global known_type, known_reader
+    if recent is not None and stream is not None and PyWeakref_GET_OBJECT(recent) == <PyObject*>stream:
+        result[0] = recent_handle
+        if PyObject_GetAttr(stream, known_closed_flag) is False:
+            return 0
+    return ask_stream(stream, result)
+
+
+cdef int ask_stream(object stream, CUstream* result) except -1:
+    global known_type, known_reader, known_closed_flag, recent, recent_handle
+    original = stream
     if not PyLong_CheckExact(stream):
         if type(stream) is not known_type:
             reader = interop.stream_reader(type(stream))
@@ -27,7 +43,8 @@ cdef int read_stream(object stream, CUstream* result) except -1:
                     f"Expected a stream, not {type(stream).__name__}. Pass an object with __cuda_stream__, "
                     "a cuda.bindings handle, a CuPy or PyTorch stream, or a handle as an int."
                 )
-            known_type, known_reader = type(stream), reader
+            flag = interop.closed_flag(type(stream))
+            known_type, known_reader, known_closed_flag, recent = type(stream), reader, flag, None
         stream = known_reader(stream)
         if type(stream) is tuple:
             stream = protocol_handle(<tuple>stream)
@@ -40,6 +57,8 @@ cdef int read_stream(object stream, CUstream* result) except -1:
     if PER_THREAD_STREAM < handle < LOWEST_ADDRESS:
         raise not_a_handle(stream)
     result[0] = NULL if handle == LEGACY_STREAM else <CUstream>handle
+    if known_closed_flag is not None and type(original) is known_type:
+        recent, recent_handle = PyWeakref_NewRef(original, None), result[0]
     return 0
 
 

@@ -61,6 +61,10 @@ def stream_reader(cls: type) -> Callable[[Any], Any] | None:
     return protocol if callable(protocol) else operator.attrgetter("__cuda_stream__")
 
 
+def closed_flag(cls: type) -> str | None:
+    return next(filter(None, (library.closed_flag(cls) for library in libraries())), None)
+
+
 def rule_for(value: object) -> tuple[Rule | None, Library | None]:
     for library in libraries():
         if rule := library.rule(type(value)):

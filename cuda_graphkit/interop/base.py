@@ -140,6 +140,10 @@ class Library:
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return None
 
+    def closed_flag(self, cls: type) -> str | None:
+        """For a stream whose handle never changes, the attribute that is True once it is closed."""
+        return None
+
     def rule(self, cls: type) -> Rule | None:
         return None
 

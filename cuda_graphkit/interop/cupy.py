@@ -40,21 +40,23 @@ def _host_seeds() -> list[object]:
     return [getattr(state, "_rk_seed", None) for state in states.values()]
 
 
+def _grow(blocks: list[Region], size: int) -> Any:
+    with calls.relaxed_capture_mode():
+        memory = cupy.cuda.Memory(size)
+    blocks.append((memory.ptr, memory.ptr + size))
+    return cupy.cuda.MemoryPointer(memory, 0)
+
+
 class CupyScope(Scope):
     """A private pool. In the shared one, later arrays would take memory that the graph still writes."""
 
     def __init__(self, previous: CupyScope | None) -> None:
         self.blocks: list[Region] = previous.blocks if previous else []
-        self.pool = previous.pool if previous else cupy.cuda.MemoryPool(partial(self._grow, self.blocks))
+        self.pool: Any = previous.pool if previous else cupy.cuda.MemoryPool(partial(_grow, self.blocks))
+        self.sharers: set[int] = previous.sharers if previous else set()
+        self.sharers.add(id(self))
         self.seeds = _host_seeds()
         self.fft_plans: list[object] = []
-
-    @staticmethod
-    def _grow(blocks: list[Region], size: int) -> Any:
-        with calls.relaxed_capture_mode():
-            memory = cupy.cuda.Memory(size)
-        blocks.append((memory.ptr, memory.ptr + size))
-        return cupy.cuda.MemoryPointer(memory, 0)
 
     def redirect(self, stack: ExitStack) -> None:
         stack.enter_context(cupy.cuda.using_allocator(self.pool.malloc))
@@ -75,8 +77,10 @@ class CupyScope(Scope):
         return list(self.blocks)
 
     def release(self) -> None:
-        self.pool = None  # a pool frees its unused blocks when the last scope that shares it lets go
         self.fft_plans = []
+        self.sharers.discard(id(self))
+        if not self.sharers:  # a dropped pool would keep its blocks until the collector finds it
+            self.pool.free_all_blocks()
 
 
 class Adapter(Library):

@@ -61,6 +61,10 @@ def _autograd_state(tensor: Any) -> dict[str, object]:
     }
 
 
+def _autocast_dtype() -> str | None:
+    return str(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled("cuda") else None
+
+
 def _or_zero(read: Callable[[], int]) -> int:
     try:
         return read()
@@ -166,7 +170,7 @@ class Adapter(Library):
     exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     settings = (
         Setting("grad mode", torch.is_grad_enabled),
-        Setting("autocast", torch.is_autocast_enabled, lambda: str(torch.get_autocast_dtype("cuda"))),
+        Setting("autocast", torch._C._is_any_autocast_enabled, _autocast_dtype),
     )
     released_bytes = 0
 
@@ -248,4 +252,5 @@ class Adapter(Library):
     def trim(self) -> None:
         if self.released_bytes:
             self.released_bytes = 0
-            torch.cuda.empty_cache()
+            with calls.relaxed_capture_mode():
+                torch.cuda.empty_cache()

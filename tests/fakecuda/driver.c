@@ -78,7 +78,6 @@ CUresult cuCtxSetCurrent(CUcontext context) { return context_stack[context_depth
 CUresult cuCtxPushCurrent(CUcontext context) { return context_stack[++context_depth] = context, 0; }
 CUresult cuCtxGetDevice(CUdevice *device) { ENTER; return *device = 0, has_context() ? 0 : CUDA_ERROR_INVALID_CONTEXT; }
 CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) { return *least = 0, *greatest = -5, 0; }
-CUresult cuCtxSynchronize(void) { ENTER_CLEANUP; return unsafe_call(); }
 
 CUresult cuCtxPopCurrent(CUcontext *context) {
     if (context) *context = context_stack[context_depth];

@@ -95,6 +95,11 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { return cuDevicePr
 CUresult cuStreamGetFlags(CUstream stream, unsigned *flags) { TRY(resolve(&stream)); return *flags = stream->flags, 0; }
 CUresult cuStreamSynchronize(CUstream stream) { ENTER; return outside_capture(stream) ?: unsafe_call(); }
 
+CUresult cuCtxSynchronize(void) {
+    ENTER_CLEANUP;
+    return capturing.count ? invalidate(capturing.items[0]->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) : 0;
+}
+
 CUresult cuStreamDestroy(CUstream stream) {
     ENTER_CLEANUP;
     NEED(stream, STREAMS);

@@ -85,7 +85,7 @@ def test_what_cannot_be_captured_runs_eagerly(function):
 
 
 @pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
-@pytest.mark.parametrize("draw", [lambda: cupy.random.rand(8), lambda: cupy.random.exponential(size=8)])
+@pytest.mark.parametrize("draw", [lambda: cupy.random.rand(8), lambda: cupy.random.exponential(1, size=8)])
 def test_host_seeded_random_numbers_never_repeat(draw):
     cached = gk.graphed(draw)
     assert len({cached().tobytes() for _ in range(6)}) == 6

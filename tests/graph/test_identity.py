@@ -120,8 +120,8 @@ def test_a_child_graph_is_an_embedded_copy(stream):
 
 
 def test_conditional_bodies(stream, driver_version):
-    builder = stream.create_graph_builder().begin_building()
     x = Vector([0])
+    builder = stream.create_graph_builder().begin_building()
     for amount, branch in enumerate(builder.if_else(builder.create_condition(default_value=1))):
         add(x, amount, branch.begin_building())
         branch.end_building()

@@ -37,6 +37,14 @@ def test_a_bad_stream_is_refused(stream, bad):
         exe.launch(bad)
 
 
+def test_a_closed_stream_is_not_launched_on(device, stream):
+    exe, doomed = chain(stream, None).instantiate(), device.create_stream()
+    exe.launch(doomed)
+    doomed.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        exe.launch(doomed)
+
+
 def test_an_update_keeps_the_id_and_changes_the_work(stream):
     x = Vector([0])
     exe = chain(stream, x, 1).instantiate()
