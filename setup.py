@@ -21,7 +21,12 @@ setup(
     ext_modules=cythonize(
         extensions,
         build_dir="build/cython",
-        compiler_directives={"language_level": 3, "auto_pickle": False, "annotation_typing": False, "binding": False},
+        compiler_directives={
+            "language_level": 3,
+            "auto_pickle": False,
+            "annotation_typing": False,
+            "binding": False,
+        },
     ),
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

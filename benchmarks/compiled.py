@@ -14,7 +14,11 @@ torch.set_grad_enabled(False)
 args = [torch.randn(64, 64, device="cuda") for _ in range(4)]
 for tensor in args:  # spares torch.compile its copies of the inputs
     torch._dynamo.mark_static_address(tensor)
-functions = {"cached": gk.graphed(layer), "torch.compile": torch.compile(layer, mode="reduce-overhead"), "eager": layer}
+functions = {
+    "cached": gk.graphed(layer),
+    "torch.compile": torch.compile(layer, mode="reduce-overhead"),
+    "eager": layer,
+}
 found = interleaved({name: burst("f(*args)", {"f": f, "args": args}) for name, f in functions.items()}, 500)
 assert torch.equal(functions["cached"](*args), layer(*args))
 peer = '`torch.compile(mode="reduce-overhead")`', found["torch.compile"]

@@ -49,10 +49,24 @@ for verb, (of_small, of_large) in {"export": (small.to_json, large.to_json), "lo
     found = interleaved({"small": milliseconds(of_small), "large": milliseconds(of_large)}, 3, warm_up=0)
     name = f"{verb} 100,000 nodes"
     report(TABLE, name, found["large"], "ms", ("10,000 nodes", found["small"]), "<= 12")
-    report(TABLE, f"{name}, peak", peak_mebibytes(of_large), "MiB", ("10,000 nodes", peak_mebibytes(of_small)), "<= 12")
+    report(
+        TABLE,
+        f"{name}, peak",
+        peak_mebibytes(of_large),
+        "MiB",
+        ("10,000 nodes", peak_mebibytes(of_small)),
+        "<= 12",
+    )
 
 if load() >= 13010:
     assert small.tools_ids == ids_through_bindings(small)
     cases = {"ours": lambda: small.tools_ids, "loop": partial(ids_through_bindings, small)}
     found = interleaved({name: milliseconds(case) for name, case in cases.items()}, 30)
-    report(TABLE, "read 10,000 node IDs", found["ours"], "ms", ("a loop over cuda-bindings", found["loop"]), "<= 0.1")
+    report(
+        TABLE,
+        "read 10,000 node IDs",
+        found["ours"],
+        "ms",
+        ("a loop over cuda-bindings", found["loop"]),
+        "<= 0.1",
+    )

@@ -50,7 +50,9 @@ def cells(row: Row) -> list[str]:
 
 def tables(rows: list[Row]) -> str:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
-    lines = [f"{Device().name}, CUDA {version_text(load())} driver, Python {sys.version.split()[0]}, {versions}."]
+    lines = [
+        f"{Device().name}, CUDA {version_text(load())} driver, Python {sys.version.split()[0]}, {versions}."
+    ]
     for table in dict.fromkeys(row["table"] for row in rows):
         lines += ["", f"## {table}", "", "| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
         lines += [f"| {' | '.join(cells(row))} |" for row in rows if row["table"] == table]
@@ -62,9 +64,10 @@ def chart(rows: list[Row]) -> str:
     bars = [row for row in rows if row["table"] == rows[0]["table"]]
     scale, height = 380 / max(row["median"] for row in bars), 26 * len(bars) + 44
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" font-family="sans-serif" font-size="13">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}"',
+        ' font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="10" y="22" font-weight="bold">Host microseconds per call, 10 kernels (blue: cuda_graphkit)</text>',
+        '<text x="10" y="22" font-weight="bold">Host microseconds per call (blue: cuda_graphkit)</text>',
     ]
     for index, row in enumerate(bars):
         top, width, colour = 36 + 26 * index, row["median"] * scale, "#2563eb" if row["target"] else "#9ca3af"

@@ -52,9 +52,23 @@ def interleaved(cases: dict[str, Case], rounds: int, warm_up: int = 3) -> dict[s
     return {name: Measured(middle, high - low) for name, (low, middle, high) in quartiles.items()}
 
 
-def report(table: str, name: str, value: Measured, unit: str, against: tuple[str, Measured] | None = None, target: str = "") -> None:
+def report(
+    table: str,
+    name: str,
+    value: Measured,
+    unit: str,
+    against: tuple[str, Measured] | None = None,
+    target: str = "",
+) -> None:
     """Print one row for run.py. `target` bounds the ratio, as in "<= 1.1"."""
-    row = {"table": table, "name": name, "median": value.median, "spread": value.spread, "unit": unit, "target": target}
+    row = {
+        "table": table,
+        "name": name,
+        "median": value.median,
+        "spread": value.spread,
+        "unit": unit,
+        "target": target,
+    }
     if against:
         row |= {"against": against[0], "ratio": value.median / against[1].median}
     print(json.dumps(row), flush=True)

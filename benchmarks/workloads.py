@@ -62,7 +62,9 @@ def as_bytes(array: Any) -> bytes:
     return (cupy.asarray(array) if hasattr(array, "shape") else cupy.from_dlpack(array)).tobytes()
 
 
-def measure(name: str, setup: Callable[[], Any], by_hand: Callable[[Any], Call], steps: int, **keywords: Any) -> None:
+def measure(
+    name: str, setup: Callable[[], Any], by_hand: Callable[[Any], Call], steps: int, **keywords: Any
+) -> None:
     calls, memory, outputs = {}, {}, {}
     for way in ("eager", "by hand", "cached"):
         step, args = setup()
@@ -79,13 +81,22 @@ def measure(name: str, setup: Callable[[], Any], by_hand: Callable[[Any], Call],
         calls[way], memory[way] = call, Measured((used_memory() - before) / 2**20)
     assert outputs["cached"] == outputs["by hand"] == outputs["eager"], name
     eager = calls.pop("eager")
-    found = interleaved({"eager": end_to_end(eager, 2), **{w: end_to_end(c, steps) for w, c in calls.items()}}, 21, 1)
+    found = interleaved(
+        {"eager": end_to_end(eager, 2), **{w: end_to_end(c, steps) for w, c in calls.items()}}, 21, 1
+    )
     assert cached.stats.checked_replays >= 22 * steps, cached.explain()
     target = "<= 0.1" if "Llama" in name else ""
     report("Workloads, per step", name, found["cached"], "us", ("by hand", found["by hand"]), "<= 1.03")
     report("Workloads, per step", name, found["cached"], "us", ("eager", found["eager"]), target)
     if memory["by hand"].median:
-        report("Device memory of one entry", name, memory["cached"], "MiB", ("by hand", memory["by hand"]), "<= 1.1")
+        report(
+            "Device memory of one entry",
+            name,
+            memory["cached"],
+            "MiB",
+            ("by hand", memory["by hand"]),
+            "<= 1.1",
+        )
 
 
 Device().set_current()

@@ -45,7 +45,9 @@ def _show(options: argparse.Namespace) -> int:
 
         print_summary(document, Console(width=None if sys.stdout.isatty() else 160), options.all)
     elif kind not in PICTURES:
-        raise ValueError("Name the picture's format: --format dot or svg, or an output ending in .dot or .svg.")
+        raise ValueError(
+            "Name the picture's format: --format dot or svg, or an output ending in .dot or .svg."
+        )
     elif options.output and options.output.resolve() == options.file.resolve():
         raise ValueError("The picture would overwrite the document. Choose another output.")
     elif options.output:
@@ -56,12 +58,17 @@ def _show(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    found = compare(_load(options.old), _load(options.new), operator.eq if options.addresses else lambda a, b: True)
+    found = compare(
+        _load(options.old), _load(options.new), operator.eq if options.addresses else lambda a, b: True
+    )
     shown = [each for each in found if each.certain or options.padding]
     for difference in shown:
         print(difference)
     if len(shown) < len(found):
-        print(f"{len(found) - len(shown)} struct arguments differ in what may be padding; --padding counts them.", file=sys.stderr)
+        print(
+            f"{len(found) - len(shown)} arguments differ in what may be padding; --padding counts them.",
+            file=sys.stderr,
+        )
     return 1 if shown else 0
 
 

@@ -25,7 +25,9 @@ def examine() -> tuple[list[tuple[str, str]], bool]:
         version = load()
         findings.append((topic, f"CUDA {version_text(version)}"))
         for feature, needed in NEWER_FEATURES:
-            findings.append((feature, "yes" if version >= needed else f"missing. {too_old('It', needed, version)}"))
+            findings.append(
+                (feature, "yes" if version >= needed else f"missing. {too_old('It', needed, version)}")
+            )
         topic = "IDs"
         findings.append((topic, f"from {'the driver' if id_source() == 'driver' else 'CUPTI'}"))
     except UnavailableError as error:

@@ -30,7 +30,9 @@ def show_cache(stream: Stream, out: Vector, x: Vector) -> None:
             cache.run("step", operation, out, x, generation=0, stream=stream)
             if out.read() != [expected] * 16:
                 sys.exit(f"Wrong result: {out.read()}")
-        print(f"   {operation.__name__}(3) = {out.read()[0]:g}, replays so far: {cache.stats.checked_replays}")
+        print(
+            f"   {operation.__name__}(3) = {out.read()[0]:g}, replays so far: {cache.stats.checked_replays}"
+        )
     print(f"   not a stale -3, because {cache.explain('step').splitlines()[0]}")
 
     print("\n3. A nonzero generation is checked once, and then bypasses the check")

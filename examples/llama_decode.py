@@ -11,7 +11,11 @@ import cuda_graphkit as gk
 def make_model(layers: int) -> LlamaForCausalLM:
     torch.manual_seed(0)
     config = LlamaConfig(
-        hidden_size=576, intermediate_size=1536, num_hidden_layers=layers, num_attention_heads=9, num_key_value_heads=3
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=layers,
+        num_attention_heads=9,
+        num_key_value_heads=3,
     )
     with torch.device("cuda"):
         return LlamaForCausalLM(config).to(torch.bfloat16).eval()

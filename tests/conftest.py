@@ -7,7 +7,9 @@ from hypothesis import HealthCheck, settings
 
 SIMULATED = SimulatedDriver() if "FAKECUDA_VERSION" in os.environ or not has_gpu() else None
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=3000)
 settings.load_profile("quick")
 

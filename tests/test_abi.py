@@ -16,7 +16,9 @@ def output_of(folder, header, body):
     source = folder / "probe.c"
     source.write_text(f"#include <stddef.h>\n#include <stdio.h>\n{header}\nint main(void) {{\n{body}\n}}\n")
     flags = [f"-I{each}" for each in (*INCLUDES, PACKAGE)]
-    built = subprocess.run(["cc", "-Werror", *flags, source, "-o", folder / "probe"], capture_output=True, text=True)
+    built = subprocess.run(
+        ["cc", "-Werror", *flags, source, "-o", folder / "probe"], capture_output=True, text=True
+    )
     assert built.returncode == 0, built.stderr
     return subprocess.check_output([folder / "probe"], text=True).splitlines()
 
@@ -52,7 +54,9 @@ def test_types_and_constants(tmp_path):
 
 def test_prototypes(tmp_path):
     table = re.findall(r"X\((\w+), (\d+), (\(.*\))\)", (PACKAGE / "_driver" / "functions.h").read_text())
-    checks = [f"__builtin_types_compatible_p(PFN_{name}_v{abi}, CUresult (*){rest})" for name, abi, rest in table]
+    checks = [
+        f"__builtin_types_compatible_p(PFN_{name}_v{abi}, CUresult (*){rest})" for name, abi, rest in table
+    ]
     lines = output_of(tmp_path, "#include <cudaTypedefs.h>", printed(checks))
     assert len(lines) > 30
     assert [line for line in lines if not line.endswith("= 1")] == []

@@ -56,7 +56,9 @@ def test_without_a_driver(monkeypatch):
 
 
 def test_importing_loads_nothing_heavy():
-    done = run_python(code="import sys, cuda_graphkit; print(*sys.modules); print(open('/proc/self/maps').read())")
+    done = run_python(
+        code="import sys, cuda_graphkit; print(*sys.modules); print(open('/proc/self/maps').read())"
+    )
     loaded = done.stdout.split()
     assert "cuda_graphkit" in loaded
     assert not {"torch", "cupy", "numba", "numpy", "cuda.core", "rich"} & set(loaded)

@@ -2,7 +2,6 @@ cdef extern from "_driver/types.h" nogil:
     ctypedef int CUresult
     ctypedef int CUgraphNodeType
     ctypedef int CUfunction_attribute
-    ctypedef int CUkernelNodeAttrID
     ctypedef int CUstreamCaptureStatus
     ctypedef int CUstreamCaptureMode
     ctypedef unsigned long long CUdeviceptr
@@ -93,7 +92,7 @@ cdef extern from "_driver/functions.h" nogil:
         CUresult (*cuGraphNodeGetDependentNodes)(CUgraphNode, CUgraphNode*, CUgraphEdgeData*, size_t*) nogil
         CUresult (*cuGraphNodeGetType)(CUgraphNode, CUgraphNodeType*) nogil
         CUresult (*cuGraphKernelNodeGetParams)(CUgraphNode, CUDA_KERNEL_NODE_PARAMS*) nogil
-        CUresult (*cuGraphKernelNodeGetAttribute)(CUgraphNode, CUkernelNodeAttrID, CUkernelNodeAttrValue*) nogil
+        CUresult (*cuGraphKernelNodeGetAttribute)(CUgraphNode, int, CUkernelNodeAttrValue*) nogil
         CUresult (*cuGraphMemcpyNodeGetParams)(CUgraphNode, CUDA_MEMCPY3D*) nogil
         CUresult (*cuGraphMemsetNodeGetParams)(CUgraphNode, CUDA_MEMSET_NODE_PARAMS*) nogil
         CUresult (*cuGraphChildGraphNodeGetGraph)(CUgraphNode, CUgraph*) nogil

@@ -26,13 +26,12 @@ def watch(value: object, on_death: Callable[[object], None] | None = None) -> Ca
 class Sighting:
     """Properties that have been seen, and not captured."""
 
-    __slots__ = ("attempts", "last_seen", "refusal", "streak", "wait", "watchers")
+    streak = attempts = wait = 0
+    refusal: str | None = None
+    watchers: list[Callable[[], object]] | None = None
 
     def __init__(self, last_seen: int) -> None:
         self.last_seen = last_seen
-        self.streak = self.attempts = self.wait = 0
-        self.refusal: str | None = None
-        self.watchers: list[Callable[[], object]] | None = None
 
     def is_warm(self) -> bool:
         """Whether an eager run with these very objects has been examined."""
@@ -89,11 +88,13 @@ class Admission:
         # Plain LRU would evict each member of a long cycle just before its next use.
         if victim is not None and victim.last_used > sighting.last_seen:
             sighting.streak = 0
-            return "the cache is full of entries that are used more often. Raise its bounds, or use copy_inputs"
+            return (
+                "the cache is full of entries that are used more often. Raise its bounds, or use copy_inputs"
+            )
         latest = self._latest()
         if latest is not None and latest.replays >= REPLAYS_TO_REPAY:
             self.wasted = 0
         sighting.streak += 1
-        if sighting.streak < min(2 ** min(self.wasted - TOLERATED_WASTE, 16), MOST_PATIENCE):
+        if sighting.streak < MOST_PATIENCE and sighting.streak.bit_length() <= self.wasted - TOLERATED_WASTE:
             return "recent captures were dropped before they had repaid their cost. See copy_inputs"
         return None

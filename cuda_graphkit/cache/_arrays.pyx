@@ -5,7 +5,9 @@ from cpython.exc cimport PyErr_Clear
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
 from cuda_graphkit.cache._layout cimport DLTensor, Layout
-from cuda_graphkit.cache._words cimport ARRAY_IN_PLACE, ARRAY_STAGED, NONE, RAW, TENSOR, Signature, extend, head
+from cuda_graphkit.cache._words cimport (
+    ARRAY_IN_PLACE, ARRAY_STAGED, NONE, RAW, TENSOR, Signature, extend, head,
+)
 
 from cuda_graphkit.interop.base import Uncacheable
 from cuda_graphkit.interop.protocols import dlpack_dtype

@@ -19,6 +19,7 @@ def compare_captures(entry: Entry, fresh: Capture, parameters: Sequence[str]) ->
     from cuda_graphkit.graph._export import outline
 
     cached = entry.holdings.remains
+    assert cached.graph is not None  # an entry has been captured
 
     def are_both_temporaries(old: int, new: int) -> bool:
         sides = ((old, cached.regions), (new, fresh.remains.regions))
@@ -32,12 +33,16 @@ def compare_captures(entry: Entry, fresh: Capture, parameters: Sequence[str]) ->
         inputs = differences(cached.signature, fresh.before.key(), parameters)
     if certain or (doubtful and inputs):
         lines = [*map(str, (certain or doubtful)[:MOST_REPORTED]), *inputs]
-        raise AuditError(f"The graph cached under {fresh.call.key!r} is stale:\n  " + "\n  ".join(lines) + f"\n{REMEDY}")
+        raise AuditError(
+            f"The graph cached under {fresh.call.key!r} is stale:\n  " + "\n  ".join(lines) + f"\n{REMEDY}"
+        )
 
     notes = ["the last audit found no difference"]
     if doubtful:
         notes.append(f"it could not compare {len(doubtful)} struct arguments, such as {doubtful[0]}")
     nodes = (node for body in graphs[1].graphs for node in body.nodes)
-    if closed := {n.type for n in nodes if not (n.kernel or n.copy or n.fill or n.memory or n.children)} - {"empty"}:
+    if closed := {n.type for n in nodes if not (n.kernel or n.copy or n.fill or n.memory or n.children)} - {
+        "empty"
+    }:
         notes.append(f"it could not look inside nodes of type {', '.join(sorted(closed))}")
     return "; ".join(notes)

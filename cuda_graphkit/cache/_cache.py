@@ -1,34 +1,26 @@
-"""GraphCache: what happens to a call that is not a hit."""
+"""GraphCache, and its choice between a warm-up, a capture and an eager run."""
 
 from __future__ import annotations
 
 import itertools
 import os
-import threading
-import weakref
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from cuda_graphkit import interop
-from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import load
-from cuda_graphkit.cache._admission import Admission, Sighting, watch
-from cuda_graphkit.cache._audit import compare_captures
+from cuda_graphkit.cache._admission import Sighting, watch
 from cuda_graphkit.cache._call import Call
-from cuda_graphkit.cache._capturing import Capture
 from cuda_graphkit.cache._convention import convention_of
-from cuda_graphkit.cache._dispatch import Dispatcher
-from cuda_graphkit.cache._effects import READS_REPLACED_ARRAY, check_inputs, moved_arrays, without_addresses
-from cuda_graphkit.cache._entry import Entry, LaunchFailed, Slot
-from cuda_graphkit.cache._guard import is_only_gpu_thread
+from cuda_graphkit.cache._effects import READS_REPLACED_ARRAY, moved_arrays, without_addresses
+from cuda_graphkit.cache._entry import Entry, Slot
 from cuda_graphkit.cache._history import History
-from cuda_graphkit.cache._holdings import capture_lock, graveyard
-from cuda_graphkit.cache._lanes import lane_for
+from cuda_graphkit.cache._holdings import graveyard
+from cuda_graphkit.cache._invoke import stage_named_inputs
 from cuda_graphkit.cache._options import Options, parameter_names
 from cuda_graphkit.cache._results import check_result
-from cuda_graphkit.cache._running import invoke, run_eagerly, stage_named_inputs
+from cuda_graphkit.cache._runner import Runner
 from cuda_graphkit.cache._words import Role, Signature
-from cuda_graphkit.errors import CaptureError, CudaError, UnavailableError
+from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph._stream import is_being_captured, stream_handle
 from cuda_graphkit.interop.base import Uncacheable
 
@@ -55,7 +47,7 @@ class CacheStats(NamedTuple):
     bytes: int
 
 
-class GraphCache(Dispatcher):
+class GraphCache(Runner):
     """Captures calls as graphs and replays them. docs/cache.md has the rule and each option.
 
     Parameters
@@ -93,18 +85,13 @@ class GraphCache(Dispatcher):
         guard: bool | None = None,
     ) -> None:
         kept = (keep_alive,) if not isinstance(keep_alive, list | tuple) else tuple(keep_alive)
-        self._options = Options(
-            max_entries, max_bytes, check, strict, outputs, parameter_names(copy_inputs), kept, audit, guard
-        )
+        staged = parameter_names(copy_inputs)
+        super().__init__(Options(max_entries, max_bytes, check, strict, outputs, staged, kept, audit, guard))
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
         self._audit_period = audit
-        self._max_bytes = max_bytes
-        self._admission = Admission(max_entries)
         self._sightings: dict[tuple[int, int], Sighting] = {}
         self._most_remembered = max(FEWEST_REMEMBERED, 4 * max_entries)
-        self._lock = threading.RLock()
         self._novelties = 0
-        self._eager = self._captures = self._updates = self._evictions = self._failures = self._audits = 0
 
     @property
     def stats(self) -> CacheStats:
@@ -157,14 +144,6 @@ class GraphCache(Dispatcher):
             self._admission.wasted = self._novelties = 0
         graveyard.sweep(wait=True)
 
-    def _run_inline(self, call: Call) -> Any:
-        self._eager += 1
-        return invoke(call, call.args, call.kwargs)
-
-    def _run_eagerly(self, call: Call, signature: Signature | None) -> Any:
-        self._eager += 1
-        return run_eagerly(call, signature)
-
     def _first_call(self, call: Call) -> Any:
         if not callable(call.function):
             raise TypeError(f"run() takes a key and then a function, not a {type(call.function).__name__}.")
@@ -187,36 +166,8 @@ class GraphCache(Dispatcher):
             return self._miss(call, slot, signature)
         return self._not_replayed(call, slot, None, failure)
 
-    def _not_replayed(self, call: Call, slot: Slot, entry: Entry | None, failure: Exception | None) -> Any:
-        if call.stream is not None:
-            stream_handle(call.stream)
-        if failure is None:
-            return self._run_eagerly(call, None)
-        if isinstance(failure, LaunchFailed):
-            if entry is not None:
-                self._drop(entry)
-            return self._fall_back(call, slot, None, str(failure.__cause__), failure.__cause__)
-        return self._fall_back(call, slot, None, str(failure), None)
-
-    def _fall_back(
-        self, call: Call, slot: Slot, signature: Signature | None, reason: str, cause: BaseException | None
-    ) -> Any:
-        reason = self._note_failure(slot, reason)
-        if self._options.strict:
-            raise CaptureError(f"{call.key!r} cannot run as a graph: {reason}.") from cause
-        # An exception here is the function's own, and then there is nothing to warn about.
-        result = self._run_eagerly(call, signature)
-        slot.history.warn_once(call.key, reason)
-        return result
-
-    def _note_failure(self, slot: Slot, reason: str) -> str:
-        self._failures += 1
-        slot.unbind()
-        slot.history.note = f"runs eagerly: {reason.rstrip('.')}"
-        return reason.rstrip(".")
-
     def _miss(self, call: Call, slot: Slot, signature: Signature) -> Any:
-        if is_being_captured(signature.stream):
+        if signature.stream and is_being_captured(signature.stream):
             return self._run_inline(call)
         if call.generation and call.generation != slot.generation:
             slot.unbind()
@@ -227,7 +178,7 @@ class GraphCache(Dispatcher):
         if slot.recent is not None:
             history.latest, slot.recent = slot.recent.key, None
         if self._options.check == "arguments":
-            if entry := self._entry_that_rebinds(slot, key):
+            if slot.rebinding and (entry := self._entry_that_rebinds(slot, key)):
                 return self._replay_rebinding(call, slot, entry)
             if history.latest is not None and history.latest != key:
                 history.change, history.note = (history.latest, key), None
@@ -243,12 +194,7 @@ class GraphCache(Dispatcher):
             if self._novelties > EXAMINED_NOVELTIES:
                 return self._run_eagerly(call, signature)
             return self._warm_up(call, slot, signature, sighting)
-        return self._seen_again(call, slot, signature, sighting)
-
-    def _variant_key(self, signature: Signature) -> bytes:
-        if self._options.check == "arguments":
-            return signature.key()
-        return f"{signature.context} {signature.stream}".encode()
+        return self._seen_again(call, slot, signature, sighting, key in slot.entries)
 
     def _sight(self, history: History, key: bytes) -> Sighting:
         # A hash is enough here: a sighting decides when to capture, never what to replay.
@@ -280,7 +226,9 @@ class GraphCache(Dispatcher):
         sighting.watchers = watchers
         return result
 
-    def _seen_again(self, call: Call, slot: Slot, signature: Signature, sighting: Sighting) -> Any:
+    def _seen_again(
+        self, call: Call, slot: Slot, signature: Signature, sighting: Sighting, is_recapture: bool
+    ) -> Any:
         if sighting.refusal is not None and sighting.is_warm():
             if sighting.wait == FOREVER:
                 sighting.wait -= not self._options.strict
@@ -291,7 +239,6 @@ class GraphCache(Dispatcher):
                 return self._run_eagerly(call, signature)
 
         with self._lock:
-            is_recapture = self._variant_key(signature) in slot.entries
             delay = None if is_recapture else self._admission.refusal(sighting, self._max_bytes)
         sighting.last_seen = self._clock
         if delay:
@@ -307,7 +254,9 @@ class GraphCache(Dispatcher):
         """An entry that differs only in arrays that it would replace anyway, such as gradients."""
         for entry in slot.rebinding:
             offsets = entry.rebound_offsets
-            if len(key) == len(entry.key) and without_addresses(key, offsets) == without_addresses(entry.key, offsets):
+            if len(key) == len(entry.key) and without_addresses(key, offsets) == without_addresses(
+                entry.key, offsets
+            ):
                 return entry
         return None
 
@@ -332,163 +281,3 @@ class GraphCache(Dispatcher):
             self._bypassed_replays += bypassed
             self._checked_replays += not bypassed
         return result
-
-    def _capture(
-        self, call: Call, slot: Slot, signature: Signature, sighting: Sighting, audited: Entry | None
-    ) -> Any:
-        # Waiting could deadlock with whatever the other thread's function is waiting for.
-        if not capture_lock.acquire(blocking=False):
-            return self._run_eagerly(call, signature)
-        capture = None
-        try:
-            lane = lane_for(signature.context, signature.stream)
-            with lane, interop.on_stream(lane.stream):
-                check_inputs(signature)
-                capture = Capture(call, slot, signature, lane, self._options.keep_alive)
-                result, refusal = self._capture_and_launch(capture, audited)
-        except BaseException as error:
-            if capture is not None:
-                capture.undo()
-            if audited is not None:
-                self._drop(audited)
-            if not isinstance(error, CaptureError | CudaError | Uncacheable | LaunchFailed):
-                self._note_failure(slot, f"the last capture ended with {type(error).__name__}")
-                raise
-            cause = error.__cause__ if isinstance(error, LaunchFailed) else error
-            refusal, launched, raised = str(cause), False, None
-        else:
-            cause, launched, raised = None, True, capture.raised
-        finally:
-            capture = None
-            capture_lock.release()
-            graveyard.sweep()
-
-        if refusal is None:
-            sighting.refusal, sighting.attempts, sighting.streak = None, 0, 0
-            return result
-        if raised is not None:
-            self._note_failure(slot, refusal)
-            try:
-                raise raised
-            finally:
-                del raised  # it would form a cycle with this frame
-        sighting.refusal = refusal.rstrip(".")
-        sighting.postpone()
-        try:
-            if not launched:
-                return self._fall_back(call, slot, signature, refusal, cause)
-        finally:
-            del cause
-        reason = self._note_failure(slot, refusal)
-        if self._options.strict:
-            raise CaptureError(f"{call.key!r} ran once, but cannot be replayed: {reason}.")
-        slot.history.warn_once(call.key, reason)
-        return result
-
-    def _capture_and_launch(self, capture: Capture, audited: Entry | None) -> tuple[Any, str | None]:
-        """Return the call's result, and why its graph was not kept. If this raises, nothing has run."""
-        call, slot, options = capture.call, capture.slot, self._options
-        displaced = audited or slot.entries.get(self._variant_key(capture.before))
-        shares_memory = displaced is not None and options.check == "graph" and audited is None
-        if displaced is not None and shares_memory:
-            self._drop(displaced)
-        guard = is_only_gpu_thread() if options.guard is None else options.guard
-        slot.history.unguarded = not guard
-        capture.run(guard, displaced.holdings.remains if displaced and shares_memory else None)
-        capture.check_runnable(options.keep_alive)
-        if audited is not None and capture.raised is None:
-            slot.history.note = compare_captures(audited, capture, slot.history.convention.positional)
-
-        refusal = self._refusal_to_keep(capture)
-        if refusal is not None:
-            capture.make_executable(None)
-            return capture.launch_once(), refusal
-
-        with self._lock:
-            displaced = displaced or slot.entries.get(self._variant_key(capture.after))
-            if displaced is not None:
-                self._drop(displaced)
-            evicted = self._make_room(capture.entry.size)
-        donor = next((each for each in (displaced, *evicted) if each and each.lane is capture.lane), None)
-        updated = capture.make_executable(donor.holdings.remains if donor else None)
-        result = capture.launch()
-        self._captures += 1
-        self._updates += updated
-        capture.entry.replays = audited.replays + 1 if audited else 0
-        self._install(call, slot, capture.entry, capture.after)
-        return result, None
-
-    def _refusal_to_keep(self, capture: Capture) -> str | None:
-        history = capture.slot.history
-        if capture.raised is not None:
-            # The work before the exception runs, as it would have eagerly.
-            return f"the last capture ended with {type(capture.raised).__name__}"
-        if not capture.contents.params:
-            return "it enqueued nothing on the captured stream. If it uses a stream of its own, pass it as stream="
-        if self._max_bytes is None:
-            self._max_bytes = calls.call("cuDeviceTotalMem", calls.call("cuCtxGetDevice")) // 2
-        if capture.entry.size > self._max_bytes:
-            return f"its temporaries take {capture.entry.size} bytes, over max_bytes ({self._max_bytes})"
-        try:
-            if self._options.check == "arguments":
-                capture.check_repeatable(history.convention.positional)
-            capture.plan_result(borrow=self._options.outputs == "borrow")
-        except Uncacheable as refusal:
-            history.rebinding_fails |= str(refusal) == READS_REPLACED_ARRAY
-            return str(refusal)
-        return None
-
-    def _make_room(self, size: int) -> list[Entry]:
-        admission, evicted = self._admission, []
-        while len(admission.entries) >= admission.max_entries or admission.bytes + size > (self._max_bytes or 0):
-            victim = admission.oldest()
-            if victim is None:
-                break
-            self._lose(victim, "its graph was evicted. Raise max_entries or max_bytes")
-            evicted.append(victim)
-        return evicted
-
-    def _install(self, call: Call, slot: Slot, entry: Entry, signature: Signature) -> None:
-        cache, watched = weakref.ref(self), weakref.ref(entry)
-
-        def on_death(_: object) -> None:
-            if (owner := cache()) is not None and (orphan := watched()) is not None:
-                owner._lose(orphan, "an object that its graph was captured with has been collected")
-
-        entry.key, entry.slot_key = self._variant_key(signature), call.key
-        if self._options.check == "arguments":
-            entry.watchers = [watch(value, on_death) for _, _, value in signature.find(Role.OPAQUE)]
-            slot.history.latest = entry.key
-        with self._lock:
-            if self._slots.get(call.key) is not slot:  # invalidated meanwhile
-                return
-            self._clock += 1
-            entry.alive, entry.last_used = True, self._clock
-            slot.entries[entry.key] = entry
-            if entry.rebound_offsets:
-                slot.rebinding += (entry,)
-            self._admission.add(entry)
-            if call.generation:
-                slot.bind(call.generation, entry, signature, call)
-
-    def _lose(self, entry: Entry, reason: str) -> None:
-        with self._lock:
-            if entry.alive:
-                self._evictions += 1
-                self._admission.note_loss(entry)
-                self._slots[entry.slot_key].history.note = reason
-                self._drop(entry)
-
-    def _drop(self, entry: Entry) -> None:
-        with self._lock:
-            if not entry.alive:
-                return
-            entry.alive = False
-            self._admission.remove(entry)
-            slot = self._slots[entry.slot_key]
-            del slot.entries[entry.key]
-            slot.rebinding = tuple(each for each in slot.rebinding if each is not entry)
-            if slot.recent is entry:
-                slot.history.latest, slot.recent = entry.key, None
-            if slot.bound is entry:
-                slot.unbind()

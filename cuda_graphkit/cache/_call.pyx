@@ -1,7 +1,7 @@
 """Reads a call's arguments where Python left them, without building a tuple or a dict."""
 
 cimport cython
-from cpython.long cimport PyLong_AsUnsignedLongLong, PyLong_CheckExact
+from cpython.long cimport PyLong_AsUnsignedLong, PyLong_CheckExact
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
@@ -40,10 +40,10 @@ cdef int parse(Arguments* arguments, PyObject** values, Py_ssize_t count, PyObje
 cdef inline uint64_t read_generation(object value) except? 0xFFFFFFFFFFFFFFFF:
     if not PyLong_CheckExact(value) and (not isinstance(value, int) or isinstance(value, bool)):
         raise TypeError(
-            f"generation must be an int, not {type(value).__name__}. Take one from next_generation(), or use 0."
+            f"generation must be an int, not {type(value).__name__}. Use next_generation(), or 0."
         )
     try:
-        return PyLong_AsUnsignedLongLong(value)
+        return PyLong_AsUnsignedLong(value)
     except OverflowError:
         raise ValueError(
             "generation must be from 0 to 2**64-1. Take one from next_generation(), or use 0."

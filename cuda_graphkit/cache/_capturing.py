@@ -14,11 +14,11 @@ from cuda_graphkit.cache._contents import Contents
 from cuda_graphkit.cache._effects import READS_REPLACED_ARRAY, moved_arrays
 from cuda_graphkit.cache._entry import Entry, Lane, Slot
 from cuda_graphkit.cache._holdings import Holdings, Remains
+from cuda_graphkit.cache._invoke import invoke
 from cuda_graphkit.cache._lanes import side_stream
 from cuda_graphkit.cache._located import Located, arrays_in, locate, look_inside
 from cuda_graphkit.cache._recording import record
 from cuda_graphkit.cache._results import ResultRecipe, check_result
-from cuda_graphkit.cache._running import invoke
 from cuda_graphkit.cache._words import Role, Signature
 from cuda_graphkit.errors import CaptureError, CudaError
 from cuda_graphkit.graph import Graph
@@ -33,7 +33,9 @@ class Capture:
     graph: Graph
     contents: Contents
 
-    def __init__(self, call: Call, slot: Slot, signature: Signature, lane: Lane, kept: Sequence[object]) -> None:
+    def __init__(
+        self, call: Call, slot: Slot, signature: Signature, lane: Lane, kept: Sequence[object]
+    ) -> None:
         self.call, self.slot, self.lane = call, slot, lane
         self.before = self.after = signature
         self.inputs = arrays_in(signature)
@@ -74,7 +76,9 @@ class Capture:
 
         self.contents = Contents(self.graph)
         self.remains.regions = [region for scope in scopes for region in scope.regions()]
-        self.remains.regions += self.contents.allocations + [(each.first, each.end) for each in self.stand_ins]
+        self.remains.regions += self.contents.allocations + [
+            (each.first, each.end) for each in self.stand_ins
+        ]
         self.entry.size = sum(end - first for first, end in self.remains.regions)
 
     def _stage(self) -> tuple[Any, Any]:
@@ -86,13 +90,18 @@ class Capture:
             self.stand_ins.append(locate(located.library.copier(located.array, self.lane.stream)()))
         self.remains.kept += self.stand_ins
         pairs = list(zip(self.staged, self.stand_ins, strict=True))
-        self.entry.staged = tuple((outer.position, inner.first, inner.end - inner.first) for outer, inner in pairs)
+        self.entry.staged = tuple(
+            (outer.position, inner.first, inner.end - inner.first) for outer, inner in pairs
+        )
         self.entry.staged_key = call.read(self.slot, staged_only=True).key()
         self.entry.other_arrays = tuple((each.first, each.end) for each in self.inputs + self.hidden)
         swaps = {id(outer.array): inner.array for outer, inner in pairs}
         positions, names = self.slot.staged_positions, self.slot.staged_names or ()
         return (
-            [substitute(arg, swaps) if positions >> index & 1 else arg for index, arg in enumerate(call.args)],
+            [
+                substitute(arg, swaps) if positions >> index & 1 else arg
+                for index, arg in enumerate(call.args)
+            ],
             {name: substitute(arg, swaps) if name in names else arg for name, arg in call.kwargs.items()},
         )
 
@@ -133,7 +142,9 @@ class Capture:
     def plan_result(self, borrow: bool) -> None:
         values = self.after.values()
         positions = {id(value): position for position, value in enumerate(values)}
-        positions |= {id(inner.array): outer.position for outer, inner in zip(self.staged, self.stand_ins, strict=True)}
+        positions |= {
+            id(inner.array): outer.position for outer, inner in zip(self.staged, self.stand_ins, strict=True)
+        }
         # An input that the function has just replaced is a temporary, which the next replay refills.
         for located in arrays_in(self.after):
             if located.overlaps(self.remains.regions):
@@ -154,7 +165,9 @@ class Capture:
 
     def _needs_switch(self, libraries: set[interop.Library]) -> bool:
         """Whether a replay's copies must be told the stream, because it may not be their library's own."""
-        followed = set() if self.call.stream is not None else {each.library for each in self.inputs + self.staged}
+        followed = (
+            set() if self.call.stream is not None else {each.library for each in self.inputs + self.staged}
+        )
         return any(library.has_current_stream for library in libraries - followed)
 
     def make_executable(self, donor: Remains | None) -> bool:

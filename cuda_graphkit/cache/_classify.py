@@ -113,7 +113,9 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 
 def plan_code(code: types.CodeType) -> Layout:
-    named = [(each.opname, sys.intern(each.argval)) for each in _instructions(code) if each.opcode in dis.hasname]
+    named = [
+        (each.opname, sys.intern(each.argval)) for each in _instructions(code) if each.opcode in dis.hasname
+    ]
     global_names = tuple(dict.fromkeys(name for op, name in named if op.endswith(("_GLOBAL", "_NAME"))))
     attribute_names = tuple(dict.fromkeys(name for op, name in named if op.endswith(("_ATTR", "_METHOD"))))
     labels = (

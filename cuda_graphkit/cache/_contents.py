@@ -25,8 +25,6 @@ def _all_params(graph: Graph) -> Iterator[Any]:
             yield None
 
 
-
-
 class Contents:
     def __init__(self, graph: Graph) -> None:
         self.params = list(_all_params(graph))

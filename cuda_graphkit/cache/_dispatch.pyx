@@ -45,6 +45,7 @@ cdef extern from "Python.h":
         METH_FASTCALL
         METH_KEYWORDS
 
+    Py_ssize_t Py_REFCNT(PyObject*)
     Py_ssize_t PyVectorcall_NARGS(size_t)
     void enable_vectorcall(PyTypeObject*, Py_ssize_t)
     int add_method(PyTypeObject*, PyMethodDef*) except -1
@@ -62,6 +63,10 @@ def set_capturing_thread(bint capturing):
     capturing_thread = PyThread_get_thread_ident() if capturing else 0
 
 
+cdef inline bint is_capturing_thread() noexcept:
+    return capturing_thread != 0 and capturing_thread == <unsigned long>PyThread_get_thread_ident()
+
+
 cdef class Dispatcher:
     cdef readonly dict _slots
     cdef public bint _enabled
@@ -77,7 +82,7 @@ cdef class Dispatcher:
 
 cdef object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):
     global spare
-    if not cache._enabled or (capturing_thread and capturing_thread == <unsigned long>PyThread_get_thread_ident()):
+    if not cache._enabled or is_capturing_thread():
         return cache._run_inline(make_call(key, function, arguments))
     cdef PyObject* found = PyDict_GetItemWithError(cache._slots, key)
     if found == NULL:
@@ -104,20 +109,18 @@ cdef object dispatch(Dispatcher cache, object key, object function, Arguments* a
         read_call(signature, function, arguments, slot)
         entry = matching_entry(slot, signature)
         if entry is None:
-            missed, signature = signature, None
-            return cache._miss(make_call(key, function, arguments), slot, missed)
+            return cache._miss(make_call(key, function, arguments), slot, signature)
         if is_due_for_audit(cache, entry):
             return cache._audit(make_call(key, function, arguments), slot, entry, False)
-        result = checked_replay(
-            cache, slot, entry, signature, generation, make_call(key, function, arguments) if generation else None
-        )
+        call = make_call(key, function, arguments) if generation else None
+        result = checked_replay(cache, slot, entry, signature, generation, call)
         if result is not NOT_LAUNCHED:
             return result
         failure = None
     except (Uncacheable, LaunchFailed) as error:
         failure = error
     finally:
-        if signature is not None:
+        if Py_REFCNT(<PyObject*>signature) == 1:  # a traceback can still refer to it
             signature.reset()
             spare = signature
     # Outside the handler, so that the function's own exception does not get ours as its context.
@@ -125,7 +128,7 @@ cdef object dispatch(Dispatcher cache, object key, object function, Arguments* a
 
 
 cdef inline bint fits_binding(Entry entry, Signature signature, Arguments* arguments, Slot slot) except -1:
-    """A generation vouches for the work. It cannot vouch for where this call wants it, or for staged sizes."""
+    """A generation vouches for the work. It cannot vouch for the stream, or for staged sizes."""
     cdef CUstream stream
     if arguments.stream == <PyObject*>None:
         current_stream(entry.libraries, entry.device, &stream)

@@ -9,14 +9,15 @@ from cuda_graphkit.cache._holdings import Remains
 from cuda_graphkit.document import GraphDocument
 from cuda_graphkit.graph._annotations import annotations_of
 from cuda_graphkit.graph._tensors import declare
-from cuda_graphkit.interop.base import HOST
+from cuda_graphkit.interop.base import HOST, ArrayInfo
 
 
 def document_of(remains: Remains, parameters: Sequence[str]) -> GraphDocument:
+    assert remains.graph is not None  # an entry has been captured
     tensors = annotations_of(remains.graph).tensors
     if not tensors:
         staged = iter(remains.staged_addresses)
-        names = {}
+        names: dict[ArrayInfo, str] = {}
         for path, info in Properties(remains.signature, parameters).arrays:
             if not info.address and 0 not in info.shape:
                 info = info._replace(address=next(staged, 0))

@@ -103,7 +103,9 @@ class Properties:
         address, dtype, packed = self.take(3)
         device = struct.unpack("i", struct.pack("I", packed & 0xFFFFFFFF))[0]
         self.values[path] = (name, "")
-        info = ArrayInfo(address, self.take(ndim), self.take(ndim), dtype_name(dtype % 2**64), packed >> 32, device)
+        info = ArrayInfo(
+            address, self.take(ndim), self.take(ndim), dtype_name(dtype % 2**64), packed >> 32, device
+        )
         self.arrays.append((path, info))
         for field, value in (
             ("shape", info.shape),

@@ -33,9 +33,13 @@ def graphed(function: Callable[..., Any] | None = None, /, *, stream: object = N
     if function is None:
         return functools.partial(graphed, stream=stream, **options)
     if not callable(function):
-        raise TypeError(f"graphed takes a function, not a {type(function).__name__}. Give options by keyword.")
+        raise TypeError(
+            f"graphed takes a function, not a {type(function).__name__}. Give options by keyword."
+        )
     if "generation" in convention_of(function).keywords:
-        raise TypeError("The cache takes the keyword 'generation' for itself. Rename the function's parameter.")
+        raise TypeError(
+            "The cache takes the keyword 'generation' for itself. Rename the function's parameter."
+        )
     if stream is not None:
         stream_handle(stream)
     name = getattr(function, "__qualname__", type(function).__name__)

@@ -26,7 +26,9 @@ def is_only_gpu_thread() -> bool:
         is_native = type(thread).__name__ == "_DummyThread"
         return not is_native and not str(getattr(origin, "__module__", "")).startswith(BYSTANDERS)
 
-    return not any(may_use_gpu(each) for each in threading.enumerate() if each is not threading.current_thread())
+    return not any(
+        may_use_gpu(each) for each in threading.enumerate() if each is not threading.current_thread()
+    )
 
 
 def guard_streams(capturing: int, others: set[int]) -> None:

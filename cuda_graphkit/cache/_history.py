@@ -16,16 +16,15 @@ _serials = itertools.count()
 
 
 class History:
-    __slots__ = ("change", "convention", "latest", "note", "rebinding_fails", "serial", "unguarded", "warned")
+    convention = Convention()
+    latest: bytes | None = None
+    change: tuple[bytes, bytes] | None = None
+    note: str | None = None
+    warned: tuple[str, ...] = ()
+    rebinding_fails = unguarded = False
 
     def __init__(self) -> None:
         self.serial = next(_serials)
-        self.convention = Convention()
-        self.latest: bytes | None = None
-        self.change: tuple[bytes, bytes] | None = None
-        self.note: str | None = None
-        self.warned: tuple[str, ...] = ()
-        self.rebinding_fails = self.unguarded = False
 
     def explain(self) -> str:
         lines = differences(*self.change, self.convention.positional) if self.change else []
@@ -33,7 +32,9 @@ class History:
             lines.append(self.note)
         lines = lines or ["nothing has changed since the first call, which was the warm-up"]
         if self.unguarded:
-            lines.append("it was captured beside other threads, so work sent to another stream would go unnoticed")
+            lines.append(
+                "it was captured beside other threads, so work sent to another stream would go unnoticed"
+            )
         return "\n".join(lines)
 
     def warn_once(self, key: object, reason: str) -> None:

@@ -16,7 +16,7 @@ from cuda_graphkit.graph._stream import capturing_graph, stream_handle
 
 if TYPE_CHECKING:
     from cuda_graphkit.cache._entry import Lane
-    from cuda_graphkit.graph import GraphExec
+    from cuda_graphkit.graph import Graph, GraphExec
     from cuda_graphkit.interop.base import ArrayInfo, Library, Region, Scope
 
 NOT_READY = 600
@@ -34,7 +34,7 @@ class Remains:
         self.regions: list[Region] = []
         self.fence: Any = None
         # For audits and documents.
-        self.graph: Any = None
+        self.graph: Graph | None = None
         self.signature = b""
         self.staged_addresses: list[int] = []
         self.results: list[ArrayInfo] = []

@@ -29,7 +29,9 @@ def check_result(result: Any, inputs: Sequence[Any], depth: int = 0) -> None:
         if objection:
             raise Uncacheable(objection)
         if locate(result).device == HOST:
-            raise Uncacheable("it returns a host array, which a replay would not compute. Return a device array")
+            raise Uncacheable(
+                "it returns a host array, which a replay would not compute. Return a device array"
+            )
     elif not is_input:
         parts = take_apart(result)
         if parts is None or depth > DEEPEST:
@@ -53,7 +55,12 @@ class ResultRecipe:
         stream: int,
         borrow: bool,
     ) -> None:
-        self._positions, self._temporaries, self._stream, self._borrow = positions, temporaries, stream, borrow
+        self._positions, self._temporaries, self._stream, self._borrow = (
+            positions,
+            temporaries,
+            stream,
+            borrow,
+        )
         self._input_regions = [(each.first, each.end) for each in inputs]
         self.libraries: set[Library] = set()
         self.arrays: list[ArrayInfo] = []
@@ -61,7 +68,7 @@ class ResultRecipe:
         self._only_copy: Callable[[], Any] | None = None
         step = self._compile(result)
         self.build: Callable[..., Any] | None
-        if step is None or layout_of(result).kind == Kind.ARRAY and not self.uses_inputs:
+        if step is None or (layout_of(result).kind == Kind.ARRAY and not self.uses_inputs):
             self.build = self._only_copy
         else:
             self.build = lambda values=(): step(values, {})
@@ -78,7 +85,9 @@ class ResultRecipe:
         assert parts is not None  # check_result has passed
         rebuild = parts[1]
         steps = [(step, None if step else item) for item in parts[0] for step in [self._compile(item)]]
-        return lambda values, copies: rebuild([step(values, copies) if step else item for step, item in steps])
+        return lambda values, copies: rebuild(
+            [step(values, copies) if step else item for step, item in steps]
+        )
 
     def _compile_array(self, located: Located) -> Step | None:
         library = located.library

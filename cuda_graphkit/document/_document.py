@@ -75,7 +75,9 @@ class GraphDocument(Part, dict=True):
     def from_json(cls, text: str | bytes) -> GraphDocument:
         """Read and check a document, or raise DocumentError."""
         if not isinstance(text, str | bytes):
-            raise TypeError(f"from_json takes JSON text, not a {type(text).__name__}. For a file, use load().")
+            raise TypeError(
+                f"from_json takes JSON text, not a {type(text).__name__}. For a file, use load()."
+            )
         if len(text) > MOST_BYTES:
             raise _too_large()
         try:
@@ -94,13 +96,17 @@ class GraphDocument(Part, dict=True):
             kind = "tensors" if path.startswith(".tensors") else "structure"
             raise DocumentError(kind, f"${path}", f"{problem}. Export the graph again") from error
         except msgspec.DecodeError as error:
-            raise DocumentError("syntax", "$", f"{error}. Check that the file is whole, and is JSON") from error
+            raise DocumentError(
+                "syntax", "$", f"{error}. Check that the file is whole, and is JSON"
+            ) from error
         document.__dict__["local_gid"] = next_gid()
         return document
 
 
 def _too_large() -> DocumentError:
-    return DocumentError("limit", "$", f"a document takes at most {MOST_BYTES >> 20} MiB. Export a smaller graph")
+    return DocumentError(
+        "limit", "$", f"a document takes at most {MOST_BYTES >> 20} MiB. Export a smaller graph"
+    )
 
 
 def _decode_id(cls: type, value: object) -> TensorId:
@@ -120,7 +126,9 @@ def _check_header(text: str) -> None:
         )
     version = header.version
     if not isinstance(version, str) or not re.fullmatch(r"[0-9]{1,9}\.[0-9]{1,9}", version):
-        raise DocumentError("version", "$.version", f'expected a version such as "{VERSION}", not {version!r:.40}')
+        raise DocumentError(
+            "version", "$.version", f'expected a version such as "{VERSION}", not {version!r:.40}'
+        )
     if version.startswith("1."):
         raise DocumentError(
             "version",
@@ -129,7 +137,9 @@ def _check_header(text: str) -> None:
         )
     if version != VERSION:
         raise DocumentError(
-            "version", "$.version", f"version {version} is unknown; this release reads {VERSION}. Upgrade cuda_graphkit"
+            "version",
+            "$.version",
+            f"version {version} is unknown; this release reads {VERSION}. Upgrade cuda_graphkit",
         )
 
 

@@ -11,7 +11,13 @@ from cuda_graphkit.errors import DocumentError
 
 MOST_NODES = 1_000_000
 DEEPEST_NESTING = 64
-DETAILS = {"kernel": "kernel", "memcpy": "copy", "memset": "fill", "mem_alloc": "memory", "mem_free": "memory"}
+DETAILS = {
+    "kernel": "kernel",
+    "memcpy": "copy",
+    "memset": "fill",
+    "mem_alloc": "memory",
+    "mem_free": "memory",
+}
 
 
 def validate(graphs: list[GraphBody], tensors: list[Tensor]) -> None:
@@ -28,7 +34,9 @@ def validate(graphs: list[GraphBody], tensors: list[Tensor]) -> None:
 
 def check_tensor(tensor: Tensor, path: str) -> None:
     if tensor.dtype != "opaque" and DTYPE_SIZES.get(tensor.dtype) != tensor.itemsize:
-        raise DocumentError("tensors", f"{path}.dtype", f"no {tensor.itemsize}-byte type is called {tensor.dtype!r:.40}")
+        raise DocumentError(
+            "tensors", f"{path}.dtype", f"no {tensor.itemsize}-byte type is called {tensor.dtype!r:.40}"
+        )
     if len(tensor.shape) != len(tensor.strides):
         raise DocumentError("tensors", f"{path}.strides", "there must be one stride for each dimension")
     if tensor.uid is None and tensor.uid_is_explicit:
@@ -54,7 +62,9 @@ def _check_tensors(tensors: list[Tensor]) -> dict[Tid, Tensor]:
     for index, tensor in enumerate(tensors):
         if (tid := tensor.ragged_offset_tid) is not None:
             if tid not in by_tid:
-                raise DocumentError("reference", f"$.tensors[{index}].ragged_offset_tid", f"no tensor has tid {tid}")
+                raise DocumentError(
+                    "reference", f"$.tensors[{index}].ragged_offset_tid", f"no tensor has tid {tid}"
+                )
             tensor.__dict__["linked_offset"], offsets[int(tensor.tid)] = by_tid[tid], [int(tid)]
     _refuse_cycle(offsets, "$.tensors", "ragged offsets")
     return by_tid
@@ -64,7 +74,9 @@ def _check_graph(graph: GraphBody, path: str, tids: dict[Tid, Tensor]) -> None:
     positions: dict[int, int] = {}
     for index, node in enumerate(graph.nodes):
         if positions.setdefault(node.local_id, index) != index:
-            raise DocumentError("duplicate", f"{path}.nodes[{index}].local_id", f"two nodes have ID {node.local_id}")
+            raise DocumentError(
+                "duplicate", f"{path}.nodes[{index}].local_id", f"two nodes have ID {node.local_id}"
+            )
         if problem := _node_problem(node, tids):
             raise DocumentError(problem[0], f"{path}.nodes[{index}].{problem[1]}", problem[2])
     for index, edge in enumerate(graph.edges):
@@ -88,7 +100,9 @@ def _node_problem(node: Node, tids: dict[Tid, Tensor]) -> tuple[str, str, str] |
     arguments = node.kernel.arguments if node.kernel else ()
     for index, argument in enumerate(arguments):
         start, stop = argument.significant or (0, 0)
-        if not start <= stop <= len(argument.data) or any(at + 8 > len(argument.data) for at in argument.pointers):
+        if not start <= stop <= len(argument.data) or any(
+            at + 8 > len(argument.data) for at in argument.pointers
+        ):
             return "reference", f"kernel.arguments[{index}]", "an offset lies outside the argument's data"
     for index, port in enumerate(node.ports):
         if port.tid not in tids:

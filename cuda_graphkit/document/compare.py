@@ -40,7 +40,9 @@ def _align(old: list[Node], new: list[Node]) -> list[tuple[int, int]]:
     a, b = ([(node.type, node.kernel.name if node.kernel else "") for node in nodes] for nodes in (old, new))
     shortest = min(len(a), len(b))
     head = next((index for index in range(shortest) if a[index] != b[index]), shortest)
-    tail = next((index for index in range(shortest - head) if a[-1 - index] != b[-1 - index]), shortest - head)
+    tail = next(
+        (index for index in range(shortest - head) if a[-1 - index] != b[-1 - index]), shortest - head
+    )
     middle_a, middle_b = a[head : len(a) - tail], b[head : len(b) - tail]
     if max(len(middle_a), len(middle_b)) <= LONGEST_ALIGNED:
         blocks = difflib.SequenceMatcher(None, middle_a, middle_b, autojunk=False).get_opcodes()
@@ -85,12 +87,18 @@ class Comparison:
                 yield from self.graphs(self.old.graphs[left], self.new.graphs[right], inner)
         yield from self.edges(old, new, pairs, prefix)
 
-    def edges(self, old: GraphBody, new: GraphBody, pairs: list[tuple[int, int]], prefix: str) -> Iterator[Difference]:
+    def edges(
+        self, old: GraphBody, new: GraphBody, pairs: list[tuple[int, int]], prefix: str
+    ) -> Iterator[Difference]:
         as_old = {b: a for a, b in pairs}
         old_names = {node.local_id: str(index) for index, node in enumerate(old.nodes)}
-        new_names = {node.local_id: str(as_old.get(index, f"new {index}")) for index, node in enumerate(new.nodes)}
+        new_names = {
+            node.local_id: str(as_old.get(index, f"new {index}")) for index, node in enumerate(new.nodes)
+        }
         before, after = (
-            dict.fromkeys((names[e.source], names[e.target], e.from_port, e.to_port, e.type) for e in graph.edges)
+            dict.fromkeys(
+                (names[e.source], names[e.target], e.from_port, e.to_port, e.type) for e in graph.edges
+            )
             for graph, names in ((old, old_names), (new, new_names))
         )
         for edges, others, verb in ((before, after, "removed"), (after, before, "added")):
@@ -101,11 +109,15 @@ class Comparison:
 
     def nodes(self, old: Node, new: Node) -> Iterator[tuple[str, bool]]:
         if old.type != new.type or (old.kernel and new.kernel and old.kernel.name != new.kernel.name):
-            is_alike = new.kernel is not None and node_name(old) == node_name(new)
-            yield f"became {clipped(demangle(new.kernel.name), 400) if new.kernel and is_alike else node_name(new)}", True
+            name = node_name(new)
+            if new.kernel and name == node_name(old):
+                name = clipped(demangle(new.kernel.name), 400)
+            yield f"became {name}", True
             return
         for field in ("kernel", "copy", "fill", "memory", "condition"):
-            for what in self.fields("" if field == "kernel" else field, getattr(old, field), getattr(new, field)):
+            for what in self.fields(
+                "" if field == "kernel" else field, getattr(old, field), getattr(new, field)
+            ):
                 yield what, True
         for what in self.fields("labels", label_path(old), label_path(new)):
             yield what, True
@@ -124,7 +136,9 @@ class Comparison:
         if isinstance(old, msgspec.Struct):
             for field in old.__struct_fields__:
                 if field != "arguments":
-                    yield from self.fields(f"{name} {field}".strip(), getattr(old, field), getattr(new, field))
+                    yield from self.fields(
+                        f"{name} {field}".strip(), getattr(old, field), getattr(new, field)
+                    )
         elif name.endswith("address"):
             if old != new and not self.same_address(old, new):
                 yield f"{name} changed from {old:#x} to {new:#x}"

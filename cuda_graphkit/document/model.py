@@ -35,7 +35,7 @@ class Part(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 class Label(Part):
     name: str
-    metadata: dict[str, str | int | float | bool | None] = {}  # noqa: RUF012  (msgspec copies it)
+    metadata: dict[str, str | int | float | bool | None] = {}
 
 
 class Argument(Part):

@@ -16,7 +16,13 @@ from cuda_graphkit.errors import UnavailableError
 MOST_BOXES = 100
 BOXES_PER_COLUMN = 12
 NAMES_PER_BOX = 3
-COLOURS = {"kernel": "#dbeafe", "memcpy": "#fef3c7", "memset": "#dcfce7", "graph": "#ede9fe", "conditional": "#fce7f3"}
+COLOURS = {
+    "kernel": "#dbeafe",
+    "memcpy": "#fef3c7",
+    "memset": "#dcfce7",
+    "graph": "#ede9fe",
+    "conditional": "#fce7f3",
+}
 
 Path = tuple[str, ...]
 
@@ -82,14 +88,20 @@ def _statement(number: int, box: Box, title: Path) -> str:
 
 
 def _edges(document: GraphDocument, boxes: list[Box]) -> dict[tuple[int, int], str]:
-    box_of = {(each.graph, each.node.local_id): number for number, box in enumerate(boxes) for each in box.members}
+    box_of = {
+        (each.graph, each.node.local_id): number for number, box in enumerate(boxes) for each in box.members
+    }
     links = []
     for index, graph in enumerate(document.graphs):
-        links += [((index, e.source), (index, e.target), "dashed" if e.type else "solid") for e in graph.edges]
+        links += [
+            ((index, e.source), (index, e.target), "dashed" if e.type else "solid") for e in graph.edges
+        ]
         for node in graph.nodes:
             for child in node.children:
                 waiting = {edge.target for edge in document.graphs[child].edges}
-                roots = (each.local_id for each in document.graphs[child].nodes if each.local_id not in waiting)
+                roots = (
+                    each.local_id for each in document.graphs[child].nodes if each.local_id not in waiting
+                )
                 links += [((index, node.local_id), (child, root), "dotted") for root in roots]
     return {
         (box_of[source], box_of[target]): style
@@ -118,7 +130,9 @@ def to_dot(document: GraphDocument, label: str | None = None) -> str:
     """Draw the whole graph, or only the nodes under `label`."""
     placed = _place(document, 0, ())
     if label is not None:
-        placed = [each._replace(path=each.path[each.path.index(label) :]) for each in placed if label in each.path]
+        placed = [
+            each._replace(path=each.path[each.path.index(label) :]) for each in placed if label in each.path
+        ]
         if not placed:
             raise ValueError(f"No node has the label {label!r}. `show --all` lists the labels.")
     boxes = _fold([each._replace(path=each.path[:MOST_BOXES]) for each in placed])
@@ -128,7 +142,8 @@ def to_dot(document: GraphDocument, label: str | None = None) -> str:
     height = math.ceil(math.sqrt(3 * len(boxes))) if is_chain else max(len(boxes), 1)
     lines = [
         "digraph graph_document {",
-        'graph [fontname="Helvetica", fontsize=12, style=rounded, color="#9ca3af", ranksep=0.25, newrank=true];',
+        'graph [fontname="Helvetica", fontsize=12, style=rounded, color="#9ca3af"];',
+        "graph [ranksep=0.25, newrank=true];",
         'node [fontname="Helvetica", fontsize=11, shape=box, style="rounded,filled", color="#6b7280"];',
         'edge [color="#4b5563", arrowsize=0.7, fontname="Helvetica", fontsize=10];',
     ]
@@ -147,9 +162,15 @@ def to_dot(document: GraphDocument, label: str | None = None) -> str:
 
 def to_svg(document: GraphDocument, label: str | None = None) -> str:
     try:
-        done = subprocess.run(["dot", "-Tsvg"], input=to_dot(document, label), capture_output=True, encoding="utf-8")
+        done = subprocess.run(
+            ["dot", "-Tsvg"], input=to_dot(document, label), capture_output=True, encoding="utf-8"
+        )
     except FileNotFoundError:
-        raise UnavailableError("SVG needs Graphviz's `dot` program. Install graphviz, or write DOT.") from None
+        raise UnavailableError(
+            "SVG needs Graphviz's `dot` program. Install graphviz, or write DOT."
+        ) from None
     if done.returncode:
-        raise UnavailableError(f"Graphviz could not lay the graph out ({done.stderr.strip():.200}). Try --label.")
+        raise UnavailableError(
+            f"Graphviz could not lay the graph out ({done.stderr.strip():.200}). Try --label."
+        )
     return done.stdout

@@ -25,7 +25,9 @@ def _nodes(document: GraphDocument, graph: int = 0, depth: int = 0) -> Iterator[
             yield from _nodes(document, child, depth + 1)
 
 
-def _print_table(console: Console, columns: tuple[str, ...], rows: list[tuple[object, ...]], whole: bool) -> None:
+def _print_table(
+    console: Console, columns: tuple[str, ...], rows: list[tuple[object, ...]], whole: bool
+) -> None:
     if not rows:
         return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
@@ -50,10 +52,14 @@ def _node_row(depth: int, node: Node, whole: bool) -> tuple[object, ...]:
 
 def print_summary(document: GraphDocument, console: Console, whole: bool) -> None:
     nodes = list(_nodes(document))
-    types = ", ".join(f"{count:,} {clipped(name)}" for name, count in Counter(n.type for _, n in nodes).most_common())
+    types = ", ".join(
+        f"{count:,} {clipped(name)}" for name, count in Counter(n.type for _, n in nodes).most_common()
+    )
     executables = ", ".join(str(each.id) for each in document.executables) or "none"
     console.print(Text(f"Graph {document.id} (gid {document.recorded_gid}), executables: {executables}"))
-    console.print(Text(f"{len(nodes):,} nodes ({types}), {sum(len(g.edges) for g in document.graphs):,} edges"))
+    console.print(
+        Text(f"{len(nodes):,} nodes ({types}), {sum(len(g.edges) for g in document.graphs):,} edges")
+    )
 
     if whole or len(nodes) <= MOST_ROWS:
         rows = [_node_row(depth, node, whole) for depth, node in nodes]
@@ -61,10 +67,16 @@ def print_summary(document: GraphDocument, console: Console, whole: bool) -> Non
     else:
         work = Counter(node_name(node) for _, node in nodes)
         _print_table(console, ("Node", "Count"), list(work.most_common()), whole)
-        labels = Counter(path[:depth] for _, n in nodes for path in [label_path(n)] for depth in range(1, len(path) + 1))
+        labels = Counter(
+            path[:depth] for _, n in nodes for path in [label_path(n)] for depth in range(1, len(path) + 1)
+        )
         per_depth = Counter(map(len, labels))
         deepest = next((d for d in sorted(per_depth) if per_depth[d] >= MOST_ROWS), max(per_depth, default=0))
-        rows = [("  " * (len(path) - 1) + path[-1], count) for path, count in labels.items() if len(path) <= deepest]
+        rows = [
+            ("  " * (len(path) - 1) + path[-1], count)
+            for path, count in labels.items()
+            if len(path) <= deepest
+        ]
         _print_table(console, ("Label", "Nodes"), rows, whole)
 
     rows = [(t.tid, t.name, t.dtype, t.shape, t.uid, t.ragged_offset_tid) for t in document.tensors]

@@ -8,4 +8,14 @@ from cuda_graphkit.graph._params import device_node_update_supported
 from cuda_graphkit.graph._wrap import wrap
 from cuda_graphkit.graph.params import NodeType
 
-__all__ = ["Graph", "GraphExec", "GraphNode", "NodeType", "capture", "device_node_update_supported", "label", "label_modules", "wrap"]
+__all__ = [
+    "Graph",
+    "GraphExec",
+    "GraphNode",
+    "NodeType",
+    "capture",
+    "device_node_update_supported",
+    "label",
+    "label_modules",
+    "wrap",
+]

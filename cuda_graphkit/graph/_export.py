@@ -27,7 +27,12 @@ def export(graph: Graph) -> GraphDocument:
     graphs = Exporter(annotations.tensors, with_ids=True).read(graph)
     executables = sorted(each.id for each in annotations.executables if each._graph is graph)
     return GraphDocument(
-        FORMAT, VERSION, annotations.gid, graphs, list(map(model.Executable, executables)), list(annotations.tensors)
+        FORMAT,
+        VERSION,
+        annotations.gid,
+        graphs,
+        list(map(model.Executable, executables)),
+        list(annotations.tensors),
     )
 
 
@@ -38,7 +43,11 @@ def outline(graph: Graph) -> GraphDocument:
 
 def _label(mark: Mark) -> model.Label:
     def plain(value: object) -> str | int | float | bool | None:
-        if value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):
+        if (
+            value is None
+            or type(value) in (str, int, bool)
+            or (type(value) is float and math.isfinite(value))
+        ):
             return value  # type: ignore[return-value]
         return str(value)
 
@@ -80,7 +89,9 @@ class Exporter:
 
     def node(self, live: GraphNode, local_id: int, labels: tuple[model.Label, ...]) -> model.Node:
         node_type = live.type
-        node = model.Node(local_id, live.tools_id if self.with_ids else 0, node_type.name.lower(), labels=labels)
+        node = model.Node(
+            local_id, live.tools_id if self.with_ids else 0, node_type.name.lower(), labels=labels
+        )
         # Before CUDA 13.2 the driver does not show what is inside a conditional node.
         with suppress(UnavailableError):
             self.describe(node, live.params)

@@ -73,7 +73,9 @@ class label:
 
     def __init__(self, name: str, /, *, stream: object = None, **metadata: object) -> None:
         if not isinstance(name, str):
-            raise TypeError(f"A label's name is a str, not a {type(name).__name__}. For modules, see label_modules.")
+            raise TypeError(
+                f"A label's name is a str, not a {type(name).__name__}. For modules, see label_modules."
+            )
         self.name, self.stream, self.metadata = name, stream, metadata
 
     def __enter__(self) -> None:

@@ -1,6 +1,6 @@
 """Turns any library's stream into a driver handle."""
 
-from cpython.long cimport PyLong_AsUnsignedLongLong, PyLong_CheckExact
+from cpython.long cimport PyLong_AsUnsignedLong, PyLong_CheckExact
 from cpython.object cimport PyObject, PyObject_GetAttr
 from cpython.weakref cimport PyWeakref_GET_OBJECT, PyWeakref_NewRef
 from libc.stdint cimport uintptr_t
@@ -51,7 +51,7 @@ cdef int ask_stream(object stream, CUstream* result) except -1:
 
     cdef uintptr_t handle
     try:
-        handle = PyLong_AsUnsignedLongLong(stream)
+        handle = PyLong_AsUnsignedLong(stream)
     except OverflowError:
         raise not_a_handle(stream) from None
     if PER_THREAD_STREAM < handle < LOWEST_ADDRESS:

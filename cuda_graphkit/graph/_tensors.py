@@ -32,7 +32,9 @@ def _dtype_name(info: ArrayInfo) -> str:
     return name if DTYPE_SIZES.get(name) == info.itemsize else "opaque"
 
 
-def declare(tensors: list[Tensor], info: ArrayInfo, name: Any = None, uid: Any = None, offsets: Any = None) -> Tensor:
+def declare(
+    tensors: list[Tensor], info: ArrayInfo, name: Any = None, uid: Any = None, offsets: Any = None
+) -> Tensor:
     """Add a tensor to a graph's list, whose length is the graph's one allocator of TIDs."""
     if name is not None and not isinstance(name, str):
         raise TypeError(f"A tensor's name is a str or None, not a {type(name).__name__}.")
@@ -44,7 +46,9 @@ def declare(tensors: list[Tensor], info: ArrayInfo, name: Any = None, uid: Any =
         if any(each.uid == uid for each in tensors):
             raise ValueError(f"Another tensor of this graph has uid {uid}. Give each its own, or none.")
     if offsets is not None and not (
-        isinstance(offsets, Tensor) and 0 < offsets.tid <= len(tensors) and tensors[offsets.tid - 1] is offsets
+        isinstance(offsets, Tensor)
+        and 0 < offsets.tid <= len(tensors)
+        and tensors[offsets.tid - 1] is offsets
     ):
         raise ValueError("ragged_offset must be a tensor that this graph's tensor() has returned.")
     shape = tuple(map(int, info.shape))

@@ -37,4 +37,6 @@ def wrap(
         return GraphExec.from_handle(handles.executable, owner=owner, take_ownership=take_ownership)
     if handles.graph:
         raise ValueError(f"This {type(foreign).__name__} holds no executable. Instantiate it first.")
-    raise ClosedError(f"This {type(foreign).__name__} holds no graph. Wrap it after capture and before close.")
+    raise ClosedError(
+        f"This {type(foreign).__name__} holds no graph. Wrap it after capture and before close."
+    )

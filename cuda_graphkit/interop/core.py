@@ -117,7 +117,9 @@ class Adapter(Library):
 
     def likely_streams(self, nearby: Callable[[], Iterable[object]]) -> Sequence[object]:
         # cuda.core has no current stream, and no list of its builders.
-        return [each for each in nearby() if type(each) in STREAM_TYPES and not getattr(each, "is_closed", False)]
+        return [
+            each for each in nearby() if type(each) in STREAM_TYPES and not getattr(each, "is_closed", False)
+        ]
 
     def closed_flag(self, cls: type) -> str | None:
         return "is_closed" if cls is core.Stream and hasattr(cls, "is_closed") else None

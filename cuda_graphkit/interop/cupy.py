@@ -66,7 +66,9 @@ class CupyScope(Scope):
         self.fft_plans = [node.plan for _, node in cupy.fft.config.get_plan_cache()]
 
     def objection(self, kernel_names: Iterable[str]) -> str | None:
-        if self.seeds != _host_seeds() or any(k in name for name in kernel_names for k in CURAND_HOST_KERNELS):
+        if self.seeds != _host_seeds() or any(
+            k in name for name in kernel_names for k in CURAND_HOST_KERNELS
+        ):
             return (
                 "it draws from cupy.random's host-side state, which a replay would not advance. "
                 "Use a generator from cupy.random.default_rng()"

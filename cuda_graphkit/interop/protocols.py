@@ -76,7 +76,9 @@ def from_dlpack(array: Any) -> ArrayInfo:
 
 def rule(value: object) -> Rule | None:
     cls = type(value)
-    if hasattr(cls, "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(value, "__dict__", ()):
+    if hasattr(cls, "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(
+        value, "__dict__", ()
+    ):
         return AsArray(from_array_interface)
     if hasattr(cls, "__dlpack__") and not hasattr(cls, "__array_interface__"):
         return AsArray(from_dlpack)

@@ -39,7 +39,9 @@ SCALAR_FUNCTORS = re.compile(r"at::native::[AB]UnaryFunctor<.*::(Mul|Div)Functor
 def _describe(tensor: Any) -> ArrayInfo:
     wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wraps_others or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise Uncacheable("a sparse, nested, quantised or wrapper tensor hides its memory. Pass plain tensors")
+        raise Uncacheable(
+            "a sparse, nested, quantised or wrapper tensor hides its memory. Pass plain tensors"
+        )
     if not (tensor.is_cuda or tensor.is_cpu):
         raise Uncacheable(f"a tensor is on the {tensor.device.type} device. Move it to the GPU")
     size = tensor.element_size()
@@ -79,9 +81,11 @@ class TorchScope(Scope):
     graph, then let PyTorch end an empty one. That leaves PyTorch in order even after a failed capture.
     """
 
-    def __init__(self, adapter: Adapter, stream: int, tensors: list[Any], previous: TorchScope | None) -> None:
+    def __init__(
+        self, adapter: Adapter, stream: int, tensors: list[Any], previous: TorchScope | None
+    ) -> None:
         self.adapter, self.stream = adapter, stream
-        self.pool = previous.pool if previous else torch.cuda.graph_pool_handle()
+        self.pool: Any = previous.pool if previous else torch.cuda.graph_pool_handle()
         self.shell = torch.cuda.CUDAGraph(keep_graph=True)
         self.began = False
         self.versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
@@ -126,7 +130,9 @@ class TorchScope(Scope):
         return self.segments
 
     def replaced(self) -> list[Any]:
-        changed = [(leaf, grad) for leaf, grad in self.old_grads if leaf.grad is not grad and grad is not None]
+        changed = [
+            (leaf, grad) for leaf, grad in self.old_grads if leaf.grad is not grad and grad is not None
+        ]
         self.new_grads = [(leaf, leaf.grad) for leaf, _ in changed]
         return [] if self.stepped_with_old_grads else [grad for _, grad in changed]
 

@@ -30,16 +30,28 @@ OPERATIONS = {
     (lambda out, x, stream: scale(out, x, 0.5, stream)): lambda x: x / 2,
 }
 FALLIBLE = (
-    "cuStreamBeginCapture", "cuStreamEndCapture", "cuGraphInstantiateWithFlags", "cuGraphExecUpdate",
-    "cuGraphLaunch", "cuGraphUpload", "cuEventCreate", "cuGraphGetNodes",
+    "cuStreamBeginCapture",
+    "cuStreamEndCapture",
+    "cuGraphInstantiateWithFlags",
+    "cuGraphExecUpdate",
+    "cuGraphLaunch",
+    "cuGraphUpload",
+    "cuEventCreate",
+    "cuGraphGetNodes",
 )
-WORK = st.tuples(st.sampled_from(list(OPERATIONS)), st.integers(0, 1), st.integers(0, 1), st.sampled_from([2, 4]))
+WORK = st.tuples(
+    st.sampled_from(list(OPERATIONS)), st.integers(0, 1), st.integers(0, 1), st.sampled_from([2, 4])
+)
 
 
 class CacheAgainstEager(RuleBasedStateMachine):
     replays = 0
 
-    @initialize(entries=st.integers(1, 3), check=st.sampled_from(["arguments", "graph"]), audit=st.sampled_from([0, 3]))
+    @initialize(
+        entries=st.integers(1, 3),
+        check=st.sampled_from(["arguments", "graph"]),
+        audit=st.sampled_from([0, 3]),
+    )
     def start(self, entries, check, audit):
         self.cache, self.stream = gk.GraphCache(entries, check=check, audit=audit), Device().create_stream()
         self.expected = [np.arange(4, dtype=np.float32) + start for start in (1, 5)]

@@ -52,7 +52,9 @@ def test_temporaries_belong_to_the_entry(stream):
     assert cached.stats.bytes == 128
 
 
-@pytest.mark.parametrize(("outputs", "expected"), [("copy", [-1, -4, -9, -16]), ("borrow", [-1, -16, -16, -16])])
+@pytest.mark.parametrize(
+    ("outputs", "expected"), [("copy", [-1, -4, -9, -16]), ("borrow", [-1, -16, -16, -16])]
+)
 def test_results_after_later_calls(stream, outputs, expected):
     cached, x, results = gk.graphed(negated_square, stream=stream, outputs=outputs), filled(stream, 0), []
     for value in (1, 2, 3, 4):
@@ -107,7 +109,9 @@ def test_inputs_are_not_held_without_a_generation(stream):
 def test_keep_alive(stream):
     hidden = Vector([0])
     watcher, address = weakref.ref(hidden), hidden.address
-    step = gk.graphed(lambda stream: enqueue("add", stream, address, np.float32(1), np.int32(1)), keep_alive=[hidden])
+    step = gk.graphed(
+        lambda stream: enqueue("add", stream, address, np.float32(1), np.int32(1)), keep_alive=[hidden]
+    )
     del hidden
     until_replayed(step, lambda step=step: step(stream=stream))
     assert watcher().read() == [3]
@@ -147,7 +151,10 @@ def test_evicting_a_slow_graph_in_flight(device, stream):
 def test_bytes_are_bounded(stream):
     cache, x = gk.GraphCache(max_bytes=300), filled(stream, 3)
     for key in range(5):
-        assert first(until_replayed(cache, lambda key=key: cache.run(key, negated_square, x, stream=stream))[-1]) == -9
+        assert (
+            first(until_replayed(cache, lambda key=key: cache.run(key, negated_square, x, stream=stream))[-1])
+            == -9
+        )
     assert (cache.stats.entries, cache.stats.bytes) == (2, 256)
     cached = gk.graphed(negated_square, stream=stream, max_bytes=100)
     with pytest.warns(gk.EagerFallbackWarning, match="over max_bytes"):

@@ -1,11 +1,11 @@
 """The replay decision, generations, counters and options."""
 
 import pytest
-from cuda_graphkit.cache._words import Signature
 from kernels import Vector, add, negate, scale, square, total
 from support import replays, until_replayed, vectors
 
 import cuda_graphkit as gk
+from cuda_graphkit.cache._words import Signature
 
 
 def test_eager_then_capture_then_replay_each_exactly_once(stream):
@@ -20,7 +20,9 @@ def test_generation_zero_never_bypasses(stream):
     cache, (out, x) = gk.GraphCache(), vectors()
 
     def results(operation):
-        return until_replayed(cache, lambda: cache.run("k", operation, out, x, generation=0, stream=stream) or out.read())
+        return until_replayed(
+            cache, lambda: cache.run("k", operation, out, x, generation=0, stream=stream) or out.read()
+        )
 
     assert results(negate) == [[-3] * 16] * 3
     assert results(square) == [[9] * 16] * 3
@@ -93,7 +95,9 @@ def test_check_graph_sees_inside_an_object(stream):
     for plan.operation, value, expected in ((negate, 3, -3), (square, 3, 9), (square, 20, 400)):
         x.write([value] * 16)
         generation = gk.next_generation()
-        results = until_replayed(cached, lambda g=generation: cached(plan, generation=g, stream=stream) or out.read())
+        results = until_replayed(
+            cached, lambda g=generation: cached(plan, generation=g, stream=stream) or out.read()
+        )
         assert results[-2:] == [[expected] * 16] * 2
     assert cached.stats.updates == 2
 
@@ -123,7 +127,14 @@ def test_generations_are_nonzero_and_distinct():
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_entries": 0}, {"max_entries": 1.5}, {"check": "all"}, {"outputs": "view"}, {"audit": -1}, {"copy_inputs": [0]}],
+    [
+        {"max_entries": 0},
+        {"max_entries": 1.5},
+        {"check": "all"},
+        {"outputs": "view"},
+        {"audit": -1},
+        {"copy_inputs": [0]},
+    ],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):

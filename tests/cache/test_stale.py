@@ -34,7 +34,9 @@ def follows(cache, out, call, change):
 def test_another_view_of_one_buffer(stream, part):
     cached, out, x = gk.graphed(total), Vector([0]), Vector(range(128))
     for each in (slice(64), part):
-        results = until_replayed(cached, lambda each=each: cached(out, x[each], stream=stream) or out.read()[0])
+        results = until_replayed(
+            cached, lambda each=each: cached(out, x[each], stream=stream) or out.read()[0]
+        )
         assert results == [sum(range(128)[each])] * 3
 
 
@@ -57,14 +59,21 @@ def test_another_view_of_one_buffer(stream, part):
 def test_a_changed_argument(stream, pack, unpack):
     (out, x), held = vectors(), {}
     cached = gk.graphed(lambda value, stream: scale(out, x, unpack(value), stream))
-    follows(cached, out, lambda: cached(value=held["value"], stream=stream), lambda f: held.update(value=pack(f)))
+    follows(
+        cached, out, lambda: cached(value=held["value"], stream=stream), lambda f: held.update(value=pack(f))
+    )
 
 
 def test_a_container_or_host_array_changed_in_place(stream):
     out, x = vectors()
     for held in ([0], np.zeros(1), {0: 0}, bytearray(1)):
         cached = gk.graphed(lambda held, stream: scale(out, x, held[0], stream))
-        follows(cached, out, functools.partial(cached, held, stream=stream), functools.partial(held.__setitem__, 0))
+        follows(
+            cached,
+            out,
+            functools.partial(cached, held, stream=stream),
+            functools.partial(held.__setitem__, 0),
+        )
 
 
 def test_a_changed_closure_variable(stream):
@@ -82,7 +91,9 @@ def scale_by_global(out, x, stream):
     scale(out, x, FACTOR, stream)
 
 
-@pytest.mark.parametrize("function", [scale_by_global, lambda out, x, stream: scale_by_global(out, x, stream)])
+@pytest.mark.parametrize(
+    "function", [scale_by_global, lambda out, x, stream: scale_by_global(out, x, stream)]
+)
 def test_a_changed_global(stream, function):
     (out, x), cached = vectors(), gk.graphed(function, stream=stream)
     follows(cached, out, lambda: cached(out, x), lambda factor: globals().update(FACTOR=factor))
@@ -117,7 +128,12 @@ class Model:
 @pytest.mark.parametrize("pick", [lambda m: m.direct, lambda m: m.indirect, lambda m: m, functools.partial])
 def test_a_changed_attribute(stream, pick):
     (out, x), cache, model = vectors(), gk.GraphCache(), Model()
-    follows(cache, out, lambda: cache.run(0, pick(model), out, x, stream=stream), lambda f: setattr(model, "scale", f))
+    follows(
+        cache,
+        out,
+        lambda: cache.run(0, pick(model), out, x, stream=stream),
+        lambda f: setattr(model, "scale", f),
+    )
 
 
 def passing_through(function):
@@ -148,8 +164,12 @@ def test_a_new_lambda_on_every_call_replays(stream):
 def test_a_function_that_takes_a_collected_ones_address(stream):
     cache, (out, x) = gk.GraphCache(), vectors()
     for name, expected in (("negate", -3), ("square", 9)) * 3:
-        function = eval(f"lambda out, x, stream: {name}(out, x, stream)", {"negate": negate, "square": square})
-        results = until_replayed(cache, lambda f=function: cache.run(0, f, out, x, stream=stream) or out.read()[0])
+        function = eval(
+            f"lambda out, x, stream: {name}(out, x, stream)", {"negate": negate, "square": square}
+        )
+        results = until_replayed(
+            cache, lambda f=function: cache.run(0, f, out, x, stream=stream) or out.read()[0]
+        )
         assert set(results) == {expected}
         del function
 
@@ -231,7 +251,9 @@ def test_audit_names_the_node_and_argument_of_a_hidden_counter(stream):
     assert (cached.stats.audits, replays(cached)) == (3, 6)
     deep.state["inner"][0].factor = 1
     cached(x, deep)
-    with pytest.raises(gk.AuditError, match=rf"node 1 \(add\): argument 1 .* {struct.unpack('I', struct.pack('f', 1))[0]:#x}"):
+    with pytest.raises(
+        gk.AuditError, match=rf"node 1 \(add\): argument 1 .* {struct.unpack('I', struct.pack('f', 1))[0]:#x}"
+    ):
         cached(x, deep)
     cached(x, deep)
     assert x.read() == [1]

@@ -74,7 +74,11 @@ def test_diff_ignores_ids_and_unless_asked_addresses(command):
 @pytest.mark.parametrize(
     ("path", "value", "expected"),
     [
-        ((*NODE, 2, "kernel", "arguments", 2, "data"), "AQAAAA==", "node 2 (negate in branches): argument 2 changed from 0x10 to 0x1"),
+        (
+            (*NODE, 2, "kernel", "arguments", 2, "data"),
+            "AQAAAA==",
+            "node 2 (negate in branches): argument 2 changed from 0x10 to 0x1",
+        ),
         ((*NODE, 2, "kernel", "grid"), [2, 1, 1], "grid changed from (1, 1, 1) to (2, 1, 1)"),
         (("graphs", 1, "nodes", 1, "kernel", "name"), "other", "node 4, graph 0, node 1 (add): became other"),
         (("graphs", 1, "edges"), [], "edge 0 -> 1: removed"),
@@ -87,7 +91,9 @@ def test_diff_names_what_differs(command, path, value, expected):
 
 
 def test_diff_aligns_around_an_inserted_node(command):
-    text = command("diff", long_chain(50, name=str), long_chain(51, name=lambda i: "new" if i == 9 else str(i - (i > 9))))[1]
+    text = command(
+        "diff", long_chain(50, name=str), long_chain(51, name=lambda i: "new" if i == 9 else str(i - (i > 9)))
+    )[1]
     assert [line for line in text.splitlines() if line.startswith("node")] == ["node 9 (new): added"]
 
 

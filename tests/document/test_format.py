@@ -23,7 +23,14 @@ JSON = st.recursive(
 def test_the_recorded_document_opens_whole():
     document = gk.GraphDocument.load(FIXTURE)
     assert json.loads(document.to_json()) == recorded()
-    assert [node.type for node in document.nodes] == ["memset", "memcpy", "kernel", "kernel", "graph", "conditional"]
+    assert [node.type for node in document.nodes] == [
+        "memset",
+        "memcpy",
+        "kernel",
+        "kernel",
+        "graph",
+        "conditional",
+    ]
     assert [len(graph.nodes) for graph in document.graphs] == [6, 2, 1]
 
 
@@ -39,7 +46,9 @@ def test_the_published_schema_is_current_and_accepts_the_recording():
 def test_how_a_file_was_saved_changes_nothing(tmp_path):
     path = tmp_path / "saved.json"
     path.write_text(json.dumps(recorded(), indent="\t", sort_keys=True) + "\n\n", "utf-8-sig", newline="\r\n")
-    assert gk.GraphDocument.load(path) == gk.GraphDocument.from_json(path.read_text("utf-8")) == load(recorded())
+    assert (
+        gk.GraphDocument.load(path) == gk.GraphDocument.from_json(path.read_text("utf-8")) == load(recorded())
+    )
 
 
 @pytest.mark.parametrize(
@@ -124,12 +133,24 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 
 @given(
     names=st.lists(st.text(), max_size=5),
-    tensors=st.lists(st.tuples(st.none() | st.text(), st.sampled_from(list(DTYPE_SIZES)), st.lists(st.integers(0, 9), max_size=3))),
+    tensors=st.lists(
+        st.tuples(
+            st.none() | st.text(), st.sampled_from(list(DTYPE_SIZES)), st.lists(st.integers(0, 9), max_size=3)
+        )
+    ),
 )
 def test_round_trips(names, tensors):
     data = long_chain(len(names), lambda index: names[:index], names.__getitem__)
     data["tensors"] = [
-        {"tid": tid, "name": name, "dtype": dtype, "itemsize": DTYPE_SIZES[dtype], "shape": shape, "strides": shape, "address": 0}
+        {
+            "tid": tid,
+            "name": name,
+            "dtype": dtype,
+            "itemsize": DTYPE_SIZES[dtype],
+            "shape": shape,
+            "strides": shape,
+            "address": 0,
+        }
         for tid, (name, dtype, shape) in enumerate(tensors)
     ]
     document = load(data)

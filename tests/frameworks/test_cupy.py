@@ -60,7 +60,6 @@ def test_the_current_stream_is_followed():
         assert x.tolist() == [33] * 4
 
 
-
 def test_a_named_stream_becomes_current():
     x, side = cupy.ones(4), cupy.cuda.Stream(non_blocking=True)
     cupy.cuda.Device().synchronize()
@@ -72,7 +71,12 @@ def test_a_named_stream_becomes_current():
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x * float(x.sum()), lambda x: x @ x, lambda x: x + cupy.asarray([1.0, 2.0]), lambda x: x[x > 0]],
+    [
+        lambda x: x * float(x.sum()),
+        lambda x: x @ x,
+        lambda x: x + cupy.asarray([1.0, 2.0]),
+        lambda x: x[x > 0],
+    ],
 )
 def test_what_cannot_be_captured_runs_eagerly(function):
     cached, x = gk.graphed(function), cupy.ones((2, 2))

@@ -47,7 +47,9 @@ def test_a_numba_stream():
 
 
 @pytest.mark.filterwarnings("ignore:.*Host array")
-@pytest.mark.parametrize("function", [lambda x, host: scale[1, 32](x, host, 2), lambda x, host: x.copy_to_device(host * 2)])
+@pytest.mark.parametrize(
+    "function", [lambda x, host: scale[1, 32](x, host, 2), lambda x, host: x.copy_to_device(host * 2)]
+)
 def test_a_host_array_is_never_replayed_stale(function):
     cached, x, host = gk.graphed(function), cuda.to_device(np.zeros(32)), np.ones(32)
     with pytest.warns(gk.EagerFallbackWarning):

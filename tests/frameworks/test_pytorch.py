@@ -213,7 +213,9 @@ def test_threads_share_a_cache_and_allocate_during_captures(x):
         with torch.cuda.stream(torch.cuda.Stream() if number % 2 else None):
             for size in range(1, 9):
                 mine = torch.full((size, 1000 * number + 1), float(number), device="cuda")
-                if not all(torch.equal(cache.run("k", polynomial, mine), polynomial(mine)) for _ in range(40)):
+                if not all(
+                    torch.equal(cache.run("k", polynomial, mine), polynomial(mine)) for _ in range(40)
+                ):
                     failures.append(number)
         failures.append(None)
 
@@ -262,7 +264,11 @@ def test_declared_dtypes(stream, dtype):
         pass
     graph.tensor(torch.empty(2, 3, dtype=getattr(torch, dtype), device="cuda").T)
     (tensor,) = gk.GraphDocument.from_json(graph.to_json()).tensors
-    assert (tensor.dtype, tensor.shape, tensor.strides) == (dtype, (3, 2), (tensor.itemsize, 3 * tensor.itemsize))
+    assert (tensor.dtype, tensor.shape, tensor.strides) == (
+        dtype,
+        (3, 2),
+        (tensor.itemsize, 3 * tensor.itemsize),
+    )
 
 
 def test_an_all_reduce_under_torchrun_with_one_rank(tmp_path):

@@ -18,7 +18,9 @@ def as_bytes(array):
 
 
 @pytest.mark.parametrize("options", [{}, {"audit": 2}])
-@pytest.mark.parametrize("name", ["llama_decode", "training_step", "cupy_stencil", "numba_chain", "core_chain"])
+@pytest.mark.parametrize(
+    "name", ["llama_decode", "training_step", "cupy_stencil", "numba_chain", "core_chain"]
+)
 def test_workload(stream, name, options):
     if name == "llama_decode":
         pytest.importorskip("transformers")

@@ -26,7 +26,11 @@ def test_labels_nest_decorate_and_follow_every_stream(device, stream):
             with gk.label("empty"):
                 pass
         add(x, 1, stream)
-    assert paths(graph) == paths(graph.clone()) == ["outside", "outside/block", "outside/block/decorated", "outside"]
+    assert (
+        paths(graph)
+        == paths(graph.clone())
+        == ["outside", "outside/block", "outside/block/decorated", "outside"]
+    )
     assert graph.to_document().nodes[1].labels[1].metadata == {"layer": 3, "kind": "<class 'float'>"}
 
 
@@ -109,7 +113,9 @@ def test_ports_have_offsets_and_say_whether_they_are_inferred(stream):
         add(x[4:], 1, stream)
         checked(driver.cuMemcpyAsync(x.address + 8, x.address, 4, stream.handle))
     graph.tensor(x)
-    ports = [(port.offset, port.role, port.inferred) for node in graph.to_document().nodes for port in node.ports]
+    ports = [
+        (port.offset, port.role, port.inferred) for node in graph.to_document().nodes for port in node.ports
+    ]
     assert ports == [(16, "argument", True), (0, "source", False), (8, "destination", False)]
 
 

@@ -35,7 +35,13 @@ def test_a_tools_id_is_the_graph_id_above_the_local_id(stream):
 def test_ids_are_read_only(stream):
     graph = chain(stream, Vector([0]), 1)
     node, exe = graph.nodes[0], graph.instantiate()
-    for owner, name in ((graph, "id"), (exe, "id"), (node, "local_id"), (node, "tools_id"), (node, "containing_graph")):
+    for owner, name in (
+        (graph, "id"),
+        (exe, "id"),
+        (node, "local_id"),
+        (node, "tools_id"),
+        (node, "containing_graph"),
+    ):
         with pytest.raises(AttributeError):
             setattr(owner, name, 1)
 
@@ -69,7 +75,11 @@ def test_kernel_copy_and_fill_parameters(stream):
     kernel, copy, fill = (node.params for node in graph.nodes)
     assert kernel[:4] == ("add", (1, 1, 1), (128, 1, 1), 0)
     assert kernel.arguments == (struct.pack("Q", x.address), struct.pack("f", 2.5), struct.pack("i", 16))
-    assert (copy.source.address, copy.destination.address, copy.extent) == (x.address, out.address, (32, 1, 1))
+    assert (copy.source.address, copy.destination.address, copy.extent) == (
+        x.address,
+        out.address,
+        (32, 1, 1),
+    )
     assert fill[:5] == (x.address, 7, 4, 4, 1)
 
 
@@ -132,7 +142,10 @@ def test_conditional_bodies(stream, driver_version):
             _ = node.child_graphs
     else:
         assert node.params == ("if", 2)
-        assert [body.nodes[0].params.arguments[1] for body in node.child_graphs] == [bytes(4), struct.pack("f", 1)]
+        assert [body.nodes[0].params.arguments[1] for body in node.child_graphs] == [
+            bytes(4),
+            struct.pack("f", 1),
+        ]
 
 
 def test_allocation_nodes(stream):
@@ -168,7 +181,10 @@ def test_the_graph_of_a_bare_node(device, driver_version):
 def test_device_node_update_supported(stream, driver_version):
     node = chain(stream, Vector([0]), 1).nodes[0]
     if driver_version < 13030:
-        for read in (lambda: node.device_node_update_supported, lambda: gk.device_node_update_supported(compiled()["add"])):
+        for read in (
+            lambda: node.device_node_update_supported,
+            lambda: gk.device_node_update_supported(compiled()["add"]),
+        ):
             with pytest.raises(gk.UnavailableError, match=r"CUDA 13\.3"):
                 read()
     else:

@@ -63,9 +63,19 @@ def test_use_after_close(stream):
     with chain(stream, Vector([0]), 1) as graph, graph.instantiate() as exe:
         node = graph.nodes[0]
     graph.close()
-    uses = [graph.clone, graph.instantiate, graph.to_json, lambda: exe.launch(stream), lambda: exe.upload(stream)]
-    uses += [lambda n=name: getattr(graph, n) for name in ("id", "nodes", "edges", "roots", "handle", "tools_ids")]
-    uses += [lambda n=name: getattr(node, n) for name in ("local_id", "tools_id", "containing_graph", "params")]
+    uses = [
+        graph.clone,
+        graph.instantiate,
+        graph.to_json,
+        lambda: exe.launch(stream),
+        lambda: exe.upload(stream),
+    ]
+    uses += [
+        lambda n=name: getattr(graph, n) for name in ("id", "nodes", "edges", "roots", "handle", "tools_ids")
+    ]
+    uses += [
+        lambda n=name: getattr(node, n) for name in ("local_id", "tools_id", "containing_graph", "params")
+    ]
     for use in [*uses, lambda: exe.id]:
         with pytest.raises(gk.ClosedError):
             use()
@@ -187,7 +197,9 @@ class Wrappers(RuleBasedStateMachine):
             node, old_ids = graph.nodes[0], graph.tools_ids
             assert node.tools_id == old_ids[0]
             checked(driver.cuGraphDestroyNode(node.handle))
-            new = gk.GraphNode.from_handle(checked(driver.cuGraphAddEmptyNode(graph.handle, None, 0)), owner=graph)
+            new = gk.GraphNode.from_handle(
+                checked(driver.cuGraphAddEmptyNode(graph.handle, None, 0)), owner=graph
+            )
             assert new is not node and new.tools_id not in old_ids
             self.closed.append(node)
 

@@ -1,4 +1,4 @@
-"""Calls the user's function."""
+"""Passes a call's arguments and stream to the user's function."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from cuda_graphkit import interop
 from cuda_graphkit.cache._call import Call
 from cuda_graphkit.cache._convention import convention_of
 from cuda_graphkit.cache._entry import Slot
-from cuda_graphkit.cache._lanes import lane_for
-from cuda_graphkit.cache._words import Signature
 from cuda_graphkit.graph._stream import stream_handle
 
 
@@ -24,14 +22,6 @@ def invoke(call: Call, args: Sequence[Any], kwargs: dict[str, Any], switch_strea
         return call.function(*args, **kwargs)
     with interop.on_stream(stream):
         return call.function(*args, **kwargs)
-
-
-def run_eagerly(call: Call, signature: Signature | None) -> Any:
-    if signature is None or not signature.stream:
-        return invoke(call, call.args, call.kwargs)
-    # Another thread may be about to capture this very stream.
-    with lane_for(signature.context, signature.stream):
-        return invoke(call, call.args, call.kwargs)
 
 
 def stage_named_inputs(call: Call, slot: Slot, names: frozenset[str]) -> bool:

@@ -1,0 +1,1 @@
+# Only Cython code calls into this module.

@@ -1,0 +1,3 @@
+from cuda_graphkit.cache._words import Signature
+
+def read_value(value: object) -> Signature: ...
