@@ -7,7 +7,7 @@ DRIVER := $(filter-out %/cupti.c,$(wildcard tests/fakecuda/*.c))
 HEADERS = $(shell $(PY) -c 'import nvidia; print(*(f"-I{p}/cu13/include" for p in nvidia.__path__))')
 FAKE_CC = $(CC) -O1 -g -Wall -Werror -D_GNU_SOURCE -shared -fPIC -fvisibility=hidden $(HEADERS) $(FAKE_FLAGS)
 
-.PHONY: demo test lint
+.PHONY: demo test lint cupti-headers
 
 demo: $(FAKE)/libcuda.so.1
 	@if $(PY) tests/backend.py; then $(PY) examples/demo.py --time; else \
@@ -23,6 +23,11 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/cython-lint $(filter-out %.h,$(CORE))
 	$(VENV)/bin/mypy
+
+cupti-headers: $(addprefix build/cupti/13.,0 1 2 3 4 5)
+
+build/cupti/%: | $(VENV)/installed
+	$(PY) -m pip install -q --no-deps --target $@ 'nvidia-cuda-cupti==$*.*'
 
 $(VENV)/installed: pyproject.toml setup.py $(CORE)
 	test -x $(PY) || $(PYTHON) -m venv $(VENV)

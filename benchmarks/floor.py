@@ -9,7 +9,7 @@ import tempfile
 from typing import Any
 
 from cuda.bindings import driver
-from timing import BURST, Case
+from timing import BURST, Case, warmed
 
 SOURCE = """
 #include <time.h>
@@ -35,4 +35,11 @@ def _per_launch() -> Any:
 
 def c_loop(executable: Any, stream: Any) -> Case:
     launch = driver.cuGetProcAddress(b"cuGraphLaunch", 10000, 1)[1]
-    return lambda: _per_launch()(launch, int(executable.handle), int(stream.handle), BURST)
+    handles = int(executable.handle), int(stream.handle)
+    return warmed(lambda: _per_launch()(launch, *handles, BURST))
+
+
+def c_query(name: str, version: int, handle: int) -> float:
+    """Microseconds for a driver call that takes a handle and a place for its answer."""
+    function, answer = driver.cuGetProcAddress(name.encode(), version, 1)[1], ctypes.c_uint64()
+    return min(_per_launch()(function, handle, ctypes.addressof(answer), 20_000) for _ in range(5))

@@ -78,7 +78,7 @@ OURS = {
 names = {**globals(), "launch": driver.cuGraphLaunch}
 cases = {name: burst(statement, names) for name, statement in PEERS.items()}
 cases |= {name: burst(statement, names) for name, (statement, _) in OURS.items()}
-found = interleaved({"C loop": c_loop(exe, stream), **cases}, rounds=3000)
+found = interleaved({"C loop": c_loop(exe, stream), **cases}, rounds=2000)
 assert cache.stats.bypassed_replays and on_tensors.stats.checked_replays and on_arrays.stats.checked_replays
 
 floor = "C loop", found["C loop"]

@@ -21,10 +21,21 @@ class Measured(NamedTuple):
     spread: float = 0  # the interquartile range
 
 
+def warmed(case: Case) -> Case:
+    """Run a burst once untimed. Otherwise its time includes refilling the caches that other cases used."""
+
+    def second_run() -> float:
+        case()
+        driver.cuCtxSynchronize()
+        return case()
+
+    return second_run
+
+
 def burst(statement: str, names: dict[str, Any], length: int = BURST) -> Case:
     """Host microseconds per statement, written out `length` times so that no loop is timed."""
     timer = timeit.Timer("; ".join([statement] * length), globals=names)
-    return lambda: timer.timeit(1) / length * 1e6
+    return warmed(lambda: timer.timeit(1) / length * 1e6)
 
 
 def end_to_end(call: Callable[[], object], count: int) -> Case:

@@ -27,7 +27,7 @@ def by_pytorch(step: Call) -> Call:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         out = step()
-    return lambda: graph.replay() or out.clone()
+    return lambda step=step: graph.replay() or out.clone()
 
 
 def by_cupy(step: Call) -> Call:
@@ -36,7 +36,7 @@ def by_cupy(step: Call) -> Call:
         side.begin_capture()
         out = step()
         graph = side.end_capture()
-    return lambda pool=pool: graph.launch() or out.copy()
+    return lambda kept=(pool, step): graph.launch() or out.copy()
 
 
 def by_driver(step: Callable[..., None], stream: Any) -> Call:

@@ -1,5 +1,7 @@
 """Identity for CUDA graphs, and a capture/replay cache that checks before it replays."""
 
+from typing import TYPE_CHECKING
+
 from cuda_graphkit._version import __version__
 from cuda_graphkit.cache import GraphCache, graphed, next_generation
 from cuda_graphkit.document import GraphDocument, Tid, Uid
@@ -11,6 +13,8 @@ from cuda_graphkit.errors import (
     DocumentError,
     EagerFallbackWarning,
     GraphKitError,
+    ReproError,
+    TraceError,
     UnavailableError,
     UpdateError,
 )
@@ -25,6 +29,10 @@ from cuda_graphkit.graph import (
     label_modules,
     wrap,
 )
+from cuda_graphkit.profiling import profile, save_graphs
+
+if TYPE_CHECKING:
+    from cuda_graphkit.repro import Plan, record
 
 __all__ = [
     "AuditError",
@@ -40,7 +48,10 @@ __all__ = [
     "GraphKitError",
     "GraphNode",
     "NodeType",
+    "Plan",
+    "ReproError",
     "Tid",
+    "TraceError",
     "Uid",
     "UnavailableError",
     "UpdateError",
@@ -51,5 +62,17 @@ __all__ = [
     "label",
     "label_modules",
     "next_generation",
+    "profile",
+    "record",
+    "save_graphs",
     "wrap",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # Few programs need these, and they would add to every program's start.
+    if name in ("Plan", "record"):
+        from cuda_graphkit import repro
+
+        return getattr(repro, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cuda_graphkit import __version__
+from cuda_graphkit._files import write_atomically
 from cuda_graphkit.doctor import examine
 from cuda_graphkit.document import GraphDocument, picture
-from cuda_graphkit.document._document import write_atomically
 from cuda_graphkit.document._names import printable
 from cuda_graphkit.document.compare import compare
 from cuda_graphkit.errors import DocumentError, GraphKitError
+from cuda_graphkit.repro.commands import add_repro_commands
 
 PICTURES = {"dot": picture.to_dot, "svg": picture.to_svg}
 TROUBLE = 2
@@ -39,11 +40,9 @@ def _show(options: argparse.Namespace) -> int:
     document = _load(options.file)
     kind = options.format or (options.output.suffix[1:].lower() if options.output else None)
     if kind is None and options.label is None:
-        from rich.console import Console
+        from cuda_graphkit.document.summary import summary
 
-        from cuda_graphkit.document.summary import print_summary
-
-        print_summary(document, Console(width=None if sys.stdout.isatty() else 160), options.all)
+        sys.stdout.write(summary(document, options.all))
     elif kind not in PICTURES:
         raise ValueError(
             "Name the picture's format: --format dot or svg, or an output ending in .dot or .svg."
@@ -72,6 +71,27 @@ def _diff(options: argparse.Namespace) -> int:
     return 1 if shown else 0
 
 
+def _report(options: argparse.Namespace) -> int:
+    from cuda_graphkit.profiling.outputs import comparison
+    from cuda_graphkit.profiling.report import report_of_files
+
+    inputs = [options.trace, *options.graphs, *(options.baseline or ())]
+    if options.output and options.output.resolve() in [each.resolve() for each in inputs]:
+        raise ValueError("The report would overwrite one of its inputs. Choose another output.")
+    if options.baseline and options.output:
+        raise ValueError("A comparison is printed. Leave out --output, or --baseline.")
+    report = report_of_files(options.trace, options.graphs, options.process)
+    if options.baseline:
+        print(
+            comparison(report_of_files(options.baseline[0], options.baseline[1:], None), report, options.all)
+        )
+    elif options.output:
+        report.save(options.output, options.format)
+    else:
+        sys.stdout.write(report.render(options.format or "text", whole=options.all))
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="cuda-graphkit", description="Look at CUDA graphs.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -94,11 +114,30 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("--addresses", action="store_true", help="compare addresses too")
     diff.add_argument("--padding", action="store_true", help="count bytes of structs that may be padding")
     diff.set_defaults(run=_diff)
+
+    report = commands.add_parser(
+        "report", help="join a trace with graph documents, and say where the time went"
+    )
+    report.add_argument(
+        "trace", type=Path, help="from prof.save(), `nsys export -t sqlite` or torch.profiler"
+    )
+    report.add_argument("graphs", type=Path, nargs="*", help="documents, or folders from save_graphs()")
+    report.add_argument("--all", action="store_true", help="list every label and node")
+    report.add_argument("-o", "--output", type=Path, help="write to this .txt, .json, .csv or .html file")
+    report.add_argument("--format", choices=("text", "json", "csv", "html", "perfetto"))
+    report.add_argument("--process", type=int, help="the process ID, for a trace of several")
+    report.add_argument(
+        "--baseline", type=Path, nargs="+", metavar="FILE", help="an earlier trace and its graphs"
+    )
+    report.set_defaults(run=_report)
+
+    add_repro_commands(commands.add_parser("repro", help="record executions, and rerun them on their own"))
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    options = _parser().parse_args(argv, argparse.Namespace(argv=argv))
     try:
         status: int = options.run(options)
         sys.stdout.flush()

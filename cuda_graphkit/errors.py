@@ -63,5 +63,13 @@ class DocumentError(GraphKitError, ValueError):
         return f"{self.path}: {self.args[2]}."
 
 
+class TraceError(GraphKitError, ValueError):
+    """A trace cannot be read, or cannot be joined with these graphs. The message says what to do."""
+
+
+class ReproError(GraphKitError):
+    """An execution cannot be rerun, or a recording, archive or plan is damaged."""
+
+
 class EagerFallbackWarning(RuntimeWarning):
     """A cached call ran eagerly, for the reason that the message gives."""

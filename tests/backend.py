@@ -22,6 +22,8 @@ class SimulatedDriver:
     def __init__(self):
         os.environ.setdefault("FAKECUDA_VERSION", "13030")
         os.environ["LD_LIBRARY_PATH"] = f"{BUILT}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")
+        # CUPTI is looked for in site-packages unless it is loaded already.
+        os.environ["LD_PRELOAD"] = f"{os.environ.get('LD_PRELOAD', '')} {BUILT}/cupti/libcupti.so.13".strip()
         self.library = ctypes.CDLL(BUILT / "libcuda.so.1")
         self.cupti = ctypes.CDLL(BUILT / "cupti" / "libcupti.so.13")
         self.library.fake_fail.restype = ctypes.c_bool

@@ -1,12 +1,12 @@
 """Helpers that several test files use."""
 
+import ctypes
 import gc
 import os
 import subprocess
 import sys
 import textwrap
 
-import pytest
 from backend import ROOT
 from cuda.bindings import driver
 from kernels import Vector, add, checked
@@ -51,11 +51,21 @@ def raw_graph(nodes=1):
     return graph
 
 
-def run_python(*args, env=None, code=None):
+def host_callback(stream):
+    """Not through cuda-bindings, whose wrapper around a callback lasts for only one run."""
+    launch = ctypes.CFUNCTYPE(ctypes.c_int)(driver.cuGetProcAddress(b"cuLaunchHostFunc", 10000, 1)[1])
+    assert launch(ctypes.c_void_p(int(stream.handle)), ctypes.CDLL(None).getpid, None) == 0
+
+
+def child_environment():
     paths = [str(ROOT / "examples"), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+
+
+def run_python(*args, env=None, code=None):
     return subprocess.run(
         [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)],
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(env or {})},
+        env={**child_environment(), **(env or {})},
         cwd=ROOT,
         capture_output=True,
         text=True,
@@ -65,6 +75,8 @@ def run_python(*args, env=None, code=None):
 
 def gpu_library(name):
     """Import an array library, or skip the calling module."""
+    import pytest
+
     if "FAKECUDA_VERSION" in os.environ:
         pytest.skip(f"{name} needs a GPU", allow_module_level=True)
     return pytest.importorskip(name)

@@ -1,8 +1,15 @@
 """What depends on the driver's version, or on there being none. Each needs a process of its own."""
 
+import os
+
 import pytest
 from backend import has_gpu
 from support import run_python
+
+
+def without_simulation():
+    return " ".join(each for each in os.environ.get("LD_PRELOAD", "").split() if "fakecuda" not in each)
+
 
 NO_CUPTI = """
     import cuda.pathfinder
@@ -17,7 +24,15 @@ NO_CUPTI = """
 @pytest.mark.simulated
 @pytest.mark.parametrize("version", ["13000", "13010"])
 def test_identity_on_older_drivers(version):
-    done = run_python("-m", "pytest", "-q", "-x", "tests/graph", env={"FAKECUDA_VERSION": version})
+    done = run_python(
+        "-m",
+        "pytest",
+        "-q",
+        "-x",
+        "tests/graph",
+        "tests/profiling/test_correlation.py",
+        env={"FAKECUDA_VERSION": version},
+    )
     assert done.returncode == 0, done.stdout
 
 
@@ -39,7 +54,7 @@ def test_without_ids_the_cache_works_and_the_error_says_what_to_install():
 
 
 def test_doctor(driver_version):
-    done = run_python(code="import conftest; from cuda_graphkit.cli import main; exit(main(['doctor']))")
+    done = run_python(code="from cuda_graphkit.cli import main; exit(main(['doctor']))")
     assert done.returncode == 0
     assert ("from CUPTI" if driver_version < 13010 else "from the driver") in done.stdout
 
@@ -47,6 +62,7 @@ def test_doctor(driver_version):
 @pytest.mark.simulated
 def test_without_a_driver(monkeypatch):
     monkeypatch.delenv("LD_LIBRARY_PATH")
+    monkeypatch.setenv("LD_PRELOAD", without_simulation())
     if has_gpu():
         pytest.skip("there is a real driver")
     done = run_python("-m", "cuda_graphkit", "doctor")
@@ -55,7 +71,8 @@ def test_without_a_driver(monkeypatch):
     assert done.stdout == "2\n" and "runs eagerly: No CUDA driver" in done.stderr
 
 
-def test_importing_loads_nothing_heavy():
+def test_importing_loads_nothing_heavy(monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", without_simulation())
     done = run_python(
         code="import sys, cuda_graphkit; print(*sys.modules); print(open('/proc/self/maps').read())"
     )

@@ -1,15 +1,20 @@
-"""Finds and opens CUPTI."""
+"""Finds CUPTI, calls it, and holds its one subscription."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from cuda_graphkit.errors import UnavailableError
 
 INSTALL_HINT = (
     "install CUPTI with `pip install nvidia-cuda-cupti` (`nvidia-cuda-cupti-cu12` on a CUDA 12 driver)"
 )
+# The releases whose record layouts have been compared with ours, as CUPTI_API_VERSION // 100.
+ACCEPTED_RELEASES = range(1300, 1306)
+HELD_BY_ANOTHER = 39
 
 
 @functools.cache
@@ -27,3 +32,50 @@ def address_of(name: str) -> int:
         return ctypes.cast(getattr(open_cupti(), name), ctypes.c_void_p).value or 0
     except AttributeError:
         raise UnavailableError(f"This CUPTI lacks {name}: {INSTALL_HINT}.") from None
+
+
+def call(name: str, *args: object) -> None:
+    status = ctypes.CFUNCTYPE(ctypes.c_int)(address_of(name))(*args)
+    if status == HELD_BY_ANOTHER:
+        raise UnavailableError(
+            "Another profiler, such as torch.profiler or Nsight, holds CUPTI. Run without it, "
+            "or use its trace with save_graphs() and `cuda-graphkit report`."
+        )
+    if status:
+        raise UnavailableError(
+            f"{name} failed with CUptiResult {status}. Check that CUPTI matches the driver, "
+            "and that no other profiler is attached."
+        )
+
+
+def release() -> int:
+    version = ctypes.c_uint32()
+    call("cuptiGetVersion", ctypes.byref(version))
+    if version.value // 100 not in ACCEPTED_RELEASES:
+        raise UnavailableError(
+            f"The records of CUPTI API version {version.value} have a layout that we have not checked. "
+            "Install CUPTI 13.0 to 13.5, or upgrade cuda_graphkit."
+        )
+    return version.value // 100
+
+
+_subscriber = ctypes.c_void_p()
+_users = 0
+
+
+@contextmanager
+def subscription() -> Iterator[ctypes.c_void_p]:
+    """CUPTI takes one subscriber, so profiling and recording share it. It also keeps other profilers out."""
+    from cuda_graphkit._cupti.images import callback_address
+
+    global _users
+    release()
+    if not _users:
+        call("cuptiSubscribe", ctypes.byref(_subscriber), ctypes.c_void_p(callback_address()), None)
+    _users += 1
+    try:
+        yield _subscriber
+    finally:
+        _users -= 1
+        if not _users:
+            call("cuptiUnsubscribe", _subscriber)

@@ -118,13 +118,8 @@ class GraphCache(Runner):
 
     def documents(self, key: Hashable) -> list[GraphDocument]:
         """Export each graph under `key`, oldest first, with its arguments and results as tensors."""
-        from cuda_graphkit.cache._documents import document_of
-
-        slot = self._slots.get(key)
-        if slot is None:
-            return []
-        names = slot.history.convention.positional
-        return [document_of(entry.holdings.remains, names) for entry in list(slot.entries.values())]
+        entries = list(self._slots[key].entries.values()) if key in self._slots else []
+        return [entry.holdings.remains.declare_tensors().to_document() for entry in entries]
 
     def invalidate(self, key: Hashable) -> None:
         """Forget `key`: its graphs, its generation and its failures. Waits for its launches to end."""

@@ -155,6 +155,7 @@ class Capture:
         )
         self.entry.build_result, self.entry.result_uses_inputs = recipe.build, recipe.uses_inputs
         self.remains.signature, self.remains.results = self.after.key(), recipe.arrays
+        self.remains.parameters = self.slot.history.convention.positional
         self.remains.staged_addresses = [each.first for each in self.stand_ins]
         self.entry.constant_result = None if recipe.build else self.result
         self.entry.switches_stream = self._needs_switch(recipe.libraries)

@@ -14,6 +14,7 @@ from libc.stdint cimport uint64_t
 
 from cuda_graphkit._driver.api cimport CUresult, CUstream, check, cu, error_for
 from cuda_graphkit.cache._words cimport ARRAY_STAGED, Signature
+from cuda_graphkit.graph._exec cimport recorders
 
 from cuda_graphkit import interop
 from cuda_graphkit.interop.base import Uncacheable
@@ -96,7 +97,6 @@ cdef class Entry:
     cdef object launch_with_extras(self, Signature signature, tuple bound_values):
         cdef CUstream stream = <CUstream>self.lane.stream
         cdef void* executable = self.executable.pointer
-        cdef CUresult status
         cdef Py_ssize_t index
         if self.staged is not None:
             addresses = staged_addresses(self, signature)
@@ -106,10 +106,13 @@ cdef class Entry:
         if self.before_launch is not None:
             self.before_launch()
 
-        with nogil:
-            status = cu.cuGraphLaunch(executable, stream)
-        if status != 0:
-            raise LaunchFailed from error_for(status, "cuGraphLaunch")
+        if recorders:
+            self.holdings.remains.declare_tensors()
+            with recorders[len(recorders) - 1].launching(self.executable, self.lane.stream):
+                launch_graph(executable, stream)
+        else:
+            launch_graph(executable, stream)
+        self.executable._launches += 1
 
         if self.staged is not None:
             # Nothing tells us whether a kernel wrote to its input.
@@ -124,6 +127,15 @@ cdef class Entry:
         if not self.result_uses_inputs:
             return self.build_result()
         return self.build_result(signature.values() if bound_values is None else bound_values)
+
+
+cdef inline int launch_graph(void* executable, CUstream stream) except -1:
+    cdef CUresult status
+    with nogil:
+        status = cu.cuGraphLaunch(executable, stream)
+    if status != 0:
+        raise LaunchFailed from error_for(status, "cuGraphLaunch")
+    return 0
 
 
 cdef list staged_addresses(Entry entry, Signature signature):

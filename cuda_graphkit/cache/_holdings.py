@@ -36,8 +36,16 @@ class Remains:
         # For audits and documents.
         self.graph: Graph | None = None
         self.signature = b""
+        self.parameters: tuple[str, ...] = ()
         self.staged_addresses: list[int] = []
         self.results: list[ArrayInfo] = []
+
+    def declare_tensors(self) -> Graph:
+        from cuda_graphkit.cache._documents import declare_tensors
+
+        assert self.graph is not None  # an entry has been captured
+        declare_tensors(self.graph, self)
+        return self.graph
 
     def set_fence(self) -> None:
         """Mark the end of the launches so far.

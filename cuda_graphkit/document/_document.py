@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import uuid
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
+from cuda_graphkit._files import write_atomically
 from cuda_graphkit._gc import collector_paused
 from cuda_graphkit.document._ids import TensorId, Tid, Uid, next_gid
 from cuda_graphkit.document._validate import validate
@@ -34,6 +34,7 @@ class GraphDocument(Part, dict=True):
 
     format: Literal["cuda_graphkit.graph"]
     version: Literal["2.0"]
+    process: Count
     recorded_gid: Count = msgspec.field(name="gid")
     graphs: list[GraphBody]
     executables: list[Executable]
@@ -56,6 +57,11 @@ class GraphDocument(Part, dict=True):
     @property
     def edges(self) -> list[Edge]:
         return self.graphs[0].edges
+
+    def _check(self) -> None:
+        """Validate a document that has just been decoded, and give it a gid of this process."""
+        validate(self.graphs, self.executables, self.tensors)
+        self.__dict__["local_gid"] = next_gid()
 
     def to_json(self) -> str:
         return msgspec.json.encode(self, enc_hook=int).decode()
@@ -84,8 +90,8 @@ class GraphDocument(Part, dict=True):
             text = text.decode("utf-8-sig") if isinstance(text, bytes) else text.removeprefix("\ufeff")
             _check_header(text)
             with collector_paused():
-                document = msgspec.json.decode(text, type=cls, dec_hook=_decode_id)
-                validate(document.graphs, document.tensors)
+                document = msgspec.json.decode(text, type=cls, dec_hook=decode_id)
+                document._check()
         except UnicodeError as error:
             raise DocumentError("syntax", "$", "the text is not UTF-8. Save the file as UTF-8") from error
         except RecursionError as error:
@@ -99,7 +105,6 @@ class GraphDocument(Part, dict=True):
             raise DocumentError(
                 "syntax", "$", f"{error}. Check that the file is whole, and is JSON"
             ) from error
-        document.__dict__["local_gid"] = next_gid()
         return document
 
 
@@ -109,7 +114,7 @@ def _too_large() -> DocumentError:
     )
 
 
-def _decode_id(cls: type, value: object) -> TensorId:
+def decode_id(cls: type, value: object) -> TensorId:
     if type(value) is not int or not -(2**63) <= value < 2**63:
         raise TypeError("Expected a 64-bit integer")
     return Tid(value) if cls is Tid else Uid(value)
@@ -141,21 +146,6 @@ def _check_header(text: str) -> None:
             "$.version",
             f"version {version} is unknown; this release reads {VERSION}. Upgrade cuda_graphkit",
         )
-
-
-def write_atomically(path: Path, text: str) -> None:
-    path = path.resolve()
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def json_schema() -> str:

@@ -6,7 +6,7 @@ import graphlib
 import math
 
 from cuda_graphkit.document._ids import Tid
-from cuda_graphkit.document.model import DTYPE_SIZES, GraphBody, Node, Tensor
+from cuda_graphkit.document.model import DTYPE_SIZES, Executable, GraphBody, Node, Tensor
 from cuda_graphkit.errors import DocumentError
 
 MOST_NODES = 1_000_000
@@ -20,7 +20,7 @@ DETAILS = {
 }
 
 
-def validate(graphs: list[GraphBody], tensors: list[Tensor]) -> None:
+def validate(graphs: list[GraphBody], executables: list[Executable], tensors: list[Tensor]) -> None:
     """Check a document's parts, and link each tensor to its ragged offsets."""
     if not graphs:
         raise DocumentError("structure", "$.graphs", "there is no graph")
@@ -30,6 +30,13 @@ def validate(graphs: list[GraphBody], tensors: list[Tensor]) -> None:
     for index, graph in enumerate(graphs):
         _check_graph(graph, f"$.graphs[{index}]", tids)
     _check_nesting(graphs)
+    for index, executable in enumerate(executables):
+        path = f"$.executables[{index}].node_numbers"
+        if [len(each) for each in executable.node_numbers] != [len(graph.nodes) for graph in graphs]:
+            raise DocumentError("reference", path, "there must be one number or null for each node")
+        numbers = [number for each in executable.node_numbers for number in each if number is not None]
+        if len(set(numbers)) != len(numbers):
+            raise DocumentError("duplicate", path, "two nodes have one number")
 
 
 def check_tensor(tensor: Tensor, path: str) -> None:

@@ -121,6 +121,10 @@ class GraphBody(Part):
 
 class Executable(Part):
     id: Count
+    node_numbers: list[list[Count | None]]
+    first_launch: Count = 0
+    launches: Count = 0
+    logged_from: Count = 0
 
 
 class Tensor(Part, dict=True):

@@ -5,17 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from cuda_graphkit._demangle import demangle
+from cuda_graphkit._tables import MOST_ROWS, table_text
 from cuda_graphkit.document._document import GraphDocument
-from cuda_graphkit.document._names import clipped, label_path, node_name, printable
+from cuda_graphkit.document._names import clipped, label_path, node_name
 from cuda_graphkit.document.model import Node
-
-MOST_ROWS = 30
 
 
 def _nodes(document: GraphDocument, graph: int = 0, depth: int = 0) -> Iterator[tuple[int, Node]]:
@@ -23,22 +17,6 @@ def _nodes(document: GraphDocument, graph: int = 0, depth: int = 0) -> Iterator[
         yield depth, node
         for child in node.children:
             yield from _nodes(document, child, depth + 1)
-
-
-def _print_table(
-    console: Console, columns: tuple[str, ...], rows: list[tuple[object, ...]], whole: bool
-) -> None:
-    if not rows:
-        return
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
-    for column in columns:
-        table.add_column(column, overflow="fold")
-    for row in rows if whole else rows[:MOST_ROWS]:
-        table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
-    console.print()
-    console.print(table)
-    if not whole and len(rows) > MOST_ROWS:
-        console.print(Text(f" … and {len(rows) - MOST_ROWS:,} more (--all lists them)"))
 
 
 def _node_row(depth: int, node: Node, whole: bool) -> tuple[object, ...]:
@@ -50,23 +28,23 @@ def _node_row(depth: int, node: Node, whole: bool) -> tuple[object, ...]:
     return "  " * depth + str(node.local_id), name, launch, " > ".join(label_path(node)), tensors
 
 
-def print_summary(document: GraphDocument, console: Console, whole: bool) -> None:
+def summary(document: GraphDocument, whole: bool) -> str:
     nodes = list(_nodes(document))
     types = ", ".join(
         f"{count:,} {clipped(name)}" for name, count in Counter(n.type for _, n in nodes).most_common()
     )
     executables = ", ".join(str(each.id) for each in document.executables) or "none"
-    console.print(Text(f"Graph {document.id} (gid {document.recorded_gid}), executables: {executables}"))
-    console.print(
-        Text(f"{len(nodes):,} nodes ({types}), {sum(len(g.edges) for g in document.graphs):,} edges")
+    text = (
+        f"Graph {document.id} (gid {document.recorded_gid}), executables: {executables}\n"
+        f"{len(nodes):,} nodes ({types}), {sum(len(g.edges) for g in document.graphs):,} edges\n"
     )
 
     if whole or len(nodes) <= MOST_ROWS:
         rows = [_node_row(depth, node, whole) for depth, node in nodes]
-        _print_table(console, ("ID", "Node", "Grid by block", "Label", "Tensors"), rows, whole)
+        text += table_text(("ID", "Node", "Grid by block", "Label", "Tensors"), rows, whole)
     else:
         work = Counter(node_name(node) for _, node in nodes)
-        _print_table(console, ("Node", "Count"), list(work.most_common()), whole)
+        text += table_text(("Node", "Count"), list(work.most_common()), whole)
         labels = Counter(
             path[:depth] for _, n in nodes for path in [label_path(n)] for depth in range(1, len(path) + 1)
         )
@@ -77,7 +55,7 @@ def print_summary(document: GraphDocument, console: Console, whole: bool) -> Non
             for path, count in labels.items()
             if len(path) <= deepest
         ]
-        _print_table(console, ("Label", "Nodes"), rows, whole)
+        text += table_text(("Label", "Nodes"), rows, whole)
 
     rows = [(t.tid, t.name, t.dtype, t.shape, t.uid, t.ragged_offset_tid) for t in document.tensors]
-    _print_table(console, ("tid", "Tensor", "Type", "Shape", "uid", "Ragged offsets"), rows, whole)
+    return text + table_text(("tid", "Tensor", "Type", "Shape", "uid", "Ragged offsets"), rows, whole)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cuda_graphkit.document.model import Tensor
-    from cuda_graphkit.graph import Graph, GraphExec
+    from cuda_graphkit.graph import Graph
+    from cuda_graphkit.graph._numbering import Source
 
 MOST_FOREIGN_GRAPHS = 4096
 
@@ -28,7 +29,8 @@ class Annotations:
         self.gid: int | None = None
         self.marks: list[Mark] = []
         self.tensors: list[Tensor] = []
-        self.executables: weakref.WeakSet[GraphExec] = weakref.WeakSet()
+        self.sources: weakref.WeakSet[Source] = weakref.WeakSet()
+        self.probes = 0
 
 
 def annotations_of(graph: Graph) -> Annotations:

@@ -1,10 +1,14 @@
 cimport cython
+from libc.stdint cimport uint64_t
 
-from cuda_graphkit.graph._graph cimport Graph
 from cuda_graphkit.graph._resource cimport Resource
 
 
 @cython.final
 cdef class GraphExec(Resource):
-    cdef readonly Graph _graph
+    cdef readonly object _first_source, _source
+    cdef readonly uint64_t _launches
     cdef object _graph_owners
+
+
+cdef list recorders

@@ -1,6 +1,7 @@
 """GraphExec."""
 
 cimport cython
+from libc.stdint cimport uintptr_t
 from libc.string cimport memset
 
 from cuda_graphkit._driver cimport api as abi
@@ -10,8 +11,9 @@ from cuda_graphkit.graph._ids cimport EXECUTABLE
 from cuda_graphkit.graph._resource cimport Resource, created, from_foreign
 from cuda_graphkit.graph._stream cimport read_stream
 
+from cuda_graphkit._tools_id import join_tools_id, split_tools_id
 from cuda_graphkit.errors import CaptureError, UpdateError
-from cuda_graphkit.graph._annotations import annotations_of
+from cuda_graphkit.graph._numbering import Source, node_numbers
 from cuda_graphkit.graph.params import NodeType
 
 ctypedef CUresult (*Enqueue)(CUgraphExec, CUstream) noexcept nogil
@@ -26,15 +28,31 @@ cdef dict REFUSALS = {
     8: "a launch attribute changed that cannot be updated",
 }
 
+# Each is told `started(executable)` when one takes on a graph, and `ending(executable)` before it drops it.
+observers = []
+# The latest one's `launching(executable, stream)` is entered around each launch.
+recorders = []
+
+
+def launch_recorders():
+    return recorders
+
 
 @cython.final
 cdef class GraphExec(Resource):
     """A ``CUgraphExec``. There is one live GraphExec per executable."""
 
     @staticmethod
-    def from_handle(address, *, owner=None, take_ownership=False):
-        """Wrap a ``CUgraphExec`` or its address, under the ownership rule of ``Graph.from_handle``."""
-        return from_foreign(GraphExec, EXECUTABLE, address, owner, take_ownership)
+    def from_handle(address, *, owner=None, take_ownership=False, Graph graph=None):
+        """Wrap a ``CUgraphExec`` or its address, under the ownership rule of ``Graph.from_handle``.
+
+        `graph` is the Graph that it was instantiated from, which profiles and repros need.
+        """
+        cdef GraphExec executable = from_foreign(GraphExec, EXECUTABLE, address, owner, take_ownership)
+        if graph is not None and executable._source is None:
+            complete(graph)
+            runs(executable, graph, Source(graph))
+        return executable
 
     @property
     def id(self):
@@ -43,7 +61,31 @@ cdef class GraphExec(Resource):
 
     def launch(self, stream):
         """Enqueue the graph on `stream`."""
-        enqueue(self, cu.cuGraphLaunch, stream, "cuGraphLaunch")
+        if recorders:
+            launch_recorded(self, stream)
+        else:
+            enqueue(self, cu.cuGraphLaunch, stream, "cuGraphLaunch")
+        self._launches += 1
+
+    def tools_id_of(self, GraphNode node not None):
+        """The ID that a profiler shows for `node`, which is in the graph that this runs now, at any depth."""
+        node.live()
+        number = node_numbers(self).get(node.tools_id)
+        if number is None:
+            raise ValueError(
+                "This executable does not run the node, or its number cannot be worked out. Pass a node that "
+                "its graph had when it was instantiated or last updated; nested ones may need CUDA 13.2."
+            )
+        return join_tools_id(self.id, number)
+
+    def node_of(self, tools_id):
+        """The node behind an ID that a profiler shows. The reverse of ``tools_id_of``."""
+        owner, wanted = split_tools_id(tools_id)
+        numbers = node_numbers(self)
+        for node in self._source.nodes() if owner == self.id else ():
+            if numbers.get(node.tools_id) == wanted:
+                return node
+        raise ValueError(f"{tools_id:#x} names no known node of executable {self.id}.")
 
     def upload(self, stream):
         """Move the graph to the device without running it, so that the first launch is quick."""
@@ -53,16 +95,25 @@ cdef class GraphExec(Resource):
         """Take over the parameters of `graph` for later launches, or raise UpdateError."""
         cdef abi.CUgraphExecUpdateResultInfo refusal
         memset(&refusal, 0, sizeof(refusal))
-        cdef CUresult status = cu.cuGraphExecUpdate(self.live(), complete(graph), &refusal)
+        cdef CUgraph replacement = complete(graph)
+        source = Source(graph)
+        self.live()
+        for observer in observers:
+            observer.ending(self)
+        cdef CUresult status = cu.cuGraphExecUpdate(self.live(), replacement, &refusal)
         if status == abi.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE:
             raise update_error(graph, &refusal)
         check(status, "cuGraphExecUpdate")
-        runs(self, graph)
+        if self._source is None:  # a foreign executable, whose first node numbers nobody knows
+            self._first_source = False
+        runs(self, graph, source)
 
     def close(self):
         """Destroy the executable if it is owned, or let go of it. Launches in flight finish."""
+        for observer in observers:
+            observer.ending(self)
         self.release()
-        self._graph = self._graph_owners = None
+        self._first_source = self._source = self._graph_owners = None
 
     def __enter__(self):
         self.live()
@@ -93,26 +144,39 @@ cdef CUgraph complete(Graph graph) except NULL:
     return graph.live()
 
 
-cdef int runs(GraphExec executable, Graph graph) except -1:
+cdef int runs(GraphExec executable, Graph graph, object source) except -1:
+    source.adopt(executable)
+    executable._source = source
+    if executable._first_source is None:
+        executable._first_source = source
     # The graph's owners may hold the modules and memory that the executable now uses.
-    executable._graph = graph
-    annotations_of(graph).executables.add(executable)
     executable._graph_owners = graph.owners
+    for observer in observers:
+        observer.started(executable)
     return 0
 
 
+cdef int launch_recorded(GraphExec executable, object stream) except -1:
+    cdef CUstream handle
+    read_stream(stream, &handle)
+    executable.live()
+    with recorders[len(recorders) - 1].launching(executable, <uintptr_t>handle):
+        return enqueue(executable, cu.cuGraphLaunch, stream, "cuGraphLaunch")
+
+
 def instantiate(Graph graph, bint auto_free):
-    cdef CUgraph source = complete(graph)
+    cdef CUgraph definition = complete(graph)
+    source = Source(graph)
     cdef CUgraphExec handle
     cdef CUresult status
     cdef unsigned long long flags = abi.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH if auto_free else 0
     graph.calls_in_progress += 1
     with nogil:
-        status = cu.cuGraphInstantiateWithFlags(&handle, source, flags)
+        status = cu.cuGraphInstantiateWithFlags(&handle, definition, flags)
     graph.calls_in_progress -= 1
     check(status, "cuGraphInstantiate")
     cdef GraphExec executable = created(GraphExec, EXECUTABLE, handle)
-    runs(executable, graph)
+    runs(executable, graph, source)
     return executable
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from contextlib import suppress
 
 from cuda_graphkit._driver import calls
@@ -16,29 +17,42 @@ from cuda_graphkit.graph import params
 from cuda_graphkit.graph._annotations import Mark, annotations_of, marks_of
 from cuda_graphkit.graph._graph import Graph, GraphNode
 from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
+from cuda_graphkit.graph._numbering import Source, node_numbers
 from cuda_graphkit.graph._tensors import PortFinder
 
 PLAUSIBLE_ADDRESSES = range(1 << 16, 1 << 57)
 
 
-def export(graph: Graph) -> GraphDocument:
+def gid_of(graph: Graph) -> int:
     annotations = annotations_of(graph)
     annotations.gid = annotations.gid or next_gid()
+    return annotations.gid
+
+
+def export(graph: Graph) -> GraphDocument:
+    annotations = annotations_of(graph)
     graphs = Exporter(annotations.tensors, with_ids=True).read(graph)
-    executables = sorted(each.id for each in annotations.executables if each._graph is graph)
+    described = (describe_executable(source, graphs) for source in list(annotations.sources))
+    executables = sorted(filter(None, described), key=lambda each: each.id)
     return GraphDocument(
-        FORMAT,
-        VERSION,
-        annotations.gid,
-        graphs,
-        list(map(model.Executable, executables)),
-        list(annotations.tensors),
+        FORMAT, VERSION, os.getpid(), gid_of(graph), graphs, executables, list(annotations.tensors)
+    )
+
+
+def describe_executable(source: Source, graphs: list[model.GraphBody]) -> model.Executable | None:
+    executable = source.executable()
+    if executable is None:
+        return None
+    numbers = node_numbers(executable)
+    by_graph = [[numbers.get(node.tools_id) for node in body.nodes] for body in graphs]
+    return model.Executable(
+        executable.id, by_graph, source.first_launch, executable._launches - source.first_launch
     )
 
 
 def outline(graph: Graph) -> GraphDocument:
     """The work alone, for comparing. Positions stand in for IDs, which could cost a load of CUPTI."""
-    return GraphDocument(FORMAT, VERSION, 0, Exporter([], with_ids=False).read(graph), [], [])
+    return GraphDocument(FORMAT, VERSION, 0, 0, Exporter([], with_ids=False).read(graph), [], [])
 
 
 def _label(mark: Mark) -> model.Label:

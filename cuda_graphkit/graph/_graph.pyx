@@ -5,7 +5,7 @@ from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport uint64_t, uintptr_t
 
 from cuda_graphkit._driver.api cimport CUgraph, CUgraphEdgeData, CUgraphNode, CUresult, check, cu, load
-from cuda_graphkit.graph._ids cimport GRAPH, NODE, read_id, read_local_id
+from cuda_graphkit.graph._ids cimport GRAPH, NODE, ids_are_loaded, read_id, read_local_id
 from cuda_graphkit.graph._params cimport kernel_function, nested_graphs, read_params, supports_device_update
 from cuda_graphkit.graph._resource cimport Resource, borrowed, created, from_foreign
 
@@ -147,6 +147,8 @@ cdef class Graph(Resource):
         """Destroy the graph if it is owned, or let go of it if it is borrowed."""
         if self.capturing:
             raise CaptureError("This graph is still being captured. Close it after the capture block.")
+        if self.owned and self.pointer != NULL and annotations_of(self).sources:
+            hand_to_executables(self)
         self.release()
 
     def __enter__(self):
@@ -243,6 +245,18 @@ cdef class GraphNode(Resource):
         return supports_device_update(kernel_function(self.pointer))
 
 
+cdef int hand_to_executables(Graph graph) except -1:
+    """Executables still describe themselves by a closed graph, so a hidden wrapper takes it over."""
+    cdef void* pointer = graph.pointer
+    owners, graph.owned = graph.owners, False
+    graph.release()
+    cdef Graph heir = created(Graph, GRAPH, pointer)
+    heir.owners, heir._annotations = owners, graph._annotations
+    for source in heir._annotations.sources:
+        source.graph = heir
+    return 0
+
+
 cdef tuple neighbours(GraphNode node, ListNeighbours function, const char* call):
     cdef size_t count = 0
     check(function(node.live(), NULL, NULL, &count), call)
@@ -268,6 +282,12 @@ def finish_capture(Graph graph, bint succeeded):
     graph.owned, graph.capturing = succeeded, False
     if not succeeded:
         graph.forget()
+
+
+def fingerprint(Graph graph):
+    """The top-level nodes' addresses, and their IDs if those can be had without loading CUPTI."""
+    cdef Handles handles = list_nodes(cu.cuGraphGetNodes, graph.live(), "cuGraphGetNodes")
+    return handles.storage, graph.tools_ids if ids_are_loaded() else None
 
 
 def count_nodes(uintptr_t graph):

@@ -84,6 +84,10 @@ cdef class Resource:
         """Whether this object, its graph or its owner has been closed."""
         return not self.is_live()
 
+    @property
+    def _is_owned(self):
+        return self.owned
+
     cdef bint is_live(self) except -1:
         if self.pointer == NULL:
             return False
@@ -197,3 +201,8 @@ cdef Resource from_foreign(type cls, HandleKind kind, object address, object own
     if owner is not None and owner is not resource:
         resource.owners = [held for held in resource.owners or () if held is not owner] + [owner]
     return resource
+
+
+def open_executables():
+    found = [reference() for reference in list((<dict>wrappers[<int>EXECUTABLE]).values())]
+    return [executable for executable in found if executable is not None and not executable.closed]

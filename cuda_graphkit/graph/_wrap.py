@@ -9,13 +9,14 @@ from cuda_graphkit.graph._graph import Graph, GraphNode
 
 
 def wrap(
-    foreign: object, *, executable: bool = False, take_ownership: bool = False
+    foreign: object, *, executable: bool = False, graph: object = None, take_ownership: bool = False
 ) -> Graph | GraphExec | GraphNode:
     """Return the wrapper of a graph, executable or node from cuda.core, cuda.bindings, CuPy or PyTorch.
 
     The handle is borrowed and `foreign` is kept alive. An object that holds both a graph and an
     executable gives its Graph, or its GraphExec with `executable`. `take_ownership` is for bare
-    cuda.bindings handles, which nothing else would destroy.
+    cuda.bindings handles, which nothing else would destroy. `graph` is what an executable was
+    instantiated from, where `foreign` does not hold that itself.
     """
     if isinstance(foreign, Graph | GraphExec | GraphNode):
         return foreign
@@ -29,12 +30,17 @@ def wrap(
     if handles.node:
         if take_ownership:
             raise ValueError("A node belongs to its graph. Take ownership of the graph instead.")
-        graph = Graph.from_handle(handles.graph, owner=owner) if handles.graph else owner
-        return GraphNode.from_handle(handles.node, owner=graph)
+        holder = Graph.from_handle(handles.graph, owner=owner) if handles.graph else owner
+        return GraphNode.from_handle(handles.node, owner=holder)
     if handles.graph and not executable:
         return Graph.from_handle(handles.graph, owner=owner, take_ownership=take_ownership)
     if handles.executable:
-        return GraphExec.from_handle(handles.executable, owner=owner, take_ownership=take_ownership)
+        source = wrap(foreign if graph is None else graph) if handles.graph or graph is not None else None
+        if not isinstance(source, Graph | None):
+            raise TypeError(f"graph must be a graph's definition, not a {type(source).__name__}.")
+        return GraphExec.from_handle(
+            handles.executable, owner=owner, take_ownership=take_ownership, graph=source
+        )
     if handles.graph:
         raise ValueError(f"This {type(foreign).__name__} holds no executable. Instantiate it first.")
     raise ClosedError(

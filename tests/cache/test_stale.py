@@ -1,7 +1,6 @@
 """Whatever changes between two calls, the second gives the eager result."""
 
 import collections
-import ctypes
 import dataclasses
 import functools
 import math
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 from cuda.bindings import driver
 from kernels import Vector, add, checked, negate, scale, square, total
-from support import replays, until_replayed, vectors
+from support import host_callback, replays, until_replayed, vectors
 
 import cuda_graphkit as gk
 
@@ -271,9 +270,8 @@ def test_audit_catches_a_false_generation(stream):
 def test_audit_says_what_it_could_not_compare(stream):
     def step(x, stream):
         add(x, 1, stream)
-        checked(driver.cuLaunchHostFunc(stream.handle, callback, 0))
+        host_callback(stream)
 
-    callback = driver.CUhostFn(ctypes.cast(ctypes.CDLL(None).getpid, ctypes.c_void_p).value)
     cached, x = gk.graphed(step, audit=1, stream=stream), Vector([0])
     until_replayed(cached, lambda: cached(x))
     assert "could not look inside nodes of type host" in cached.explain()

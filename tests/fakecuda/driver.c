@@ -99,7 +99,7 @@ CUresult cuGetErrorName(CUresult code, const char **name) {
 #define NAMED(error) case CUDA_ERROR_##error: return *name = "CUDA_ERROR_" #error, 0;
     switch (code) {
         NAMED(INVALID_VALUE) NAMED(OUT_OF_MEMORY) NAMED(INVALID_CONTEXT) NAMED(ILLEGAL_STATE) NAMED(NOT_FOUND)
-        NAMED(NOT_READY) NAMED(NOT_SUPPORTED) NAMED(STREAM_CAPTURE_UNSUPPORTED) NAMED(STREAM_CAPTURE_INVALIDATED)
+        NAMED(ILLEGAL_ADDRESS) NAMED(NOT_READY) NAMED(NOT_SUPPORTED) NAMED(STREAM_CAPTURE_UNSUPPORTED) NAMED(STREAM_CAPTURE_INVALIDATED)
         NAMED(STREAM_CAPTURE_UNJOINED) NAMED(STREAM_CAPTURE_IMPLICIT) NAMED(GRAPH_EXEC_UPDATE_FAILURE)
         default: return *name = "CUDA_ERROR_UNKNOWN", 0;
     }
@@ -127,6 +127,9 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuMemcpyDtoH) F(cuMemsetD8Async) F(cuMemsetD32Async)
     F(cuLibraryLoadData) F(cuLibraryUnload) F(cuLibraryGetKernel) F(cuKernelGetFunction) F(cuFuncGetName)
     F(cuFuncGetParamInfo) F(cuFuncGetAttribute) F(cuLaunchKernel) F(cuLaunchKernelEx)
+    F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncGetModule) F(cuKernelGetLibrary)
+    F(cuMemGetInfo) F(cuMemGetAddressRange) F(cuMemAddressReserve) F(cuMemAddressFree) F(cuMemCreate) F(cuMemRelease)
+    F(cuMemMap) F(cuMemUnmap) F(cuMemSetAccess) F(cuGraphAddMemcpyNode) F(cuGraphAddMemsetNode)
     F(cuGraphCreate) F(cuGraphClone) F(cuGraphDestroy) F(cuGraphDestroyNode) F(cuGraphAddEmptyNode)
     F(cuGraphAddKernelNode) F(cuGraphAddChildGraphNode) F(cuGraphAddNode) F(cuGraphConditionalHandleCreate)
     F(cuGraphAddDependencies) F(cuGraphGetNodes) F(cuGraphGetRootNodes) F(cuGraphGetEdges)

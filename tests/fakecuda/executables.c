@@ -1,27 +1,40 @@
 /* Executables, and the running of work. */
 #include "fake.h"
 
-static CUresult run_graph(CUgraph graph) {
-    for (size_t i = 0; graph && i < graph->nodes.count; i++) TRY(run(&graph->nodes.items[i]->work));
+Tracer fake_tracer;
+CUresult device_fault;
+static unsigned last_correlation;
+
+typedef struct { unsigned executable, correlation; } Launch;
+static CUresult run(Work *work, Launch launch, unsigned number);
+
+static CUresult run_graph(CUgraph graph, Launch launch) {
+    for (size_t i = 0; graph && i < graph->nodes.count; i++) TRY(run(&graph->nodes.items[i]->work, launch, graph->nodes.items[i]->local_id));
     return 0;
 }
 
-static CUresult run_conditional(Work *work) {
+static CUresult run_conditional(Work *work, Launch launch) {
     unsigned value = work->conditional.handle - 1;
+    launch.correlation = 0;
     switch (work->conditional.type) {
-        case CU_GRAPH_COND_TYPE_IF: return run_graph(work->bodies[!value]);
-        case CU_GRAPH_COND_TYPE_SWITCH: return value < MOST_BODIES ? run_graph(work->bodies[value]) : 0;
+        case CU_GRAPH_COND_TYPE_IF: return run_graph(work->bodies[!value], launch);
+        case CU_GRAPH_COND_TYPE_SWITCH: return value < MOST_BODIES ? run_graph(work->bodies[value], launch) : 0;
         default: return value ? CUDA_ERROR_NOT_SUPPORTED : 0; /* the loop could never end */
     }
 }
 
-CUresult run(Work *work) {
+CUresult run_plain(Work *work) { return run(work, (Launch){0, ++last_correlation}, 0); }
+
+static CUresult run(Work *work, Launch launch, unsigned number) {
+    if (device_fault) return 0;
+    if (fake_tracer.ran && work->type <= CU_GRAPH_NODE_TYPE_MEMSET)
+        fake_tracer.ran(work, (unsigned long long)launch.executable << 32 | number, launch.correlation);
     CUDA_MEMCPY3D *copy = &work->copy;
     CUDA_MEMSET_NODE_PARAMS *fill = &work->fill;
     switch (work->type) {
         case CU_GRAPH_NODE_TYPE_KERNEL: return run_kernel(work);
-        case CU_GRAPH_NODE_TYPE_GRAPH: return run_graph(work->bodies[0]);
-        case CU_GRAPH_NODE_TYPE_CONDITIONAL: return run_conditional(work);
+        case CU_GRAPH_NODE_TYPE_GRAPH: return run_graph(work->bodies[0], launch);
+        case CU_GRAPH_NODE_TYPE_CONDITIONAL: return run_conditional(work, launch);
         case CU_GRAPH_NODE_TYPE_HOST: return work->host.fn(work->host.userData), 0;
         case CU_GRAPH_NODE_TYPE_MEMCPY:
             TRY(check_range(copy->srcDevice, copy->WidthInBytes) ?: check_range(copy->dstDevice, copy->WidthInBytes));
@@ -34,13 +47,24 @@ CUresult run(Work *work) {
     }
 }
 
+static void number_nested(CUgraph graph, unsigned *next) {
+    for (size_t i = 0; i < graph->nodes.count; i++) {
+        CUgraph *bodies = graph->nodes.items[i]->work.bodies;
+        int count = 0;
+        for (; count < MOST_BODIES && bodies[count]; count++)
+            for (size_t j = 0; j < bodies[count]->nodes.count; j++) bodies[count]->nodes.items[j]->local_id = (*next)++;
+        while (count--) number_nested(bodies[count], next);
+    }
+}
+
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
     ENTER;
     NEED(graph, GRAPHS);
     TRY(unsafe_call());
     if (graph->executables++ && holds(graph, CU_GRAPH_NODE_TYPE_MEM_ALLOC)) return CUDA_ERROR_NOT_SUPPORTED;
     *executable = new_handle(EXECUTABLES, sizeof **executable);
-    return (*executable)->id = next_graph_id(), (*executable)->graph = copy_graph(graph), 0;
+    (*executable)->id = next_graph_id(), (*executable)->graph = copy_graph(graph);
+    return number_nested((*executable)->graph, &(unsigned){graph->next_local_id}), 0;
 }
 
 CUresult cuGraphInstantiateWithParams(CUgraphExec *executable, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *params) {
@@ -50,7 +74,7 @@ CUresult cuGraphInstantiateWithParams(CUgraphExec *executable, CUgraph graph, CU
 
 #define ON_EXECUTABLE ENTER; NEED(executable, EXECUTABLES)
 
-CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream) ?: run_graph(executable->graph); }
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream) ?: run_graph(executable->graph, (Launch){executable->id, ++last_correlation}); }
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream); }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
@@ -60,28 +84,50 @@ CUresult cuGraphExecDestroy(CUgraphExec executable) {
     return free_graph(executable->graph), free_handle(executable), 0;
 }
 
-static CUgraphExecUpdateResult mismatch(CUgraph old, CUgraph new, CUgraphNode *culprit) {
-    if (old->nodes.count != new->nodes.count || old->edges.count != new->edges.count) return CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
-    for (size_t i = 0; i < old->edges.count; i++) {
-        Edge a = old->edges.items[i], b = new->edges.items[i];
-        if (a.from->position != b.from->position || a.to->position != b.to->position)
-            return *culprit = b.to, CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
+static Nodes dependencies(CUgraph graph, CUgraphNode node) {
+    Nodes found = {0};
+    bool *is_awaited = calloc(graph->nodes.count + 1, 1);
+    for (size_t i = 0; i < graph->edges.count; i++) {
+        is_awaited[graph->edges.items[i].from->position] = true;
+        if (graph->edges.items[i].to == node) PUSH(found, graph->edges.items[i].from);
     }
-    for (size_t i = 0; i < old->nodes.count; i++) {
-        Work *a = &old->nodes.items[i]->work, *b = &new->nodes.items[i]->work;
-        if (a->type != b->type) return *culprit = new->nodes.items[i], CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED;
-        if (a->address != b->address) return *culprit = new->nodes.items[i], CU_GRAPH_EXEC_UPDATE_ERROR_NOT_SUPPORTED;
-        CUgraphExecUpdateResult inner = a->bodies[0] ? mismatch(a->bodies[0], b->bodies[0], culprit) : 0;
-        if (inner) return inner;
+    for (size_t i = 0; !node && i < graph->nodes.count; i++) /* with no node, the sinks */
+        if (!is_awaited[i]) PUSH(found, graph->nodes.items[i]);
+    return free(is_awaited), found;
+}
+
+static CUgraphExecUpdateResult pair_graphs(CUgraph old, CUgraph new, bool renumber, CUgraphNode *culprit);
+
+/* Nodes are paired by walking back from the sinks. */
+static CUgraphExecUpdateResult pair(CUgraph old, CUgraph new, CUgraphNode a, CUgraphNode b, CUgraphNode *partners, bool renumber, CUgraphNode *culprit) {
+    CUgraphExecUpdateResult result = 0;
+    if (a) {
+        if (partners[b->position]) return partners[b->position] == a ? 0 : CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
+        partners[b->position] = a;
+        if (renumber) b->local_id = a->local_id;
+        if (a->work.type != b->work.type) return *culprit = b, CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED;
+        if (a->work.address != b->work.address) return *culprit = b, CU_GRAPH_EXEC_UPDATE_ERROR_NOT_SUPPORTED;
+        for (int i = 0; !result && i < MOST_BODIES && a->work.bodies[i]; i++) result = pair_graphs(a->work.bodies[i], b->work.bodies[i], renumber, culprit);
     }
-    return CU_GRAPH_EXEC_UPDATE_SUCCESS;
+    Nodes left = dependencies(old, a), right = dependencies(new, b);
+    if (left.count != right.count) *culprit = b, result = CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
+    for (size_t i = 0; !result && i < left.count; i++) result = pair(old, new, left.items[i], right.items[i], partners, renumber, culprit);
+    return free(left.items), free(right.items), result;
+}
+
+static CUgraphExecUpdateResult pair_graphs(CUgraph old, CUgraph new, bool renumber, CUgraphNode *culprit) {
+    if (!new || old->nodes.count != new->nodes.count) return CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
+    CUgraphNode *partners = calloc(new->nodes.count + 1, sizeof *partners);
+    CUgraphExecUpdateResult result = pair(old, new, NULL, NULL, partners, renumber, culprit);
+    return free(partners), result;
 }
 
 CUresult cuGraphExecUpdate(CUgraphExec executable, CUgraph graph, CUgraphExecUpdateResultInfo *info) {
     ON_EXECUTABLE;
     NEED(graph, GRAPHS);
     *info = (CUgraphExecUpdateResultInfo){0};
-    if ((info->result = mismatch(executable->graph, graph, &info->errorNode))) return CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
-    free_graph(executable->graph);
-    return executable->graph = copy_graph(graph), 0;
+    if ((info->result = pair_graphs(executable->graph, graph, false, &info->errorNode))) return CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
+    CUgraph copy = copy_graph(graph);
+    pair_graphs(executable->graph, copy, true, &info->errorNode);
+    return free_graph(executable->graph), executable->graph = copy, 0;
 }

@@ -58,7 +58,15 @@ struct CUgraph_st {
     LIST(CUuserObject) user_objects;
 };
 
+/* The local IDs in an executable's copy of its graph are the numbers that profilers show. */
 struct CUgraphExec_st { Handle handle; unsigned id; CUgraph graph; };
+
+/* Set by the simulated CUPTI. */
+typedef struct {
+    void (*ran)(const Work *work, unsigned long long node, unsigned correlation);
+    void (*loaded)(void *handle_and_image[2]);
+} Tracer;
+CONTROL extern Tracer fake_tracer;
 
 /* driver.c */
 extern int driver_version;
@@ -96,4 +104,5 @@ CUgraphNode add_node(CUgraph graph, const CUgraphNode *after, size_t count, cons
 CUresult check_range(CUdeviceptr address, size_t size);
 CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params);
 CUresult run_kernel(Work *work);
-CUresult run(Work *work);
+CUresult run_plain(Work *work);
+extern CUresult device_fault;

@@ -111,6 +111,16 @@ CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph graph, const CUgraphNod
     return *node = add_node(graph, after, count, &work), 0;
 }
 
+CUresult cuGraphAddMemcpyNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, const CUDA_MEMCPY3D *copy, CUcontext context) {
+    ON_GRAPH;
+    return *node = add_node(graph, after, count, &(Work){CU_GRAPH_NODE_TYPE_MEMCPY, .copy = *copy}), 0;
+}
+
+CUresult cuGraphAddMemsetNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, const CUDA_MEMSET_NODE_PARAMS *fill, CUcontext context) {
+    ON_GRAPH;
+    return *node = add_node(graph, after, count, &(Work){CU_GRAPH_NODE_TYPE_MEMSET, .fill = *fill}), 0;
+}
+
 CUresult cuGraphAddChildGraphNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUgraph child) {
     ON_GRAPH;
     NEED(child, GRAPHS);

@@ -14,6 +14,7 @@ static void run_scale(void **a) { scale(ARG(float *, 0), ARG(float *, 1), ARG(fl
 static void run_add(void **a) { add(ARG(float *, 0), ARG(float, 1), ARG(int, 2)); }
 static void run_total(void **a) { total(ARG(float *, 0), ARG(float *, 1), ARG(int, 2), ARG(int, 3)); }
 static void run_spin(void **a) { spin(ARG(long long, 0)); }
+static void run_nothing(void **a) {}
 
 static struct CUfunc_st KERNELS[] = {
     {"negate", run_negate, "ppi"}, {"square", run_square, "ppi"}, {"scale", run_scale, "ppfi"},
@@ -35,7 +36,10 @@ CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params) {
 CUresult run_kernel(Work *work) {
     void *arguments[MOST_ARGUMENTS];
     for (size_t i = 0; work->kernel.func->parameters[i]; i++) {
-        if (work->kernel.func->parameters[i] == 'p') TRY(check_range(work->arguments[i], 1));
+        if (work->kernel.func->parameters[i] == 'p') {
+            if (work->arguments[i] < 4096) return device_fault = CUDA_ERROR_ILLEGAL_ADDRESS, 0;
+            TRY(check_range(work->arguments[i], 1));
+        }
         arguments[i] = &work->arguments[i];
     }
     return work->kernel.func->run(arguments), 0;
@@ -43,17 +47,28 @@ CUresult run_kernel(Work *work) {
 
 CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *options, void **values, unsigned count,
                            CUlibraryOption *library_options, void **library_values, unsigned library_count) {
-    return *library = malloc(1), 0;
+    *library = (CUlibrary)KERNELS;
+    if (fake_tracer.loaded) fake_tracer.loaded((void *[]){library, (void *)image});
+    return 0;
 }
 
-CUresult cuLibraryUnload(CUlibrary library) { return free(library), 0; }
+CUresult cuLibraryUnload(CUlibrary library) { return 0; }
+CUresult cuModuleLoadData(CUmodule *module, const void *image) { return *module = (CUmodule)KERNELS, 0; }
+CUresult cuModuleUnload(CUmodule module) { return 0; }
+CUresult cuFuncGetModule(CUmodule *module, CUfunction function) { return *module = NULL, 0; }
+CUresult cuKernelGetLibrary(CUlibrary *library, CUkernel kernel) { return *library = (CUlibrary)KERNELS, 0; }
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) { return cuLibraryGetKernel((CUkernel *)function, NULL, name); }
 CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) { return *function = (CUfunction)kernel, 0; }
 CUresult cuFuncGetName(const char **name, CUfunction function) { ENTER; return *name = function->name, 0; }
 
 CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
     for (size_t i = 0; i < sizeof KERNELS / sizeof *KERNELS; i++)
         if (!strcmp(KERNELS[i].name, name)) return *kernel = (CUkernel)&KERNELS[i], 0;
-    return CUDA_ERROR_NOT_FOUND;
+    if (name[0] != 'k') return CUDA_ERROR_NOT_FOUND;
+    static struct CUfunc_st numbered[256]; /* k0, k1 and so on do nothing, each under its own name */
+    CUfunction function = &numbered[atoi(name + 1) % 256];
+    if (!function->name) *function = (struct CUfunc_st){strdup(name), run_nothing, ""};
+    return *kernel = (CUkernel)function, 0;
 }
 
 CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, size_t *size) {

@@ -1,5 +1,10 @@
 /* Memory, fills and copies. Freed blocks are poisoned, reused, and reported when work touches them. */
+#include <sys/mman.h>
+
 #include "fake.h"
+
+#define ARENA (1ul << 30)
+#define UNBACKED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 typedef struct { Handle *handle; char *data; size_t size; CUmemorytype type; bool of_graph; } Block;
 
@@ -28,9 +33,11 @@ static CUresult allocate(CUdeviceptr *address, size_t size, CUmemorytype type) {
     for (size_t i = 0; i < blocks.count && !block; i++)
         if (!is_mapped(&blocks.items[i]) && blocks.items[i].size == size) block = &blocks.items[i];
     if (!block) {
-        char *data = size <= 1ul << 32 ? aligned_alloc(256, size) : NULL;
-        if (!data) return CUDA_ERROR_OUT_OF_MEMORY;
-        PUSH(blocks, ((Block){NULL, data, size}));
+        static char *arena, *unused;
+        if (!arena) arena = unused = mmap((void *)0x500000000000, ARENA, PROT_READ | PROT_WRITE, UNBACKED, -1, 0);
+        if (arena == MAP_FAILED || size > (size_t)(arena + ARENA - unused)) return CUDA_ERROR_OUT_OF_MEMORY;
+        PUSH(blocks, ((Block){NULL, unused, size}));
+        unused += size;
         block = &blocks.items[blocks.count - 1];
     }
     block->handle = new_handle(ALLOCATIONS, sizeof(Handle)), block->type = type;
@@ -73,6 +80,29 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     if (!is_capturing(stream)) return release(address);
     if (!block_at(address) || !block_at(address)->of_graph) return CUDA_ERROR_INVALID_VALUE;
     return enqueue(stream, &(Work){CU_GRAPH_NODE_TYPE_MEM_FREE, .address = address});
+}
+
+CUresult cuMemGetInfo(size_t *unused, size_t *total) { return *unused = *total = ARENA, 0; }
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size) { return munmap((void *)address, size); }
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *kind, unsigned long long flags) { return *handle = 1, 0; }
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) { return 0; }
+CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) { return mprotect((void *)address, size, PROT_READ | PROT_WRITE); }
+CUresult cuMemUnmap(CUdeviceptr address, size_t size) { ENTER_CLEANUP; return *block_at(address) = blocks.items[--blocks.count], 0; }
+
+CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr wanted, unsigned long long flags) {
+    return *address = (CUdeviceptr)mmap((void *)wanted, size, PROT_NONE, UNBACKED, -1, 0), 0;
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle, unsigned long long flags) {
+    ENTER;
+    PUSH(blocks, ((Block){NULL, (char *)address, size, CU_MEMORYTYPE_DEVICE, true}));
+    return 0;
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr address) {
+    ENTER;
+    Block *block = block_at(address);
+    return is_mapped(block) ? *base = (CUdeviceptr)block->data, *size = block->size, 0 : CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {

@@ -65,7 +65,7 @@ CUresult unsafe_call(void) {
 
 CUresult enqueue(CUstream stream, Work *work) {
     TRY(resolve_for_work(&stream));
-    if (!stream->capture) return run(work);
+    if (!stream->capture) return run_plain(work);
     CUgraphNode node = add_node(stream->capture->graph, stream->tips.items, stream->tips.count, work);
     stream->tips.count = 0;
     PUSH(stream->tips, node);
@@ -93,11 +93,11 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
 CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) { return cuStreamCreate(stream, flags); }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { return cuDevicePrimaryCtxRetain(context, 0); }
 CUresult cuStreamGetFlags(CUstream stream, unsigned *flags) { TRY(resolve(&stream)); return *flags = stream->flags, 0; }
-CUresult cuStreamSynchronize(CUstream stream) { ENTER; return outside_capture(stream) ?: unsafe_call(); }
+CUresult cuStreamSynchronize(CUstream stream) { ENTER; return outside_capture(stream) ?: unsafe_call() ?: device_fault; }
 
 CUresult cuCtxSynchronize(void) {
     ENTER_CLEANUP;
-    return capturing.count ? invalidate(capturing.items[0]->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) : 0;
+    return capturing.count ? invalidate(capturing.items[0]->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) : device_fault;
 }
 
 CUresult cuStreamDestroy(CUstream stream) {

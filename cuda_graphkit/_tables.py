@@ -1,0 +1,41 @@
+"""Tables for a terminal, in which users' text is never taken for markup."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from cuda_graphkit.document._names import printable
+
+MOST_ROWS = 30
+NARROWEST = 100
+
+
+def table_text(
+    columns: Sequence[str], rows: Sequence[Sequence[object]], whole: bool, numbers: Sequence[str] = ()
+) -> str:
+    if not rows:
+        return ""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(
+            column,
+            overflow="fold",
+            justify="right" if column in numbers else "left",
+            no_wrap=column in numbers,
+        )
+    for row in rows if whole else rows[:MOST_ROWS]:
+        table.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
+    width = max(shutil.get_terminal_size((160, 0)).columns, NARROWEST)
+    console = Console(width=width, color_system=None, force_jupyter=False)
+    with console.capture() as captured:
+        console.print(table)
+    lines = [line.rstrip() for line in captured.get().splitlines()]
+    if not whole and len(rows) > MOST_ROWS:
+        lines.append(f" … and {len(rows) - MOST_ROWS:,} more (--all lists them)")
+    return "\n".join(["", *lines, ""])

@@ -1,0 +1,109 @@
+"""Opens a trace of any source, and picks out one process with its graphs."""
+
+from __future__ import annotations
+
+import gzip
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from cuda_graphkit._gc import collector_paused
+from cuda_graphkit.document import GraphDocument
+from cuda_graphkit.errors import DocumentError, TraceError
+from cuda_graphkit.profiling._progress import progress
+from cuda_graphkit.profiling.chrome import read_chrome
+from cuda_graphkit.profiling.nsight import read_nsight
+from cuda_graphkit.profiling.trace import FORMAT, Trace, read_saved
+
+MOST_BYTES = 1 << 30
+BLOCK = 16 << 20
+SOURCES = "Pass a file from prof.save(), `nsys export -t sqlite` or export_chrome_trace(), then the graphs"
+
+
+class Envelope(msgspec.Struct):
+    format: Any = None
+    version: Any = None
+    events: list[msgspec.Raw] | None = msgspec.field(default=None, name="traceEvents")
+
+
+def _read_text(path: Path, is_packed: bool) -> str:
+    too_large = TraceError(f"it holds over {MOST_BYTES >> 30} GiB of JSON. Profile a shorter stretch")
+    if path.stat().st_size > MOST_BYTES:
+        raise too_large
+    data = bytearray()
+    with progress() as bar, bar.open(path, "rb", description="Reading the trace") as file:
+        source = gzip.GzipFile(fileobj=file) if is_packed else file
+        while block := source.read(BLOCK):
+            if len(data) + len(block) > MOST_BYTES:
+                raise too_large
+            data += block
+    return data.decode("utf-8-sig")
+
+
+def _read(path: Path) -> list[Trace]:
+    with open(path, "rb") as file:
+        start = file.read(16)
+    if start.startswith(b"SQLite format 3"):
+        return read_nsight(path)
+    if path.suffix in (".nsys-rep", ".qdrep", ".qdstrm"):
+        raise TraceError(
+            "this is Nsight's own format. Convert it with `nsys export -t sqlite`, and pass that"
+        )
+    try:
+        text = _read_text(path, is_packed=start.startswith(b"\x1f\x8b"))
+        envelope = msgspec.json.decode(text, type=Envelope)
+        if envelope.format == FORMAT:
+            return [read_saved(text, envelope.version)]
+        if envelope.events is not None:
+            return [read_chrome(envelope.events)]
+    except UnicodeError as error:
+        raise TraceError(f"it is neither UTF-8 text nor an SQLite file. {SOURCES}") from error
+    except (msgspec.ValidationError, DocumentError, RecursionError) as error:
+        raise TraceError(f"it is not laid out as a trace ({str(error).rstrip('.')}). {SOURCES}") from error
+    except (msgspec.DecodeError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise TraceError(
+            f"it is cut short or damaged ({error}). Let the profiler finish, and copy the whole file"
+        ) from error
+    raise TraceError(f"this is not a trace. {SOURCES}")
+
+
+def _documents(paths: Sequence[Path]) -> list[GraphDocument]:
+    found = []
+    for path in paths:
+        for file in sorted(path.glob("graph-*.json")) if path.is_dir() else [path]:
+            try:
+                found.append(GraphDocument.load(file))
+            except DocumentError as error:
+                raise TraceError(f"{file}: {error}") from error
+    return found
+
+
+def open_trace(path: Path, graphs: Sequence[Path], process: int | None) -> Trace:
+    try:
+        with collector_paused():
+            traces = _read(path)
+    except TraceError as error:
+        raise TraceError(f"{path}: {error}.") from error
+    documents = [*traces[0].documents, *_documents(graphs)]
+    if not documents and any(t.grids is not None or any(record[3] for record in t.records) for t in traces):
+        raise TraceError(
+            "No graph documents were given. Pass the folder that save_graphs() wrote in the traced run."
+        )
+    owners = sorted({document.process for document in documents})
+    if traces[0].process is None:  # a trace with no host calls does not name its process
+        traces[0].process = owners[0] if len(owners) == 1 else process
+    traced = sorted(trace.process or 0 for trace in traces)
+    chosen = [t for t in traces if process in (None, t.process) and (t.process in owners or not owners)]
+    if not chosen:
+        raise TraceError(
+            f"The trace is of process {traced} and the graphs are of {owners}. "
+            "IDs hold within one process, so pass graphs and a --process from the traced run."
+        )
+    if len(chosen) > 1:
+        raise TraceError(f"The trace holds processes {traced}. Choose one with --process.")
+    (trace,) = chosen
+    trace.documents = [document for document in documents if document.process == trace.process]
+    return trace

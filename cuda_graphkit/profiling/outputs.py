@@ -1,0 +1,141 @@
+"""A report as terminal text, JSON or CSV, and the comparison of two."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from cuda_graphkit._tables import MOST_ROWS, table_text
+from cuda_graphkit.document._names import clipped
+
+if TYPE_CHECKING:
+    from cuda_graphkit.profiling.report import GraphTimes, Report, Row
+
+TIMES = ("Count", "Total us", "Median us", "p95 us", "Share")
+MOST_GAPS = 3
+
+
+def microseconds(nanoseconds: float) -> str:
+    return f"{nanoseconds / 1000:,.2f}"
+
+
+def times(row: Row) -> tuple[str, ...]:
+    return f"{row.runs:,}", *map(microseconds, (row.total, row.median, row.p95)), f"{row.share:.1%}"
+
+
+def counts_line(report: Report) -> str:
+    counts = report.counts
+    line = (
+        f"{counts.matched:,} records matched, {counts.inferred:,} inferred, "
+        f"{counts.unresolved:,} unresolved; {counts.plain:,} outside graphs"
+    )
+    return line + (f"; {counts.dropped:,} dropped, so totals are too low" if counts.dropped else "")
+
+
+def node_title(row: Row) -> str:
+    return f"{row.name} in {clipped(row.label[-1])}" if row.label else row.name
+
+
+def graph_lines(report: Report, graph: GraphTimes) -> list[str]:
+    rows = {row.tools_id: row for row in report.nodes}
+    widest = [gap for gap in sorted(graph.gaps, key=lambda gap: -gap.median)[:MOST_GAPS] if gap.median]
+    return [
+        f"Graph {graph.id}: {graph.launches:,} launches of {microseconds(graph.span)} us, idle for "
+        f"{microseconds(graph.idle)} us. Critical path: {microseconds(graph.critical_time)} us through "
+        f"{len(graph.critical_path):,} of {len(graph.gaps):,} nodes.",
+        *(
+            f"  idle for {microseconds(gap.median)} us before {node_title(rows[gap.tools_id])}"
+            for gap in widest
+        ),
+    ]
+
+
+def by_total(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: -row.total)
+
+
+def _shallow(labels: list[Row]) -> list[Row]:
+    """The top of the label tree, as deep as fits in two screens."""
+    per_depth, deepest = Counter(len(row.label) for row in labels), 1
+    while per_depth[deepest + 1] and sum(per_depth[depth] for depth in range(deepest + 2)) <= 2 * MOST_ROWS:
+        deepest += 1
+    return [row for row in labels if len(row.label) <= deepest]
+
+
+def as_text(report: Report, whole: bool) -> str:
+    graphs = report.graphs if whole else report.graphs[:MOST_ROWS]
+    lines = [counts_line(report), *(line for graph in graphs for line in graph_lines(report, graph))]
+    labels = report.labels if whole else _shallow(report.labels)
+    label_rows = [("  " * (len(row.label) - 1) + row.name, *times(row)) for row in labels]
+    node_rows = [(node_title(row), f"{row.tools_id:#x}", *times(row)) for row in by_total(report.nodes)]
+    plain_rows = [(row.name, *times(row)) for row in by_total(report.plain)]
+    return "".join(
+        [
+            *(f"{line}\n" for line in lines),
+            table_text(("Label", *TIMES), label_rows, whole or len(labels) <= 2 * MOST_ROWS, numbers=TIMES),
+            table_text(("Node", "Tools ID", *TIMES), node_rows, whole, numbers=TIMES),
+            table_text(("Outside graphs", *TIMES), plain_rows, whole, numbers=TIMES),
+        ]
+    )
+
+
+def _fields(row: Row) -> dict[str, object]:
+    timed = {
+        "count": row.runs,
+        "total_ns": row.total,
+        "median_ns": row.median,
+        "p95_ns": row.p95,
+        "share": row.share,
+    }
+    return {"name": row.name, "label": row.label, "tools_id": row.tools_id, **timed}
+
+
+def as_json(report: Report) -> str:
+    graphs = [{**graph._asdict(), "gaps": [gap._asdict() for gap in graph.gaps]} for graph in report.graphs]
+    tables = {name: [_fields(row) for row in getattr(report, name)] for name in ("labels", "nodes", "plain")}
+    return (
+        msgspec.json.encode({"counts": report.counts._asdict(), **tables, "graphs": graphs}).decode() + "\n"
+    )
+
+
+def _as_cell(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def as_csv(report: Report) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(
+        ("kind", "name", "label", "tools_id", "count", "total_ns", "median_ns", "p95_ns", "share")
+    )
+    for kind, rows in (("label", report.labels), ("node", report.nodes), ("plain", report.plain)):
+        for row in rows:
+            tools_id = (
+                "" if row.tools_id is None else hex(row.tools_id)
+            )  # a spreadsheet would round the number
+            writer.writerow((kind, _as_cell(row.name), _as_cell(" > ".join(row.label)), tools_id, *row[3:]))
+    return text.getvalue()
+
+
+def comparison(baseline: Report, report: Report, whole: bool) -> str:
+    """Each label's median time per launch in two runs, the largest change first."""
+    before, after = ({row.label: row.median for row in each.labels} for each in (baseline, report))
+    if not before and not after:
+        raise ValueError("Runs are compared by label, and these have none. Use label() or label_modules().")
+    rows = []
+    for label in sorted(
+        {**before, **after}, key=lambda label: -abs(after.get(label, 0) - before.get(label, 0))
+    ):
+        was, now = before.get(label), after.get(label)
+        change = "new" if was is None else "gone" if now is None else f"{now / was - 1:+.1%}" if was else ""
+        rows.append(
+            (" > ".join(label), *("" if each is None else microseconds(each) for each in (was, now)), change)
+        )
+    columns = ("Label", "Baseline us", "Now us", "Change")
+    heading = f"Baseline: {counts_line(baseline)}\nNow: {counts_line(report)}\n"
+    return heading + table_text(columns, rows, whole, numbers=columns[1:])

@@ -1,0 +1,9 @@
+from cuda_graphkit.document.model import Tensor
+
+_Bytes = bytes | bytearray | memoryview
+
+def differences(
+    expected: _Bytes, found: _Bytes, tensor: Tensor, rtol: float, atol: float
+) -> tuple[int, tuple[tuple[int, ...], float, float] | None]: ...
+def mark_old_nans(memory: bytearray) -> bool: ...
+def has_new_nan(before: _Bytes, after: _Bytes, has_halves: bool) -> bool: ...

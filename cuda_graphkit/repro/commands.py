@@ -1,0 +1,253 @@
+"""`cuda-graphkit repro`."""
+
+from __future__ import annotations
+
+import argparse
+import atexit
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from cuda_graphkit.errors import ReproError
+from cuda_graphkit.repro import shrink
+from cuda_graphkit.repro._machine import AddressTaken
+from cuda_graphkit.repro._recorder import DEFAULT_LIMIT, record
+from cuda_graphkit.repro.archive import Rerun, open_archive, write_archive
+from cuda_graphkit.repro.format import Execution
+from cuda_graphkit.repro.plan import write_plan
+from cuda_graphkit.repro.steps import title
+from cuda_graphkit.repro.storage import Blobs, Recording
+
+SETTINGS_VARIABLE, ATTEMPT_VARIABLE = "CUDA_GRAPHKIT_RECORD", "CUDA_GRAPHKIT_ATTEMPT"
+MOST_ATTEMPTS = 5
+
+
+class Numbers:
+    """Execution numbers as a user types them: all, none, or 3,7-9,20-."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.ranges = text, []
+        for part in {"all": ["1-"], "none": []}.get(text, text.split(",")):
+            found = re.fullmatch(r"\s*([0-9]{1,18})\s*(-\s*([0-9]{0,18}))?\s*", part)
+            if found is None:
+                raise argparse.ArgumentTypeError(
+                    f"expected all, none or numbers such as 3,7-9,20-, not {text!r}"
+                )
+            self.ranges.append(
+                range(int(found[1]), int(found[3] or (sys.maxsize if found[2] else found[1])) + 1)
+            )
+
+    def __contains__(self, number: object) -> bool:
+        return any(number in each for each in self.ranges)
+
+
+def _tolerance(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError("a tolerance is a finite number of 0 or more")
+    return float(text)
+
+
+def _uid(text: str) -> tuple[int, int]:
+    if not re.fullmatch(r"[0-9]{1,18}=-?[0-9]{1,18}", text):
+        raise argparse.ArgumentTypeError(f"expected TID=UID, such as 1=100, not {text!r}")
+    return int(text.partition("=")[0]), int(text.partition("=")[2])
+
+
+def record_this_process() -> None:
+    folder, dump, limit = json.loads(os.environ[SETTINGS_VARIABLE])
+    stack = ExitStack()
+    stack.enter_context(record(folder, dump=Numbers(dump), max_bytes=limit))
+    atexit.register(stack.close)
+
+
+def _record(options: argparse.Namespace) -> int:
+    with record(options.output, max_bytes=options.max_bytes):
+        pass  # what would fail in the program fails here, before it has run
+    paths = [str(Path(__file__).with_name("_startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    settings = json.dumps([str(options.output.resolve()), options.dump.text, options.max_bytes])
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), SETTINGS_VARIABLE: settings}
+    status = subprocess.call(options.command, env=env)
+    if not any(options.output.glob("log-*.jsonl")):
+        print(
+            "cuda-graphkit: nothing was recorded. Launch graphs through the cache or GraphExec.launch.",
+            file=sys.stderr,
+        )
+    return status if status >= 0 else 128 - status
+
+
+def _open(path: Path) -> tuple[list[Execution], Blobs]:
+    if not path.is_dir():
+        return open_archive(path)
+    recording = Recording(path)
+    return recording.executions, recording.blob
+
+
+def _choose(options: argparse.Namespace, everything: bool = False) -> list[Rerun]:
+    """The chosen execution, all that have dumps, or the last of those."""
+    if getattr(options, "output", None) and options.output.resolve() == options.source.resolve():
+        raise ReproError("The output would overwrite its source. Choose another name.")
+    executions, blobs = _open(options.source)
+    found = [
+        e
+        for e in executions
+        if options.execution in (None, e.number) and options.process in (None, e.process)
+    ]
+    if not found:
+        raise ReproError(f"There is no such execution. `repro list {options.source}` shows them.")
+    if options.execution is not None and len(found) > 1:
+        raise ReproError(
+            f"Several processes have an execution {options.execution}. Choose one with --process."
+        )
+    dumped = [each for each in found if each.dump] or found[-1:]
+    return [Rerun(each, blobs) for each in (dumped if everything else dumped[-1:])]
+
+
+def _list(options: argparse.Namespace) -> int:
+    from cuda_graphkit._tables import table_text
+
+    def state(execution: Execution) -> str:
+        if (dump := execution.dump) is None:
+            return execution.not_dumped or "not asked for"
+        return (
+            f"{len(dump.tensors)} tensors, {sum(each.size for each in dump.memory):,} bytes"
+            + ", faulted" * bool(dump.fault)
+        )
+
+    executions = _open(options.source)[0]
+    rows = [
+        (each.process, each.gid or None, each.number, state(each))
+        for each in (executions if options.all else executions[-30:])
+    ]
+    print(table_text(("Process", "gid", "Execution", "Dump"), rows, whole=True).strip("\n"))
+    if len(rows) < len(executions):
+        print(f" … after {len(executions) - len(rows):,} more (--all lists them)")
+    return 0
+
+
+def _report_written(path: Path, what: str) -> None:
+    print(f"Wrote {what} to {path} ({path.stat().st_size:,} bytes).")
+    print(
+        "It holds your data and kernels: every allocation that the nodes touch, whole. Share it accordingly."
+    )
+
+
+def _extract(options: argparse.Namespace) -> int:
+    reruns = _choose(options, options.all)
+    write_archive(options.output, reruns)
+    _report_written(
+        options.output,
+        f"{len(reruns)} executions" if options.all else f"execution {reruns[0].execution.number}",
+    )
+    return 0
+
+
+def _run(options: argparse.Namespace) -> int:
+    for rerun in _choose(options, everything=True):
+        verdict = rerun.check(options.rtol, options.atol)
+        print(f"Execution {rerun.execution.number}: {verdict.text}")
+        if not verdict.matches:
+            return 1
+    return 0
+
+
+def _shrink(options: argparse.Namespace) -> int:
+    (rerun,) = _choose(options)
+    if options.label is not None:
+        kept = shrink.find_label(rerun, options.label)
+    elif options.node is not None:
+        kept = shrink.find_node(rerun, options.node)
+    else:
+        position, trouble = shrink.find_trouble(rerun, options.nan)
+        print(f"The first node that {trouble} is {title(rerun.flat[position])}.", flush=True)
+        kept = range(position, position + 1)
+        if trouble == "faults":
+            chosen = "--execution", rerun.execution.number, "--process", rerun.execution.process
+            node = "--node", rerun.flat[position].node.tools_id
+            return _in_fresh_process(
+                ["repro", "shrink", options.source, "-o", options.output, *chosen, *node], 0
+            )
+    write_archive(options.output, [shrink.cut(rerun, kept)])
+    _report_written(options.output, f"{len(kept):,} of {len(rerun.flat):,} nodes")
+    return 0
+
+
+def _plan(options: argparse.Namespace) -> int:
+    write_plan(options.output, _choose(options)[0], dict(options.uid), options.keep_the_rest)
+    _report_written(options.output, "a plan")
+    return 0
+
+
+def _in_fresh_process(argv: Sequence[object], attempt: int) -> int:
+    sys.stdout.flush()
+    env = {**os.environ, ATTEMPT_VARIABLE: str(attempt)}
+    return subprocess.call([sys.executable, "-m", "cuda_graphkit", *map(str, argv)], env=env)
+
+
+def _retrying(command: Callable[[argparse.Namespace], int]) -> Callable[[argparse.Namespace], int]:
+    def attempt(options: argparse.Namespace) -> int:
+        try:
+            return command(options)
+        except AddressTaken:
+            attempts = int(os.environ.get(ATTEMPT_VARIABLE, 0)) + 1
+            if attempts >= MOST_ATTEMPTS:
+                raise
+        return _in_fresh_process(options.argv, attempts)
+
+    return attempt
+
+
+def add_repro_commands(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        name: str, run: Callable[[argparse.Namespace], int], summary: str, output: str | None = None
+    ) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        if output:
+            command.add_argument("-o", "--output", type=Path, default=Path(output), help=f"default: {output}")
+        if name != "record":
+            command.add_argument("source", type=Path, help="a recording's folder, or an archive")
+        if name not in ("record", "list"):
+            command.add_argument("--execution", type=int, help="its number in `repro list`")
+            command.add_argument("--process", type=int)
+        return command
+
+    command = add("record", _record, "run a Python program, and record its graphs' executions", "recording")
+    command.add_argument(
+        "--dump", type=Numbers, default=Numbers("all"), help="all, none, or such as 3,7-9,20-"
+    )
+    command.add_argument("--max-bytes", type=int, default=DEFAULT_LIMIT, help="of dumps, for each process")
+    command.add_argument("command", nargs="+", help="after --, the program and its arguments")
+
+    add("list", _list, "show the executions").add_argument("--all", action="store_true")
+    command = add("extract", _extract, "make an archive of the last dumped execution, or others", "repro.zip")
+    command.add_argument("--all", action="store_true", help="every execution that has a dump")
+
+    command = add(
+        "run", _retrying(_run), "run an archive's GPU code: exit 0 if it matches, 1 if not, 2 on trouble"
+    )
+    command.add_argument("--rtol", type=_tolerance, default=0.0)
+    command.add_argument("--atol", type=_tolerance, default=0.0)
+
+    choice = add(
+        "shrink", _retrying(_shrink), "cut an execution down", "shrunk.zip"
+    ).add_mutually_exclusive_group(required=True)
+    choice.add_argument("--label", help="to the nodes from the first to the last with this label")
+    choice.add_argument(
+        "--node", type=lambda text: int(text, 0), help="to the node with this local ID or tools ID"
+    )
+    choice.add_argument("--nan", action="store_true", help="to the first node that yields a NaN or faults")
+    choice.add_argument("--fault", action="store_true", help="to the first node that faults")
+
+    command = add("plan", _plan, "make a plan, which Plan.load runs on new data", "plan.zip")
+    command.add_argument("--uid", type=_uid, action="append", default=[], metavar="TID=UID")
+    command.add_argument(
+        "--keep-the-rest", action="store_true", help="tensors without a uid keep their contents"
+    )
