@@ -11,8 +11,10 @@ FAKE_CC = $(CC) -O1 -g -Wall -Werror -D_GNU_SOURCE -shared -fPIC -fvisibility=hi
 
 demo: $(FAKE)/libcuda.so.1
 	@if $(PY) tests/backend.py; then $(PY) examples/demo.py --time; else \
-	  echo "No GPU was found, so this runs on the simulated driver and prints no timings."; \
-	  LD_LIBRARY_PATH=$(FAKE) $(PY) examples/demo.py; fi
+	  echo "No GPU was found, so this runs on the simulated driver and measures no timings."; \
+	  LD_LIBRARY_PATH=$(FAKE) $(PY) examples/demo.py && \
+	  echo && echo "4. A report of a trace that was recorded earlier on a GPU: tests/data/profile-1.0.json" && \
+	  $(PY) -m cuda_graphkit report tests/data/profile-1.0.json; fi
 
 test: $(FAKE)/libcuda.so.1 $(FAKE)/cupti/libcupti.so.13
 	$(PY) -m pytest $(ARGS)

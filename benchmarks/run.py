@@ -22,7 +22,7 @@ from cuda_graphkit._driver.api import load, version_text
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs" / "performance.md"
 MARKER = "<!-- benchmarks/run.py writes all that follows. -->"
-BENCHMARKS = ("launch", "parts", "compiled", "workloads", "churn", "documents")
+BENCHMARKS = ("launch", "parts", "compiled", "workloads", "churn", "scaling", "documents", "profiling")
 PACKAGES = ("torch", "cupy-cuda13x", "cuda-core", "cuda-bindings", "numba-cuda", "transformers")
 Row = dict[str, Any]
 

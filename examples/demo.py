@@ -1,11 +1,11 @@
-"""Capture, IDs and the cache, on cuda.core kernels. With --time, also the speed-up."""
+"""Capture, IDs and the cache, on cuda.core kernels. With --time, also the speed-up and a profile."""
 
 import sys
 import time
 from collections.abc import Callable
 
 from cuda.core import Device, Stream
-from kernels import Vector, add, compiled, negate, square
+from kernels import Vector, add, compiled, negate, square, total
 
 import cuda_graphkit as gk
 
@@ -59,6 +59,21 @@ def show_speed(stream: Stream, x: Vector) -> None:
     print(f"\n4. 50 kernels take {eager:.0f} us eagerly and {cached:.0f} us cached: {eager / cached:.1f}x")
 
 
+def show_profile(stream: Stream, out: Vector, x: Vector) -> None:
+    print("\n5. A profile of replays, by label and node")
+
+    @gk.graphed(stream=stream)
+    def step(stream: Stream) -> None:
+        for name, operation in (("flip", negate), ("sum", total), ("flip back", negate)):
+            with gk.label(name):
+                operation(out, x, stream)
+
+    with gk.profile() as prof:
+        for _ in range(20):
+            step()
+    print(prof.report())
+
+
 def main() -> None:
     device = Device()
     device.set_current()
@@ -69,6 +84,7 @@ def main() -> None:
     show_cache(stream, out, x)
     if "--time" in sys.argv:
         show_speed(stream, x)
+        show_profile(stream, out, x)
 
 
 if __name__ == "__main__":

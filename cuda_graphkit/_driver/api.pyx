@@ -13,6 +13,7 @@ cdef enum:
 cdef int driver_version = 0
 cdef int loading_process = 0
 
+FORKED = "CUDA does not work in a forked child. Start processes with the 'spawn' method."
 REMEDIES = {
     2: "Free device memory, or lower the cache's max_entries or max_bytes.",
     201: "Make a CUDA context current in this thread first.",
@@ -66,8 +67,13 @@ cpdef object error_for(int code, str call):
     described = f"{name.decode()} ({meaning.decode()})" if name and meaning else f"error {code}"
     remedy = REMEDIES.get(code, "")
     if os.getpid() != loading_process:
-        remedy = "CUDA does not work in a forked child. Start processes with the 'spawn' method."
+        remedy = FORKED
     return CudaError(f"{call} failed with {described}. {remedy}".rstrip(), code)
+
+
+def refuse_forked_child():
+    if driver_version and os.getpid() != loading_process:
+        raise CudaError(FORKED, 3)
 
 
 def version_text(version):

@@ -121,7 +121,7 @@ cdef int put_ambient(Signature signature, object stream) except -1:
         read_stream(stream, &handle)
     if cu.cuCtxGetId(NULL, &context) == 0:
         signature.context = context + 1
-    else:  # no context yet in this thread: the eager run will make one current
+    else:  # no context yet in this thread, in which case the eager run makes one current
         signature.context = 0
     signature.stream = <uintptr_t>handle
     put_word(signature, CONTEXT, signature.context)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from cuda_graphkit._driver.api import load
+from cuda_graphkit._driver.api import load, refuse_forked_child
 from cuda_graphkit.cache._admission import Sighting, watch
 from cuda_graphkit.cache._call import Call
 from cuda_graphkit.cache._convention import convention_of
@@ -166,6 +166,8 @@ class GraphCache(Runner):
             return self._run_inline(call)
         if call.generation and call.generation != slot.generation:
             slot.unbind()
+        if not signature.context:
+            refuse_forked_child()
         history = slot.history
         if self._options.copy_inputs and stage_named_inputs(call, slot, self._options.copy_inputs):
             signature = call.read(slot)

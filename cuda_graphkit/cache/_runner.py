@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import refuse_forked_child
 from cuda_graphkit.cache._admission import Sighting
 from cuda_graphkit.cache._audit import compare_captures
 from cuda_graphkit.cache._call import Call
@@ -45,6 +46,7 @@ class Runner(Store):
         )
 
     def _not_replayed(self, call: Call, slot: Slot, entry: Entry | None, failure: Exception | None) -> Any:
+        refuse_forked_child()
         if call.stream is not None:
             stream_handle(call.stream)
         if failure is None:

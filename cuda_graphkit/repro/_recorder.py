@@ -70,7 +70,7 @@ class Recorder:
     def know(self, source: Source | None) -> Known:
         if source is None or not source.is_unchanged():
             raise ReproError(
-                "The executable's graph is unknown, closed or changed. Wrap it with wrap(executable, graph=...)."
+                "Its graph is unknown, closed or changed. Wrap it with wrap(executable, graph=...)."
             )
         known = self.known.get(source)
         if known is None or len(known.document.tensors) != len(annotations_of(source.graph).tensors):

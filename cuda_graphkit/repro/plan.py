@@ -111,7 +111,7 @@ def _locate(binding: Binding, array: Any) -> int:
         or any(n > 1 and a != b for n, a, b in zip(shape, strides, binding.strides, strict=False))
     ):
         raise ValueError(
-            f"uid {binding.uid} takes {binding.dtype} of shape {binding.shape} and byte strides {binding.strides}."
+            f"uid {binding.uid} takes {binding.dtype}, shape {binding.shape}, byte strides {binding.strides}."
         )
     return address
 

@@ -12,6 +12,7 @@ static struct { char name[64]; long skip; CUresult code; } failure;
 static __thread CUcontext context_stack[16];
 static __thread int context_depth;
 static int the_context;
+static bool is_forked;
 
 CONTROL long fake_live(Kind kind) { return live[kind]; }
 CONTROL long fake_misuses(void) { return misuses; }
@@ -26,6 +27,7 @@ CONTROL bool fake_fail(const char *name, long skip, CUresult code) {
 
 CUresult enter(const char *function, bool may_fail) {
     pthread_mutex_lock(&lock);
+    if (is_forked) return CUDA_ERROR_NOT_INITIALIZED;
     if (!failure.code || !may_fail) return 0;
     size_t length = strcspn(function, "_");
     if (*failure.name && (strlen(failure.name) != length || strncmp(failure.name, function, length))) return 0;
@@ -65,7 +67,8 @@ CUresult misuse(const char *what) {
 
 bool has_context(void) { return context_stack[context_depth]; }
 
-CUresult cuInit(unsigned flags) { return 0; }
+static void note_fork(void) { is_forked = true; }
+CUresult cuInit(unsigned flags) { return pthread_atfork(NULL, NULL, note_fork); }
 CUresult cuDriverGetVersion(int *version) { return *version = driver_version, 0; }
 CUresult cuDeviceGetCount(int *count) { return *count = 1, 0; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = 0, ordinal ? CUDA_ERROR_INVALID_DEVICE : 0; }
@@ -98,7 +101,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 CUresult cuGetErrorName(CUresult code, const char **name) {
 #define NAMED(error) case CUDA_ERROR_##error: return *name = "CUDA_ERROR_" #error, 0;
     switch (code) {
-        NAMED(INVALID_VALUE) NAMED(OUT_OF_MEMORY) NAMED(INVALID_CONTEXT) NAMED(ILLEGAL_STATE) NAMED(NOT_FOUND)
+        NAMED(INVALID_VALUE) NAMED(NOT_INITIALIZED) NAMED(OUT_OF_MEMORY) NAMED(INVALID_CONTEXT) NAMED(ILLEGAL_STATE) NAMED(NOT_FOUND)
         NAMED(ILLEGAL_ADDRESS) NAMED(NOT_READY) NAMED(NOT_SUPPORTED) NAMED(STREAM_CAPTURE_UNSUPPORTED) NAMED(STREAM_CAPTURE_INVALIDATED)
         NAMED(STREAM_CAPTURE_UNJOINED) NAMED(STREAM_CAPTURE_IMPLICIT) NAMED(GRAPH_EXEC_UPDATE_FAILURE)
         default: return *name = "CUDA_ERROR_UNKNOWN", 0;

@@ -87,7 +87,7 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t size) { return munmap((voi
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *kind, unsigned long long flags) { return *handle = 1, 0; }
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) { return 0; }
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) { return mprotect((void *)address, size, PROT_READ | PROT_WRITE); }
-CUresult cuMemUnmap(CUdeviceptr address, size_t size) { ENTER_CLEANUP; return *block_at(address) = blocks.items[--blocks.count], 0; }
+CUresult cuMemUnmap(CUdeviceptr address, size_t size) { ENTER_CLEANUP; *block_at(address) = blocks.items[blocks.count - 1]; return blocks.count--, 0; }
 
 CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr wanted, unsigned long long flags) {
     return *address = (CUdeviceptr)mmap((void *)wanted, size, PROT_NONE, UNBACKED, -1, 0), 0;
