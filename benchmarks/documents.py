@@ -59,7 +59,7 @@ for verb, (of_small, of_large) in {"export": (small.to_json, large.to_json), "lo
     )
 
 if load() >= 13010:
-    assert small.tools_ids == ids_through_bindings(small)
+    assert list(small.tools_ids) == ids_through_bindings(small)
     cases = {"ours": lambda: small.tools_ids, "loop": partial(ids_through_bindings, small)}
     found = interleaved({name: milliseconds(case) for name, case in cases.items()}, 30)
     report(

@@ -78,6 +78,7 @@ OURS = {
 names = {**globals(), "launch": driver.cuGraphLaunch}
 cases = {name: burst(statement, names) for name, statement in PEERS.items()}
 cases |= {name: burst(statement, names) for name, (statement, _) in OURS.items()}
+cases["C loop that releases the GIL"] = c_loop(exe, stream, drop_gil=True)
 found = interleaved({"C loop": c_loop(exe, stream), **cases}, rounds=2000)
 assert cache.stats.bypassed_replays and on_tensors.stats.checked_replays and on_arrays.stats.checked_replays
 

@@ -30,7 +30,12 @@ Row = dict[str, Any]
 def rows_of(name: str) -> list[Row]:
     paths = [str(HERE.parent / "examples"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    done = subprocess.run([sys.executable, HERE / f"{name}.py"], env=env, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "faulthandler", HERE / f"{name}.py"],
+        env=env,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     return rows if done.returncode == 0 else [*rows, {"table": "Failed", "name": name}]
 

@@ -63,7 +63,12 @@ def as_bytes(array: Any) -> bytes:
 
 
 def measure(
-    name: str, setup: Callable[[], Any], by_hand: Callable[[Any], Call], steps: int, **keywords: Any
+    name: str,
+    setup: Callable[[], Any],
+    by_hand: Callable[[Any], Call],
+    steps: int,
+    rounds: int = 21,
+    **keywords: Any,
 ) -> None:
     calls, memory, outputs = {}, {}, {}
     for way in ("eager", "by hand", "cached"):
@@ -82,9 +87,9 @@ def measure(
     assert outputs["cached"] == outputs["by hand"] == outputs["eager"], name
     eager = calls.pop("eager")
     found = interleaved(
-        {"eager": end_to_end(eager, 2), **{w: end_to_end(c, steps) for w, c in calls.items()}}, 21, 1
+        {"eager": end_to_end(eager, 2), **{w: end_to_end(c, steps) for w, c in calls.items()}}, rounds, 1
     )
-    assert cached.stats.checked_replays >= 22 * steps, cached.explain()
+    assert cached.stats.checked_replays >= (rounds + 1) * steps, cached.explain()
     target = "<= 0.1" if "Llama" in name else ""
     report("Workloads, per step", name, found["cached"], "us", ("by hand", found["by hand"]), "<= 1.03")
     report("Workloads, per step", name, found["cached"], "us", ("eager", found["eager"]), target)
@@ -101,8 +106,11 @@ def measure(
 
 Device().set_current()
 stream = Device().create_stream()
-measure("Llama decode", partial(llama_decode.setup, llama_decode.make_model(layers=30)), by_pytorch, 10)
+measure(
+    "Llama decode", partial(llama_decode.setup, llama_decode.make_model(layers=30)), by_pytorch, 40, rounds=5
+)
 measure("training step", training_step.setup, by_pytorch, 100)
-measure("CuPy stencil", cupy_stencil.setup, by_cupy, 100)
+measure("CuPy stencil, 512 x 512", cupy_stencil.setup, by_cupy, 100)
+measure("CuPy stencil, 4096 x 4096", partial(cupy_stencil.setup, 4096), by_cupy, 5, rounds=5)
 measure("Numba chain", numba_chain.setup, partial(by_driver, stream=cuda.stream()), 100)
 measure("cuda.core chain", core_chain.setup, partial(by_driver, stream=stream), 100, stream=stream)

@@ -15,8 +15,8 @@ def relax(u: cupy.ndarray) -> cupy.ndarray:
     return cupy.abs(change).max()
 
 
-def setup() -> tuple[Callable[..., cupy.ndarray], tuple[cupy.ndarray]]:
-    u = cupy.zeros((512, 512), cupy.float32)
+def setup(size: int = 512) -> tuple[Callable[..., cupy.ndarray], tuple[cupy.ndarray]]:
+    u = cupy.zeros((size, size), cupy.float32)
     u[0] = 1
     return relax, (u,)
 

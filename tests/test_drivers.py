@@ -39,18 +39,21 @@ def test_identity_on_older_drivers(version):
 @pytest.mark.simulated
 def test_without_ids_the_cache_works_and_the_error_says_what_to_install():
     code = """
-    import cuda.core, cuda_graphkit as gk, kernels, support
+    import cuda.core, cuda_graphkit as gk, kernels
     from cuda_graphkit.cli import main
     device = cuda.core.Device(); device.set_current()
     stream, x, add = device.create_stream(), kernels.Vector([0]), gk.graphed(kernels.add, audit=2)
     for _ in range(5):
         add(x, 1, stream=stream)
     print(x.read(), add.stats.checked_replays, main(["doctor"]))
-    support.chain(stream, x, 1).id
+    builder = stream.create_graph_builder().begin_building()
+    gk.label("lost")(kernels.add)(x, 1, builder)
+    gk.wrap(builder.end_building()).id
     """
     done = run_python(code=NO_CUPTI + code, env={"FAKECUDA_VERSION": "13000"})
     assert "[5.0] 3 1" in done.stdout and "pip install nvidia-cuda-cupti" in done.stdout
     assert "UnavailableError: Graph IDs need a driver for CUDA 13.1" in done.stderr
+    assert "stays unlabelled" in done.stderr
 
 
 def test_doctor(driver_version):

@@ -52,7 +52,7 @@ def test_mixed_calls_from_eight_threads(device):
         while left:
             (function,) = chooser.choices((add, with_scratch, uncapturable), (10, 10, 1))
             amount, key = chooser.randrange(-3, 4), chooser.randrange(4)
-            promise = chooser.choice((0, hash((x.address, function, amount)) % 2**64))
+            promise = chooser.choice((0, hash((x.address, function, str(amount))) % 2**64))
             for _ in range(min(chooser.choice((3, 3, 400) if function is not uncapturable else (3,)), left)):
                 cache.run(key, function, x, amount, generation=promise, stream=stream)
                 total, left = total + amount, left - 1

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from cuda_graphkit.errors import UnavailableError
 
@@ -27,9 +29,20 @@ def open_cupti() -> ctypes.CDLL:
         raise UnavailableError(f"CUPTI was not found: {INSTALL_HINT}.") from error
 
 
-def address_of(name: str) -> int:
+def loaded_copies() -> list[str]:
+    """Nsight brings a CUPTI of its own, and while it is attached only that copy answers."""
+    paths = (
+        line.split(maxsplit=5)[-1] for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+    )
+    return sorted({path for path in paths if Path(path).name.startswith("libcupti.so")})
+
+
+def address_of(name: str, path: str | None = None) -> int:
     try:
-        return ctypes.cast(getattr(open_cupti(), name), ctypes.c_void_p).value or 0
+        return (
+            ctypes.cast(getattr(ctypes.CDLL(path) if path else open_cupti(), name), ctypes.c_void_p).value
+            or 0
+        )
     except AttributeError:
         raise UnavailableError(f"This CUPTI lacks {name}: {INSTALL_HINT}.") from None
 

@@ -8,10 +8,11 @@ from cuda_graphkit.errors import CudaError, UnavailableError
 
 cdef enum:
     OLDEST_DRIVER = 12040
+    NOT_INITIALIZED = 3
     LEGACY_STREAM_SEMANTICS = 1
 
 cdef int driver_version = 0
-cdef int loading_process = 0
+cdef bint is_forked_child = False
 
 FORKED = "CUDA does not work in a forked child. Start processes with the 'spawn' method."
 REMEDIES = {
@@ -27,7 +28,8 @@ REMEDIES = {
 
 cpdef int load() except -1:
     """Return the driver's CUDA version, such as 13010, filling the table on first use."""
-    global driver_version, loading_process
+    global driver_version
+    refuse_forked_child()
     if driver_version:
         return driver_version
 
@@ -54,7 +56,7 @@ cpdef int load() except -1:
         elif symbol.version <= OLDEST_DRIVER:
             raise UnavailableError(f"The CUDA driver lacks {symbol.name.decode()}. Reinstall the driver.")
         symbol += 1
-    loading_process = os.getpid()
+    os.register_at_fork(after_in_child=_disable_the_table)
     driver_version = version
     return version
 
@@ -66,14 +68,29 @@ cpdef object error_for(int code, str call):
     cu.cuGetErrorString(code, &meaning)
     described = f"{name.decode()} ({meaning.decode()})" if name and meaning else f"error {code}"
     remedy = REMEDIES.get(code, "")
-    if os.getpid() != loading_process:
+    if is_forked_child:
         remedy = FORKED
     return CudaError(f"{call} failed with {described}. {remedy}".rstrip(), code)
 
 
-def refuse_forked_child():
-    if driver_version and os.getpid() != loading_process:
-        raise CudaError(FORKED, 3)
+cpdef int refuse_forked_child() except -1:
+    if is_forked_child:
+        raise CudaError(FORKED, NOT_INITIALIZED)
+    return 0
+
+
+cdef int not_initialized() noexcept nogil:
+    return NOT_INITIALIZED
+
+
+def _disable_the_table():
+    """In a forked child the driver does not refuse a launch: it drops it, or crashes."""
+    global is_forked_child
+    cdef const DriverSymbol* symbol = DRIVER_SYMBOLS
+    is_forked_child = True
+    while symbol.name != NULL:
+        (<void**>(<char*>&cu + symbol.offset))[0] = <void*>not_initialized
+        symbol += 1
 
 
 def version_text(version):

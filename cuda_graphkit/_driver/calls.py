@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,12 +14,9 @@ EVENT_WITHOUT_TIMING = 2
 DEVICE_MEMORY = 2
 
 
-@functools.cache
 def bindings() -> Any:
     load()
-    from cuda.bindings import driver
-
-    return driver
+    return sys.modules["cuda.bindings.driver"]
 
 
 def call(name: str, *args: object) -> Any:

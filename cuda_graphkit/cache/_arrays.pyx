@@ -1,9 +1,11 @@
 """Writes an array's properties into a signature, by the quickest route that its type offers."""
 
+cimport cython
 from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_Clear
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
+from cuda_graphkit._attribute cimport read_through
 from cuda_graphkit.cache._layout cimport DLTensor, Layout
 from cuda_graphkit.cache._words cimport (
     ARRAY_IN_PLACE, ARRAY_STAGED, NONE, RAW, TENSOR, Signature, extend, head,
@@ -64,7 +66,7 @@ cdef bint put_array(Signature signature, object array, Layout layout) except -1:
             sizes[axis], sizes[ndim + axis] = tensor.shape[axis], tensor.strides[axis] * itemsize
         # DLPack cannot show a lazy conjugate, or the lazily negated imaginary part of one.
         unusual = tensor.code == DLPACK_COMPLEX or (ndim > 0 and tensor.strides[ndim - 1] != 1)
-    elif layout.has_data_pointer:
+    elif layout.readers is not None:
         put_attributes(signature, array, layout)
     else:
         put_described(signature, array, layout)
@@ -75,7 +77,7 @@ cdef bint put_array(Signature signature, object array, Layout layout) except -1:
     signature.libraries |= layout.library_bit
     if device >= 0:
         signature.device = device
-    if layout.extra is not None and (unusual or getattr(array, layout.flag)):
+    if layout.extra is not None and (unusual or read_through(layout.flag, array)):
         return True
     if signature.staging and layout.library_bit and dense_size(signature.words + offset):
         signature.references[signature.reference_count - 1].role = ARRAY_STAGED
@@ -92,10 +94,14 @@ cdef inline bint read_exchange(object array, Layout layout, DLTensor* tensor) no
     return tensor.device_type == DLPACK_CUDA and (tensor.strides != NULL or tensor.ndim == 0)
 
 
+@cython.boundscheck(False)
+@cython.wraparound(False)
 cdef int put_attributes(Signature signature, object array, Layout layout) except -1:
     global recent_dtype, recent_number, recent_itemsize
-    memory, dtype = array.data, array.dtype
-    address, device, shape, strides = memory.ptr, memory.device_id, array.shape, array.strides
+    cdef tuple readers = layout.readers
+    memory, dtype = read_through(readers[0], array), read_through(readers[1], array)
+    shape, strides = read_through(readers[2], array), read_through(readers[3], array)
+    address, device = read_through(readers[4], memory), read_through(readers[5], memory)
     if dtype is not recent_dtype:
         number, itemsize = dtype_number(dtype), dtype.itemsize
         recent_number, recent_itemsize, recent_dtype = number, itemsize, dtype

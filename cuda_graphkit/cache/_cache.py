@@ -136,7 +136,7 @@ class GraphCache(Runner):
                 while slot and slot.entries:
                     self._drop(next(iter(slot.entries.values())))
                 self._slots.pop(key, None)
-            self._admission.wasted = self._novelties = 0
+            self._admission.wasted = self._novelties = self._fruitless = 0
         graveyard.sweep(wait=True)
 
     def _first_call(self, call: Call) -> Any:
@@ -188,6 +188,7 @@ class GraphCache(Runner):
         if sighting is None:
             sighting = self._sight(history, key)
             self._novelties += 1
+            self._fruitless += 1
             if self._novelties > EXAMINED_NOVELTIES:
                 return self._run_eagerly(call, signature)
             return self._warm_up(call, slot, signature, sighting)
@@ -239,9 +240,10 @@ class GraphCache(Runner):
             delay = None if is_recapture else self._admission.refusal(sighting, self._max_bytes)
         sighting.last_seen = self._clock
         if delay:
+            self._fruitless += 1
             slot.history.note = f"runs eagerly for now: {delay}"
             return self._run_eagerly(call, signature)
-        self._novelties = 0
+        self._novelties = self._fruitless = 0
         slot.history.convention = convention_of(call.function)
         if not sighting.is_warm() or not signature.context:
             return self._warm_up(call, slot, signature, sighting)

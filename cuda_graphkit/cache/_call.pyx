@@ -4,7 +4,7 @@ cimport cython
 from cpython.long cimport PyLong_AsUnsignedLong, PyLong_CheckExact
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
-from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport uint64_t
 
 from cuda_graphkit.cache cimport _words as tags
@@ -17,27 +17,11 @@ import sys
 
 from cuda_graphkit.interop.base import Uncacheable
 
-cdef str GENERATION = sys.intern("generation")
-cdef str STREAM = sys.intern("stream")
+GENERATION = sys.intern("generation")
+STREAM = sys.intern("stream")
 
 
-cdef int parse(Arguments* arguments, PyObject** values, Py_ssize_t count, PyObject* keywords) except -1:
-    cdef Py_ssize_t index
-    arguments.values, arguments.count, arguments.keywords = values, count, keywords
-    arguments.keyword_count = 0 if keywords == NULL else PyTuple_GET_SIZE(<object>keywords)
-    arguments.generation_at = arguments.stream_at = -1
-    arguments.generation, arguments.stream = 0, <PyObject*>None
-    for index in range(arguments.keyword_count):
-        name = <str>PyTuple_GET_ITEM(<object>keywords, index)
-        if name is STREAM or (name is not GENERATION and name == STREAM):
-            arguments.stream_at, arguments.stream = index, values[count + index]
-        elif name is GENERATION or name == GENERATION:
-            arguments.generation_at = index
-            arguments.generation = read_generation(<object>values[count + index])
-    return 0
-
-
-cdef inline uint64_t read_generation(object value) except? 0xFFFFFFFFFFFFFFFF:
+cdef uint64_t read_generation(object value) except? 0xFFFFFFFFFFFFFFFF:
     if not PyLong_CheckExact(value) and (not isinstance(value, int) or isinstance(value, bool)):
         raise TypeError(
             f"generation must be an int, not {type(value).__name__}. Use next_generation(), or 0."

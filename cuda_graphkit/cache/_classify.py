@@ -76,7 +76,7 @@ def _layout(value: object) -> Layout:
 
     rule, library = interop.rule_for(value)
     if isinstance(rule, AsArray):
-        return Layout(Kind.ARRAY, name, getter=rule.describe).for_array(rule, library)
+        return Layout(Kind.ARRAY, name, getter=rule.describe).for_array(cls, rule, library)
     if isinstance(rule, AsValue):
         return Layout(Kind.VALUE, name, getter=rule.getter)
     if isinstance(rule, AsFields):

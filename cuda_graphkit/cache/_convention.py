@@ -25,6 +25,12 @@ _known: dict[object, Convention] = {}
 
 
 def convention_of(function: Callable[..., Any]) -> Convention:
+    if (
+        type(function) is FunctionType
+        and not function.__dict__
+        and (found := _known.get((function.__code__, False)))
+    ):
+        return found
     layout = layout_of(function)
     if layout.kind == Kind.STATE and layout.labels:
         function = getattr(function, layout.labels[0])

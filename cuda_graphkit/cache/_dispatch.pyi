@@ -15,6 +15,7 @@ class Dispatcher:
     _slots: dict[Hashable, Slot]
     _enabled: bool
     _clock: int
+    _fruitless: int
     _audit_period: int
     _checked_replays: int
     _bypassed_replays: int

@@ -9,7 +9,7 @@ from libc.stdint cimport uint64_t, uintptr_t
 from cuda_graphkit._driver.api cimport CUstream
 from cuda_graphkit.cache._ambient cimport current_stream
 from cuda_graphkit.cache._call cimport Arguments, Call, make_call, parse, read_call, read_staged
-from cuda_graphkit.cache._entry cimport NOT_LAUNCHED, Entry, Slot
+from cuda_graphkit.cache._entry cimport NOT_LAUNCHED, Entry, Slot, launch_plainly
 from cuda_graphkit.cache._words cimport Signature
 from cuda_graphkit.graph._stream cimport read_stream
 
@@ -52,6 +52,7 @@ cdef extern from "Python.h":
 
 cdef enum:
     HITS_BETWEEN_SWEEPS = 1024
+    LONGEST_DRY_SPELL = 256
 
 cdef unsigned long capturing_thread = 0
 cdef Signature spare = None
@@ -70,7 +71,8 @@ cdef inline bint is_capturing_thread() noexcept:
 cdef class Dispatcher:
     cdef readonly dict _slots
     cdef public bint _enabled
-    cdef public uint64_t _clock, _audit_period, _checked_replays, _bypassed_replays
+    cdef public uint64_t _clock, _audit_period, _checked_replays, _bypassed_replays, _fruitless
+    cdef uint64_t _dice
 
     def __cinit__(self):
         self._slots = {}
@@ -80,24 +82,38 @@ cdef class Dispatcher:
         return self._run_inline(call) if result is NOT_LAUNCHED else result
 
 
-cdef object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):
-    global spare
+cdef inline object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):
     if not cache._enabled or is_capturing_thread():
         return cache._run_inline(make_call(key, function, arguments))
     cdef PyObject* found = PyDict_GetItemWithError(cache._slots, key)
     if found == NULL:
-        return cache._first_call(make_call(key, function, arguments))
+        return decide(cache, None, None, key, function, arguments)
 
-    cdef Slot slot = <Slot>found
     cdef uint64_t generation = arguments.generation
-    cdef Entry entry = None
+    cdef Slot slot = <Slot>found
+    cdef Entry bound = None
+    # Zero means "no promise": two unrelated graphs both carry it, so it never matches.
+    if generation != 0 and generation == slot.generation:
+        bound = slot.bound
+        # Reading the stream may let another thread bind another generation.
+        if not is_on_stream(bound, arguments) or bound is not slot.bound:
+            bound = None
+        elif cache._audit_period == 0 and launch_plainly(bound):
+            cache._bypassed_replays += 1
+            return count_hit(cache, bound, bound.constant_result)
+    return decide(cache, slot, bound, key, function, arguments)
+
+
+cdef object decide(Dispatcher cache, Slot slot, Entry entry, key, function, Arguments* arguments):
+    """`entry` is the one that the call's generation is bound to, if any."""
+    global spare
+    if slot is None and not lets_a_miss_pass(cache):
+        return cache._first_call(make_call(key, function, arguments))
+    cdef uint64_t generation = arguments.generation
     cdef Signature signature = Signature() if spare is None else spare
     spare = None
     try:
-        # Zero means "no promise": two unrelated graphs both carry it, so it never matches.
-        if generation != 0 and generation == slot.generation:
-            entry = slot.bound
-        if entry is not None and fits_binding(entry, signature, arguments, slot):
+        if entry is not None and fits_staging(entry, signature, arguments, slot):
             if is_due_for_audit(cache, entry):
                 return cache._audit(make_call(key, function, arguments), slot, entry, True)
             result = entry.launch(signature, slot.bound_values)
@@ -107,8 +123,10 @@ cdef object dispatch(Dispatcher cache, object key, object function, Arguments* a
 
         signature.reset()
         read_call(signature, function, arguments, slot)
-        entry = matching_entry(slot, signature)
+        entry = None if slot is None else matching_entry(slot, signature)
         if entry is None:
+            if slot is None or lets_a_miss_pass(cache):
+                return cache._run_eagerly(make_call(key, function, arguments), signature)
             return cache._miss(make_call(key, function, arguments), slot, signature)
         if is_due_for_audit(cache, entry):
             return cache._audit(make_call(key, function, arguments), slot, entry, False)
@@ -124,22 +142,36 @@ cdef object dispatch(Dispatcher cache, object key, object function, Arguments* a
             signature.reset()
             spare = signature
     # Outside the handler, so that the function's own exception does not get ours as its context.
+    if slot is None:
+        return cache._first_call(make_call(key, function, arguments))
     return cache._not_replayed(make_call(key, function, arguments), slot, entry, failure)
 
 
-cdef inline bint fits_binding(Entry entry, Signature signature, Arguments* arguments, Slot slot) except -1:
-    """A generation vouches for the work. It cannot vouch for the stream, or for staged sizes."""
+cdef inline bint is_on_stream(Entry entry, Arguments* arguments) except -1:
+    """A generation vouches for the work, but not for where this call wants it."""
     cdef CUstream stream
-    if arguments.stream == <PyObject*>None:
-        current_stream(entry.libraries, entry.device, &stream)
-    else:
+    if arguments.stream != <PyObject*>None:
         read_stream(<object>arguments.stream, &stream)
+    else:
+        try:
+            current_stream(entry.libraries, entry.device, &stream)
+        except Uncacheable:
+            return False
+    return <uintptr_t>stream == entry.lane.stream
+
+
+cdef inline bint fits_staging(Entry entry, Signature signature, Arguments* arguments, Slot slot) except -1:
     if entry.staged is not None:
         read_staged(signature, arguments, slot)
         if not signature.equals(entry.staged_key):
             return False
-    # Reading may have let another thread bind another generation.
-    return <uintptr_t>stream == entry.lane.stream and entry is slot.bound
+    return entry is slot.bound
+
+
+cdef inline bint lets_a_miss_pass(Dispatcher cache) noexcept:
+    """While nothing repeats, half the misses are not remembered. By chance, so that no pattern can hide."""
+    cache._dice = cache._dice * 6364136223846793005ULL + 1
+    return cache._fruitless > LONGEST_DRY_SPELL and cache._dice >> 63
 
 
 cdef inline Entry matching_entry(Slot slot, Signature signature):
@@ -171,6 +203,7 @@ cdef inline object count_hit(Dispatcher cache, Entry entry, object result):
     cache._clock += 1
     entry.last_used = cache._clock
     entry.replays += 1
+    cache._fruitless = 0
     if cache._clock % HITS_BETWEEN_SWEEPS == 0:
         graveyard.sweep()
     return result

@@ -2,8 +2,9 @@ cimport cython
 from cpython.pythread cimport PyThread_type_lock
 from libc.stdint cimport uint64_t
 
+from cuda_graphkit._driver.api cimport CUstream, cu
 from cuda_graphkit.cache._words cimport Signature
-from cuda_graphkit.graph._exec cimport GraphExec
+from cuda_graphkit.graph._exec cimport GraphExec, recorders
 
 
 @cython.final
@@ -16,8 +17,8 @@ cdef class Lane:
     cdef bint turn_is_offered
     cdef object __weakref__
 
-    cdef inline void enter(self) noexcept
-    cdef inline void leave(self) noexcept
+    cdef void enter(self) noexcept
+    cdef void leave(self) noexcept
 
 
 @cython.final
@@ -61,3 +62,28 @@ cdef class Slot:
 
 
 cdef object NOT_LAUNCHED
+
+
+cdef inline bint launch_plainly(Entry entry) noexcept:
+    """Launch an entry that needs nothing else done, if nothing is in the way. False: nothing ran."""
+    cdef CUstream stream = <CUstream>entry.lane.stream
+    cdef int capturing = 0
+    if (
+        entry.staged is not None or entry.before_launch is not None or entry.written is not None
+        or entry.build_result is not None or entry.lane.depth or not entry.alive or len(recorders)
+    ):
+        return False
+    if stream != NULL:
+        cu.cuStreamIsCapturing(stream, &capturing)
+    if capturing:
+        return False
+    entry.lane.depth, entry.lane.holder = 1, 0
+    cdef void* executable = entry.executable.pointer
+    with nogil:
+        status = cu.cuGraphLaunch(executable, stream)
+    entry.executable._launches += status == 0
+    if entry.lane.waiters:
+        entry.lane.leave()
+    else:
+        entry.lane.depth = 0
+    return status == 0

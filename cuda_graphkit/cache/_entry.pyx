@@ -10,6 +10,8 @@ from cpython.pythread cimport (
     PyThread_get_thread_ident,
     PyThread_release_lock,
 )
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport uint64_t
 
 from cuda_graphkit._driver.api cimport CUresult, CUstream, check, cu, error_for
@@ -49,7 +51,7 @@ cdef class Lane:
     def __exit__(self, *exception):
         self.leave()
 
-    cdef inline void enter(self) noexcept:
+    cdef void enter(self) noexcept:
         cdef long thread = PyThread_get_thread_ident()
         while self.depth and self.holder != thread:
             self.waiters += 1
@@ -60,7 +62,7 @@ cdef class Lane:
         self.holder = thread
         self.depth += 1
 
-    cdef inline void leave(self) noexcept:
+    cdef void leave(self) noexcept:
         self.depth -= 1
         if self.depth == 0 and self.waiters and not self.turn_is_offered:
             self.turn_is_offered = True
@@ -97,7 +99,6 @@ cdef class Entry:
     cdef object launch_with_extras(self, Signature signature, tuple bound_values):
         cdef CUstream stream = <CUstream>self.lane.stream
         cdef void* executable = self.executable.pointer
-        cdef Py_ssize_t index
         if self.staged is not None:
             addresses = staged_addresses(self, signature)
             if bound_values is not None:
@@ -118,10 +119,7 @@ cdef class Entry:
             # Nothing tells us whether a kernel wrote to its input.
             copy_staged(self, addresses, False)
         if self.written is not None:
-            self.note_writes([
-                <object>signature.references[index].value if bound_values is None else bound_values[index]
-                for index in self.written
-            ])
+            self.note_writes(written_arrays(self, signature, bound_values))
         if self.build_result is None:
             return self.constant_result
         if not self.result_uses_inputs:
@@ -136,6 +134,17 @@ cdef inline int launch_graph(void* executable, CUstream stream) except -1:
     if status != 0:
         raise LaunchFailed from error_for(status, "cuGraphLaunch")
     return 0
+
+
+cdef inline tuple written_arrays(Entry entry, Signature signature, tuple bound_values):
+    cdef Py_ssize_t position, index
+    cdef tuple arrays = PyTuple_New(len(entry.written))
+    for position in range(len(entry.written)):
+        index = entry.written[position]
+        array = <object>signature.references[index].value if bound_values is None else bound_values[index]
+        Py_INCREF(array)
+        PyTuple_SET_ITEM(arrays, position, array)
+    return arrays
 
 
 cdef list staged_addresses(Entry entry, Signature signature):

@@ -49,8 +49,8 @@ cdef class Layout:
     cdef public bint is_wrapper
     cdef uint64_t library_bit
     cdef const ExchangeApi* exchange
-    cdef bint has_data_pointer
     cdef object flag, extra
+    cdef tuple readers
     cdef object subject
     cdef tuple global_names, attribute_names
     cdef Py_ssize_t self_cell

@@ -5,6 +5,8 @@ from cpython.object cimport Py_TYPE, PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport uint64_t, uintptr_t
 
+from cuda_graphkit._attribute cimport descriptor_of
+
 import itertools
 import weakref
 
@@ -34,9 +36,14 @@ cdef class Layout:
         self.serial = next(serials)
         by_serial[self.serial] = self
 
-    def for_array(self, rule, library):
-        self.library, self.flag, self.extra = library, rule.flag, rule.extra
-        self.has_data_pointer = rule.has_data_pointer
+    def for_array(self, cls, rule, library):
+        self.library, self.extra = library, rule.extra
+        self.flag = rule.flag and descriptor_of(cls, rule.flag)
+        if rule.data_pointer is not None:
+            self.readers = (
+                *[descriptor_of(cls, name) for name in ("data", "dtype", "shape", "strides")],
+                *[descriptor_of(rule.data_pointer, name) for name in ("ptr", "device_id")],
+            )
         if library is not None:
             self.library_bit = 1 << interop.libraries().index(library)
         self.exchange = exchange_table(rule.exchange_api)

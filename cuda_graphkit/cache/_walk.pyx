@@ -7,11 +7,12 @@ from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.function cimport PyFunction_Check
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.method cimport PyMethod_GET_FUNCTION, PyMethod_GET_SELF
-from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
+from cpython.object cimport Py_TYPE, PyObject, PyObject_GenericGetAttr, PyTypeObject
 from cpython.sequence cimport PySequence_Fast_GET_ITEM, PySequence_Fast_GET_SIZE
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport uint64_t, uintptr_t
 
+from cuda_graphkit._attribute cimport _PyType_Lookup
 from cuda_graphkit._driver.api cimport CUstream
 from cuda_graphkit.cache cimport _layout as kinds
 from cuda_graphkit.cache cimport _words as tags
@@ -32,7 +33,6 @@ cdef extern from "Python.h":
     PyObject* PyFunction_GET_KW_DEFAULTS(object)
     PyObject* PyFunction_GET_CLOSURE(object)
     PyObject* PyCell_GET(object)
-    PyObject* _PyType_Lookup(PyTypeObject*, object)
     bint PyDict_Check(object)
 
 cdef enum:
@@ -148,7 +148,7 @@ cdef int put_compound(Signature signature, object value, Layout layout) except -
         count = put_pairs(signature, value, False)
     elif layout.kind == kinds.FIELDS:
         for name in layout.labels:
-            field = getattr(value, name, MISSING)
+            field = read_field(value, name)
             put_optional(signature, <PyObject*>field)
         count = len(layout.labels)
     else:
@@ -161,6 +161,14 @@ cdef int put_compound(Signature signature, object value, Layout layout) except -
         tags.PAIRS if layout.kind == kinds.MAPPING else tags.GROUP, count, layout.serial
     )
     return 0
+
+
+cdef object read_field(object value, str name):
+    """Around any ``__getattribute__`` in Python, which costs ten times the read."""
+    try:
+        return PyObject_GenericGetAttr(value, name)
+    except AttributeError:
+        return getattr(value, name, MISSING)
 
 
 cdef Py_ssize_t put_object(Signature signature, object value, Layout layout) except -1:

@@ -125,6 +125,7 @@ class Executable(Part):
     first_launch: Count = 0
     launches: Count = 0
     logged_from: Count = 0
+    closed: bool = False
 
 
 class Tensor(Part, dict=True):

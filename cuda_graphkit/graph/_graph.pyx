@@ -41,6 +41,12 @@ cdef Handles list_nodes(ListNodes function, CUgraph graph, const char* call):
     return handles
 
 
+cdef uint64_t node_id(CUgraphNode node) except? 0:
+    cdef uint64_t tools_id
+    read_id(NODE, node, &tools_id)
+    return tools_id
+
+
 @cython.final
 cdef class Graph(Resource):
     """A ``CUgraph``. There is one live Graph per graph, so ``is`` compares them."""
@@ -72,14 +78,15 @@ cdef class Graph(Resource):
 
     @property
     def tools_ids(self):
-        """The ``tools_id`` of each of ``nodes``, without making a GraphNode for any."""
+        """A sequence with the ``tools_id`` of each of ``nodes``, without making a GraphNode for any."""
         cdef Handles handles = list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes")
-        cdef uint64_t tools_id
-        cdef list found = []
-        for index in range(handles.count):
-            read_id(NODE, handles.items[index], &tools_id)
-            found.append(tools_id)
-        return found
+        if handles.count == 0:
+            return range(0)
+        # IDs rise along the list, so if the ends leave no room for a gap, they settle the rest.
+        first, last = node_id(handles.items[0]), node_id(handles.items[handles.count - 1])
+        if last - first == handles.count - 1:
+            return range(first, last + 1)
+        return [node_id(handles.items[index]) for index in range(handles.count)]
 
     @property
     def roots(self):

@@ -18,21 +18,37 @@ cdef CuptiNodeId cupti_node_id = NULL
 
 def id_source():
     """Return "driver" or "CUPTI", loading the latter if it is needed."""
-    global cupti_graph_id, cupti_executable_id, cupti_node_id
     version = load()
     if cu.cuGraphGetId != NULL:
         return "driver"
-    from cuda_graphkit._cupti.library import INSTALL_HINT, address_of
+    from cuda_graphkit._cupti.library import INSTALL_HINT
     try:
-        cupti_graph_id = <CuptiGraphId><uintptr_t>address_of("cuptiGetGraphId")
-        cupti_executable_id = <CuptiGraphId><uintptr_t>address_of("cuptiGetGraphExecId")
-        cupti_node_id = <CuptiNodeId><uintptr_t>address_of("cuptiGetGraphNodeId")
+        if cupti_node_id == NULL:
+            use_cupti(None)
     except UnavailableError as error:
         raise UnavailableError(
             f"Graph IDs need a driver for CUDA 13.1 or later, and this one is for {version_text(version)}. "
             f"Upgrade the driver, or {INSTALL_HINT}."
         ) from error
     return "CUPTI"
+
+
+cdef int use_cupti(path) except -1:
+    global cupti_graph_id, cupti_executable_id, cupti_node_id
+    from cuda_graphkit._cupti.library import address_of
+    cupti_graph_id = <CuptiGraphId><uintptr_t>address_of("cuptiGetGraphId", path)
+    cupti_executable_id = <CuptiGraphId><uintptr_t>address_of("cuptiGetGraphExecId", path)
+    cupti_node_id = <CuptiNodeId><uintptr_t>address_of("cuptiGetGraphNodeId", path)
+    return 0
+
+
+cdef int ask_cupti(HandleKind kind, void* handle, uint64_t* result) noexcept:
+    cdef unsigned int narrow = 0
+    if kind == NODE:
+        return cupti_node_id(handle, result)
+    status = (cupti_graph_id if kind == GRAPH else cupti_executable_id)(handle, &narrow)
+    result[0] = narrow
+    return status
 
 
 cdef bint ids_are_loaded() noexcept:
@@ -56,15 +72,17 @@ cdef int read_id(HandleKind kind, void* handle, uint64_t* result) except -1:
 
     if cupti_node_id == NULL:
         id_source()
-    if kind == NODE:
-        status = cupti_node_id(handle, result)
-    else:
-        status = (cupti_graph_id if kind == GRAPH else cupti_executable_id)(handle, &narrow)
-        result[0] = narrow
+    status = ask_cupti(kind, handle, result)
+    if status != 0:
+        from cuda_graphkit._cupti.library import HELD_BY_ANOTHER, loaded_copies
+        for path in loaded_copies():
+            if status == HELD_BY_ANOTHER:
+                use_cupti(path)
+                status = ask_cupti(kind, handle, result)
     if status != 0:
         raise UnavailableError(
-            f"CUPTI gave no ID (CUptiResult {status}). Install the CUPTI release that matches the driver, "
-            "or a driver for CUDA 13.1 or later."
+            f"CUPTI gave no ID (CUptiResult {status}). Run without compute-sanitizer or a debugger, install "
+            "the CUPTI release that matches the driver, or use a driver for CUDA 13.1 or later."
         )
     return 0
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, ParamSpec, TypeVar
 
 from cuda_graphkit import interop
+from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph._annotations import Mark, annotations_of, foreign_marks
 from cuda_graphkit.graph._graph import count_nodes, id_at
 from cuda_graphkit.graph._stream import capturing_graph, is_being_captured, stream_handle
@@ -48,7 +50,12 @@ def _capturing_graphs(streams: list[int]) -> dict[int, list[Mark]]:
     found = {address: annotations_of(each.graph).marks for address, each in own.items()}
     for stream in streams:
         if (address := capturing_graph(stream)) and address not in found:
-            found[address] = foreign_marks(id_at(address))
+            try:
+                found[address] = foreign_marks(id_at(address))
+            except UnavailableError as error:  # a missing label is no reason to break a capture
+                warnings.warn(
+                    f"Another library's graph stays unlabelled. {error}", RuntimeWarning, stacklevel=1
+                )
     return found
 
 

@@ -1,10 +1,10 @@
 """Turns any library's stream into a driver handle."""
 
 from cpython.long cimport PyLong_AsUnsignedLong, PyLong_CheckExact
-from cpython.object cimport PyObject, PyObject_GetAttr
-from cpython.weakref cimport PyWeakref_GET_OBJECT, PyWeakref_NewRef
+from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport uintptr_t
 
+from cuda_graphkit._attribute cimport descriptor_of
 from cuda_graphkit._driver.api cimport CU_STREAM_CAPTURE_STATUS_ACTIVE, CUgraph, CUstream, cu, load
 
 from cuda_graphkit import interop
@@ -18,22 +18,11 @@ cdef enum:
 cdef object known_type = None
 cdef object known_reader = None
 cdef object known_closed_flag = None
-
-# And mostly with one stream. Some keep their handle until they close, which is quicker to ask about.
-cdef object recent = None
-cdef CUstream recent_handle = NULL
-
-
-cdef int read_stream(object stream, CUstream* result) except -1:
-    if recent is not None and stream is not None and PyWeakref_GET_OBJECT(recent) == <PyObject*>stream:
-        result[0] = recent_handle
-        if PyObject_GetAttr(stream, known_closed_flag) is False:
-            return 0
-    return ask_stream(stream, result)
+recent = recent_is_closed = None
 
 
 cdef int ask_stream(object stream, CUstream* result) except -1:
-    global known_type, known_reader, known_closed_flag, recent, recent_handle
+    global known_type, known_reader, known_closed_flag, recent, recent_is_closed, recent_handle
     original = stream
     if not PyLong_CheckExact(stream):
         if type(stream) is not known_type:
@@ -44,7 +33,7 @@ cdef int ask_stream(object stream, CUstream* result) except -1:
                     "a cuda.bindings handle, a CuPy or PyTorch stream, or a handle as an int."
                 )
             flag = interop.closed_flag(type(stream))
-            known_type, known_reader, known_closed_flag, recent = type(stream), reader, flag, None
+            known_type, known_reader, known_closed_flag = type(stream), reader, flag
         stream = known_reader(stream)
         if type(stream) is tuple:
             stream = protocol_handle(<tuple>stream)
@@ -58,7 +47,8 @@ cdef int ask_stream(object stream, CUstream* result) except -1:
         raise not_a_handle(stream)
     result[0] = NULL if handle == LEGACY_STREAM else <CUstream>handle
     if known_closed_flag is not None and type(original) is known_type:
-        recent, recent_handle = PyWeakref_NewRef(original, None), result[0]
+        is_closed = descriptor_of(type(original), known_closed_flag)
+        recent, recent_is_closed, recent_handle = PyWeakref_NewRef(original, None), is_closed, result[0]
     return 0
 
 

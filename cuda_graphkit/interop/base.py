@@ -39,9 +39,10 @@ class AsArray:
     """Compare by address, shape, strides, dtype and device."""
 
     describe: Callable[[Any], ArrayInfo]
-    # Quicker than `describe`: the type's DLPack exchange capsule, or NumPy-like attributes with `.data.ptr`.
+    # Quicker than `describe`: the type's DLPack exchange capsule, or NumPy-like attributes
+    # and the type of `.data`, which has `ptr` and `device_id`.
     exchange_api: object = None
-    has_data_pointer: bool = False
+    data_pointer: type | None = None
     # More to compare, read only if this attribute is true or the layout is unusual.
     flag: str | None = None
     extra: Callable[[Any], object] | None = None

@@ -100,7 +100,7 @@ class Adapter(Library):
 
     def rule(self, cls: type) -> Rule | None:
         if issubclass(cls, cupy.ndarray):
-            return AsArray(_describe, has_data_pointer=True)
+            return AsArray(_describe, data_pointer=cupy.cuda.MemoryPointer)
         return AsFields(("_rk_seed",)) if issubclass(cls, cupy.random.RandomState) else None
 
     def is_on_stream(self, stream: int) -> bool:

@@ -55,4 +55,7 @@ class GraphLog:
             observers.remove(self)
             for executable in self._launches_before:
                 self.ending(executable)
+            still_open = {each.id for each in open_executables()}
+            for (executable_id, _), document in self._documents.items():
+                document.executables[0].closed = executable_id not in still_open
             self._launches_before.clear()

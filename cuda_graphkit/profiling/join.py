@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import bisect
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from cuda_graphkit._tools_id import split_tools_id
 from cuda_graphkit.document.model import Executable
 from cuda_graphkit.profiling.inference import infer
 from cuda_graphkit.profiling.sites import PLAIN, UNRESOLVED, Sites, work_names
-from cuda_graphkit.profiling.trace import Trace
+from cuda_graphkit.profiling.trace import Record, Trace
 
 
 class Joined(NamedTuple):
@@ -74,6 +76,15 @@ def _candidates(versions: list[Version], traced: int) -> list[list[Version]]:
     return [versions if is_whole_history else []] * traced
 
 
+def _bodies_trusted_until(versions: list[Version], records: Iterable[Record]) -> float:
+    """CUPTI can give a kernel in a conditional body the ID and the name of a node that has been destroyed."""
+    if len(versions) != 1 or versions[0].executable.first_launch:
+        return -1
+    if not versions[0].executable.closed:
+        return math.inf
+    return max((record[0] for record in records if record[4]), default=-1)
+
+
 def join(trace: Trace) -> Joined:
     sites, records = Sites(trace.documents), trace.records
     order = sorted(range(len(records)), key=[record[0] for record in records].__getitem__)
@@ -84,14 +95,16 @@ def join(trace: Trace) -> Joined:
     works, versions = [work_names(name) for name in trace.names], _versions(trace, sites)
     for owner, launches in _launches_by_executable(trace, order).items():
         all_launches += launches
-        candidates = _candidates(versions.get(owner, []), len(launches))
-        for position, launch in enumerate(launches):
+        known = versions.get(owner, [])
+        trusted_until = _bodies_trusted_until(
+            known, (records[index] for launch in launches for index in launch)
+        )
+        for launch, possible in zip(launches, _candidates(known, len(launches)), strict=True):
             for index in launch:
-                _, _, name, node, correlation, _, _, source = records[index]
-                possible = candidates[position]
-                if not correlation and position + 1 < len(launches):  # it may open the next launch
-                    possible = possible and candidates[position + 1] and possible + candidates[position + 1]
-                if source in sites.by_tools_id and source:
+                start, _, name, node, correlation, _, _, source = records[index]
+                if not correlation and start > trusted_until:
+                    found = set()
+                elif source and source in sites.by_tools_id:
                     found = {sites.by_tools_id[source]}
                 else:
                     number = split_tools_id(node)[1]

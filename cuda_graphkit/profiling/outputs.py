@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from cuda_graphkit._tables import MOST_ROWS, table_text
+from cuda_graphkit._tools_id import split_tools_id
 from cuda_graphkit.document._names import clipped
 
 if TYPE_CHECKING:
@@ -37,7 +38,8 @@ def counts_line(report: Report) -> str:
 
 
 def node_title(row: Row) -> str:
-    return f"{row.name} in {clipped(row.label[-1])}" if row.label else row.name
+    number = "" if row.tools_id is None else f"{split_tools_id(row.tools_id)[1]}: "
+    return f"{number}{row.name} in {clipped(row.label[-1])}" if row.label else number + row.name
 
 
 def graph_lines(report: Report, graph: GraphTimes) -> list[str]:

@@ -136,10 +136,9 @@ def as_html(report: Report) -> str:
     views = {view.id: view for view in report._joined.sites.views}
     graphs = sorted(report.graphs, key=lambda graph: -graph.span * graph.launches)
     for graph in graphs[:MOST_GRAPHS]:
-        parts += [
-            f"<h2>Graph {graph.id}</h2>",
-            *(f"<p>{escape(line)}</p>" for line in graph_lines(report, graph)),
-        ]
+        summary, *gaps = map(escape, graph_lines(report, graph))
+        parts.append("<h2>{}</h2><p>{}</p>".format(*summary.split(": ", 1)))
+        parts += ["<ul>", *(f"<li>{gap}</li>" for gap in gaps), "</ul>"]
         parts.append(_drawing(report, views[graph.id], graph))
     if len(graphs) > MOST_GRAPHS:
         parts.append(f"<p>{len(graphs) - MOST_GRAPHS:,} graphs that took less time are not drawn.</p>")

@@ -37,4 +37,9 @@ def long_chain(count, label=lambda index: [], name=lambda index: f"kernel{index 
         for index in range(count)
     ]
     edges = [{"source": index, "target": index + 1} for index in range(count - 1)]
-    return {**recorded(), "graphs": [{"id": 1, "nodes": nodes, "edges": edges}], "tensors": []}
+    return {
+        **recorded(),
+        "graphs": [{"id": 1, "nodes": nodes, "edges": edges}],
+        "tensors": [],
+        "executables": [],
+    }

@@ -116,7 +116,7 @@ def test_limits_of_size_and_nesting(tmp_path):
     holder = {"local_id": 0, "tools_id": 0, "type": "graph"}
     graphs = [{"id": n, "nodes": [{**holder, "children": [n + 1]}][: n < 65], "edges": []} for n in range(66)]
     with pytest.raises(gk.DocumentError, match="64 deep"):
-        load({**recorded(), "graphs": graphs})
+        load({**recorded(), "graphs": graphs, "executables": []})
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

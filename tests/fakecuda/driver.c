@@ -12,7 +12,6 @@ static struct { char name[64]; long skip; CUresult code; } failure;
 static __thread CUcontext context_stack[16];
 static __thread int context_depth;
 static int the_context;
-static bool is_forked;
 
 CONTROL long fake_live(Kind kind) { return live[kind]; }
 CONTROL long fake_misuses(void) { return misuses; }
@@ -27,7 +26,6 @@ CONTROL bool fake_fail(const char *name, long skip, CUresult code) {
 
 CUresult enter(const char *function, bool may_fail) {
     pthread_mutex_lock(&lock);
-    if (is_forked) return CUDA_ERROR_NOT_INITIALIZED;
     if (!failure.code || !may_fail) return 0;
     size_t length = strcspn(function, "_");
     if (*failure.name && (strlen(failure.name) != length || strncmp(failure.name, function, length))) return 0;
@@ -67,8 +65,7 @@ CUresult misuse(const char *what) {
 
 bool has_context(void) { return context_stack[context_depth]; }
 
-static void note_fork(void) { is_forked = true; }
-CUresult cuInit(unsigned flags) { return pthread_atfork(NULL, NULL, note_fork); }
+CUresult cuInit(unsigned flags) { return 0; }
 CUresult cuDriverGetVersion(int *version) { return *version = driver_version, 0; }
 CUresult cuDeviceGetCount(int *count) { return *count = 1, 0; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = 0, ordinal ? CUDA_ERROR_INVALID_DEVICE : 0; }
@@ -110,6 +107,9 @@ CUresult cuGetErrorName(CUresult code, const char **name) {
 
 CUresult cuGetErrorString(CUresult code, const char **text) { return *text = "simulated", 0; }
 
+static CUresult not_simulated(void) { return CUDA_ERROR_NOT_SUPPORTED; }
+
+#define NO(name) {#name, 0, not_simulated},
 #define SINCE(version, name) {#name, version, name},
 #define F(name) {#name, 0, name},
 static const struct { const char *name; int since; void *function; } FUNCTIONS[] = {
@@ -145,6 +145,14 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuGraphExecUpdate) F(cuGraphExecDestroy)
     SINCE(13010, cuGraphGetId) SINCE(13010, cuGraphExecGetId) SINCE(13010, cuGraphNodeGetLocalId)
     SINCE(13010, cuGraphNodeGetToolsId) SINCE(13010, cuGraphNodeGetContainingGraph) SINCE(13020, cuGraphNodeGetParams)
+    /* cuda.core refuses a driver that lacks any of these. */
+    NO(cuArray3DCreate) NO(cuArrayDestroy) NO(cuCtxFromGreenCtx) NO(cuDevResourceGenerateDesc)
+    NO(cuGraphNodeFindInClone) NO(cuGraphNodeSetParams) NO(cuGraphicsUnmapResources) NO(cuGraphicsUnregisterResource)
+    NO(cuGreenCtxCreate) NO(cuGreenCtxDestroy) NO(cuGreenCtxStreamCreate) NO(cuIpcOpenEventHandle)
+    NO(cuLibraryLoadFromFile) NO(cuLinkDestroy) NO(cuMemImportFromShareableHandle) NO(cuMemPoolCreate)
+    NO(cuMemPoolDestroy) NO(cuMemPoolImportFromShareableHandle) NO(cuMemPoolImportPointer) NO(cuMemPoolSetAccess)
+    NO(cuMipmappedArrayCreate) NO(cuMipmappedArrayDestroy) NO(cuMipmappedArrayGetLevel) NO(cuSurfObjectCreate)
+    NO(cuSurfObjectDestroy) NO(cuTexObjectCreate) NO(cuTexObjectDestroy)
 };
 
 CONTROL CUresult cuGetProcAddress(

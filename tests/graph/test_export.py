@@ -67,7 +67,7 @@ def test_a_document_holds_the_graphs_ids_and_executables(stream):
     loaded = gk.GraphDocument.from_json(graph.to_json())
     assert loaded == live
     assert (loaded.id, [each.id for each in loaded.executables]) == (graph.id, [exe.id])
-    assert [node.tools_id for node in loaded.nodes] == graph.tools_ids
+    assert [node.tools_id for node in loaded.nodes] == list(graph.tools_ids)
     assert [(edge.source, edge.target) for edge in loaded.edges] == [(0, 1)]
     later = chain(stream, None).to_document()
     assert loaded.recorded_gid == live.gid and len({loaded.gid, live.gid, later.gid}) == 3

@@ -23,13 +23,13 @@ def test_ids_equal_cuptis(stream):
     assert graph.id == cupti_id("cuptiGetGraphId", graph)
     assert exe.id == cupti_id("cuptiGetGraphExecId", exe)
     expected = [cupti_id("cuptiGetGraphNodeId", node, ctypes.c_uint64) for node in graph.nodes]
-    assert [node.tools_id for node in graph.nodes] == graph.tools_ids == expected
+    assert [node.tools_id for node in graph.nodes] == list(graph.tools_ids) == expected
 
 
 def test_a_tools_id_is_the_graph_id_above_the_local_id(stream):
     graph = chain(stream, Vector([0]), 1, 2, 3)
     assert [split_tools_id(node.tools_id) for node in graph.nodes] == [(graph.id, n) for n in range(3)]
-    assert [join_tools_id(graph.id, node.local_id) for node in graph.nodes] == graph.tools_ids
+    assert [join_tools_id(graph.id, node.local_id) for node in graph.nodes] == list(graph.tools_ids)
 
 
 def test_ids_are_read_only(stream):

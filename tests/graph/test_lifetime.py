@@ -108,6 +108,17 @@ def test_cuda_core_graphs(stream):
         gk.wrap(theirs)
 
 
+def test_ids_equal_cuda_cores_own(stream, driver_version):
+    x = Vector([0])
+    builder = built(stream, x)
+    definition, theirs = builder.graph_definition, builder.complete()
+    if not hasattr(type(definition), "id") or driver_version < 13010:
+        pytest.skip("needs cuda.core 1.3 and CUDA 13.1")
+    (node,) = definition.nodes()
+    assert (gk.wrap(definition).id, gk.wrap(theirs).id) == (definition.id, theirs.id)
+    assert (gk.wrap(node).local_id, gk.wrap(node).tools_id) == (node.local_id, node.tools_id)
+
+
 def test_a_closed_builder_closes_its_wrapper(stream):
     builder = built(stream, Vector([0]))
     node = gk.wrap(builder).nodes[0]
@@ -175,7 +186,7 @@ class Wrappers(RuleBasedStateMachine):
     def find(self, graph_id):
         return next(wrapper for wrapper, known in self.open.items() if known == graph_id)
 
-    @rule(target=graphs, nodes=st.integers(0, 3))
+    @rule(target=graphs, nodes=st.integers(0, 6))
     def create(self, nodes):
         return self.remember(gk.wrap(raw_graph(nodes), take_ownership=True))
 
@@ -190,12 +201,12 @@ class Wrappers(RuleBasedStateMachine):
         if not keep:
             del self.open[exe]
 
-    @rule(graph=graphs)
-    def replace_a_node(self, graph):
+    @rule(graph=graphs, index=st.integers(0, 5))
+    def replace_a_node(self, graph, index):
         graph = self.find(graph)
-        if graph.nodes:
-            node, old_ids = graph.nodes[0], graph.tools_ids
-            assert node.tools_id == old_ids[0]
+        if index < len(graph.nodes):
+            node, old_ids = graph.nodes[index], graph.tools_ids
+            assert node.tools_id == old_ids[index]
             checked(driver.cuGraphDestroyNode(node.handle))
             new = gk.GraphNode.from_handle(
                 checked(driver.cuGraphAddEmptyNode(graph.handle, None, 0)), owner=graph
@@ -217,6 +228,9 @@ class Wrappers(RuleBasedStateMachine):
             assert gk.wrap(wrapper.handle) is wrapper and wrapper.id == known
             for node in getattr(wrapper, "nodes", ()):
                 assert node.containing_graph is wrapper and node.tools_id >> 32 == known
+            if isinstance(wrapper, gk.Graph):
+                ids = [node.tools_id for node in wrapper.nodes]
+                assert ids == sorted(ids) == list(wrapper.tools_ids)
         assert all(wrapper.closed for wrapper in self.closed)
 
 

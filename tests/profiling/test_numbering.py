@@ -84,15 +84,19 @@ def built(shape, kernels):
 def check_records(exe, stream, may_be_unknown=False):
     with gk.profile() as prof:
         exe.launch(stream)
-    for record in prof._trace.records:
+    # Now and then CUPTI reports a kernel in a conditional body as a node of a destroyed graph.
+    records = [record for record in prof._trace.records if record[4] or record[3] >> 32 == exe.id]
+    known = 0
+    for record in records:
         try:
             node = exe.node_of(record[3])
         except ValueError:
             assert may_be_unknown
         else:
+            known += 1
             assert (node.params.name, exe.tools_id_of(node)) == (prof._trace.names[record[2]], record[3])
-    assert may_be_unknown or prof.report().counts.matched == len(prof._trace.records)
-    return len(prof._trace.records)
+    assert prof.report().counts[:3] == (known, 0, len(prof._trace.records) - known)
+    return len(records)
 
 
 @pytest.mark.parametrize("holders", [["child"], ["child", "conditional", "conditional"]])

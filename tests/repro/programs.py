@@ -68,7 +68,7 @@ def nested(stream):
 def troubled(stream, trouble, launches=2):
     x, y, z = Vector([0] * 16), Vector([0] * 16), Vector([0] * 16)
     with gk.capture(stream) as graph:
-        add(z, 1, stream)
+        square(z, x, stream)
         with gk.label("culprit"):
             trouble(y, x)
         add(y, 1, stream)

@@ -1,0 +1,188 @@
+"""The readers and the join, on traces of one graph that each profiler recorded on a GPU."""
+
+import gzip
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+from backend import ROOT
+
+import cuda_graphkit as gk
+from cuda_graphkit.cli import main
+from cuda_graphkit.profiling import files
+from cuda_graphkit.profiling.report import report_of_files
+
+DATA = ROOT / "tests" / "data"
+OWN, NSIGHT, PYTORCH = (
+    DATA / "profile-1.0.json",
+    DATA / "nsight" / "trace.sqlite",
+    DATA / "pytorch" / "trace.json",
+)
+LABELS = ["prepare", "prepare", *(f"layer {n}{inner}" for n in (0, 1) for inner in ("/slow", "/quick", ""))]
+
+
+def edited(source, folder, change):
+    data = json.loads(source.read_text())
+    change(data)
+    (folder / source.name).write_text(json.dumps(data))
+    return folder / source.name
+
+
+def altered_database(folder, script):
+    with closing(sqlite3.connect(shutil.copy(NSIGHT, folder))) as database:
+        database.executescript(script)
+    return folder / NSIGHT.name
+
+
+@pytest.mark.parametrize(("trace", "counts"), [(OWN, (24, 0)), (NSIGHT, (24, 0)), (PYTORCH, (0, 24))])
+def test_each_source_gives_the_same_attribution(trace, counts):
+    report = report_of_files(trace, [trace.parent] * (trace != OWN), None)
+    assert report.counts[:3] == (*counts, 0)
+    assert [("/".join(row.label), row.runs) for row in report.nodes] == [(label, 3) for label in LABELS]
+    assert ("square", 3) in [(row.name, row.runs) for row in report.plain]
+    (graph,) = report.graphs
+    on_path = [row.label[-1] for row in report.nodes if row.tools_id in graph.critical_path]
+    assert on_path == ["prepare", "prepare", "slow", "layer 0", "slow", "layer 1"]
+    assert 0 < graph.idle < graph.critical_time <= graph.span
+
+
+def test_the_figures_follow_from_the_records():
+    records = json.loads(OWN.read_text())["records"]
+    report = report_of_files(OWN, [], None)
+    times = sorted(end - start for start, end, _, node, *_ in records if node & 0xFFFFFFFF == 2)
+    assert report.nodes[2][3:7] == (3, sum(times), times[1], times[2])
+    assert report.nodes[2].share == sum(times) / sum(end - start for start, end, *_ in records)
+    layer = next(row for row in report.labels if row.label == ("layer 0",))
+    assert (layer.runs, layer.total) == (3, sum(row.total for row in report.nodes[2:5]))
+
+
+def test_a_record_with_another_kernels_name_is_unresolved(tmp_path):
+    def rename(data):
+        data["names"][data["names"].index("negate")] = "impostor"
+
+    assert report_of_files(edited(OWN, tmp_path, rename), [], None).counts[:3] == (18, 0, 6)
+
+
+@pytest.mark.parametrize(("closed", "counts"), [(False, (25, 0, 0)), (True, (24, 0, 1))])
+def test_a_body_record_after_its_executables_end_is_not_believed(tmp_path, closed, counts):
+    def add_late_record(data):
+        data["graphs"][0]["executables"][0]["closed"] = closed
+        start, end, name, node, _, *rest = next(record for record in data["records"] if record[3])
+        data["records"].append([start + 10**9, end + 10**9, name, node, 0, *rest])
+
+    assert report_of_files(edited(OWN, tmp_path, add_late_record), [], None).counts[:3] == counts
+
+
+def test_source_node_ids_need_no_executable(tmp_path):
+    def as_from_cupti_13_4(data):
+        data["graphs"][0]["executables"] = []
+        for record in data["records"]:
+            record[7] = (
+                record[3] and data["graphs"][0]["graphs"][0]["nodes"][record[3] & 0xFFFFFFFF]["tools_id"]
+            )
+
+    assert report_of_files(edited(OWN, tmp_path, as_from_cupti_13_4), [], None).counts[:3] == (24, 0, 0)
+
+
+def test_pytorch_traces_with_node_ids_beyond_a_floats_precision(tmp_path):
+    (source,) = PYTORCH.parent.glob("graph-*")
+    big = 2**31 + 1
+    document = edited(source, tmp_path, lambda data: data["executables"][0].update(id=big))
+
+    def with_ids(data):
+        events = sorted(
+            (e for e in data["traceEvents"] if e.get("name") in ("total", "add")), key=lambda e: e["ts"]
+        )
+        for event, number in zip(events, [2, 4, 5, 7] * 3, strict=True):
+            event["args"].update({"graph id": big, "graph node id": big << 32 | number})
+
+    report = report_of_files(edited(PYTORCH, tmp_path, with_ids), [document], None)
+    assert report.counts[:3] == (12, 0, 0) and report.nodes[2].label == ("layer 1", "slow")
+
+
+def test_nothing_ambiguous_is_inferred(tmp_path):
+    (source,) = PYTORCH.parent.glob("graph-*")
+
+    def twin(data):
+        data["graphs"][0]["id"] += 1000
+        for node in data["graphs"][0]["nodes"]:
+            node["tools_id"] += 1000 << 32
+
+    def unordered(data):
+        data["graphs"][0]["edges"] = []
+
+    def incomplete(data):
+        data["traceEvents"].remove(next(event for event in data["traceEvents"] if event.get("name") == "add"))
+
+    assert report_of_files(PYTORCH, [source, edited(source, tmp_path, twin)], None).counts[:3] == (0, 0, 24)
+    assert report_of_files(PYTORCH, [edited(source, tmp_path, unordered)], None).counts[:3] == (0, 6, 18)
+    assert report_of_files(edited(PYTORCH, tmp_path, incomplete), [source], None).counts[:3] == (0, 16, 7)
+
+
+def test_processes_never_mix(tmp_path):
+    table = "CUPTI_ACTIVITY_KIND_KERNEL"
+    trace = altered_database(
+        tmp_path,
+        f"CREATE TABLE twin AS SELECT * FROM {table}; UPDATE twin SET globalPid = globalPid + (1 << 24);"
+        f"INSERT INTO {table} SELECT * FROM twin",
+    )
+    (source,) = NSIGHT.parent.glob("graph-*")
+    process = gk.GraphDocument.load(source).process
+    assert report_of_files(trace, [source], None).counts.matched == 24
+    other = edited(source, tmp_path, lambda data: data.update(process=process + 1))
+    with pytest.raises(gk.TraceError, match="--process"):
+        report_of_files(trace, [source, other], None)
+    assert report_of_files(trace, [source, other], process + 1).counts.matched == 18
+    with pytest.raises(gk.TraceError, match="IDs hold within one process"):
+        report_of_files(NSIGHT, [other], None)
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lambda data: b"\xef\xbb\xbf" + data.replace(b",", b",\r\n")])
+@pytest.mark.parametrize("trace", [OWN, PYTORCH])
+def test_how_a_trace_was_saved_changes_nothing(tmp_path, trace, pack):
+    (tmp_path / "trace").write_bytes(pack(trace.read_bytes()))
+    reports = [
+        report_of_files(each, [PYTORCH.parent], None).render("json") for each in (trace, tmp_path / "trace")
+    ]
+    assert reports[0] == reports[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.sqlite", NSIGHT.read_bytes()[:9000], "cut short"),
+        ("a.json", PYTORCH.read_bytes()[:9000], "cut short"),
+        ("a.json.gz", gzip.compress(PYTORCH.read_bytes())[:500], "cut short"),
+        ("a.nsys-rep", b"NVIDIA Tegra Profiler Report", "nsys export -t sqlite"),
+        ("a.json", b'{"traceEvents": []}', "ProfilerActivity.CUDA"),
+        (
+            "a.json",
+            b'{"traceEvents": [{"cat": "kernel", "name": "k", "ts": 1e400, "args": {}}]}',
+            "has the time",
+        ),
+        ("a.json", (DATA / "graph-2.0.json").read_bytes(), "not a trace"),
+        ("a.json", OWN.read_bytes().replace(b'"1.0"', b'"9.0"'), "Upgrade"),
+        ("a.json", OWN.read_text().encode("utf-16"), "UTF-8"),
+        ("a.json.gz", gzip.compress(b" " * 200_000), "shorter stretch"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_trace_gets_a_message_that_says_what_to_do(tmp_path, capsys, monkeypatch, name, data, message):
+    monkeypatch.setattr(files, "MOST_BYTES", 100_000)
+    (tmp_path / name).write_bytes(data)
+    assert main(["report", str(tmp_path / name), str(PYTORCH.parent)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_trace_without_node_data_or_without_graphs(tmp_path):
+    script = "".join(
+        f"DELETE FROM CUPTI_ACTIVITY_KIND_{kind} WHERE graphNodeId;"
+        for kind in ("KERNEL", "MEMCPY", "MEMSET")
+    )
+    with pytest.raises(gk.TraceError, match="--cuda-graph-trace=node"):
+        report_of_files(altered_database(tmp_path, script), [NSIGHT.parent], None)
+    for trace in (NSIGHT, PYTORCH):
+        with pytest.raises(gk.TraceError, match="save_graphs"):
+            report_of_files(trace, [], None)
