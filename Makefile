@@ -25,6 +25,8 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/cython-lint $(filter-out %.h,$(CORE))
 	$(VENV)/bin/mypy
+	$(PY) -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist \
+	  $(subst /,.,$(basename $(filter %.pyx,$(CORE))))
 
 cupti-headers: $(addprefix build/cupti/13.,0 1 2 3 4 5)
 

@@ -16,6 +16,7 @@ import msgspec
 from cuda.bindings import driver
 from cuda.core import Device
 from kernels import Vector, add, checked, compiled, negate, square, total
+from support import child_environment
 
 import cuda_graphkit as gk
 from cuda_graphkit.profiling.nsight import TABLES
@@ -116,6 +117,26 @@ def record_nsight(folder, stream):
             database.execute("VACUUM INTO ?", [str(folder / "nsight" / "trace.sqlite")])
 
 
+def record_repros(folder, stream):
+    def repro(*args):
+        subprocess.run(
+            [sys.executable, "-m", "cuda_graphkit", "repro", *args], check=True, env=child_environment()
+        )
+
+    recording = folder / "recording-1.0"
+    repro(
+        "record",
+        "-o",
+        recording,
+        "--",
+        sys.executable,
+        Path(__file__).parent / "repro" / "programs.py",
+        "chain",
+    )
+    repro("extract", recording, "-o", folder / "repro-1.0.zip")
+    repro("plan", recording, "--keep-the-rest", "-o", folder / "plan-1.0.zip")
+
+
 def traced(folder, stream):
     run = traced_work(stream)
     with gk.save_graphs(folder / "nsight"):
@@ -125,6 +146,6 @@ def traced(folder, stream):
 if __name__ == "__main__":
     Device().set_current()
     compiled()
-    everything = record_document, record_profile, record_nsight, record_pytorch
+    everything = record_document, record_repros, record_profile, record_nsight, record_pytorch
     for step in [traced] if "traced" in sys.argv else everything:
         step(Path(sys.argv[1]), Device().create_stream())

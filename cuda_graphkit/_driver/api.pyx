@@ -14,8 +14,8 @@ cdef enum:
 cdef int driver_version = 0
 cdef bint is_forked_child = False
 
-FORKED = "CUDA does not work in a forked child. Start processes with the 'spawn' method."
-REMEDIES = {
+cdef str FORKED = "CUDA does not work in a forked child. Start processes with the 'spawn' method."
+cdef dict REMEDIES = {
     2: "Free device memory, or lower the cache's max_entries or max_bytes.",
     201: "Make a CUDA context current in this thread first.",
     801: "Graphs with allocation or conditional nodes cannot be cloned, and have one executable at a time.",

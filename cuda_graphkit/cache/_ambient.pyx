@@ -32,6 +32,7 @@ cdef uint64_t follower_bits = 0
 
 
 @cython.final
+@cython.internal
 cdef class Follower:
     """A library that has a current stream."""
     cdef uint64_t bit
@@ -49,6 +50,7 @@ cdef class Follower:
 
 
 @cython.final
+@cython.internal
 cdef class Switch:
     cdef Layout layout
     cdef object is_on, detail

@@ -1,6 +1,8 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, final
 
+from typing_extensions import disjoint_base
+
 from cuda_graphkit.cache._cache import CacheStats, GraphCache
 from cuda_graphkit.cache._call import Call
 from cuda_graphkit.cache._entry import Entry, Slot
@@ -11,6 +13,7 @@ _R = TypeVar("_R")
 
 def set_capturing_thread(capturing: bool) -> None: ...
 
+@disjoint_base
 class Dispatcher:
     _slots: dict[Hashable, Slot]
     _enabled: bool

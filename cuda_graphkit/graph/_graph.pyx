@@ -21,6 +21,7 @@ cdef dict NODE_TYPES = {member.value: member for member in NodeType}
 
 
 @cython.final
+@cython.internal
 cdef class Handles:
     """Room for the node handles that one driver call returns."""
     cdef bytearray storage

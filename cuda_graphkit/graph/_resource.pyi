@@ -1,6 +1,10 @@
 from typing import Any
 
+from typing_extensions import disjoint_base
+
+@disjoint_base
 class Resource:
+    def __init__(self, *args: object, **kwargs: object) -> None: ...
     @property
     def handle(self) -> Any: ...
     @property

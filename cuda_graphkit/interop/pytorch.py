@@ -85,7 +85,7 @@ class TorchScope(Scope):
         self, adapter: Adapter, stream: int, tensors: list[Any], previous: TorchScope | None
     ) -> None:
         self.adapter, self.stream = adapter, stream
-        self.pool: Any = previous.pool if previous else torch.cuda.graph_pool_handle()
+        self.pool: Any = (previous and previous.pool) or torch.cuda.graph_pool_handle()
         self.shell = torch.cuda.CUDAGraph(keep_graph=True)
         self.began = False
         self.versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
@@ -151,7 +151,12 @@ class TorchScope(Scope):
         offset = generator.get_offset()
         replay: Callable[[], object] = self.shell.replay
         replay()
-        return replay if generator.get_offset() != offset else None
+        if generator.get_offset() != offset:
+            return replay
+        if not self.segments:  # PyTorch had no part in this graph, so it need not keep track of it
+            self.shell.reset()
+            self.pool = None
+        return None
 
     def release(self) -> None:
         self.shell.reset()

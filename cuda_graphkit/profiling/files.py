@@ -19,7 +19,6 @@ from cuda_graphkit.profiling.nsight import read_nsight
 from cuda_graphkit.profiling.trace import FORMAT, Trace, read_saved
 
 MOST_BYTES = 1 << 30
-BLOCK = 16 << 20
 SOURCES = "Pass a file from prof.save(), `nsys export -t sqlite` or export_chrome_trace(), then the graphs"
 
 
@@ -30,17 +29,14 @@ class Envelope(msgspec.Struct):
 
 
 def _read_text(path: Path, is_packed: bool) -> str:
-    too_large = TraceError(f"it holds over {MOST_BYTES >> 30} GiB of JSON. Profile a shorter stretch")
-    if path.stat().st_size > MOST_BYTES:
-        raise too_large
-    data = bytearray()
+    size = path.stat().st_size
+    if is_packed and size <= MOST_BYTES:
+        with gzip.open(path) as packed:
+            size = packed.seek(MOST_BYTES + 1)  # measures without keeping anything
+    if size > MOST_BYTES:
+        raise TraceError(f"it holds over {MOST_BYTES >> 30} GiB of JSON. Profile a shorter stretch")
     with progress() as bar, bar.open(path, "rb", description="Reading the trace") as file:
-        source = gzip.GzipFile(fileobj=file) if is_packed else file
-        while block := source.read(BLOCK):
-            if len(data) + len(block) > MOST_BYTES:
-                raise too_large
-            data += block
-    return data.decode("utf-8-sig")
+        return (gzip.GzipFile(fileobj=file) if is_packed else file).read().decode("utf-8-sig")
 
 
 def _read(path: Path) -> list[Trace]:
