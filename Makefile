@@ -23,7 +23,7 @@ lint: $(VENV)/installed
 	$(PY) -m pip install -q ruff cython-lint mypy
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/cython-lint $(filter-out %.h,$(CORE))
+	PATH="$(abspath $(VENV))/bin:$$PATH" cython-lint $(filter-out %.h,$(CORE))
 	$(VENV)/bin/mypy
 	$(PY) -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist \
 	  $(subst /,.,$(basename $(filter %.pyx,$(CORE))))

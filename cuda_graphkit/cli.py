@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import operator
 import os
 import sys
@@ -138,6 +139,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     options = _parser().parse_args(argv, argparse.Namespace(argv=argv))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = options.run(options)
         sys.stdout.flush()

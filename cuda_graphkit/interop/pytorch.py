@@ -119,8 +119,12 @@ class TorchScope(Scope):
         with warnings.catch_warnings(), self.adapter.on_stream(self.stream):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             self.shell.capture_end()
-        snapshot = torch.cuda.memory_snapshot(self.pool, include_traces=False)
-        self.segments = [(each["address"], each["address"] + each["total_size"]) for each in snapshot]
+        # Given a pool, PyTorch 2.11's snapshot drops a reference to its ID, and corrupts the heap.
+        self.segments = [
+            (each["address"], each["address"] + each["total_size"])
+            for each in torch.cuda.memory_snapshot(include_traces=False)
+            if each["segment_pool_id"] == self.pool
+        ]
 
     def undo(self) -> None:
         for leaf, grad in self.old_grads:

@@ -5,6 +5,7 @@ from kernels import enqueue
 from support import gpu_library, replays, settle, until_replayed
 
 import cuda_graphkit as gk
+from cuda_graphkit._driver.calls import memory_type
 
 cupy = gpu_library("cupy")
 pytestmark = pytest.mark.usefixtures("device")
@@ -126,13 +127,12 @@ def test_a_dropped_input_under_a_bound_generation():
 
 
 def test_device_memory_levels_off():
-    cache, x, free = gk.GraphCache(max_entries=4), cupy.ones(1 << 20, "f"), []
+    cache, x, addresses = gk.GraphCache(max_entries=4, outputs="borrow"), cupy.ones(1 << 20, "f"), set()
     for key in range(40):
-        for _ in range(20):
-            cache.run(key, polynomial, x)
+        addresses.add([cache.run(key, polynomial, x) for _ in range(20)][-1].data.ptr)
         cupy.cuda.Device().synchronize()
-        free.append(cupy.cuda.Device().mem_info[0])
-    assert cache.stats.captures == 40 and min(free[20:]) >= min(free[:20]) - (4 << 20)
+    # Free memory would count other processes too, so ask which results the driver still knows.
+    assert cache.stats.captures == 40 and sum(map(bool, map(memory_type, addresses))) <= 3 * 6
 
 
 def test_audit_sees_a_hidden_scalar_and_ignores_temporaries():

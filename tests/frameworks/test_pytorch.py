@@ -1,4 +1,5 @@
 import copy
+import gc
 import threading
 
 import numpy as np
@@ -177,6 +178,14 @@ def test_reading_a_value_to_the_host_a_hundred_times(x):
     settle()
     assert torch.cuda.memory_reserved() <= reserved[0] and torch.cuda.current_stream().cuda_stream == 0
     assert torch.equal(normalised(x), x) and agrees(gk.graphed(polynomial), polynomial, x)
+
+
+def test_hundreds_of_pools(x):
+    cached = gk.graphed(polynomial)
+    for _ in range(300):
+        assert agrees(cached, polynomial, x) and cached.stats.bytes
+        cached.cache.invalidate("polynomial")
+    gc.collect()
 
 
 def test_a_cuda_core_kernel_on_tensors_beside_cupy(x):
