@@ -63,6 +63,7 @@ def on_arrays(a: Any, b: Any, c: Any, d: Any) -> None:
 
 
 cache, address, generation = gk.GraphCache(), x.address, gk.next_generation()
+decorated = gk.graphed(ten_kernels, stream=stream)
 PEERS = {
     "CuPy `Graph.launch`": "cupy_graph.launch(cupy_stream)",
     "cuda-bindings `cuGraphLaunch`": "launch(handle, stream_handle)",
@@ -71,7 +72,11 @@ PEERS = {
 }
 OURS = {
     "`GraphExec.launch`": ("exe.launch(stream)", "<= 1.10"),
-    "bypassed hit": ("cache.run('k', ten_kernels, address, generation=generation, stream=stream)", "<= 1.15"),
+    "bypassed hit, `graphed`": ("decorated(address, generation=generation)", "<= 1.15"),
+    "bypassed hit, `cache.run`": (
+        "cache.run('k', ten_kernels, address, generation=generation, stream=stream)",
+        "<= 1.15",
+    ),
     "checked hit, 4 PyTorch tensors": ("on_tensors(t1, t2, t3, t4)", "<= 1.5"),
     "checked hit, 4 CuPy arrays": ("on_arrays(a1, a2, a3, a4)", "<= 1.5"),
 }
@@ -86,5 +91,5 @@ floor = "C loop", found["C loop"]
 for name in sorted(found, key=found.__getitem__):
     report(TABLE, name, found[name], "us", floor, OURS.get(name, ("", ""))[1])
 fastest, pytorch = min(PEERS, key=found.__getitem__), "PyTorch `CUDAGraph.replay`"
-for name, peer in zip(list(OURS)[1:], (fastest, pytorch, pytorch), strict=True):
+for name, peer in zip(list(OURS)[1:], (fastest, fastest, pytorch, pytorch), strict=True):
     report("Beside the peers", name, found[name], "us", (peer, found[peer]), "< 1")

@@ -38,7 +38,7 @@ def nodes() -> None:
         found = interleaved(
             {"C": c_loop(exe, stream), "hit": burst("f(n, generation=1)", names)}, 30 if length > 100 else 200
         )
-        report("Scaling", f"bypassed hit, {length:,} nodes", found["hit"], "us", ("C loop", found["C"]))
+        report("Scaling", f"bypassed hit, nodes: {length:,}", found["hit"], "us", ("C loop", found["C"]))
 
 
 def arguments() -> None:
@@ -47,7 +47,7 @@ def arguments() -> None:
     }
     found = interleaved({str(count): burst("f(*args)", each) for count, each in names.items()}, 300)
     for count, value in found.items():
-        report("Scaling", f"checked hit, {count} tensors", value, "us", ("1 tensor", found["1"]))
+        report("Scaling", f"checked hit, tensors: {count}", value, "us", ("1 tensor", found["1"]))
 
 
 def keys() -> None:
@@ -64,7 +64,22 @@ def keys() -> None:
             cases[f"{name} {count:,} keys"] = burst(
                 "cache.run(key(), chain, 1, generation=1, stream=stream)", names
             )
+    with gk.capture(stream) as graph:
+        chain(1, stream)
+    for count in (1, 100):
+        names = {
+            "exe": itertools.cycle([graph.instantiate() for _ in range(count)]).__next__,
+            "stream": stream,
+        }
+        cases[f"{count} executables"] = burst("exe().launch(stream)", names)
     found = interleaved(cases, 500)
+    report(
+        "Scaling",
+        "no cache, each of 100 executables",
+        found["100 executables"],
+        "us",
+        ("1 executable", found["1 executables"]),
+    )
     for name in ("one of 100 keys", "one of 10,000 keys", "each of 100 keys", "each of 10,000 keys"):
         report(
             "Scaling", f"bypassed hit, {name}", found[name], "us", ("1 key", found["one of 1 keys"]), "<= 1.2"

@@ -9,12 +9,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit.document import Tid, Uid
 from cuda_graphkit.document._names import clipped
 from cuda_graphkit.document.model import Tensor
 from cuda_graphkit.errors import ClosedError, ReproError
 from cuda_graphkit.graph import GraphExec
+from cuda_graphkit.graph._tensors import declare, describe
+from cuda_graphkit.interop.base import AsArray
 from cuda_graphkit.repro import format
 from cuda_graphkit.repro._machine import Machine, host_address
 from cuda_graphkit.repro.format import AddressMap, Allocation, Binding, PlanFile, decode
@@ -76,11 +79,7 @@ def write_plan(path: Path, rerun: Rerun, uids: Mapping[int, int], keep_the_rest:
 
 def _locate(binding: Binding, array: Any) -> int:
     """The address of a host or device array that is laid out like the binding."""
-    from cuda_graphkit.graph._tensors import declare, describe
-
-    try:
-        view = memoryview(array)
-    except (TypeError, BufferError):
+    if isinstance(interop.rule_for(array)[0], AsArray):
         given = declare([], describe(array))
         address, shape, strides, fits = (
             given.address,
@@ -89,6 +88,7 @@ def _locate(binding: Binding, array: Any) -> int:
             given.dtype == binding.dtype,
         )
     else:
+        view = memoryview(array)
         if view.readonly or not view.c_contiguous:
             raise ValueError(
                 f"The host array for uid {binding.uid} must be writable and row-major. Pass a copy."

@@ -6,6 +6,7 @@ from backend import ROOT
 from documents import FIXTURE, changed, load, long_chain, recorded
 from hypothesis import given
 from hypothesis import strategies as st
+from mutation import mutants
 
 import cuda_graphkit as gk
 from cuda_graphkit.document import _document, picture
@@ -13,11 +14,6 @@ from cuda_graphkit.document.compare import compare
 from cuda_graphkit.document.model import DTYPE_SIZES
 
 NODE = ("graphs", 0, "nodes")
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers(-3, 9) | st.integers() | st.floats() | st.text(max_size=4),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
-    max_leaves=4,
-)
 
 
 def test_the_recorded_document_opens_whole():
@@ -160,19 +156,8 @@ def test_round_trips(names, tensors):
     assert [(each.name, each.dtype, list(each.shape)) for each in again.tensors] == tensors
 
 
-@given(st.data())
-def test_a_mutated_document_is_rejected_or_valid(data):
-    mutant = recorded()
-    for _ in range(data.draw(st.integers(1, 2))):
-        target = mutant
-        while True:
-            key = data.draw(st.sampled_from(list(target) if isinstance(target, dict) else range(len(target))))
-            if not (isinstance(target[key], dict | list) and target[key] and data.draw(st.integers(0, 9))):
-                break
-            target = target[key]
-        target[key] = data.draw(JSON)
-        if data.draw(st.integers(0, 4)) == 4:
-            del target[key]
+@given(mutants(FIXTURE.read_text()))
+def test_a_mutated_document_is_rejected_or_valid(mutant):
     try:
         document = load(mutant)
     except gk.DocumentError as error:

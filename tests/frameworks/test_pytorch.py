@@ -1,5 +1,6 @@
 import copy
 import gc
+import socket
 import threading
 
 import numpy as np
@@ -298,5 +299,9 @@ print([step(x.fill_(value))[0].item() for value in range(5)], step.stats.checked
 step.clear()
 dist.destroy_process_group()
 """)
-    done = run_python("-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=1", script)
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = f"--master-port={unused.getsockname()[1]}"
+    done = run_python(
+        "-m", "torch.distributed.run", "--master-addr=127.0.0.1", port, "--nproc-per-node=1", script
+    )
     assert "[1.0, 3.0, 5.0, 7.0, 9.0] 3" in done.stdout, done.stderr

@@ -49,14 +49,14 @@ def test_the_owner_is_kept_alive(device):
 
 def test_a_reused_address_gives_a_new_wrapper_and_id(device):
     seen, addresses = [], set()
-    for _ in range(20):
+    while len(seen) < len(addresses) + 10:  # until an address has come back ten times
+        assert len(seen) < 100_000
         handle = raw_graph()
         graph = gk.wrap(handle)
         seen.append((graph, graph.id))
         addresses.add(int(handle))
         checked(driver.cuGraphDestroy(handle))
-    assert len(addresses) < 20
-    assert len({id(graph) for graph, _ in seen}) == len({graph_id for _, graph_id in seen}) == 20
+    assert len({id(graph) for graph, _ in seen}) == len({graph_id for _, graph_id in seen}) == len(seen)
 
 
 def test_use_after_close(stream):
