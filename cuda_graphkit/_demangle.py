@@ -24,7 +24,7 @@ def demangle(name: str) -> str:
     if not text:
         return name
     readable = ctypes.string_at(text).decode(errors="replace")
-    _runtime().free(ctypes.c_void_p(text))
+    ctypes.CDLL(None).free(ctypes.c_void_p(text))  # the process's own, which may be jemalloc's
     return readable
 
 

@@ -10,8 +10,7 @@ import msgspec
 
 from cuda_graphkit.errors import TraceError
 from cuda_graphkit.profiling._progress import progress
-from cuda_graphkit.profiling._session import MOST_RECORDS
-from cuda_graphkit.profiling.trace import COPY, FILL, Record, Trace
+from cuda_graphkit.profiling.trace import COPY, FILL, MOST_RECORDS, Record, Trace
 
 TABLES = {
     "CUPTI_ACTIVITY_KIND_KERNEL": "(SELECT value FROM StringIds WHERE id = mangledName)",

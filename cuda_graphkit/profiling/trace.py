@@ -16,6 +16,7 @@ from cuda_graphkit.document.model import Count, Part
 from cuda_graphkit.errors import TraceError
 
 FORMAT, VERSION = "cuda_graphkit.profile", "1.0"
+MOST_RECORDS = 5_000_000
 COPY, FILL = "[copy]", "[fill]"
 
 NodeId = Annotated[int, msgspec.Meta(ge=0)]

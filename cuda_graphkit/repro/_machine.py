@@ -24,6 +24,13 @@ class AddressTaken(ReproError):
     """Another process may have better luck, since its own memory lies elsewhere."""
 
 
+def current_architecture() -> str:
+    kinds, device = calls.bindings().CUdevice_attribute, calls.call("cuCtxGetDevice")
+    major = calls.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = calls.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    return f"sm_{major}{minor}"
+
+
 def host_address(buffer: bytearray | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
@@ -52,15 +59,13 @@ def _covering(memory: Sequence[Allocation], unit: int) -> list[int]:
 
 class Machine:
     def __init__(self, architecture: str, memory: list[Allocation], steps: list[Step], blobs: Blobs) -> None:
-        from cuda_graphkit.repro import _survey
-
         self.memory, self.steps, self._blobs = memory, steps, blobs
         self.addresses = AddressMap(memory)
         check_steps(steps, self.addresses)
         self._driver = calls.bindings()
         if not int(calls.call("cuCtxGetCurrent")):
             calls.call("cuCtxSetCurrent", calls.call("cuDevicePrimaryCtxRetain", 0))
-        if (here := _survey.architecture()) != architecture:
+        if (here := current_architecture()) != architecture:
             raise ReproError(
                 f"Every kernel node was built for {architecture:.20}, and this GPU is {here}. "
                 "Run it on the same architecture."

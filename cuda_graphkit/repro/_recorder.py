@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from cuda_graphkit._cupti.images import watch_loads
+from cuda_graphkit._cupti.library import subscription
 from cuda_graphkit._driver import calls
 from cuda_graphkit._files import write_atomically
 from cuda_graphkit.document import GraphDocument
@@ -21,8 +23,8 @@ from cuda_graphkit.document._flat import Flat, flatten
 from cuda_graphkit.errors import CudaError, GraphKitError, ReproError
 from cuda_graphkit.graph._annotations import annotations_of
 from cuda_graphkit.graph._exec import GraphExec, launch_recorders
-from cuda_graphkit.repro import format
-from cuda_graphkit.repro._machine import read_chunks
+from cuda_graphkit.repro import _survey, format
+from cuda_graphkit.repro._machine import current_architecture, read_chunks
 from cuda_graphkit.repro.format import Dump, Execution, Header, digest_of, encode
 from cuda_graphkit.repro.steps import check_rerunnable
 
@@ -84,8 +86,6 @@ class Recorder:
         return known
 
     def dump_before(self, source: Source, known: Known, stream: int) -> Dump:
-        from cuda_graphkit.repro import _survey
-
         for each in known.flat:
             check_rerunnable(each)
         if known.images is None:
@@ -96,7 +96,7 @@ class Recorder:
             if allocation.before is not None:
                 allocation.before = list(map(self.store, read_chunks(allocation, stream)))
         return Dump(
-            _survey.architecture(), known.images, memory, _survey.locate_tensors(known.document, memory)
+            current_architecture(), known.images, memory, _survey.locate_tensors(known.document, memory)
         )
 
     def dump_after(self, dump: Dump, stream: int) -> None:
@@ -160,9 +160,6 @@ def record(
     `dump` holds the numbers of the executions whose memory is saved, which count from 1 in each process.
     Dumps stop at `max_bytes`. A kernel must be loaded inside the block for its image to be seen.
     """
-    from cuda_graphkit._cupti.images import watch_loads
-    from cuda_graphkit._cupti.library import subscription
-
     if dump != "all" and (isinstance(dump, str) or not isinstance(dump, Container)):
         raise TypeError(
             f"dump is 'all' or a collection of execution numbers such as range(3, 6), not {dump!r}."

@@ -16,13 +16,6 @@ from cuda_graphkit.repro.steps import copied_spans, pointers, refusal
 HOST_MEMORY = 1
 
 
-def architecture() -> str:
-    kinds, device = calls.bindings().CUdevice_attribute, calls.call("cuCtxGetDevice")
-    major = calls.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-    minor = calls.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-    return f"sm_{major}{minor}"
-
-
 def _image_of(each: Flat, node: GraphNode) -> memoryview:
     driver, name = calls.bindings(), node.params.name
     params = calls.call("cuGraphKernelNodeGetParams", node.handle)

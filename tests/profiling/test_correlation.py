@@ -9,7 +9,7 @@ from support import chain, run_python, until_replayed
 
 import cuda_graphkit as gk
 from cuda_graphkit._cupti import images, library
-from cuda_graphkit.profiling import _session
+from cuda_graphkit.profiling import trace
 from cuda_graphkit.profiling.report import report_of_files
 
 
@@ -153,7 +153,7 @@ def test_a_while_loop(device, stream, driver_version):
 
 
 def test_dropped_records_are_reported(stream, monkeypatch):
-    monkeypatch.setattr(_session, "MOST_RECORDS", 4)
+    monkeypatch.setattr(trace, "MOST_RECORDS", 4)
     x = Vector([0])
     with gk.profile() as prof:
         for _ in range(10):

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from cuda_graphkit.profiling.report import Report
     from cuda_graphkit.profiling.trace import Trace
 
-MOST_RECORDS = 5_000_000
-
 _one_at_a_time = threading.Lock()
 
 
@@ -58,7 +56,7 @@ def profile(*foreign: object) -> Iterator[Profile]:
     """
     from cuda_graphkit._cupti import activity
     from cuda_graphkit._cupti.library import subscription
-    from cuda_graphkit.profiling.trace import Trace
+    from cuda_graphkit.profiling.trace import MOST_RECORDS, Trace
 
     if not _one_at_a_time.acquire(blocking=False):
         raise TraceError("Another profile() block is open. End it first.")
