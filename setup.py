@@ -26,6 +26,8 @@ setup(
             "auto_pickle": False,
             "annotation_typing": False,
             "binding": False,
+            "embedsignature": True,
+            "embedsignature.format": "clinic",
         },
     ),
     options={"build_ext": {"parallel": os.cpu_count()}},

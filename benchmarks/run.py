@@ -1,6 +1,7 @@
 """Runs benchmarks, each in a process of its own, and prints their tables.
 
-With --write, it replaces the tables and the chart of docs/performance.md.
+Each one's rows are kept in build/benchmarks. With --write, the latest rows of all of them replace the
+tables and the chart of docs/performance.md.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import operator
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,28 +23,37 @@ from cuda_graphkit._driver.api import load, version_text
 
 HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs" / "performance.md"
+SAVED = HERE.parent / "build" / "benchmarks"
 MARKER = "<!-- benchmarks/run.py writes all that follows. -->"
 BENCHMARKS = ("launch", "parts", "compiled", "workloads", "churn", "scaling", "documents", "profiling")
 PACKAGES = ("torch", "cupy-cuda13x", "cuda-core", "cuda-bindings", "numba-cuda", "transformers")
 Row = dict[str, Any]
 
 
-def rows_of(name: str) -> list[Row]:
+def setting() -> str:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
+    return (
+        f"{Device().name}, CUDA {version_text(load())} driver, Python {sys.version.split()[0]}, {versions}."
+    )
+
+
+def measure(name: str) -> None:
     paths = [str(HERE.parent / "examples"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
-    done = subprocess.run(
-        [sys.executable, "-X", "faulthandler", HERE / f"{name}.py"],
-        env=env,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-    return rows if done.returncode == 0 else [*rows, {"table": "Failed", "name": name}]
+    print(f"Running {name}", file=sys.stderr)
+    output = subprocess.check_output([sys.executable, HERE / f"{name}.py"], env=env, text=True)
+    rows = [
+        {**json.loads(line), "setting": setting()} for line in output.splitlines() if line.startswith("{")
+    ]
+    SAVED.mkdir(parents=True, exist_ok=True)
+    (SAVED / f"{name}.json").write_text(json.dumps(rows))
+
+
+def saved_rows(names: Sequence[str]) -> list[Row]:
+    return [row for name in names for row in json.loads((SAVED / f"{name}.json").read_text())]
 
 
 def cells(row: Row) -> list[str]:
-    if "median" not in row:
-        return [row["name"], "", "", ""]
     spread = f" ± {row['spread'] / 2:,.2f}" if row["spread"] else ""
     ratio = f"{row['ratio']:.3f} of {row['against']}" if "ratio" in row else ""
     verdict = ""
@@ -54,10 +65,7 @@ def cells(row: Row) -> list[str]:
 
 
 def tables(rows: list[Row]) -> str:
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
-    lines = [
-        f"{Device().name}, CUDA {version_text(load())} driver, Python {sys.version.split()[0]}, {versions}."
-    ]
+    lines = list(dict.fromkeys(row["setting"] for row in rows))
     for table in dict.fromkeys(row["table"] for row in rows):
         lines += ["", f"## {table}", "", "| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
         lines += [f"| {' | '.join(cells(row))} |" for row in rows if row["table"] == table]
@@ -84,20 +92,22 @@ def chart(rows: list[Row]) -> str:
     return "\n".join([*parts, "</svg>\n"])
 
 
+def write_page() -> None:
+    rows = saved_rows(BENCHMARKS)
+    PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n\n{tables(rows)}")
+    PAGE.with_name("launch.svg").write_text(chart(rows))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    if options.write and options.names:
-        parser.error("--write needs every benchmark")
-    rows = [row for name in options.names or BENCHMARKS for row in rows_of(name)]
-    print(tables(rows))
-    if any(row["table"] == "Failed" for row in rows):
-        sys.exit("A benchmark failed.")
+    for name in options.names or BENCHMARKS:
+        measure(name)
+    print(tables(saved_rows(options.names or BENCHMARKS)))
     if options.write:
-        PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n\n{tables(rows)}")
-        PAGE.with_name("launch.svg").write_text(chart(rows))
+        write_page()
 
 
 if __name__ == "__main__":

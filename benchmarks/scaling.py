@@ -17,7 +17,6 @@ import cuda_graphkit as gk
 
 Device().set_current()
 stream, vector = Device().create_stream(), Vector([0] * 16)
-tensors = [torch.zeros(16, device="cuda") for _ in range(64)]
 
 
 def chain(length: int, stream: Any) -> None:
@@ -93,7 +92,7 @@ def check_modes() -> None:
     cases["bypass"] = burst(
         "f(a, b, c, d, generation=1)", dict(zip("fabcd", [gk.graphed(ten_kernels), *tensors], strict=False))
     )
-    found = interleaved(cases, 30)
+    found = interleaved(cases, 12)
     for check in ("arguments", "graph"):
         report(
             "Misses and checks",
@@ -141,5 +140,9 @@ def import_time() -> None:
     )
 
 
-for measure in (nodes, arguments, check_modes, miss, import_time, keys):
+nodes()
+keys()
+# Only now, since PyTorch takes part in every capture once it has started.
+tensors = [torch.zeros(16, device="cuda") for _ in range(64)]
+for measure in (arguments, check_modes, miss, import_time):
     measure()
