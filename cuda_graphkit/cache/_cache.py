@@ -163,7 +163,7 @@ class GraphCache(Runner):
 
     def _miss(self, call: Call, slot: Slot, signature: Signature) -> Any:
         if signature.stream and is_being_captured(signature.stream):
-            return self._run_inline(call)
+            return self._run_eagerly(call, signature)
         if call.generation and call.generation != slot.generation:
             slot.unbind()
         if not signature.context:
@@ -271,7 +271,7 @@ class GraphCache(Runner):
     def _audit(self, call: Call, slot: Slot, entry: Entry, bypassed: bool) -> Any:
         signature = call.read(slot)
         if is_being_captured(signature.stream):
-            return self._run_inline(call)
+            return self._run_eagerly(call, signature)
         sighting = self._sight(slot.history, self._variant_key(signature))
         captures = self._captures
         result = self._capture(call, slot, signature, sighting, entry)

@@ -7,6 +7,7 @@ from cpython.sequence cimport PySequence_Fast_ITEMS
 from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.stdint cimport uint64_t
 
+from cuda_graphkit._driver.api cimport load
 from cuda_graphkit.cache cimport _words as tags
 from cuda_graphkit.cache._ambient cimport put_ambient
 from cuda_graphkit.cache._entry cimport Slot
@@ -14,7 +15,9 @@ from cuda_graphkit.cache._walk cimport put_callable, put_value
 from cuda_graphkit.cache._words cimport Signature, extend, head
 
 import sys
+from contextlib import suppress
 
+from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.interop.base import Uncacheable
 
 GENERATION = sys.intern("generation")
@@ -107,4 +110,12 @@ cdef class Call:
             read_staged(signature, &arguments, slot)
         else:
             read_call(signature, self.function, &arguments, slot)
+        return signature
+
+    def read_place(self):
+        """Only the context and the stream, which are 0 where they cannot be had."""
+        cdef Signature signature = Signature()
+        with suppress(Uncacheable, UnavailableError):
+            load()
+            put_ambient(signature, self.stream)
         return signature

@@ -79,7 +79,7 @@ cdef class Dispatcher:
 
     def _replay(self, Call call, Slot slot, Entry entry, Signature signature):
         result = checked_replay(self, slot, entry, signature, call.generation, call)
-        return self._run_inline(call) if result is NOT_LAUNCHED else result
+        return self._run_eagerly(call, signature) if result is NOT_LAUNCHED else result
 
 
 cdef inline object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):

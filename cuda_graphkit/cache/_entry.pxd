@@ -11,6 +11,7 @@ from cuda_graphkit.graph._exec cimport GraphExec, recorders
 cdef class Lane:
     cdef readonly uint64_t stream
     cdef public object side_stream
+    cdef readonly list eager_threads
     cdef PyThread_type_lock turn
     cdef long holder
     cdef int depth, waiters

@@ -36,7 +36,7 @@ cdef class Lane:
     """
 
     def __cinit__(self, uint64_t stream):
-        self.stream, self.turn = stream, PyThread_allocate_lock()
+        self.stream, self.turn, self.eager_threads = stream, PyThread_allocate_lock(), []
         if self.turn == NULL:
             raise MemoryError
         PyThread_acquire_lock(self.turn, NOWAIT_LOCK)

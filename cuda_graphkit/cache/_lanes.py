@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -12,6 +13,7 @@ from cuda_graphkit.cache._entry import Lane
 
 NON_BLOCKING = 1
 PER_THREAD_STREAM = 2
+LONGEST_WAIT = 0.01
 
 
 class SideStream:
@@ -45,6 +47,19 @@ def lane_for(context: int, stream: int) -> Lane:
         with _lanes_lock:
             lane = _lanes.setdefault(key, Lane(stream))
     return lane
+
+
+class LaneBusy(Exception):
+    """Another thread's eager run is still enqueuing on the stream."""
+
+
+def wait_for_eager_runs(lane: Lane) -> None:
+    """The caller holds the lane, so no new one starts. One that lasts may be waiting for the caller."""
+    deadline = time.monotonic() + LONGEST_WAIT
+    while set(lane.eager_threads) - {threading.get_ident()}:
+        if time.monotonic() > deadline:
+            raise LaneBusy
+        time.sleep(1e-4)
 
 
 def side_stream(lane: Lane, context: int) -> int:

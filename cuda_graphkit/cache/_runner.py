@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import TYPE_CHECKING, Any
 
 from cuda_graphkit import interop
@@ -16,7 +17,7 @@ from cuda_graphkit.cache._entry import Entry, LaunchFailed, Slot
 from cuda_graphkit.cache._guard import is_only_gpu_thread
 from cuda_graphkit.cache._holdings import capture_lock, graveyard
 from cuda_graphkit.cache._invoke import invoke
-from cuda_graphkit.cache._lanes import lane_for
+from cuda_graphkit.cache._lanes import LaneBusy, lane_for, wait_for_eager_runs
 from cuda_graphkit.cache._words import Signature
 from cuda_graphkit.errors import CaptureError, CudaError
 from cuda_graphkit.graph._stream import stream_handle
@@ -35,15 +36,17 @@ class Runner(Store):
 
     def _run_eagerly(self, call: Call, signature: Signature | None) -> Any:
         self._eager += 1
-        if signature is not None and signature.stream:
-            # Another thread may be about to capture this very stream.
-            with lane_for(signature.context, signature.stream):
-                return invoke(call, call.args, call.kwargs)
-        return (
-            call.function(*call.args, **call.kwargs)
-            if call.stream is None
-            else invoke(call, call.args, call.kwargs)
-        )
+        signature = signature or call.read_place()
+        if not signature.stream and call.stream is None:
+            return call.function(*call.args, **call.kwargs)
+        # Wait out another thread's capture of this stream. Holding the lane throughout would deadlock a
+        # function that waits for a thread, such as autograd's, that makes cached calls of its own.
+        with (lane := lane_for(signature.context, signature.stream)):
+            lane.eager_threads.append(thread := threading.get_ident())
+        try:
+            return invoke(call, call.args, call.kwargs)
+        finally:
+            lane.eager_threads.remove(thread)
 
     def _not_replayed(self, call: Call, slot: Slot, entry: Entry | None, failure: Exception | None) -> Any:
         refuse_forked_child()
@@ -84,9 +87,12 @@ class Runner(Store):
         try:
             lane = lane_for(signature.context, signature.stream)
             with lane, interop.on_stream(lane.stream):
+                wait_for_eager_runs(lane)
                 check_inputs(signature)
                 capture = Capture(call, slot, signature, lane, self._options.keep_alive)
                 result, refusal = self._capture_and_launch(capture, audited)
+        except LaneBusy:
+            refusal, launched = None, False
         except BaseException as error:
             if capture is not None:
                 capture.undo()
@@ -105,6 +111,8 @@ class Runner(Store):
             graveyard.sweep()
 
         if refusal is None:
+            if not launched:
+                return self._run_eagerly(call, signature)
             sighting.refusal, sighting.attempts, sighting.streak = None, 0, 0
             return result
         if raised is not None:

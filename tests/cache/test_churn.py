@@ -1,5 +1,6 @@
 """Calls that do not repeat, and calls from several threads."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -58,3 +59,47 @@ def test_one_cache_in_several_threads(device, stream, shared_stream):
         streams = list(pool.map(work, xs))
     assert [x.read() for x in xs] == [[1200]] * len(streams)
     assert replays(cache) > 1000
+
+
+@pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
+@pytest.mark.parametrize("kind", ["new", "seen", "cached", "uncacheable"])
+def test_another_threads_call_never_lands_in_a_capture_of_the_same_stream(device, stream, kind):
+    class Gate:
+        thread = None
+
+    def step(x, gate, stream):
+        add(x, 1, stream)
+        if gate.thread:
+            gate.thread.start()
+            gate.thread.join(0.2)  # it has to wait for this capture to end
+
+    def intrude():
+        device.set_current()
+        other(y, extra)
+
+    x, y, gate, extra = Vector([0]), Vector([0]), Gate(), bytearray(100_000 if kind == "uncacheable" else 1)
+    cached, other = (
+        gk.graphed(step, stream=stream),
+        gk.graphed(lambda y, extra, stream: add(y, 1, stream), stream=stream),
+    )
+    before = {"seen": 1, "cached": 2}.get(kind, 0)
+    for _ in range(before):
+        intrude()
+    cached(x, gate)
+    gate.thread = threading.Thread(target=intrude)
+    cached(x, gate)
+    gate.thread.join()
+    cached(x, gate)
+    assert (x.read(), y.read(), replays(cached)) == ([3], [before + 1], 1)
+
+
+def test_an_eager_run_may_wait_for_a_thread_that_makes_cached_calls(device, stream):
+    inner, x = gk.graphed(add, stream=stream), Vector([0])
+
+    def outer():
+        with ThreadPoolExecutor(1, initializer=device.set_current) as pool:
+            for _ in range(3):
+                pool.submit(inner, x, 1).result(timeout=20)
+
+    gk.graphed(outer, stream=stream)()
+    assert x.read() == [3]
