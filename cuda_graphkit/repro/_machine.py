@@ -12,7 +12,6 @@ from cuda_graphkit.document._names import short_kernel_name
 from cuda_graphkit.document.model import Copy, Fill, Kernel
 from cuda_graphkit.errors import CudaError, ReproError
 from cuda_graphkit.graph import Graph
-from cuda_graphkit.repro._placeholders import hold_addresses
 from cuda_graphkit.repro.format import CHUNK, AddressMap, Allocation, Step
 from cuda_graphkit.repro.steps import check_steps
 from cuda_graphkit.repro.storage import LARGEST_IMAGE, Blobs, chunks_of
@@ -58,19 +57,14 @@ def _covering(memory: Sequence[Allocation], unit: int) -> list[int]:
     return sorted({number * unit for numbers in ranges for number in numbers})
 
 
-def keep_free(memory: Sequence[Allocation]) -> ExitStack:
-    return hold_addresses(_covering(memory, RESERVATION), RESERVATION)
-
-
 class Machine:
     def __init__(self, architecture: str, memory: list[Allocation], steps: list[Step], blobs: Blobs) -> None:
         self.memory, self.steps, self._blobs = memory, steps, blobs
         self.addresses = AddressMap(memory)
         check_steps(steps, self.addresses)
-        with keep_free(memory):
-            self._driver = calls.bindings()
-            if not int(calls.call("cuCtxGetCurrent")):
-                calls.call("cuCtxSetCurrent", calls.call("cuDevicePrimaryCtxRetain", 0))
+        self._driver = calls.bindings()
+        if not int(calls.call("cuCtxGetCurrent")):
+            calls.call("cuCtxSetCurrent", calls.call("cuDevicePrimaryCtxRetain", 0))
         if (here := current_architecture()) != architecture:
             raise ReproError(
                 f"Every kernel node was built for {architecture:.20}, and this GPU is {here}. "
@@ -102,8 +96,7 @@ class Machine:
             self._cleanup.callback(driver.cuMemAddressFree, address, RESERVATION)
             if address != block:
                 raise AddressTaken(
-                    f"The address {block:#x} is in use in this process. "
-                    "Use a fresh one, and load a plan before CUDA starts."
+                    f"The address {block:#x} is in use in this process. Run it in a fresh one."
                 )
         properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
         properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED

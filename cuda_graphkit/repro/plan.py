@@ -19,7 +19,7 @@ from cuda_graphkit.graph import GraphExec
 from cuda_graphkit.graph._tensors import declare, describe
 from cuda_graphkit.interop.base import AsArray
 from cuda_graphkit.repro import format
-from cuda_graphkit.repro._machine import Machine, host_address, keep_free
+from cuda_graphkit.repro._machine import Machine, host_address
 from cuda_graphkit.repro.format import AddressMap, Allocation, Binding, PlanFile, decode
 from cuda_graphkit.repro.steps import check_steps
 from cuda_graphkit.repro.storage import Zipped, write_zip
@@ -135,7 +135,6 @@ class Plan:
             for each in self._file.bindings
         ):
             raise ReproError(f"The bindings of {zipped.path} do not fit its memory. Make it again.")
-        self._let_go_of_addresses = weakref.finalize(self, keep_free(self._file.memory).close)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
@@ -159,7 +158,6 @@ class Plan:
             for uid, array in arrays.items()
         ]
         if self._executable is None:
-            self._let_go_of_addresses()
             machine = Machine(self._file.architecture, self._file.memory, self._file.steps, self._zipped.blob)
             self._unmap = weakref.finalize(self, machine.close)
             self._unmap.atexit = False
@@ -177,7 +175,6 @@ class Plan:
         if self._executable is not None:
             self._executable.close()
             self._unmap()
-        self._let_go_of_addresses()
         self._zipped = None
 
     def __enter__(self) -> Plan:
