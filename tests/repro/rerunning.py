@@ -27,6 +27,15 @@ def succeeds(*args):
     return text
 
 
+def run_plan(path, code):
+    """Start afresh if an address happens to be taken, as the error advises and as `repro run` does."""
+    for _ in range(5):
+        done = run_python(path, code=code)
+        if done.stdout or "is in use in this process" not in done.stderr:
+            break
+    return done
+
+
 def recorded(folder, name, *options, script=PROGRAMS):
     succeeds("record", "-o", folder / "recording", *options, "--", sys.executable, script, name)
     return folder / "recording"

@@ -5,7 +5,7 @@ import sys
 import zipfile
 
 import pytest
-from rerunning import PROGRAMS, recorded, repro, rewritten, succeeds
+from rerunning import PROGRAMS, recorded, repro, rewritten, run_plan, succeeds
 from support import run_python
 
 import cuda_graphkit as gk
@@ -246,7 +246,7 @@ def test_a_plan_binds_by_uid_alone(plan):
             except gk.ReproError as error:
                 print("in use" in str(error))
     """
-    done = run_python(plan, code=code)
+    done = run_plan(plan, code)
     assert done.stdout.split() == ["-26.0", "-37.0", "-50.0", "True"], done.stderr
 
 

@@ -2,8 +2,7 @@
 
 import pytest
 from backend import ROOT
-from rerunning import succeeds
-from support import run_python
+from rerunning import run_plan, succeeds
 
 DATA = ROOT / "tests" / "data"
 
@@ -26,5 +25,5 @@ def test_plan():
         gk.Plan.load(sys.argv[1]).run({1: out, 4: array.array("f", [5] * 16)})
         print(out[0])
     """
-    done = run_python(DATA / "plan-1.0.zip", code=code)
+    done = run_plan(DATA / "plan-1.0.zip", code)
     assert done.stdout == "-26.0\n", done.stderr
