@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
@@ -18,15 +18,11 @@ from cuda_graphkit.cache._guard import is_only_gpu_thread
 from cuda_graphkit.cache._holdings import capture_lock, graveyard
 from cuda_graphkit.cache._invoke import invoke
 from cuda_graphkit.cache._lanes import LaneBusy, lane_for, wait_for_eager_runs
+from cuda_graphkit.cache._store import Store
 from cuda_graphkit.cache._words import Signature
 from cuda_graphkit.errors import CaptureError, CudaError
 from cuda_graphkit.graph._stream import stream_handle
 from cuda_graphkit.interop.base import Uncacheable
-
-if TYPE_CHECKING:
-    pass
-
-from cuda_graphkit.cache._store import Store
 
 
 class Runner(Store):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import TYPE_CHECKING
 
 from cuda_graphkit.cache._admission import Admission, watch
 from cuda_graphkit.cache._call import Call
@@ -12,9 +11,6 @@ from cuda_graphkit.cache._dispatch import Dispatcher
 from cuda_graphkit.cache._entry import Entry, Slot
 from cuda_graphkit.cache._options import Options
 from cuda_graphkit.cache._words import Role, Signature
-
-if TYPE_CHECKING:
-    pass
 
 
 class Store(Dispatcher):

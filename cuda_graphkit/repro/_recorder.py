@@ -19,13 +19,14 @@ from cuda_graphkit._cupti.library import subscription
 from cuda_graphkit._driver import calls
 from cuda_graphkit._files import write_atomically
 from cuda_graphkit.document import GraphDocument
+from cuda_graphkit.document._document import Header
 from cuda_graphkit.document._flat import Flat, flatten
 from cuda_graphkit.errors import CudaError, GraphKitError, ReproError
 from cuda_graphkit.graph._annotations import annotations_of
 from cuda_graphkit.graph._exec import GraphExec, launch_recorders
 from cuda_graphkit.repro import _survey, format
 from cuda_graphkit.repro._machine import current_architecture, read_chunks
-from cuda_graphkit.repro.format import Dump, Execution, Header, digest_of, encode
+from cuda_graphkit.repro.format import Dump, Execution, digest_of, encode
 from cuda_graphkit.repro.steps import check_rerunnable
 
 if TYPE_CHECKING:

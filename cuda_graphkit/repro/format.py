@@ -5,13 +5,13 @@ from __future__ import annotations
 import bisect
 import hashlib
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from cuda_graphkit.document import Tid, Uid
-from cuda_graphkit.document._document import decode_id
+from cuda_graphkit.document._document import Header, decode_id
 from cuda_graphkit.document.model import Copy, Count, Fill, Kernel, Part
 from cuda_graphkit.errors import ReproError
 
@@ -23,11 +23,6 @@ HIGHEST_ADDRESS = 1 << 57
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 T = TypeVar("T")
-
-
-class Header(msgspec.Struct):
-    format: Any = None
-    version: Any = None
 
 
 class Allocation(Part):
