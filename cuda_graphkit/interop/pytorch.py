@@ -86,7 +86,7 @@ class TorchScope(Scope):
     ) -> None:
         self.adapter, self.stream = adapter, stream
         self.pool: Any = (previous and previous.pool) or torch.cuda.graph_pool_handle()
-        self.shell = torch.cuda.CUDAGraph(keep_graph=True)
+        self.shell: Any = torch.cuda.CUDAGraph(keep_graph=True)
         self.began = False
         self.versions = [(tensor, tensor._version) for tensor in tensors if not tensor.is_inference()]
         self.old_grads = [(leaf, leaf.grad) for leaf in tensors if leaf.requires_grad and leaf.is_leaf]
@@ -157,13 +157,14 @@ class TorchScope(Scope):
         replay()
         if generator.get_offset() != offset:
             return replay
-        if not self.segments:  # PyTorch had no part in this graph, so it need not keep track of it
-            self.shell.reset()
-            self.pool = None
+        # PyTorch had no part in this graph. Even once reset, a shell holds the generator's device memory.
+        if not self.segments:
+            self.shell = self.pool = None
         return None
 
     def release(self) -> None:
-        self.shell.reset()
+        if self.shell is not None:
+            self.shell.reset()
         self.adapter.released_bytes += sum(end - start for start, end in self.segments)
         if self.adapter.released_bytes >= TRIM_THRESHOLD:
             self.adapter.trim()
