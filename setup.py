@@ -12,7 +12,7 @@ extensions = [
         [str(source)],
         include_dirs=[str(PACKAGE)],
         depends=[str(header) for header in PACKAGE.rglob("*.h")],
-        extra_compile_args=["-O2", "-g0", "-fno-plt"],
+        extra_compile_args=["-O2", "-g0", "-fno-plt", "-Wno-unused-function"],
     )
     for source in sorted(PACKAGE.rglob("*.pyx"))
 ]

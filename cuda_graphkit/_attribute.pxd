@@ -2,16 +2,30 @@ from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
 
 
 cdef extern from "Python.h":
+    ctypedef struct Property "PyGetSetDef":
+        object (*get)(PyObject* instance, void* closure)
+        void* closure
+
+    ctypedef struct PyGetSetDescrObject:
+        Property* d_getset
+
+    PyTypeObject PyGetSetDescr_Type
+    PyTypeObject* PyDescr_TYPE(PyObject*)
+    bint PyType_IsSubtype(PyTypeObject*, PyTypeObject*)
     PyObject* _PyType_Lookup(PyTypeObject*, object)
 
 
-cdef inline object descriptor_of(object cls, str name):
-    """Look up, once, how an extension type's attribute is read. The look-up costs more than most reads."""
-    cdef PyObject* found = _PyType_Lookup(<PyTypeObject*>cls, name)
-    if found == NULL or Py_TYPE(<object>found).tp_descr_get == NULL:
-        raise AttributeError(f"{cls.__name__} has no property {name}")
-    return <object>found
+cdef inline Property* property_of(object cls, object name) noexcept:
+    """An extension type's own getter, or NULL. Finding it costs more than most reads, so find it once."""
+    cdef PyObject* found = NULL if name is None else _PyType_Lookup(<PyTypeObject*>cls, name)
+    if found == NULL or Py_TYPE(<object>found) != &PyGetSetDescr_Type:
+        return NULL
+    if not PyType_IsSubtype(<PyTypeObject*>cls, PyDescr_TYPE(found)):
+        return NULL
+    cdef Property* found_property = (<PyGetSetDescrObject*>found).d_getset
+    return found_property if found_property.get != NULL else NULL
 
 
-cdef inline object read_through(object descriptor, object instance):
-    return Py_TYPE(descriptor).tp_descr_get(descriptor, instance, <object>Py_TYPE(instance))
+cdef inline object read_property(Property* getter, object instance):
+    """`instance` must be of the type that `getter` was found on."""
+    return getter.get(<PyObject*>instance, getter.closure)

@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """What a call depends on without naming it: the context, the stream and the libraries' settings."""
 
 cimport cython
@@ -9,20 +10,31 @@ from cuda_graphkit.cache cimport _words as tags
 from cuda_graphkit.cache._layout cimport INTEGER, ExchangeApi, Layout, exchange_table
 from cuda_graphkit.cache._walk cimport put_value
 from cuda_graphkit.cache._words cimport Signature, extend, head
-from cuda_graphkit.graph._stream cimport read_stream
+from cuda_graphkit.graph._stream cimport PER_THREAD_STREAM, read_stream
 
 import sys
 
 from cuda_graphkit import interop
 from cuda_graphkit.interop.base import Uncacheable
 
+
+cdef extern from "Python.h":
+    object PyObject_Vectorcall(object, void*, size_t, void*)
+
 cdef enum:
     DLPACK_CUDA = 2
-    PER_THREAD_STREAM = 2
 
-cdef Layout CONTEXT = Layout(INTEGER, "the CUDA context")
-cdef Layout STREAM = Layout(INTEGER, "the stream")
-cdef Layout THREAD = Layout(INTEGER, "the thread")
+cdef list layouts = []  # explanations find them by serial number, so they must live
+
+
+cdef uint64_t serial_for(str name) except 0:
+    layouts.append(Layout(<int>INTEGER, name))
+    return layouts[len(layouts) - 1].serial
+
+
+cdef uint64_t CONTEXT = serial_for("the CUDA context")
+cdef uint64_t STREAM = serial_for("the stream")
+cdef uint64_t THREAD = serial_for("the thread")
 
 cdef dict modules = sys.modules
 cdef Py_ssize_t modules_seen = 0, libraries_seen = 0
@@ -40,7 +52,7 @@ cdef class Follower:
     cdef const ExchangeApi* exchange
 
     cdef int read(self, CUstream* result) except -1:
-        stream = self.current_stream()
+        stream = PyObject_Vectorcall(self.current_stream, NULL, 0, NULL)
         if stream is None:
             result[0] = NULL
             return 0
@@ -52,7 +64,7 @@ cdef class Follower:
 @cython.final
 @cython.internal
 cdef class Switch:
-    cdef Layout layout
+    cdef uint64_t serial
     cdef object is_on, detail
 
 
@@ -73,8 +85,7 @@ cdef int notice_imports() except -1:
             follower_bits |= follower.bit
         for setting in library.settings:
             switch = Switch()
-            switch.layout, switch.is_on = Layout(INTEGER, setting.name), setting.is_on
-            switch.detail = setting.detail
+            switch.serial, switch.is_on, switch.detail = serial_for(setting.name), setting.is_on, setting.detail
             switches.append(switch)
     modules_seen = count
     return 0
@@ -86,7 +97,8 @@ cdef int current_stream(uint64_t libraries, int device, CUstream* result) except
     cdef CUstream stream
     cdef bint found = False
     result[0] = NULL
-    for follower in followers:
+    for index in range(len(followers)):
+        follower = <Follower>followers[index]
         if not libraries & follower_bits:
             if result[0] == NULL:
                 follower.read(result)
@@ -105,9 +117,9 @@ cdef int current_stream(uint64_t libraries, int device, CUstream* result) except
     return 0
 
 
-cdef inline int put_word(Signature signature, Layout layout, uint64_t value) except -1:
+cdef inline int put_word(Signature signature, uint64_t serial, uint64_t value) except -1:
     cdef uint64_t* item = extend(signature, 2)
-    item[0], item[1] = head(tags.WORD, 0, layout.serial), value
+    item[0], item[1] = head(tags.WORD, 0, serial), value
     return 0
 
 
@@ -130,12 +142,13 @@ cdef int put_ambient(Signature signature, object stream) except -1:
     put_word(signature, STREAM, signature.stream)
     if signature.stream == PER_THREAD_STREAM:
         put_word(signature, THREAD, <uint64_t>PyThread_get_thread_ident())
-    for switch in switches:
-        if not switch.is_on():
-            put_word(signature, switch.layout, False)
+    for index in range(len(switches)):
+        switch = <Switch>switches[index]
+        if not PyObject_Vectorcall(switch.is_on, NULL, 0, NULL):
+            put_word(signature, switch.serial, False)
         elif switch.detail is None:
-            put_word(signature, switch.layout, True)
+            put_word(signature, switch.serial, True)
         else:
-            extend(signature, 1)[0] = head(tags.GROUP, 1, switch.layout.serial)
+            extend(signature, 1)[0] = head(tags.GROUP, 1, switch.serial)
             put_value(signature, switch.detail())
     return 0

@@ -1,14 +1,15 @@
+# cython: boundscheck=False, wraparound=False
 """Writes an array's properties into a signature, by the quickest route that its type offers."""
 
-cimport cython
 from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
 from cpython.exc cimport PyErr_Clear
+from cpython.object cimport Py_TYPE, PyTypeObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 
-from cuda_graphkit._attribute cimport read_through
-from cuda_graphkit.cache._layout cimport DLTensor, Layout
+from cuda_graphkit._attribute cimport read_property
+from cuda_graphkit.cache._layout cimport ArrayProperties, DLTensor, Layout
 from cuda_graphkit.cache._words cimport (
-    ARRAY_IN_PLACE, ARRAY_STAGED, NONE, RAW, TENSOR, Signature, extend, head,
+    ARRAY_IN_PLACE, ARRAY_STAGED, NONE, RAW, TENSOR, Signature, extend, head, refer,
 )
 
 from cuda_graphkit.interop.base import Uncacheable
@@ -54,7 +55,7 @@ cdef bint put_array(Signature signature, object array, Layout layout) except -1:
     cdef uint64_t* sizes
     cdef uint64_t itemsize
     cdef bint unusual = True
-    signature.refer(array, ARRAY_IN_PLACE)
+    refer(signature, array, ARRAY_IN_PLACE)
 
     if layout.exchange != NULL and read_exchange(array, layout, &tensor):
         ndim, itemsize = tensor.ndim, (tensor.bits * tensor.lanes + 7) // 8
@@ -66,9 +67,7 @@ cdef bint put_array(Signature signature, object array, Layout layout) except -1:
             sizes[axis], sizes[ndim + axis] = tensor.shape[axis], tensor.strides[axis] * itemsize
         # DLPack cannot show a lazy conjugate, or the lazily negated imaginary part of one.
         unusual = tensor.code == DLPACK_COMPLEX or (ndim > 0 and tensor.strides[ndim - 1] != 1)
-    elif layout.readers is not None:
-        put_attributes(signature, array, layout)
-    else:
+    elif layout.data_type is None or not put_properties(signature, array, layout):
         put_described(signature, array, layout)
 
     cdef int device = <int><uint32_t>signature.words[offset + 3]
@@ -77,7 +76,7 @@ cdef bint put_array(Signature signature, object array, Layout layout) except -1:
     signature.libraries |= layout.library_bit
     if device >= 0:
         signature.device = device
-    if layout.extra is not None and (unusual or read_through(layout.flag, array)):
+    if layout.extra is not None and (unusual or layout.flag == NULL or read_property(layout.flag, array)):
         return True
     if signature.staging and layout.library_bit and dense_size(signature.words + offset):
         signature.references[signature.reference_count - 1].role = ARRAY_STAGED
@@ -94,36 +93,52 @@ cdef inline bint read_exchange(object array, Layout layout, DLTensor* tensor) no
     return tensor.device_type == DLPACK_CUDA and (tensor.strides != NULL or tensor.ndim == 0)
 
 
-@cython.boundscheck(False)
-@cython.wraparound(False)
-cdef int put_attributes(Signature signature, object array, Layout layout) except -1:
+cdef bint put_properties(Signature signature, object array, Layout layout) except -1:
     global recent_dtype, recent_number, recent_itemsize
-    cdef tuple readers = layout.readers
-    memory, dtype = read_through(readers[0], array), read_through(readers[1], array)
-    shape, strides = read_through(readers[2], array), read_through(readers[3], array)
-    address, device = read_through(readers[4], memory), read_through(readers[5], memory)
+    cdef ArrayProperties* properties = &layout.properties
+    memory = read_property(properties.data, array)
+    if Py_TYPE(memory) != <PyTypeObject*>layout.data_type:
+        return False
+    cdef uint64_t address = read_property(properties.address, memory)
+    cdef int device = read_property(properties.device, memory)
+    cdef tuple shape = read_property(properties.shape, array)
+    dtype = read_property(properties.dtype, array)
     if dtype is not recent_dtype:
         number, itemsize = dtype_number(dtype), dtype.itemsize
         recent_number, recent_itemsize, recent_dtype = number, itemsize, dtype
-    return put_item(signature, layout, address, shape, strides, recent_number, recent_itemsize, device)
+    cdef Py_ssize_t ndim = len(shape)
+    cdef uint64_t* sizes = start_item(signature, layout, ndim, address, recent_number, recent_itemsize, device)
+    if not (
+        put_shape(sizes, shape, recent_itemsize)
+        and properties.is_row_major != NULL and read_property(properties.is_row_major, array)
+    ):
+        put_strides(sizes, ndim, read_property(properties.strides, array))
+    return True
 
 
 cdef int put_described(Signature signature, object array, Layout layout) except -1:
     address, shape, strides, dtype, itemsize, device = layout.getter(array)
-    return put_item(signature, layout, address, shape, strides, dtype_number(dtype), itemsize, device)
+    cdef uint64_t* sizes = start_item(signature, layout, len(shape), address, dtype_number(dtype), itemsize, device)
+    put_shape(sizes, shape, itemsize)
+    return 0 if strides is None else put_strides(sizes, len(shape), strides)
 
 
-cdef inline int put_item(
-    Signature signature, Layout layout, uint64_t address, tuple shape, tuple strides, uint64_t dtype,
-    uint64_t itemsize, int device,
-) except -1:
+cdef inline bint put_shape(uint64_t* sizes, tuple shape, uint64_t stride) except -1:
+    """Write row-major strides too. False if an array could count as row-major with other ones."""
     cdef Py_ssize_t ndim = len(shape), axis
-    cdef uint64_t* sizes = start_item(signature, layout, ndim, address, dtype, itemsize, device)
-    cdef int64_t row_major = itemsize
+    cdef bint is_settled = True
     for axis in reversed(range(ndim)):
-        sizes[axis] = <int64_t>shape[axis]
-        sizes[ndim + axis] = row_major if strides is None else <int64_t>strides[axis]
-        row_major *= sizes[axis]
+        sizes[axis], sizes[ndim + axis] = <int64_t>shape[axis], stride
+        stride *= sizes[axis]
+        is_settled &= sizes[axis] > 1
+    return is_settled
+
+
+cdef int put_strides(uint64_t* sizes, Py_ssize_t ndim, tuple strides) except -1:
+    if len(strides) != ndim:
+        raise ValueError("an array's shape and strides differ in length")
+    for axis in range(ndim):
+        sizes[ndim + axis] = <int64_t>strides[axis]
     return 0
 
 
@@ -140,7 +155,7 @@ cdef int put_buffer(Signature signature, object array, Layout layout) except -1:
         if view.ndim == 0:  # a scalar counts by type and bits, wherever it lies
             tagged = scalar_bytes(&view, element)
             return signature.put_bytes(RAW, layout, <char*>tagged, len(tagged))
-        signature.refer(array, ARRAY_IN_PLACE)
+        refer(signature, array, ARRAY_IN_PLACE)
         sizes = start_item(
             signature, layout, view.ndim, <uintptr_t>view.buf, dtype_number(element), view.itemsize, HOST
         )

@@ -135,7 +135,7 @@ class GraphCache(Runner):
                 slot = self._slots.get(key)
                 while slot and slot.entries:
                     self._drop(next(iter(slot.entries.values())))
-                self._slots.pop(key, None)
+                self._remove_slot(key)
             self._admission.wasted = self._novelties = self._fruitless = 0
         graveyard.sweep(wait=True)
 
@@ -148,7 +148,7 @@ class GraphCache(Runner):
             with self._lock:
                 idle = [key for key, slot in list(self._slots.items()) if not slot.entries]
                 for key in idle[: len(idle) // 2]:
-                    del self._slots[key]
+                    self._remove_slot(key)
         slot = Slot()
         slot.history = History()
         slot = self._slots.setdefault(call.key, slot)

@@ -1,10 +1,15 @@
 cimport cython
 from cpython.object cimport PyObject
-from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.stdint cimport uint64_t
 
 from cuda_graphkit.cache._entry cimport Slot
 from cuda_graphkit.cache._words cimport Signature
+
+
+# Declared on bare pointers, which Cython does not count references for.
+cdef extern from "Python.h":
+    Py_ssize_t PyTuple_GET_SIZE(PyObject*)
+    PyObject* PyTuple_GET_ITEM(PyObject*, Py_ssize_t)
 
 
 # A call as Python hands it over: positional values, then one value for each keyword.
@@ -27,8 +32,12 @@ cdef class Call:
 
 
 cdef str GENERATION, STREAM
+# A program passes the same int call after call, and converting it shows in the cost of a bypass.
+cdef object recent_generation
+cdef uint64_t recent_generation_value
 
-cdef uint64_t read_generation(object value) except? 0xFFFFFFFFFFFFFFFF
+cdef int read_generation(object value) except -1
+cdef PyObject* our_spelling(PyObject* keyword) noexcept
 cdef Call make_call(object key, object function, Arguments* arguments)
 cdef int read_call(Signature signature, object function, Arguments* arguments, Slot slot) except -1
 cdef int read_staged(Signature signature, Arguments* arguments, Slot slot) except -1
@@ -39,14 +48,17 @@ cdef inline int parse(
 ) except -1:
     cdef Py_ssize_t index
     arguments.values, arguments.count, arguments.keywords = values, count, keywords
-    arguments.keyword_count = 0 if keywords == NULL else PyTuple_GET_SIZE(<object>keywords)
+    arguments.keyword_count = 0 if keywords == NULL else PyTuple_GET_SIZE(keywords)
     arguments.generation_at = arguments.stream_at = -1
     arguments.generation, arguments.stream = 0, <PyObject*>None
     for index in range(arguments.keyword_count):
-        name = <str>PyTuple_GET_ITEM(<object>keywords, index)
-        if name is STREAM or (name is not GENERATION and name == STREAM):
+        name = PyTuple_GET_ITEM(keywords, index)
+        if name != <PyObject*>STREAM and name != <PyObject*>GENERATION:
+            name = our_spelling(name)
+        if name == <PyObject*>STREAM:
             arguments.stream_at, arguments.stream = index, values[count + index]
-        elif name is GENERATION or name == GENERATION:
-            arguments.generation_at = index
-            arguments.generation = read_generation(<object>values[count + index])
+        elif name == <PyObject*>GENERATION:
+            if values[count + index] != <PyObject*>recent_generation:
+                read_generation(<object>values[count + index])
+            arguments.generation_at, arguments.generation = index, recent_generation_value
     return 0

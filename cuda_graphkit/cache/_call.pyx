@@ -1,10 +1,10 @@
 """Reads a call's arguments where Python left them, without building a tuple or a dict."""
 
 cimport cython
-from cpython.long cimport PyLong_AsUnsignedLong, PyLong_CheckExact
+from cpython.long cimport PyLong_AsUnsignedLong
 from cpython.object cimport PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
-from cpython.tuple cimport PyTuple_GET_ITEM
+from cpython.unicode cimport PyUnicode_Compare
 from libc.stdint cimport uint64_t
 
 from cuda_graphkit._driver.api cimport load
@@ -22,19 +22,31 @@ from cuda_graphkit.interop.base import Uncacheable
 
 GENERATION = sys.intern("generation")
 STREAM = sys.intern("stream")
+recent_generation = 0
 
 
-cdef uint64_t read_generation(object value) except? 0xFFFFFFFFFFFFFFFF:
-    if not PyLong_CheckExact(value) and (not isinstance(value, int) or isinstance(value, bool)):
+cdef int read_generation(object value) except -1:
+    global recent_generation, recent_generation_value
+    if not isinstance(value, int) or isinstance(value, bool):
         raise TypeError(
             f"generation must be an int, not {type(value).__name__}. Use next_generation(), or 0."
         )
     try:
-        return PyLong_AsUnsignedLong(value)
+        recent_generation_value = PyLong_AsUnsignedLong(value)
     except OverflowError:
         raise ValueError(
             "generation must be from 0 to 2**64-1. Take one from next_generation(), or use 0."
         ) from None
+    # Not a subclass's instance, whose release could run code that reads another generation.
+    recent_generation = value if type(value) is int else recent_generation_value
+    return 0
+
+
+cdef PyObject* our_spelling(PyObject* keyword) noexcept:
+    """A keyword that was put together at run time equals ours without being the same object."""
+    if PyUnicode_Compare(<object>keyword, STREAM) == 0:
+        return <PyObject*>STREAM
+    return <PyObject*>GENERATION if PyUnicode_Compare(<object>keyword, GENERATION) == 0 else NULL
 
 
 cdef inline bint is_ours(Arguments* arguments, Py_ssize_t keyword) noexcept:
@@ -44,7 +56,6 @@ cdef inline bint is_ours(Arguments* arguments, Py_ssize_t keyword) noexcept:
 cdef int put_arguments(Signature signature, Arguments* arguments, Slot slot, bint staged_only) except -1:
     cdef Py_ssize_t index
     cdef uint64_t positions = 0 if slot is None else slot.staged_positions
-    names = None if slot is None else slot.staged_names
     extend(signature, 1)[0] = head(tags.GROUP, arguments.count, 0)
     for index in range(arguments.count):
         signature.staging = index < 64 and positions >> index & 1
@@ -55,8 +66,8 @@ cdef int put_arguments(Signature signature, Arguments* arguments, Slot slot, bin
     )
     for index in range(arguments.keyword_count):
         if not is_ours(arguments, index):
-            name = <object>PyTuple_GET_ITEM(<object>arguments.keywords, index)
-            signature.staging = names is not None and name in names
+            name = <object>PyTuple_GET_ITEM(arguments.keywords, index)
+            signature.staging = slot is not None and slot.staged_names is not None and name in slot.staged_names
             if signature.staging or not staged_only:
                 put_value(signature, name)
                 put_value(signature, <object>arguments.values[arguments.count + index])

@@ -161,7 +161,7 @@ class Capture:
         self.entry.switches_stream = self._needs_switch(recipe.libraries)
         for scope in self.remains.scopes.values():
             if writes := scope.writes():
-                self.entry.note_writes = writes[0]
+                self.entry.on_written = writes[0]
                 self.entry.written = tuple(positions[id(each)] for each in writes[1] if id(each) in positions)
 
     def _needs_switch(self, libraries: set[interop.Library]) -> bool:

@@ -1,7 +1,6 @@
 """The replay decision. Everything that is not a hit goes to the Python methods of GraphCache."""
 
 cimport cython
-from cpython.dict cimport PyDict_GetItemWithError
 from cpython.object cimport PyObject, PyTypeObject
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport uint64_t, uintptr_t
@@ -9,8 +8,8 @@ from libc.stdint cimport uint64_t, uintptr_t
 from cuda_graphkit._driver.api cimport CUstream
 from cuda_graphkit.cache._ambient cimport current_stream
 from cuda_graphkit.cache._call cimport Arguments, Call, make_call, parse, read_call, read_staged
-from cuda_graphkit.cache._entry cimport NOT_LAUNCHED, Entry, Slot, launch_plainly
-from cuda_graphkit.cache._words cimport Signature
+from cuda_graphkit.cache._entry cimport NOT_LAUNCHED, Entry, Slot, launch_plainly, note_writes
+from cuda_graphkit.cache._words cimport Signature, equals
 from cuda_graphkit.graph._stream cimport read_stream
 
 from types import MethodType
@@ -56,6 +55,7 @@ cdef enum:
 
 cdef unsigned long capturing_thread = 0
 cdef Signature spare = None
+cdef object NO_KEY = object()
 
 
 def set_capturing_thread(bint capturing):
@@ -73,9 +73,23 @@ cdef class Dispatcher:
     cdef public bint _enabled
     cdef public uint64_t _clock, _audit_period, _checked_replays, _bypassed_replays, _fruitless
     cdef uint64_t _dice
+    cdef object recent_key
+    cdef Slot recent_slot
 
     def __cinit__(self):
-        self._slots = {}
+        self._slots, self.recent_key = {}, NO_KEY
+
+    def _remove_slot(self, key):
+        released = self._slots.pop(key, None)
+        self.remember(NO_KEY, None)
+        del released
+
+    @cython.final
+    cdef inline void remember(self, object key, Slot slot) noexcept:
+        # Releasing either can run any code, which must find the pair whole.
+        old_key, old_slot = self.recent_key, self.recent_slot
+        self.recent_key, self.recent_slot = key, slot
+        del old_key, old_slot
 
     def _replay(self, Call call, Slot slot, Entry entry, Signature signature):
         result = checked_replay(self, slot, entry, signature, call.generation, call)
@@ -85,22 +99,19 @@ cdef class Dispatcher:
 cdef inline object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):
     if not cache._enabled or is_capturing_thread():
         return cache._run_inline(make_call(key, function, arguments))
-    cdef PyObject* found = PyDict_GetItemWithError(cache._slots, key)
-    if found == NULL:
-        return decide(cache, None, None, key, function, arguments)
-
+    cdef Slot slot = cache.recent_slot if key is cache.recent_key else find_slot(cache, key)
     cdef uint64_t generation = arguments.generation
-    cdef Slot slot = <Slot>found
     cdef Entry bound = None
     # Zero means "no promise": two unrelated graphs both carry it, so it never matches.
-    if generation != 0 and generation == slot.generation:
+    if slot is not None and generation != 0 and generation == slot.generation:
         bound = slot.bound
         # Reading the stream may let another thread bind another generation.
         if not is_on_stream(bound, arguments) or bound is not slot.bound:
             bound = None
-        elif cache._audit_period == 0 and launch_plainly(bound):
+        elif cache._audit_period == 0 and bypass_plainly(slot, bound):
             cache._bypassed_replays += 1
-            return count_hit(cache, bound, bound.constant_result)
+            count_hit(cache, bound)
+            return bound.constant_result
     return decide(cache, slot, bound, key, function, arguments)
 
 
@@ -119,7 +130,8 @@ cdef object decide(Dispatcher cache, Slot slot, Entry entry, key, function, Argu
             result = entry.launch(signature, slot.bound_values)
             if result is not NOT_LAUNCHED:
                 cache._bypassed_replays += 1
-                return count_hit(cache, entry, result)
+                count_hit(cache, entry)
+                return result
 
         signature.reset()
         read_call(signature, function, arguments, slot)
@@ -147,6 +159,23 @@ cdef object decide(Dispatcher cache, Slot slot, Entry entry, key, function, Argu
     return cache._not_replayed(make_call(key, function, arguments), slot, entry, failure)
 
 
+cdef Slot find_slot(Dispatcher cache, object key):
+    cdef Slot slot = cache._slots.get(key)
+    if slot is not None:
+        cache.remember(key, slot)
+    return slot
+
+
+cdef inline bint bypass_plainly(Slot slot, Entry entry) except -1:
+    if entry.written is None:
+        return launch_plainly(entry)
+    values = slot.bound_values
+    if not launch_plainly(entry):
+        return False
+    note_writes(entry, None, values)
+    return True
+
+
 cdef inline bint is_on_stream(Entry entry, Arguments* arguments) except -1:
     """A generation vouches for the work, but not for where this call wants it."""
     cdef CUstream stream
@@ -163,7 +192,7 @@ cdef inline bint is_on_stream(Entry entry, Arguments* arguments) except -1:
 cdef inline bint fits_staging(Entry entry, Signature signature, Arguments* arguments, Slot slot) except -1:
     if entry.staged is not None:
         read_staged(signature, arguments, slot)
-        if not signature.equals(entry.staged_key):
+        if not equals(signature, entry.staged_key):
             return False
     return entry is slot.bound
 
@@ -175,7 +204,7 @@ cdef inline bint lets_a_miss_pass(Dispatcher cache) noexcept:
 
 
 cdef inline Entry matching_entry(Slot slot, Signature signature):
-    if slot.recent is None or not signature.equals(slot.recent.key):
+    if slot.recent is None or not equals(signature, slot.recent.key):
         entry = slot.entries.get(signature.key())
         if entry is None:
             return None
@@ -186,27 +215,33 @@ cdef inline Entry matching_entry(Slot slot, Signature signature):
 cdef inline object checked_replay(
     Dispatcher cache, Slot slot, Entry entry, Signature signature, uint64_t generation, Call call
 ):
-    result = entry.launch(signature, None)
-    if result is NOT_LAUNCHED:
-        return result
+    if launch_plainly(entry):
+        result = entry.constant_result
+        if entry.written is not None:
+            note_writes(entry, signature, None)
+    else:
+        result = entry.launch(signature, None)
+        if result is NOT_LAUNCHED:
+            return result
     if generation != 0:
         slot.bind(generation, entry, signature, call)
     cache._checked_replays += 1
-    return count_hit(cache, entry, result)
+    count_hit(cache, entry)
+    return result
 
 
 cdef inline bint is_due_for_audit(Dispatcher cache, Entry entry) noexcept:
     return cache._audit_period != 0 and (entry.replays + 1) % cache._audit_period == 0
 
 
-cdef inline object count_hit(Dispatcher cache, Entry entry, object result):
+cdef inline int count_hit(Dispatcher cache, Entry entry) except -1:
     cache._clock += 1
     entry.last_used = cache._clock
     entry.replays += 1
     cache._fruitless = 0
     if cache._clock % HITS_BETWEEN_SWEEPS == 0:
         graveyard.sweep()
-    return result
+    return 0
 
 
 # Cython's own argument handling builds a tuple and a dict per call, a tenth of the cost of a launch.

@@ -4,7 +4,7 @@ from libc.stdint cimport uint64_t
 
 from cuda_graphkit._driver.api cimport CUstream, cu
 from cuda_graphkit.cache._words cimport Signature
-from cuda_graphkit.graph._exec cimport GraphExec, recorders
+from cuda_graphkit.graph._exec cimport GraphExec, is_recording
 
 
 @cython.final
@@ -33,7 +33,7 @@ cdef class Entry:
     cdef public int device
 
     # What a launch involves besides the graph.
-    cdef public object before_launch, note_writes, constant_result, build_result
+    cdef public object before_launch, on_written, constant_result, build_result
     cdef public tuple written, staged, other_arrays, rebound_offsets
     cdef public bint result_uses_inputs, switches_stream
 
@@ -64,14 +64,16 @@ cdef class Slot:
 
 cdef object NOT_LAUNCHED
 
+cdef int note_writes(Entry entry, Signature signature, tuple bound_values) except -1
+
 
 cdef inline bint launch_plainly(Entry entry) noexcept:
-    """Launch an entry that needs nothing else done, if nothing is in the way. False: nothing ran."""
+    """Launch an entry that needs no other work enqueued, if nothing is in the way. False: nothing ran."""
     cdef CUstream stream = <CUstream>entry.lane.stream
     cdef int capturing = 0
     if (
-        entry.staged is not None or entry.before_launch is not None or entry.written is not None
-        or entry.build_result is not None or entry.lane.depth or not entry.alive or len(recorders)
+        entry.staged is not None or entry.before_launch is not None or entry.build_result is not None
+        or entry.lane.depth or not entry.alive or is_recording()
     ):
         return False
     if stream != NULL:

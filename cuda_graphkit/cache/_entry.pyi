@@ -34,7 +34,7 @@ class Entry:
     size: int
     device: int
     before_launch: Callable[[], object] | None
-    note_writes: Callable[[tuple[Any, ...]], object] | None
+    on_written: Callable[[tuple[Any, ...]], object] | None
     constant_result: Any
     build_result: Callable[..., Any] | None
     written: tuple[int, ...] | None

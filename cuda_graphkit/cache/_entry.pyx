@@ -1,6 +1,8 @@
+# cython: boundscheck=False, wraparound=False
 """A cached graph and its launch, the state of one key, and the lock of one stream."""
 
 cimport cython
+from cpython.long cimport PyLong_AsSsize_t
 from cpython.pythread cimport (
     NOWAIT_LOCK,
     WAIT_LOCK,
@@ -16,10 +18,14 @@ from libc.stdint cimport uint64_t
 
 from cuda_graphkit._driver.api cimport CUresult, CUstream, check, cu, error_for
 from cuda_graphkit.cache._words cimport ARRAY_STAGED, Signature
-from cuda_graphkit.graph._exec cimport recorders
+from cuda_graphkit.graph._exec cimport is_recording, recorders
 
 from cuda_graphkit import interop
 from cuda_graphkit.interop.base import Uncacheable
+
+
+cdef extern from "Python.h":
+    object PyObject_CallOneArg(object, object)
 
 NOT_LAUNCHED = object()
 
@@ -107,7 +113,7 @@ cdef class Entry:
         if self.before_launch is not None:
             self.before_launch()
 
-        if recorders:
+        if is_recording():
             self.holdings.remains.declare_tensors()
             with recorders[len(recorders) - 1].launching(self.executable, self.lane.stream):
                 launch_graph(executable, stream)
@@ -119,7 +125,7 @@ cdef class Entry:
             # Nothing tells us whether a kernel wrote to its input.
             copy_staged(self, addresses, False)
         if self.written is not None:
-            self.note_writes(written_arrays(self, signature, bound_values))
+            note_writes(self, signature, bound_values)
         if self.build_result is None:
             return self.constant_result
         if not self.result_uses_inputs:
@@ -136,15 +142,16 @@ cdef inline int launch_graph(void* executable, CUstream stream) except -1:
     return 0
 
 
-cdef inline tuple written_arrays(Entry entry, Signature signature, tuple bound_values):
+cdef int note_writes(Entry entry, Signature signature, tuple bound_values) except -1:
     cdef Py_ssize_t position, index
-    cdef tuple arrays = PyTuple_New(len(entry.written))
-    for position in range(len(entry.written)):
-        index = entry.written[position]
+    cdef tuple written = entry.written, arrays = PyTuple_New(len(written))
+    for position in range(len(written)):
+        index = PyLong_AsSsize_t(written[position])
         array = <object>signature.references[index].value if bound_values is None else bound_values[index]
         Py_INCREF(array)
         PyTuple_SET_ITEM(arrays, position, array)
-    return arrays
+    PyObject_CallOneArg(entry.on_written, arrays)
+    return 0
 
 
 cdef list staged_addresses(Entry entry, Signature signature):
@@ -164,7 +171,7 @@ cdef list staged_addresses(Entry entry, Signature signature):
 
 cdef tuple with_staged_values(Entry entry, Signature signature, tuple bound_values):
     cdef list values = list(bound_values)
-    for (index, _, _), (_, _, array) in zip(entry.staged, signature.find(ARRAY_STAGED)):
+    for (index, _, _), (_, _, array) in zip(entry.staged, signature.find(<int>ARRAY_STAGED)):
         values[index] = array
     return tuple(values)
 

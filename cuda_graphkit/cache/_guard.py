@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.cache._lanes import PER_THREAD_STREAM
-from cuda_graphkit.graph._stream import is_being_captured
+from cuda_graphkit.graph._stream import PER_THREAD_STREAM, is_being_captured
 
 # Packages whose service threads never use the GPU.
 BYSTANDERS = (

@@ -10,9 +10,9 @@ from typing import Any
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache._entry import Lane
+from cuda_graphkit.graph._stream import PER_THREAD_STREAM
 
 NON_BLOCKING = 1
-PER_THREAD_STREAM = 2
 LONGEST_WAIT = 0.01
 
 

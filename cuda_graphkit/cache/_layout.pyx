@@ -1,11 +1,10 @@
 """How each type is compared and what each code object names, worked out once and found by address."""
 
 cimport cython
-from cpython.object cimport Py_TYPE, PyObject
+from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport uint64_t, uintptr_t
 
-from cuda_graphkit._attribute cimport descriptor_of
+from cuda_graphkit._attribute cimport property_of
 
 import itertools
 import weakref
@@ -13,13 +12,9 @@ import weakref
 from cuda_graphkit import interop
 
 cdef enum:
-    TABLE_SIZE = 512
     MOST_REMEMBERED = 4096
 
-# Direct-mapped tables in front of the dicts. They hold what they point to, so no address is reused.
-cdef list type_table = [None] * TABLE_SIZE
-cdef list code_table = [None] * TABLE_SIZE
-cdef list code_keys = [None] * TABLE_SIZE
+cdef list held_by_table = [None] * (1 << TABLE_BITS)  # so that no address in it is reused
 cdef dict by_type = {}
 cdef dict by_code = {}
 cdef object serials = itertools.count(1)
@@ -38,12 +33,9 @@ cdef class Layout:
 
     def for_array(self, cls, rule, library):
         self.library, self.extra = library, rule.extra
-        self.flag = rule.flag and descriptor_of(cls, rule.flag)
-        if rule.data_pointer is not None:
-            self.readers = (
-                *[descriptor_of(cls, name) for name in ("data", "dtype", "shape", "strides")],
-                *[descriptor_of(rule.data_pointer, name) for name in ("ptr", "device_id")],
-            )
+        self.flag = property_of(cls, rule.flag)
+        if rule.data_pointer is not None and find_properties(&self.properties, cls, rule):
+            self.data_type = rule.data_pointer
         if library is not None:
             self.library_bit = 1 << interop.libraries().index(library)
         self.exchange = exchange_table(rule.exchange_api)
@@ -55,6 +47,16 @@ cdef class Layout:
         return self
 
 
+cdef bint find_properties(ArrayProperties* found, cls, rule) except -1:
+    """False if a subclass overrides one of them."""
+    found.data, found.dtype = property_of(cls, "data"), property_of(cls, "dtype")
+    found.shape, found.strides = property_of(cls, "shape"), property_of(cls, "strides")
+    found.is_row_major = property_of(cls, rule.row_major_flag)
+    found.address = property_of(rule.data_pointer, "ptr")
+    found.device = property_of(rule.data_pointer, "device_id")
+    return NULL not in (found.data, found.dtype, found.shape, found.strides, found.address, found.device)
+
+
 cdef const ExchangeApi* exchange_table(object capsule) noexcept:
     if not PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
         return NULL
@@ -62,40 +64,35 @@ cdef const ExchangeApi* exchange_table(object capsule) noexcept:
     return table if table.major == 1 and table.read_tensor != NULL else NULL
 
 
-cdef inline Py_ssize_t table_index(void* address) noexcept:
-    return ((<uint64_t><uintptr_t>address * 0x9E3779B97F4A7C15ULL) >> 40) & (TABLE_SIZE - 1)
-
-
-@cython.boundscheck(False)
-@cython.wraparound(False)
 cpdef Layout layout_of(object value):
-    cdef Py_ssize_t index = table_index(Py_TYPE(value))
-    cdef Layout layout = <Layout>type_table[index]
-    if layout is not None and <PyObject*>layout.subject == <PyObject*>Py_TYPE(value):
-        return layout
-    layout = by_type.get(id(type(value)))
+    cls = type(value)
+    cdef Known* known = &table[table_index(<void*>cls)]
+    if known.subject == <PyObject*>cls:
+        return <Layout>known.layout
+    cdef Layout layout = by_type.get(id(cls))
     if layout is None:
         from cuda_graphkit.cache._classify import classify
-        layout = remember(by_type, id(type(value)), classify(value))
-        layout.subject = type(value)
-    type_table[index] = layout
-    return layout
+        layout = remember(by_type, id(cls), classify(value))
+        layout.subject = cls
+    return put_in_table(cls, layout)
 
 
-@cython.boundscheck(False)
-@cython.wraparound(False)
-cdef Layout plan_of(object code):
-    cdef Py_ssize_t index = table_index(<void*>code)
-    if code_keys[index] is code:
-        return <Layout>code_table[index]
-    key = code, code.co_filename
+cdef Layout plan_of(PyObject* code):
+    subject = <object>code
+    key = subject, subject.co_filename
     cdef Layout plan = by_code.get(key)
     if plan is None:
         from cuda_graphkit.cache._classify import plan_code
-        plan = remember(by_code, key, plan_code(code))
-    code_table[index] = plan
-    code_keys[index] = code
-    return plan
+        plan = remember(by_code, key, plan_code(subject))
+    return put_in_table(subject, plan)
+
+
+cdef Layout put_in_table(object subject, Layout layout):
+    cdef Py_ssize_t index = table_index(<void*>subject)
+    held = subject, layout
+    table[index] = Known(<PyObject*>subject, <PyObject*>layout)
+    held_by_table[index] = held
+    return layout
 
 
 cdef Layout remember(dict known, key, Layout layout):

@@ -1,6 +1,6 @@
+# cython: boundscheck=False, wraparound=False
 """Walks values and callables, writing what a check compares into a signature."""
 
-cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.dict cimport PyDict_CheckExact, PyDict_GetItem, PyDict_Next, PyDict_Size
 from cpython.float cimport PyFloat_AS_DOUBLE
@@ -17,8 +17,8 @@ from cuda_graphkit._driver.api cimport CUstream
 from cuda_graphkit.cache cimport _layout as kinds
 from cuda_graphkit.cache cimport _words as tags
 from cuda_graphkit.cache._arrays cimport put_array, put_buffer
-from cuda_graphkit.cache._layout cimport Layout, layout_of, plan_of
-from cuda_graphkit.cache._words cimport Signature, extend, head
+from cuda_graphkit.cache._layout cimport Layout, quick_layout_of, quick_plan_of
+from cuda_graphkit.cache._words cimport Signature, extend, head, refer
 from cuda_graphkit.graph._stream cimport read_stream
 
 from types import MemberDescriptorType
@@ -49,7 +49,7 @@ cdef int put_value(Signature signature, object value) except -1:
     if value is None:
         extend(signature, 1)[0] = tags.NONE
         return 0
-    cdef Layout layout = layout_of(value)
+    cdef Layout layout = quick_layout_of(value)
     if layout.kind == kinds.ARRAY:
         if put_array(signature, value, layout):
             put_unstaged(signature, layout.extra(value))
@@ -69,7 +69,7 @@ cdef int put_value(Signature signature, object value) except -1:
         put_identity(signature, value, layout)
     elif layout.kind == kinds.STREAM:
         read_stream(value, &stream)
-        signature.refer(value, tags.NAMED_STREAM)
+        refer(signature, value, tags.NAMED_STREAM)
         item = extend(signature, 2)
         item[0], item[1] = head(tags.WORD, 0, layout.serial), <uintptr_t>stream
     elif layout.kind == kinds.BUFFER:
@@ -104,7 +104,7 @@ cdef inline int put_optional(Signature signature, PyObject* value) except -1:
 
 
 cdef inline int put_identity(Signature signature, object value, Layout layout) except -1:
-    signature.refer(value, tags.OPAQUE)
+    refer(signature, value, tags.OPAQUE)
     cdef uint64_t* item = extend(signature, 2)
     item[0], item[1] = head(tags.OBJECT, 0, layout.serial), <uintptr_t><void*>value
     return 0
@@ -208,12 +208,12 @@ cdef Py_ssize_t put_pairs(Signature signature, object mapping, bint skip_empty) 
 cdef int put_callable(Signature signature, object function, object first) except -1:
     """Like put_value, but an object is also read through its ``__call__``, and a method through `first`."""
     if PyFunction_Check(function):
-        if not plan_of(<object>PyFunction_GET_CODE(function)).takes_self:
+        if not quick_plan_of(PyFunction_GET_CODE(function)).takes_self:
             first = None
-        elif layout_of(first).kind not in (kinds.IDENTITY, kinds.STATE, kinds.FIELDS):
+        elif quick_layout_of(first).kind not in (kinds.IDENTITY, kinds.STATE, kinds.FIELDS):
             first = None
         return put_function(signature, function, first, True)
-    cdef Layout layout = layout_of(function)
+    cdef Layout layout = quick_layout_of(function)
     if layout.method is None:
         return put_value(signature, function)
     extend(signature, 1)[0] = head(tags.GROUP, 2, 0)
@@ -223,7 +223,7 @@ cdef int put_callable(Signature signature, object function, object first) except
 
 cdef Py_ssize_t put_method(Signature signature, object function, object bound) except -1:
     put_value(signature, bound)
-    cdef Layout layout = layout_of(function)
+    cdef Layout layout = quick_layout_of(function)
     if layout.is_wrapper:
         function = layout.getter(function)
     if PyFunction_Check(function):
@@ -240,9 +240,8 @@ cdef inline int put_named(Signature signature, PyObject* value) except -1:
     return put_optional(signature, value)
 
 
-@cython.boundscheck(False)
 cdef int put_function(Signature signature, object function, object bound, bint is_given) except -1:
-    cdef Layout plan = plan_of(<object>PyFunction_GET_CODE(function))
+    cdef Layout plan = quick_plan_of(PyFunction_GET_CODE(function))
     cdef Py_ssize_t start = signature.size, index, count = 2
     extend(signature, 1)
     for index in range(signature.function_count):
@@ -293,7 +292,7 @@ cdef Py_ssize_t put_attributes(Signature signature, object bound, tuple names) e
     """Read attributes without running any of the object's code, following its methods and properties."""
     cdef bint is_class = isinstance(bound, type)
     cdef PyTypeObject* cls = <PyTypeObject*>bound if is_class else Py_TYPE(bound)
-    cdef bint already_read = layout_of(bound).kind == kinds.STATE
+    cdef bint already_read = quick_layout_of(bound).kind == kinds.STATE
     cdef PyObject* found
     own = None if is_class else getattr(bound, "__dict__", None)
     for name in names:
@@ -309,8 +308,8 @@ cdef Py_ssize_t put_attributes(Signature signature, object bound, tuple names) e
             member = member.__func__
         elif type(member) is MemberDescriptorType and not is_class:
             member = getattr(bound, name, MISSING)
-        elif found != NULL and layout_of(member).is_wrapper:
-            member = layout_of(member).getter(member)
+        elif found != NULL and quick_layout_of(member).is_wrapper:
+            member = quick_layout_of(member).getter(member)
         if PyFunction_Check(member):
             put_function(signature, member, None if already_read else bound, False)
         else:

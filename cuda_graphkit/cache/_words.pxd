@@ -1,6 +1,9 @@
 cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
 from libc.stdint cimport uint64_t
+from libc.string cimport memcmp
 
 from cuda_graphkit.cache._layout cimport Layout
 
@@ -55,10 +58,9 @@ cdef class Signature:
     cdef PyObject* functions[2 * MOST_FUNCTIONS]
 
     cdef int grow(self, Py_ssize_t extra) except -1
-    cdef int refer(self, object value, Role role) except -1
+    cdef int grow_references(self) except -1
     cdef int put_bytes(self, Tag tag, Layout layout, const void* data, Py_ssize_t length) except -1
     cdef void reset(self) noexcept
-    cdef bint equals(self, bytes other) noexcept
     cpdef bytes key(self)
     cpdef tuple values(self)
 
@@ -72,3 +74,18 @@ cdef inline uint64_t* extend(Signature signature, Py_ssize_t count) except NULL:
         signature.grow(count)
     signature.size += count
     return signature.words + signature.size - count
+
+
+cdef inline int refer(Signature signature, object value, Role role) except -1:
+    """Note that the next item describes `value`."""
+    if signature.reference_count == signature.reference_capacity:
+        signature.grow_references()
+    Py_INCREF(value)
+    signature.references[signature.reference_count] = Reference(<PyObject*>value, role, signature.size, 0)
+    signature.reference_count += 1
+    return 0
+
+
+cdef inline bint equals(Signature signature, bytes key) noexcept:
+    cdef Py_ssize_t length = signature.size * sizeof(uint64_t)
+    return PyBytes_GET_SIZE(key) == length and memcmp(PyBytes_AS_STRING(key), signature.words, length) == 0

@@ -1,12 +1,11 @@
 """A signature: all that a check compares, flattened to words so that comparing is one memcmp."""
 
 cimport cython
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
-from cpython.object cimport PyObject
-from cpython.ref cimport Py_XDECREF, Py_XINCREF
+from cpython.ref cimport Py_XDECREF
 from libc.stdint cimport uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcpy
 
 from cuda_graphkit.cache._layout cimport Layout
 
@@ -35,17 +34,12 @@ cdef class Signature:
         self.words, self.capacity = <uint64_t*>words, capacity
         return 0
 
-    cdef int refer(self, object value, Role role) except -1:
-        """Note that the next item describes `value`."""
-        cdef void* references
-        if self.reference_count == self.reference_capacity:
-            references = PyMem_Realloc(self.references, (2 * self.reference_count + 16) * sizeof(Reference))
-            if references == NULL:
-                raise MemoryError
-            self.references, self.reference_capacity = <Reference*>references, 2 * self.reference_count + 16
-        Py_XINCREF(<PyObject*>value)
-        self.references[self.reference_count] = Reference(<PyObject*>value, role, self.size, 0)
-        self.reference_count += 1
+    cdef int grow_references(self) except -1:
+        cdef Py_ssize_t capacity = 2 * self.reference_count + 16
+        cdef void* references = PyMem_Realloc(self.references, capacity * sizeof(Reference))
+        if references == NULL:
+            raise MemoryError
+        self.references, self.reference_capacity = <Reference*>references, capacity
         return 0
 
     cdef int put_bytes(self, Tag tag, Layout layout, const void* data, Py_ssize_t length) except -1:
@@ -61,10 +55,6 @@ cdef class Signature:
             self.reference_count -= 1
             Py_XDECREF(self.references[self.reference_count].value)
         self.size = self.libraries = self.depth = self.function_count = self.staging = self.device = 0
-
-    cdef bint equals(self, bytes other) noexcept:
-        cdef Py_ssize_t length = self.size * sizeof(uint64_t)
-        return PyBytes_GET_SIZE(other) == length and memcmp(PyBytes_AS_STRING(other), self.words, length) == 0
 
     cpdef bytes key(self):
         return PyBytes_FromStringAndSize(<char*>self.words, self.size * sizeof(uint64_t))

@@ -4,6 +4,11 @@ from libc.stdint cimport uint64_t
 from cuda_graphkit.graph._resource cimport Resource
 
 
+cdef extern from "Python.h":
+    ctypedef struct PyVarObject:
+        Py_ssize_t ob_size
+
+
 @cython.final
 cdef class GraphExec(Resource):
     cdef readonly object _first_source, _source
@@ -12,3 +17,7 @@ cdef class GraphExec(Resource):
 
 
 cdef list recorders
+
+
+cdef inline bint is_recording() noexcept:
+    return (<PyVarObject*>recorders).ob_size != 0

@@ -61,7 +61,7 @@ cdef class GraphExec(Resource):
 
     def launch(self, stream):
         """Enqueue the graph on `stream`."""
-        if recorders:
+        if is_recording():
             launch_recorded(self, stream)
         else:
             enqueue(self, cu.cuGraphLaunch, stream, "cuGraphLaunch")

@@ -1,28 +1,28 @@
 """Turns any library's stream into a driver handle."""
 
 from cpython.long cimport PyLong_AsUnsignedLong, PyLong_CheckExact
+from cpython.object cimport PyObject
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport uintptr_t
 
-from cuda_graphkit._attribute cimport descriptor_of
+from cuda_graphkit._attribute cimport Property, property_of
 from cuda_graphkit._driver.api cimport CU_STREAM_CAPTURE_STATUS_ACTIVE, CUgraph, CUstream, cu, load
 
 from cuda_graphkit import interop
 
 cdef enum:
     LEGACY_STREAM = 1
-    PER_THREAD_STREAM = 2
     LOWEST_ADDRESS = 0x10000
 
 # Programs stay with one stream type, so one remembered reader saves nearly every look-up.
 cdef object known_type = None
 cdef object known_reader = None
-cdef object known_closed_flag = None
-recent = recent_is_closed = None
+cdef Property* known_closed_flag = NULL
+cdef object recent_reference = None
 
 
 cdef int ask_stream(object stream, CUstream* result) except -1:
-    global known_type, known_reader, known_closed_flag, recent, recent_is_closed, recent_handle
+    global known_type, known_reader, known_closed_flag, recent, recent_reference
     original = stream
     if not PyLong_CheckExact(stream):
         if type(stream) is not known_type:
@@ -32,7 +32,7 @@ cdef int ask_stream(object stream, CUstream* result) except -1:
                     f"Expected a stream, not {type(stream).__name__}. Pass an object with __cuda_stream__, "
                     "a cuda.bindings handle, a CuPy or PyTorch stream, or a handle as an int."
                 )
-            flag = interop.closed_flag(type(stream))
+            flag = property_of(type(stream), interop.closed_flag(type(stream)))
             known_type, known_reader, known_closed_flag = type(stream), reader, flag
         stream = known_reader(stream)
         if type(stream) is tuple:
@@ -46,9 +46,10 @@ cdef int ask_stream(object stream, CUstream* result) except -1:
     if PER_THREAD_STREAM < handle < LOWEST_ADDRESS:
         raise not_a_handle(stream)
     result[0] = NULL if handle == LEGACY_STREAM else <CUstream>handle
-    if known_closed_flag is not None and type(original) is known_type:
-        is_closed = descriptor_of(type(original), known_closed_flag)
-        recent, recent_is_closed, recent_handle = PyWeakref_NewRef(original, None), is_closed, result[0]
+    if known_closed_flag != NULL and type(original) is known_type:
+        flag = known_closed_flag
+        recent_reference = PyWeakref_NewRef(original, None)
+        recent = RecentStream(<PyObject*>recent_reference, flag, result[0])
     return 0
 
 

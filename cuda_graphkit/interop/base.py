@@ -43,6 +43,7 @@ class AsArray:
     # and the type of `.data`, which has `ptr` and `device_id`.
     exchange_api: object = None
     data_pointer: type | None = None
+    row_major_flag: str | None = None  # while it is true, the shape settles the strides
     # More to compare, read only if this attribute is true or the layout is unusual.
     flag: str | None = None
     extra: Callable[[Any], object] | None = None

@@ -122,7 +122,7 @@ class Adapter(Library):
         ]
 
     def closed_flag(self, cls: type) -> str | None:
-        return "is_closed" if cls is core.Stream and hasattr(cls, "is_closed") else None
+        return "is_closed" if cls is core.Stream else None
 
     def rule(self, cls: type) -> Rule | None:
         if issubclass(cls, core.Buffer):

@@ -100,7 +100,7 @@ class Adapter(Library):
 
     def rule(self, cls: type) -> Rule | None:
         if issubclass(cls, cupy.ndarray):
-            return AsArray(_describe, data_pointer=cupy.cuda.MemoryPointer)
+            return AsArray(_describe, data_pointer=cupy.cuda.MemoryPointer, row_major_flag="_c_contiguous")
         return AsFields(("_rk_seed",)) if issubclass(cls, cupy.random.RandomState) else None
 
     def is_on_stream(self, stream: int) -> bool:
