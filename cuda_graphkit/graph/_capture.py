@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from cuda_graphkit._driver import calls
 from cuda_graphkit.errors import CaptureError, CudaError
 from cuda_graphkit.graph._graph import Graph, finish_capture, open_capture
-from cuda_graphkit.graph._labels import inherit_labels, state
+from cuda_graphkit.graph._marking import inherit_labels, state
 from cuda_graphkit.graph._stream import capturing_graph, is_being_captured, stream_handle
 
 # Captures that this package has begun, in any thread. Memory is not freed while there is one.

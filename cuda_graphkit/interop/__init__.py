@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -70,11 +70,6 @@ def rule_for(value: object) -> tuple[Rule | None, Library | None]:
         if rule := library.rule(type(value)):
             return rule, library
     return protocols.rule(value), None
-
-
-def likely_streams(nearby: Callable[[], Iterable[object]]) -> list[object]:
-    """Streams that the calling code may be enqueuing on. `nearby` gives its variables."""
-    return [stream for library in libraries() for stream in library.likely_streams(nearby)]
 
 
 def is_current_everywhere(stream: int) -> bool:

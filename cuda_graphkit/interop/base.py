@@ -129,6 +129,8 @@ class Library:
     name = ""
     settings: tuple[Setting, ...] = ()
     has_current_stream = False
+    # Without a current stream, a label looks for these among the variables of the code that it marks.
+    passed_stream_types: tuple[type, ...] = ()
     exchange_api: object = None
 
     def graph_handles(self, obj: Any) -> Handles | None:
@@ -152,10 +154,6 @@ class Library:
     def current_stream(self) -> object | None:
         """The calling thread's stream, or None while the library has not touched the GPU."""
         return None
-
-    def likely_streams(self, nearby: Callable[[], Iterable[object]]) -> Sequence[object]:
-        stream = self.current_stream()
-        return () if stream is None else (stream,)
 
     def label_modules(self, model: Any, label: Callable[..., Any]) -> ExitStack | None:
         """Put each part of `model` inside `label(path)`, and return what undoes that."""

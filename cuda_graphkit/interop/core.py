@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +12,6 @@ from cuda import core
 from cuda_graphkit._driver import calls
 from cuda_graphkit.interop.base import ArrayInfo, AsArray, AsFields, Handles, Library, Region, Rule, Scope
 
-STREAM_TYPES = {core.Stream, getattr(core, "graph", core).GraphBuilder}
 LAUNCH_FIELDS = (
     "grid",
     "cluster",
@@ -100,6 +99,7 @@ class CoreScope(Scope):
 
 class Adapter(Library):
     name = "cuda.core"
+    passed_stream_types = (core.Stream, getattr(core, "graph", core).GraphBuilder)
 
     def graph_handles(self, obj: Any) -> Handles | None:
         try:
@@ -114,12 +114,6 @@ class Adapter(Library):
         except RuntimeError:  # how cuda.core says "closed" or "still building"
             return Handles()
         return None
-
-    def likely_streams(self, nearby: Callable[[], Iterable[object]]) -> Sequence[object]:
-        # cuda.core has no current stream, and no list of its builders.
-        return [
-            each for each in nearby() if type(each) in STREAM_TYPES and not getattr(each, "is_closed", False)
-        ]
 
     def closed_flag(self, cls: type) -> str | None:
         return "is_closed" if cls is core.Stream else None
