@@ -34,12 +34,15 @@ cdef class Handles:
 
 
 cdef Handles list_nodes(ListNodes function, CUgraph graph, const char* call):
-    cdef size_t count = 0
-    check(function(graph, NULL, &count), call)
-    cdef Handles handles = Handles(count)
-    if count:  # the driver refuses an array of length 0
+    """Counting first would walk the whole list twice. A walk that runs out of room stops there."""
+    cdef size_t room = 64
+    cdef Handles handles
+    while True:
+        handles = Handles(room)
         check(function(graph, handles.items, &handles.count), call)
-    return handles
+        if handles.count < room:
+            return handles
+        room *= 16
 
 
 cdef uint64_t node_id(CUgraphNode node) except? 0:
@@ -295,7 +298,8 @@ def finish_capture(Graph graph, bint succeeded):
 def fingerprint(Graph graph):
     """The top-level nodes' addresses, and their IDs if those can be had without loading CUPTI."""
     cdef Handles handles = list_nodes(cu.cuGraphGetNodes, graph.live(), "cuGraphGetNodes")
-    return handles.storage, graph.tools_ids if ids_are_loaded() else None
+    addresses = handles.storage[:handles.count * sizeof(CUgraphNode)]
+    return addresses, graph.tools_ids if ids_are_loaded() else None
 
 
 def count_nodes(uintptr_t graph):
