@@ -26,7 +26,7 @@ class Header(msgspec.Struct):
     version: Any = None
 
 
-class GraphDocument(Part, dict=True):
+class GraphDocument(Part, dict=True, gc=True):
     """A graph's structure, which can be kept, shown and compared without a GPU.
 
     ``graphs[0]`` is the graph itself; a node's ``children`` are positions in ``graphs``.

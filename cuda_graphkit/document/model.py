@@ -29,8 +29,8 @@ DTYPE_SIZES = {
 }
 
 
-class Part(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    pass
+class Part(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
+    """Parts form a tree, so the garbage collector need not walk the million of a large graph."""
 
 
 class Label(Part):
@@ -128,7 +128,7 @@ class Executable(Part):
     closed: bool = False
 
 
-class Tensor(Part, dict=True):
+class Tensor(Part, dict=True, gc=True):
     tid: Tid
     dtype: str
     itemsize: Annotated[int, Meta(ge=1, le=2**31)]

@@ -6,6 +6,7 @@ import functools
 import math
 import os
 from contextlib import suppress
+from typing import Any, TypeVar
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._gc import collector_paused
@@ -21,6 +22,7 @@ from cuda_graphkit.graph._numbering import Source, node_numbers
 from cuda_graphkit.graph._tensors import PortFinder
 
 PLAUSIBLE_ADDRESSES = range(1 << 16, 1 << 57)
+T = TypeVar("T")
 
 
 def gid_of(graph: Graph) -> int:
@@ -84,6 +86,12 @@ class Exporter:
         self.with_ids = with_ids
         self.allocations: list[range] = []
         self.is_known_to_driver = functools.cache(calls.memory_type)
+        self.values: dict[Any, Any] = {}
+
+    def shared(self, value: T) -> T:
+        """Nodes repeat long names and the same shapes, so keep each immutable value once."""
+        found: T = self.values.setdefault(value, value)
+        return found
 
     def read(self, graph: Graph) -> list[model.GraphBody]:
         with collector_paused():
@@ -104,7 +112,10 @@ class Exporter:
     def node(self, live: GraphNode, local_id: int, labels: tuple[model.Label, ...]) -> model.Node:
         node_type = live.type
         node = model.Node(
-            local_id, live.tools_id if self.with_ids else 0, node_type.name.lower(), labels=labels
+            local_id,
+            live.tools_id if self.with_ids else 0,
+            self.shared(node_type.name.lower()),
+            labels=labels,
         )
         # Before CUDA 13.2 the driver does not show what is inside a conditional node.
         with suppress(UnavailableError):
@@ -118,8 +129,16 @@ class Exporter:
     def describe(self, node: model.Node, details: object) -> None:
         if isinstance(details, params.KernelParams):
             arguments = tuple(map(self.argument, details.arguments, meaningful_bytes(details)))
+            name, grid, block = self.shared(details[:3])
             node.kernel = model.Kernel(
-                *details[:4], arguments, details.cluster, details.cooperative, details.priority
+                name,
+                grid,
+                block,
+                details.shared_memory,
+                arguments,
+                details.cluster,
+                details.cooperative,
+                details.priority,
             )
         elif isinstance(details, params.CopyParams):
             source, destination = (model.Endpoint(*side) for side in details[:2])  # type: ignore[arg-type]
@@ -139,4 +158,4 @@ class Exporter:
             if word in PLAUSIBLE_ADDRESSES
             and (self.is_known_to_driver(word) or any(word in each for each in self.allocations))
         )
-        return model.Argument(data, None if part is None else (part.start, part.stop), pointers)
+        return model.Argument(*self.shared((data, part and (part.start, part.stop), pointers)))
