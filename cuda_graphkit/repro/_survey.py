@@ -16,13 +16,13 @@ from cuda_graphkit.repro.steps import copied_spans, pointers, refusal
 HOST_MEMORY = 1
 
 
-def _image_of(each: Flat, node: GraphNode) -> memoryview:
+def _image_of(each: Flat, node: GraphNode, images: list[tuple[int, memoryview]]) -> memoryview:
     driver, name = calls.bindings(), node.params.name
     params = calls.call("cuGraphKernelNodeGetParams", node.handle)
     origins = {int(driver.cuFuncGetModule(node.params.function)[1] or 0)}
     if int(params.kern):
         origins.add(int(driver.cuKernelGetLibrary(params.kern)[1] or 0))
-    defines, images = re.compile(re.escape(name.encode() + b"\0")).search, loaded_images()
+    defines = re.compile(re.escape(name.encode() + b"\0")).search
     for handle, image in images:
         if handle and handle in origins and defines(image):
             return image
@@ -42,13 +42,16 @@ def find_images(
     flat: list[Flat], live: dict[int, GraphNode], store: Callable[[memoryview], str]
 ) -> dict[int, str]:
     by_function: dict[int, str] = {}
-    images = {}
+    by_image: dict[int, str] = {}  # a library's image has many kernels, and takes long to hash
+    images, loaded = {}, loaded_images()
     for each in flat:
         if each.node.kernel:
             node = live[each.node.tools_id]
             if (function := node.params.function) not in by_function:
-                image = _image_of(each, node)
-                by_function[function] = store(image)
+                image = _image_of(each, node, loaded)
+                if id(image) not in by_image:
+                    by_image[id(image)] = store(image)
+                by_function[function] = by_image[id(image)]
             images[each.node.tools_id] = by_function[function]
     return images
 
