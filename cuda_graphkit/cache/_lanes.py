@@ -49,17 +49,14 @@ def lane_for(context: int, stream: int) -> Lane:
     return lane
 
 
-class LaneBusy(Exception):
-    """Another thread's eager run is still enqueuing on the stream."""
-
-
-def wait_for_eager_runs(lane: Lane) -> None:
-    """The caller holds the lane, so no new one starts. One that lasts may be waiting for the caller."""
+def wait_for_eager_runs(lane: Lane) -> bool:
+    """False if one lasts, and may be waiting for the caller. The caller holds the lane, so none starts."""
     deadline = time.monotonic() + LONGEST_WAIT
     while set(lane.eager_threads) - {threading.get_ident()}:
         if time.monotonic() > deadline:
-            raise LaneBusy
+            return False
         time.sleep(1e-4)
+    return True
 
 
 def side_stream(lane: Lane, context: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
@@ -17,12 +17,21 @@ from cuda_graphkit.cache._entry import Entry, LaunchFailed, Slot
 from cuda_graphkit.cache._guard import is_only_gpu_thread
 from cuda_graphkit.cache._holdings import capture_lock, graveyard
 from cuda_graphkit.cache._invoke import invoke
-from cuda_graphkit.cache._lanes import LaneBusy, lane_for, wait_for_eager_runs
+from cuda_graphkit.cache._lanes import lane_for, wait_for_eager_runs
 from cuda_graphkit.cache._store import Store
 from cuda_graphkit.cache._words import Signature
 from cuda_graphkit.errors import CaptureError, CudaError
 from cuda_graphkit.graph._stream import stream_handle
 from cuda_graphkit.interop.base import Uncacheable
+
+
+class Attempt(NamedTuple):
+    """How a capture ended."""
+
+    launched: bool
+    result: Any
+    refusal: str | None  # why the graph was not kept
+    error: BaseException | None  # after a launch, the function's own; otherwise, what stopped the capture
 
 
 class Runner(Store):
@@ -76,59 +85,58 @@ class Runner(Store):
     def _capture(
         self, call: Call, slot: Slot, signature: Signature, sighting: Sighting, audited: Entry | None
     ) -> Any:
+        attempt = self._attempt(call, slot, signature, audited)
+        if attempt is None:
+            return self._run_eagerly(call, signature)
+        if attempt.refusal is None:
+            sighting.refusal, sighting.attempts, sighting.streak = None, 0, 0
+            return attempt.result
+        try:
+            if attempt.launched and attempt.error is not None:
+                self._note_failure(slot, attempt.refusal)
+                raise attempt.error
+            sighting.refusal = attempt.refusal.rstrip(".")
+            sighting.postpone()
+            if not attempt.launched:
+                return self._fall_back(call, slot, signature, attempt.refusal, attempt.error)
+            reason = self._note_failure(slot, attempt.refusal)
+            if self._options.strict:
+                raise CaptureError(f"{call.key!r} ran once, but cannot be replayed: {reason}.")
+            slot.history.warn_once(call.key, reason)
+            return attempt.result
+        finally:
+            del attempt  # its error would form a cycle with this frame
+
+    def _attempt(self, call: Call, slot: Slot, signature: Signature, audited: Entry | None) -> Attempt | None:
+        """None if another thread is in the way."""
         # Waiting could deadlock with whatever the other thread's function is waiting for.
         if not capture_lock.acquire(blocking=False):
-            return self._run_eagerly(call, signature)
+            return None
         capture = None
         try:
             lane = lane_for(signature.context, signature.stream)
             with lane, interop.on_stream(lane.stream):
-                wait_for_eager_runs(lane)
+                if not wait_for_eager_runs(lane):
+                    return None
                 check_inputs(signature)
                 capture = Capture(call, slot, signature, lane, self._options.keep_alive)
                 result, refusal = self._capture_and_launch(capture, audited)
-        except LaneBusy:
-            refusal, launched = None, False
+            return Attempt(True, result, refusal, capture.raised)
         except BaseException as error:
             if capture is not None:
                 capture.undo()
             if audited is not None:
                 self._drop(audited)
-            if not isinstance(error, CaptureError | CudaError | Uncacheable | LaunchFailed):
-                self._note_failure(slot, f"the last capture ended with {type(error).__name__}")
-                raise
-            cause = error.__cause__ if isinstance(error, LaunchFailed) else error
-            refusal, launched, raised = str(cause), False, None
-        else:
-            cause, launched, raised = None, True, capture.raised
+            if isinstance(error, LaunchFailed):
+                return Attempt(False, None, str(error.__cause__), error.__cause__)
+            if isinstance(error, CaptureError | CudaError | Uncacheable):
+                return Attempt(False, None, str(error), error)
+            self._note_failure(slot, f"the last capture ended with {type(error).__name__}")
+            raise
         finally:
             capture = None
             capture_lock.release()
             graveyard.sweep()
-
-        if refusal is None:
-            if not launched:
-                return self._run_eagerly(call, signature)
-            sighting.refusal, sighting.attempts, sighting.streak = None, 0, 0
-            return result
-        if raised is not None:
-            self._note_failure(slot, refusal)
-            try:
-                raise raised
-            finally:
-                del raised  # it would form a cycle with this frame
-        sighting.refusal = refusal.rstrip(".")
-        sighting.postpone()
-        try:
-            if not launched:
-                return self._fall_back(call, slot, signature, refusal, cause)
-        finally:
-            del cause
-        reason = self._note_failure(slot, refusal)
-        if self._options.strict:
-            raise CaptureError(f"{call.key!r} ran once, but cannot be replayed: {reason}.")
-        slot.history.warn_once(call.key, reason)
-        return result
 
     def _capture_and_launch(self, capture: Capture, audited: Entry | None) -> tuple[Any, str | None]:
         """Return the call's result, and why its graph was not kept. If this raises, nothing has run."""
