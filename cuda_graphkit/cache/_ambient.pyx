@@ -85,7 +85,8 @@ cdef int notice_imports() except -1:
             follower_bits |= follower.bit
         for setting in library.settings:
             switch = Switch()
-            switch.serial, switch.is_on, switch.detail = serial_for(setting.name), setting.is_on, setting.detail
+            switch.serial = serial_for(setting.name)
+            switch.is_on, switch.detail = setting.is_on, setting.detail
             switches.append(switch)
     modules_seen = count
     return 0

@@ -107,7 +107,9 @@ cdef bint put_properties(Signature signature, object array, Layout layout) excep
         number, itemsize = dtype_number(dtype), dtype.itemsize
         recent_number, recent_itemsize, recent_dtype = number, itemsize, dtype
     cdef Py_ssize_t ndim = len(shape)
-    cdef uint64_t* sizes = start_item(signature, layout, ndim, address, recent_number, recent_itemsize, device)
+    cdef uint64_t* sizes = start_item(
+        signature, layout, ndim, address, recent_number, recent_itemsize, device
+    )
     if not (
         put_shape(sizes, shape, recent_itemsize)
         and properties.is_row_major != NULL and read_property(properties.is_row_major, array)
@@ -118,7 +120,9 @@ cdef bint put_properties(Signature signature, object array, Layout layout) excep
 
 cdef int put_described(Signature signature, object array, Layout layout) except -1:
     address, shape, strides, dtype, itemsize, device = layout.getter(array)
-    cdef uint64_t* sizes = start_item(signature, layout, len(shape), address, dtype_number(dtype), itemsize, device)
+    cdef uint64_t* sizes = start_item(
+        signature, layout, len(shape), address, dtype_number(dtype), itemsize, device
+    )
     put_shape(sizes, shape, itemsize)
     return 0 if strides is None else put_strides(sizes, len(shape), strides)
 

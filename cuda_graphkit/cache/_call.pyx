@@ -67,7 +67,7 @@ cdef int put_arguments(Signature signature, Arguments* arguments, Slot slot, bin
     for index in range(arguments.keyword_count):
         if not is_ours(arguments, index):
             name = <object>PyTuple_GET_ITEM(arguments.keywords, index)
-            signature.staging = slot is not None and slot.staged_names is not None and name in slot.staged_names
+            signature.staging = slot is not None and name in (slot.staged_names or ())
             if signature.staging or not staged_only:
                 put_value(signature, name)
                 put_value(signature, <object>arguments.values[arguments.count + index])

@@ -51,7 +51,8 @@ cdef extern from "Python.h":
 
 cdef enum:
     HITS_BETWEEN_SWEEPS = 1024
-    LONGEST_DRY_SPELL = 256
+    DRY_SPELL = 256
+    LONG_DRY_SPELL = 1024
 
 cdef unsigned long capturing_thread = 0
 cdef Signature spare = None
@@ -198,9 +199,9 @@ cdef inline bint fits_staging(Entry entry, Signature signature, Arguments* argum
 
 
 cdef inline bint lets_a_miss_pass(Dispatcher cache) noexcept:
-    """While nothing repeats, half the misses are not remembered. By chance, so that no pattern can hide."""
+    """While nothing repeats, remember one miss in 2, then in 8. By chance, so that no pattern can hide."""
     cache._dice = cache._dice * 6364136223846793005ULL + 1
-    return cache._fruitless > LONGEST_DRY_SPELL and cache._dice >> 63
+    return cache._fruitless > DRY_SPELL and cache._dice >> (61 if cache._fruitless > LONG_DRY_SPELL else 63)
 
 
 cdef inline Entry matching_entry(Slot slot, Signature signature):

@@ -82,6 +82,7 @@ cdef class GraphExec(Resource):
         """The node behind an ID that a profiler shows. The reverse of ``tools_id_of``."""
         owner, wanted = split_tools_id(tools_id)
         numbers = node_numbers(self)
+        # Listed afresh, since a node that was remembered could have been removed behind our back.
         for node in self._source.nodes() if owner == self.id else ():
             if numbers.get(node.tools_id) == wanted:
                 return node

@@ -43,6 +43,15 @@ def test_captures_that_do_not_repay_stop_and_later_resume(stream):
     assert x.read() == [3] * 500
 
 
+def test_replays_resume_after_thousands_of_calls_that_never_repeat(stream):
+    cached, x = gk.graphed(add, stream=stream), Vector([0])
+    for amount in range(1, 4001):
+        cached(x, amount)
+    for _ in range(200):
+        cached(x, 0)
+    assert x.read() == [4000 * 4001 / 2] and cached.stats.captures == 1 and replays(cached) >= 150
+
+
 @pytest.mark.parametrize("shared_stream", [False, True])
 def test_one_cache_in_several_threads(device, stream, shared_stream):
     cache, xs = gk.GraphCache(max_entries=6), [Vector([0]) for _ in range(4)]
