@@ -16,6 +16,7 @@ import msgspec
 from cuda.bindings import driver
 from cuda.core import Device
 from kernels import Vector, add, checked, compiled, negate, square, total
+from nsight import nsight_export
 from support import child_environment
 
 import cuda_graphkit as gk
@@ -99,13 +100,8 @@ def record_pytorch(folder, stream):
 def record_nsight(folder, stream):
     """Keep only the tables and strings that describe our kernels. The rest describes the host."""
     with tempfile.TemporaryDirectory() as scratch:
-        options = ["-t", "cuda", "--cuda-graph-trace=node", "-o", f"{scratch}/run"]
-        subprocess.run(["nsys", "profile", *options, sys.executable, __file__, folder, "traced"], check=True)
-        subprocess.run(
-            ["nsys", "export", "-t", "sqlite", "-o", f"{scratch}/run.sqlite", f"{scratch}/run.nsys-rep"],
-            check=True,
-        )
-        with closing(sqlite3.connect(f"{scratch}/run.sqlite", isolation_level=None)) as database:
+        export = nsight_export(Path(scratch), __file__, folder, "traced")
+        with closing(sqlite3.connect(export, isolation_level=None)) as database:
             for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
                 if name not in (*TABLES, "StringIds"):
                     database.execute(f"DROP TABLE {name}")

@@ -1,5 +1,7 @@
 """The replay decision, generations, counters and options."""
 
+import enum
+
 import pytest
 from kernels import Vector, add, negate, scale, square, total
 from support import replays, until_replayed, vectors
@@ -121,6 +123,13 @@ def test_a_bad_generation_is_refused_before_anything_runs(stream, bad):
     assert x.read() == [0]
 
 
+def test_generations_of_an_int_subclass_and_keywords_made_at_run_time(stream):
+    cached, x, Phase = gk.graphed(add), Vector([0]), enum.IntEnum("Phase", "FIRST SECOND")
+    for generation, amount in ((1, 1), (Phase.FIRST, 1), (1, 1), (Phase.SECOND, 10), (1, 100)):
+        cached(x, amount, **dict(zip("generation stream".split(), (generation, stream), strict=True)))  # noqa: SIM905
+    assert (x.read(), cached.stats.bypassed_replays) == ([113], 1)
+
+
 def test_generations_are_nonzero_and_distinct():
     assert len({0, *(gk.next_generation() for _ in range(100))}) == 101
 
@@ -175,6 +184,14 @@ def test_invalidate_and_clear(stream):
     cache.clear()
     cache.run("b", scale, out, x, 6, generation=1, stream=stream)
     assert (out.read(), cache.stats.entries) == ([18] * 16, 0)
+
+
+def test_a_forgotten_key_is_cached_again(stream):
+    cached, x = gk.graphed(add, stream=stream), Vector([0])
+    for _ in range(2):
+        assert len(until_replayed(cached, lambda: cached(x, 1))) == 3
+        cached.clear()
+    assert x.read() == [6]
 
 
 def test_the_least_recently_used_entry_is_evicted(stream):

@@ -50,6 +50,27 @@ def test_another_shape_stride_or_dtype(view):
         assert all(same(got, each.sum()) for got in until_replayed(cached, lambda each=each: cached(each)))
 
 
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        (lambda x: x, lambda x: x.T),
+        (lambda x: x[:1], lambda x: x[::4]),
+        (lambda x: x[:2, :2], lambda x: x.ravel()[:4].reshape(2, 2)),
+    ],
+)
+def test_views_that_differ_only_in_their_strides(first, second):
+    cached, x = gk.graphed(lambda x: (x + 1, x.strides)), cupy.arange(16.0).reshape(4, 4)
+    for view in (first(x), second(x)):
+        for total, strides in until_replayed(cached, lambda view=view: cached(view)):
+            assert same(total, view + 1) and strides == view.strides
+
+
+def test_a_shape_that_is_changed_in_place():
+    cached, x = gk.graphed(lambda x: x.sum(0)), cupy.arange(16.0)
+    for x.shape in ((2, 8), (8, 2)):
+        assert all(same(got, x.sum(0)) for got in until_replayed(cached, lambda: cached(x)))
+
+
 def test_the_current_stream_is_followed():
     cached, x, side = gk.graphed(lambda x: x.__iadd__(1)), cupy.zeros(4), cupy.cuda.Stream(non_blocking=True)
     until_replayed(cached, lambda: cached(x, generation=1))

@@ -1,11 +1,10 @@
 """Every kernel of a 30-layer Llama decode step finds its node and module, from each source."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from nsight import nsight_export
 from support import child_environment, gpu_library, run_python
 
 from cuda_graphkit.profiling.report import report_of_files
@@ -44,13 +43,5 @@ def test_our_recorder_and_pytorchs(folder):
 
 @pytest.mark.skipif(not shutil.which("nsys"), reason="needs Nsight Systems")
 def test_nsight_systems(folder):
-    options = ["-t", "cuda", "--cuda-graph-trace=node", "-o", folder / "run"]
-    subprocess.run(
-        ["nsys", "profile", *options, sys.executable, PROGRAMS, "llama_traced", folder],
-        env=child_environment(),
-        check=True,
-    )
-    subprocess.run(
-        ["nsys", "export", "-t", "sqlite", "-o", folder / "run.sqlite", folder / "run.nsys-rep"], check=True
-    )
-    check_attribution(report_of_files(folder / "run.sqlite", [folder / "nsight"], None))
+    export = nsight_export(folder, PROGRAMS, "llama_traced", folder, env=child_environment())
+    check_attribution(report_of_files(export, [folder / "nsight"], None))

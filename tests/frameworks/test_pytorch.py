@@ -109,6 +109,18 @@ def test_a_result_that_needs_autograd_keeps_its_gradients(x):
     assert torch.equal(model[0].weight.grad, twin[0].weight.grad) and replays(cached) == 0
 
 
+@pytest.mark.parametrize("generation", [0, 1])
+def test_writes_without_a_result_are_seen_by_autograd(x, generation):
+    def increment(x, other):
+        x.add_(other)
+
+    cached, other = gk.graphed(increment), torch.ones_like(x)
+    until_replayed(cached, lambda: cached(x, other, generation=generation))
+    version = x._version
+    cached(x, other, generation=generation)
+    assert (x._version, other._version) == (version + 1, 0)
+
+
 def test_in_place_changes_are_seen_by_autograd(x):
     cached, weight = gk.graphed(lambda x: x.add_(1)), torch.ones_like(x, requires_grad=True)
     start = x.clone()
@@ -187,6 +199,14 @@ def test_hundreds_of_pools(x):
         assert agrees(cached, polynomial, x) and cached.stats.bytes
         cached.cache.invalidate("polynomial")
     gc.collect()
+
+
+def test_a_graph_without_pytorch_holds_none_of_its_memory(x):
+    cupy = pytest.importorskip("cupy")
+    settle()
+    cached, y, before = gk.graphed(polynomial), cupy.arange(4.0), torch.cuda.memory_allocated()
+    assert all((each == polynomial(y)).all() for each in until_replayed(cached, lambda: cached(y)))
+    assert torch.cuda.memory_allocated() == before
 
 
 def test_a_cuda_core_kernel_on_tensors_beside_cupy(x):
