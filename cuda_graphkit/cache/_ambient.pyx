@@ -20,9 +20,11 @@ from cuda_graphkit.interop.base import Uncacheable
 
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object, void*, size_t, void*)
+    object PyObject_CallOneArg(object, object)
 
 cdef enum:
     DLPACK_CUDA = 2
+    ANY_DEVICE = -1
 
 cdef list layouts = []  # explanations find them by serial number, so they must live
 
@@ -48,11 +50,16 @@ cdef uint64_t follower_bits = 0
 cdef class Follower:
     """A library that has a current stream."""
     cdef uint64_t bit
-    cdef object current_stream, reader
+    cdef object current_stream, stream_on_device, reader
     cdef const ExchangeApi* exchange
 
-    cdef int read(self, CUstream* result) except -1:
-        stream = PyObject_Vectorcall(self.current_stream, NULL, 0, NULL)
+    cdef int read(self, int device, CUstream* result) except -1:
+        if device >= 0 and self.exchange != NULL:
+            return -1 if self.exchange.current_stream(DLPACK_CUDA, device, result) != 0 else 0
+        if device >= 0 and self.stream_on_device is not None:
+            stream = PyObject_CallOneArg(self.stream_on_device, device)
+        else:
+            stream = self.current_stream()
         if stream is None:
             result[0] = NULL
             return 0
@@ -81,6 +88,7 @@ cdef int notice_imports() except -1:
             follower = Follower()
             follower.bit, follower.current_stream = 1 << (libraries_seen - 1), library.current_stream
             follower.exchange = exchange_table(library.exchange_api)
+            follower.stream_on_device = library.stream_on_device
             followers.append(follower)
             follower_bits |= follower.bit
         for setting in library.settings:
@@ -102,13 +110,9 @@ cdef int current_stream(uint64_t libraries, int device, CUstream* result) except
         follower = <Follower>followers[index]
         if not libraries & follower_bits:
             if result[0] == NULL:
-                follower.read(result)
+                follower.read(ANY_DEVICE, result)
         elif libraries & follower.bit:
-            if follower.exchange != NULL:
-                if follower.exchange.current_stream(DLPACK_CUDA, device, &stream) != 0:
-                    return -1
-            else:
-                follower.read(&stream)
+            follower.read(device, &stream)
             if found and stream != result[0]:
                 raise Uncacheable(
                     "its arrays come from libraries whose current streams differ. "

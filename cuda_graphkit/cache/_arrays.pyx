@@ -101,21 +101,46 @@ cdef bint put_properties(Signature signature, object array, Layout layout) excep
         return False
     cdef uint64_t address = read_property(properties.address, memory)
     cdef int device = read_property(properties.device, memory)
-    cdef tuple shape = read_property(properties.shape, array)
     dtype = read_property(properties.dtype, array)
     if dtype is not recent_dtype:
         number, itemsize = dtype_number(dtype), dtype.itemsize
         recent_number, recent_itemsize, recent_dtype = number, itemsize, dtype
-    cdef Py_ssize_t ndim = len(shape)
-    cdef uint64_t* sizes = start_item(
-        signature, layout, ndim, address, recent_number, recent_itemsize, device
-    )
-    if not (
-        put_shape(sizes, shape, recent_itemsize)
-        and properties.is_row_major != NULL and read_property(properties.is_row_major, array)
-    ):
-        put_strides(sizes, ndim, read_property(properties.strides, array))
+
+    cdef Py_ssize_t ndim
+    cdef uint64_t dtype_word = recent_number, stride = recent_itemsize
+    cdef uint64_t* sizes
+    cdef uint64_t shape[2]
+    if read_plain_shape(properties, array, &ndim, shape):
+        sizes = start_item(signature, layout, ndim, address, dtype_word, stride, device)
+        sizes[0], sizes[ndim - 1] = shape[0], shape[1]
+        sizes[ndim] = stride * shape[1]
+        sizes[2 * ndim - 1] = stride
+        return True
+    cdef tuple extents = read_property(properties.shape, array)
+    sizes = start_item(signature, layout, len(extents), address, dtype_word, stride, device)
+    if not (put_shape(sizes, extents, stride) and is_row_major(properties, array)):
+        put_strides(sizes, len(extents), read_property(properties.strides, array))
     return True
+
+
+cdef inline bint is_row_major(ArrayProperties* properties, object array) except -1:
+    return properties.is_row_major != NULL and read_property(properties.is_row_major, array) is True
+
+
+cdef inline bint read_plain_shape(
+    ArrayProperties* properties, object array, Py_ssize_t* ndim, uint64_t* shape
+) except -1:
+    """The first and last size of a row-major vector or matrix, for a third of what its tuple costs."""
+    if not is_row_major(properties, array):
+        return False
+    ndim[0] = read_property(properties.ndim, array)
+    if not 1 <= ndim[0] <= 2:
+        return False
+    shape[0] = shape[1] = read_property(properties.size, array)
+    if ndim[0] == 2 and shape[0]:
+        shape[0] = len(array)
+        shape[1] //= shape[0]
+    return shape[0] > 1 and shape[1] > 1  # an axis of 0 or 1 can have any stride
 
 
 cdef int put_described(Signature signature, object array, Layout layout) except -1:

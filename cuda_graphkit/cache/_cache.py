@@ -71,6 +71,8 @@ class GraphCache(Runner):
         to all threads, so None turns it on only while no other thread could be using the GPU.
     """
 
+    __slots__ = ("_most_remembered", "_novelties", "_sightings")
+
     def __init__(
         self,
         max_entries: int = 64,

@@ -47,6 +47,8 @@ cdef struct ArrayProperties:
     Property* shape
     Property* strides
     Property* is_row_major
+    Property* ndim
+    Property* size
     Property* address
     Property* device
 

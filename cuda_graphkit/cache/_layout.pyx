@@ -51,7 +51,9 @@ cdef bint find_properties(ArrayProperties* found, cls, rule) except -1:
     """False if a subclass overrides one of them."""
     found.data, found.dtype = property_of(cls, "data"), property_of(cls, "dtype")
     found.shape, found.strides = property_of(cls, "shape"), property_of(cls, "strides")
-    found.is_row_major = property_of(cls, rule.row_major_flag)
+    found.ndim, found.size = property_of(cls, "ndim"), property_of(cls, "size")
+    if found.ndim != NULL and found.size != NULL:
+        found.is_row_major = property_of(cls, rule.row_major_flag)
     found.address = property_of(rule.data_pointer, "ptr")
     found.device = property_of(rule.data_pointer, "device_id")
     return NULL not in (found.data, found.dtype, found.shape, found.strides, found.address, found.device)

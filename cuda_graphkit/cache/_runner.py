@@ -35,6 +35,8 @@ class Attempt(NamedTuple):
 
 
 class Runner(Store):
+    __slots__ = ()
+
     def _run_inline(self, call: Call) -> Any:
         self._eager += 1
         return invoke(call, call.args, call.kwargs)

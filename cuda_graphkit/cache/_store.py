@@ -14,6 +14,21 @@ from cuda_graphkit.cache._words import Role, Signature
 
 
 class Store(Dispatcher):
+    # With a __dict__, every `cache.run` would first be looked for in there.
+    __slots__ = (
+        "__weakref__",
+        "_admission",
+        "_audits",
+        "_captures",
+        "_eager",
+        "_evictions",
+        "_failures",
+        "_lock",
+        "_max_bytes",
+        "_options",
+        "_updates",
+    )
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._max_bytes = options.max_bytes

@@ -2,7 +2,7 @@
 """Walks values and callables, writing what a check compares into a signature."""
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
-from cpython.dict cimport PyDict_CheckExact, PyDict_GetItem, PyDict_Next, PyDict_Size
+from cpython.dict cimport PyDict_CheckExact, PyDict_GetItemWithError, PyDict_Next, PyDict_Size
 from cpython.float cimport PyFloat_AS_DOUBLE
 from cpython.function cimport PyFunction_Check
 from cpython.long cimport PyLong_AsLongLongAndOverflow
@@ -270,7 +270,7 @@ cdef int put_function(Signature signature, object function, object bound, bint i
     cdef bint follow = is_given or not plan.installed
     namespace = <object>PyFunction_GET_GLOBALS(function)
     for name in plan.global_names:
-        put_named(signature, PyDict_GetItem(namespace, name) if follow else NULL)
+        put_named(signature, PyDict_GetItemWithError(namespace, name) if follow else NULL)
     count += len(plan.global_names)
     if bound is not None:
         count += put_attributes(signature, bound, plan.attribute_names)
@@ -296,7 +296,7 @@ cdef Py_ssize_t put_attributes(Signature signature, object bound, tuple names) e
     cdef PyObject* found
     own = None if is_class else getattr(bound, "__dict__", None)
     for name in names:
-        found = PyDict_GetItem(own, name) if PyDict_CheckExact(own) else NULL
+        found = PyDict_GetItemWithError(own, name) if PyDict_CheckExact(own) else NULL
         if found != NULL:
             put_optional(signature, NULL if already_read else found)
             continue

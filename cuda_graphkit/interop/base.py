@@ -43,7 +43,7 @@ class AsArray:
     # and the type of `.data`, which has `ptr` and `device_id`.
     exchange_api: object = None
     data_pointer: type | None = None
-    row_major_flag: str | None = None  # while it is true, the shape settles the strides
+    row_major_flag: str | None = None  # says that `size`, `ndim` and len() can stand in for the tuples
     # More to compare, read only if this attribute is true or the layout is unusual.
     flag: str | None = None
     extra: Callable[[Any], object] | None = None
@@ -131,7 +131,9 @@ class Library:
     has_current_stream = False
     # Without a current stream, a label looks for these among the variables of the code that it marks.
     passed_stream_types: tuple[type, ...] = ()
+    # Quicker than `current_stream` where the device is known: either will do.
     exchange_api: object = None
+    stream_on_device: Callable[[int], object] | None = None
 
     def graph_handles(self, obj: Any) -> Handles | None:
         """The handles that `obj` holds now (all 0 once it is closed), or None if it is no graph."""

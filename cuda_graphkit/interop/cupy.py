@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -91,6 +91,7 @@ class Adapter(Library):
 
     def __init__(self) -> None:
         self.current_stream = cupy.cuda.get_current_stream  # type: ignore[method-assign]
+        self.stream_on_device = cupy.cuda.get_current_stream
 
     def graph_handles(self, obj: Any) -> Handles | None:
         return Handles(obj.graph, obj.graphExec) if isinstance(obj, cupy.cuda.Graph) else None
@@ -100,15 +101,21 @@ class Adapter(Library):
 
     def rule(self, cls: type) -> Rule | None:
         if issubclass(cls, cupy.ndarray):
-            return AsArray(_describe, data_pointer=cupy.cuda.MemoryPointer, row_major_flag="_c_contiguous")
+            flag = "_c_contiguous" if cls is cupy.ndarray else None
+            return AsArray(_describe, data_pointer=cupy.cuda.MemoryPointer, row_major_flag=flag)
         return AsFields(("_rk_seed",)) if issubclass(cls, cupy.random.RandomState) else None
 
     def is_on_stream(self, stream: int) -> bool:
         return bool(cupy.cuda.get_current_stream().ptr == stream)
 
-    def on_stream(self, stream: int) -> AbstractContextManager[object]:
-        target: AbstractContextManager[object] = cupy.cuda.Stream.from_external(StreamHandle(stream))
-        return target
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        previous = cupy.cuda.get_current_stream()
+        try:
+            with cupy.cuda.Stream.from_external(StreamHandle(stream)):
+                yield
+        finally:  # CuPy returns to the enclosing block's stream, and forgets one that use() made current
+            previous.use()
 
     def scope(self, stream: int, arrays: Sequence[Any], previous: Scope | None) -> Scope | None:
         return CupyScope(previous if isinstance(previous, CupyScope) else None)

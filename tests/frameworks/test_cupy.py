@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 from cuda.core import Stream
@@ -65,6 +67,15 @@ def test_views_that_differ_only_in_their_strides(first, second):
             assert same(total, view + 1) and strides == view.strides
 
 
+@pytest.mark.parametrize("shape", [(), (0,), (1,), (6,), (0, 3), (3, 0), (1, 6), (2, 3), (6, 1), (2, 3, 4)])
+def test_the_check_reads_what_the_array_says(shape):
+    for x in (cupy.zeros(shape, "f"), cupy.zeros(shape, "d", order="F")):
+        cached, y = gk.graphed(lambda x, y: y + 1), cupy.zeros(1)
+        until_replayed(cached, partial(cached, x, y))
+        read = next(tensor for tensor in cached.documents()[0].tensors if tensor.name == "x")
+        assert (read.address, read.shape, read.strides) == (x.data.ptr, x.shape, x.strides)
+
+
 def test_a_shape_that_is_changed_in_place():
     cached, x = gk.graphed(lambda x: x.sum(0)), cupy.arange(16.0)
     for x.shape in ((2, 8), (8, 2)):
@@ -80,6 +91,17 @@ def test_the_current_stream_is_followed():
         x *= 10
         assert until_replayed(cached, lambda: cached(x, generation=1))[-1] is x
         assert x.tolist() == [33] * 4
+
+
+def test_a_stream_that_use_made_current_stays_current():
+    cached, x, side = gk.graphed(polynomial), cupy.ones(4), cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.Device().synchronize()
+    side.use()
+    try:
+        assert all(same(each, polynomial(x)) for each in until_replayed(cached, lambda: cached(x)))
+        assert cupy.cuda.get_current_stream() is side
+    finally:
+        cupy.cuda.Stream.null.use()
 
 
 def test_a_named_stream_becomes_current():
