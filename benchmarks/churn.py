@@ -39,7 +39,7 @@ def measure(name: str) -> None:
         _, x, factor = next(for_eager)
         ten_kernels(x, factor)
 
-    found = interleaved({"cached": end_to_end(cached, 100), "eager": end_to_end(eager, 100)}, 30, warm_up=5)
+    found = interleaved({"cached": end_to_end(cached, 100), "eager": end_to_end(eager, 100)}, 60, warm_up=5)
     report("Churn", name, found["cached"], "us", ("eager", found["eager"]), "<= 1.10")
     cache.clear()
 

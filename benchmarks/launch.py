@@ -1,5 +1,6 @@
 """Host time per call of one 10-kernel graph: ours, the C floor, and each peer's unchecked replay."""
 
+import warnings
 from typing import Any
 
 import cupy
@@ -14,6 +15,7 @@ from timing import burst, interleaved, report
 import cuda_graphkit as gk
 
 TABLE = "Host time per call"
+warnings.simplefilter("error", gk.EagerFallbackWarning)
 device = Device()
 device.set_current()
 stream, x = device.create_stream(), Vector([0] * 16)
@@ -81,15 +83,24 @@ OURS = {
     "checked hit, 4 CuPy arrays": ("on_arrays(a1, a2, a3, a4)", "<= 1.5"),
 }
 names = {**globals(), "launch": driver.cuGraphLaunch}
-cases = {name: burst(statement, names) for name, statement in PEERS.items()}
-cases |= {name: burst(statement, names) for name, (statement, _) in OURS.items()}
-cases["C loop that releases the GIL"] = c_loop(exe, stream, drop_gil=True)
-found = interleaved({"C loop": c_loop(exe, stream), **cases}, rounds=2000)
-assert cache.stats.bypassed_replays and on_tensors.stats.checked_replays and on_arrays.stats.checked_replays
 
-floor = "C loop", found["C loop"]
-for name in sorted(found, key=found.__getitem__):
-    report(TABLE, name, found[name], "us", floor, OURS.get(name, ("", ""))[1])
-fastest, pytorch = min(PEERS, key=found.__getitem__), "PyTorch `CUDAGraph.replay`"
-for name, peer in zip(list(OURS)[1:], (fastest, fastest, pytorch, pytorch), strict=True):
-    report("Beside the peers", name, found[name], "us", (peer, found[peer]), "< 1")
+
+def main() -> None:
+    cases = {name: burst(statement, names) for name, statement in PEERS.items()}
+    cases |= {name: burst(statement, names) for name, (statement, _) in OURS.items()}
+    cases["C loop that releases the GIL"] = c_loop(exe, stream, drop_gil=True)
+    found = interleaved({"C loop": c_loop(exe, stream), **cases}, rounds=2000)
+    assert (
+        cache.stats.bypassed_replays and on_tensors.stats.checked_replays and on_arrays.stats.checked_replays
+    )
+
+    floor = "C loop", found["C loop"]
+    for name in sorted(found, key=found.__getitem__):
+        report(TABLE, name, found[name], "us", floor, OURS.get(name, ("", ""))[1])
+    fastest, pytorch = min(PEERS, key=found.__getitem__), "PyTorch `CUDAGraph.replay`"
+    for name, peer in zip(list(OURS)[1:], (fastest, fastest, pytorch, pytorch), strict=True):
+        report("Beside the peers", name, found[name], "us", (peer, found[peer]), "< 1")
+
+
+if __name__ == "__main__":
+    main()

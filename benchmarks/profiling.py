@@ -16,7 +16,7 @@ import cuda_graphkit as gk
 from cuda_graphkit.profiling.report import Report, report_of_files
 
 TABLE = "Profiling the Llama decode step"
-LAUNCHES = 22
+LAUNCHES = 62
 model = llama_decode.make_model(layers=30)
 step, (token,) = llama_decode.setup(model)
 step = gk.graphed(step)

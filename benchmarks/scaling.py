@@ -65,20 +65,21 @@ def keys() -> None:
             )
     with gk.capture(stream) as graph:
         chain(1, stream)
-    for count in (1, 100):
+    for count in (1, 100, 10_000):
         names = {
             "exe": itertools.cycle([graph.instantiate() for _ in range(count)]).__next__,
             "stream": stream,
         }
-        cases[f"{count} executables"] = burst("exe().launch(stream)", names)
+        cases[f"{count:,} executables"] = burst("exe().launch(stream)", names)
     found = interleaved(cases, 500)
-    report(
-        "Scaling",
-        "no cache, each of 100 executables",
-        found["100 executables"],
-        "us",
-        ("1 executable", found["1 executables"]),
-    )
+    for name in ("100 executables", "10,000 executables"):
+        report(
+            "Scaling",
+            f"no cache, each of {name}",
+            found[name],
+            "us",
+            ("1 executable", found["1 executables"]),
+        )
     for name in ("one of 100 keys", "one of 10,000 keys", "each of 100 keys", "each of 10,000 keys"):
         report(
             "Scaling", f"bypassed hit, {name}", found[name], "us", ("1 key", found["one of 1 keys"]), "<= 1.2"
@@ -127,6 +128,18 @@ def miss() -> None:
     )
 
 
+def idle_label() -> None:
+    found = interleaved(
+        {
+            "label": burst("with marker: pass", {"marker": gk.label("name"), "stream": stream}),
+            "kernel": burst("x.add_(1)", {"x": tensors[0]}),
+        },
+        200,
+    )
+    kernel = "one eager PyTorch kernel", found["kernel"]
+    report("Misses and checks", "a label outside a capture", found["label"], "us", kernel)
+
+
 def import_time() -> None:
     code = (
         "import time; start = time.perf_counter(); import cuda_graphkit; print(time.perf_counter() - start)"
@@ -144,5 +157,5 @@ nodes()
 keys()
 # Only now, since PyTorch takes part in every capture once it has started.
 tensors = [torch.zeros(16, device="cuda") for _ in range(64)]
-for measure in (arguments, check_modes, miss, import_time):
+for measure in (arguments, check_modes, miss, idle_label, import_time):
     measure()

@@ -34,7 +34,7 @@ def warmed(case: Case) -> Case:
 
 def burst(statement: str, names: dict[str, Any], length: int = BURST) -> Case:
     """Host microseconds per statement, written out `length` times so that no loop is timed."""
-    timer = timeit.Timer("; ".join([statement] * length), globals=names)
+    timer = timeit.Timer("\n".join([statement] * length), globals=names)
     return warmed(lambda: timer.timeit(1) / length * 1e6)
 
 
