@@ -82,6 +82,16 @@ def test_a_shape_that_is_changed_in_place():
         assert all(same(got, x.sum(0)) for got in until_replayed(cached, lambda: cached(x)))
 
 
+@pytest.mark.parametrize(
+    "overrides", [{}, {"shape": property(lambda self: cupy.ndarray.shape.__get__(self))}]
+)
+def test_a_subclass(overrides):
+    cached, x = gk.graphed(lambda x: cupy.asarray(x) + 1), cupy.arange(16.0).reshape(4, 4)
+    cls = type("Subclass", (cupy.ndarray,), overrides)
+    for view in (x.view(type=cls), x.T.view(type=cls)):
+        assert all(same(got, view + 1) for got in until_replayed(cached, partial(cached, view)))
+
+
 def test_the_current_stream_is_followed():
     cached, x, side = gk.graphed(lambda x: x.__iadd__(1)), cupy.zeros(4), cupy.cuda.Stream(non_blocking=True)
     until_replayed(cached, lambda: cached(x, generation=1))

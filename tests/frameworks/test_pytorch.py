@@ -193,6 +193,30 @@ def test_reading_a_value_to_the_host_a_hundred_times(x):
     assert torch.equal(normalised(x), x) and agrees(gk.graphed(polynomial), polynomial, x)
 
 
+def test_inference_mode_and_a_stream_that_set_stream_made_current(x):
+    def step(x):
+        return x.add_(1) * 2
+
+    cached, side = gk.graphed(step), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    torch.cuda.set_stream(side)
+    try:
+        with torch.inference_mode():
+            y = torch.zeros_like(x)
+            assert [each[0, 0].item() for each in until_replayed(cached, lambda: cached(y))] == [2, 4, 6]
+        assert torch.cuda.current_stream() == side
+    finally:
+        torch.cuda.set_stream(torch.cuda.default_stream())
+
+
+@pytest.mark.parametrize("cls", [torch.Tensor, type("Subclass", (torch.Tensor,), {})])
+def test_requires_grad_is_noticed(x, cls):
+    cached, x = gk.graphed(lambda x: x.detach() * (2 if x.requires_grad else 3)), x.as_subclass(cls)
+    for factor in (3, 2):
+        x.requires_grad_(factor == 2)
+        assert all(torch.equal(got, x * factor) for got in until_replayed(cached, lambda: cached(x)))
+
+
 def test_hundreds_of_pools(x):
     cached = gk.graphed(polynomial)
     for _ in range(300):
