@@ -6,6 +6,7 @@ from libc.stdint cimport uintptr_t
 from cuda_graphkit._driver.api cimport CUstream, cu, load
 from cuda_graphkit.graph._stream cimport read_stream
 
+import sys
 import threading
 import warnings
 
@@ -23,6 +24,9 @@ class ThreadState(threading.local):
 
 
 state = ThreadState()
+cdef dict modules = sys.modules
+cdef Py_ssize_t modules_seen = 0
+cdef tuple current_streams = (), passed_types = ()
 
 
 @cython.final
@@ -74,15 +78,25 @@ def inherit_labels(graph):
         (<Entered>entered).mark(annotations_of(graph).marks, 0)
 
 
+cdef int notice_imports() except -1:
+    global modules_seen, current_streams, passed_types
+    count, libraries = len(modules), interop.libraries()
+    current_streams = tuple([library.current_stream for library in libraries if library.has_current_stream])
+    passed_types = tuple([cls for library in libraries for cls in library.passed_stream_types])
+    modules_seen = count
+    return 0
+
+
 cdef int add_likely_streams(list streams, nearby) except -1:
-    cdef tuple types
-    for library in interop.libraries():
-        if library.has_current_stream and (stream := library.current_stream()) is not None:
+    if len(modules) != modules_seen:
+        notice_imports()
+    for current_stream in current_streams:
+        if (stream := current_stream()) is not None:
             add_if_capturing(streams, stream)
-        if types := library.passed_stream_types:
-            for value in nearby if type(nearby) is tuple else list(nearby.f_locals.values()):
-                if is_one_of(type(value), types) and not getattr(value, "is_closed", False):
-                    add_if_capturing(streams, value)
+    if passed_types:
+        for value in nearby if type(nearby) is tuple else list(nearby.f_locals.values()):
+            if is_one_of(type(value), passed_types) and not getattr(value, "is_closed", False):
+                add_if_capturing(streams, value)
     return 0
 
 

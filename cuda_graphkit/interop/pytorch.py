@@ -31,6 +31,7 @@ from cuda_graphkit.interop.base import (
 
 # Only empty_cache() frees a released graph pool, and it is slow, so pools are freed in batches.
 TRIM_THRESHOLD = 64 << 20
+CURRENT_DEVICE = -1
 
 WHOLE_FUNCTORS = re.compile(r"at::native::(FillFunctor|CUDAFunctor\w*_add)<(float|double|long|int)>")
 SCALAR_FUNCTORS = re.compile(r"at::native::[AB]UnaryFunctor<.*::(Mul|Div)Functor<(float|double|long)> ?>")
@@ -216,7 +217,7 @@ class Adapter(Library):
         if not torch.cuda.is_initialized():
             return None
         # torch.cuda.current_stream() builds an object, and costs more than a launch.
-        handle: int = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
+        handle: int = torch._C._cuda_getCurrentRawStream(CURRENT_DEVICE)
         return handle
 
     def label_modules(self, model: Any, label: Callable[..., Any]) -> ExitStack | None:
