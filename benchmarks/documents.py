@@ -1,5 +1,6 @@
 """How export and load grow with the graph, and the cost of reading every node's ID."""
 
+import ctypes
 import timeit
 import tracemalloc
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from functools import partial
 
 from cuda.bindings import driver
 from cuda.core import Device
+from floor import driver_function
 from kernels import Vector, add, checked
 from timing import Measured, interleaved, report
 
@@ -60,13 +62,16 @@ for verb, (of_small, of_large) in {"export": (small.to_json, large.to_json), "lo
 
 if load() >= 13010:
     assert list(small.tools_ids) == ids_through_bindings(small)
-    cases = {"ours": lambda: small.tools_ids, "loop": partial(ids_through_bindings, small)}
-    found = interleaved({name: milliseconds(case) for name, case in cases.items()}, 30)
-    report(
-        TABLE,
-        "read 10,000 node IDs",
-        found["ours"],
-        "ms",
-        ("a loop over cuda-bindings", found["loop"]),
-        "<= 0.1",
+    listing = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(
+        driver_function("cuGraphGetNodes", 10000)
     )
+    room, address = (ctypes.c_void_p * 10_000)(), int(small.handle)
+    cases = {
+        "ours": lambda: small.tools_ids,
+        "loop": partial(ids_through_bindings, small),
+        "listing": lambda: listing(address, room, ctypes.byref(ctypes.c_size_t(len(room)))),
+    }
+    found = interleaved({name: milliseconds(case) for name, case in cases.items()}, 100)
+    loop = "a loop over cuda-bindings", found["loop"]
+    report(TABLE, "read 10,000 node IDs", found["ours"], "ms", loop, "<= 0.1")
+    report(TABLE, "one `cuGraphGetNodes` of them", found["listing"], "ms", loop)

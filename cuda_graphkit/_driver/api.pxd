@@ -87,7 +87,6 @@ cdef extern from "_driver/functions.h" nogil:
         CUresult (*cuGraphDestroy)(CUgraph) nogil
         CUresult (*cuGraphGetNodes)(CUgraph, CUgraphNode*, size_t*) nogil
         CUresult (*cuGraphGetRootNodes)(CUgraph, CUgraphNode*, size_t*) nogil
-        CUresult (*cuGraphGetEdges)(CUgraph, CUgraphNode*, CUgraphNode*, CUgraphEdgeData*, size_t*) nogil
         CUresult (*cuGraphNodeGetDependencies)(CUgraphNode, CUgraphNode*, CUgraphEdgeData*, size_t*) nogil
         CUresult (*cuGraphNodeGetDependentNodes)(CUgraphNode, CUgraphNode*, CUgraphEdgeData*, size_t*) nogil
         CUresult (*cuGraphNodeGetType)(CUgraphNode, CUgraphNodeType*) nogil

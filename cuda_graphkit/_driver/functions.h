@@ -18,7 +18,6 @@
     X(cuGraphDestroy, 10000, (CUgraph)) \
     X(cuGraphGetNodes, 10000, (CUgraph, CUgraphNode *, size_t *)) \
     X(cuGraphGetRootNodes, 10000, (CUgraph, CUgraphNode *, size_t *)) \
-    X(cuGraphGetEdges, 12030, (CUgraph, CUgraphNode *, CUgraphNode *, CUgraphEdgeData *, size_t *)) \
     X(cuGraphNodeGetDependencies, 12030, (CUgraphNode, CUgraphNode *, CUgraphEdgeData *, size_t *)) \
     X(cuGraphNodeGetDependentNodes, 12030, (CUgraphNode, CUgraphNode *, CUgraphEdgeData *, size_t *)) \
     X(cuGraphNodeGetType, 10000, (CUgraphNode, CUgraphNodeType *)) \

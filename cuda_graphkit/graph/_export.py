@@ -16,7 +16,7 @@ from cuda_graphkit.document._ids import next_gid
 from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph import params
 from cuda_graphkit.graph._annotations import Mark, annotations_of, marks_of
-from cuda_graphkit.graph._graph import Graph, GraphNode
+from cuda_graphkit.graph._graph import Graph, GraphNode, edge_records, passing_nodes
 from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
 from cuda_graphkit.graph._numbering import Source, node_numbers
 from cuda_graphkit.graph._tensors import PortFinder
@@ -102,20 +102,23 @@ class Exporter:
         body = model.GraphBody(graph.id if self.with_ids else 0, [], [])
         position = len(self.graphs)
         self.graphs.append(body)
-        nodes = graph.nodes
-        ids = {node: node.local_id if self.with_ids else index for index, node in enumerate(nodes)}
-        labels = _labels_by_id(marks_of(graph), max(ids.values(), default=0) + 1) if self.with_ids else {}
-        body.nodes = [self.node(node, ids[node], labels.get(ids[node], ())) for node in nodes]
-        body.edges = [model.Edge(ids[edge.source], ids[edge.target], *edge[2:]) for edge in graph.edges]
+        ids: dict[int, int] = {}
+        for address, live in passing_nodes(graph):
+            ids[address] = local_id = live.local_id if self.with_ids else len(ids)
+            body.nodes.append(self.node(live, local_id))
+        if self.with_ids:
+            labels = _labels_by_id(marks_of(graph), max(ids.values(), default=0) + 1)
+            for node in body.nodes:
+                node.labels = labels.get(node.local_id, ())
+        body.edges = [
+            model.Edge(ids[source], ids[target], *data) for source, target, *data in edge_records(graph)
+        ]
         return position
 
-    def node(self, live: GraphNode, local_id: int, labels: tuple[model.Label, ...]) -> model.Node:
+    def node(self, live: GraphNode, local_id: int) -> model.Node:
         node_type = live.type
         node = model.Node(
-            local_id,
-            live.tools_id if self.with_ids else 0,
-            self.shared(node_type.name.lower()),
-            labels=labels,
+            local_id, live.tools_id if self.with_ids else 0, self.shared(node_type.name.lower())
         )
         # Before CUDA 13.2 the driver does not show what is inside a conditional node.
         with suppress(UnavailableError):

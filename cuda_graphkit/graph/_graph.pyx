@@ -24,7 +24,7 @@ cdef dict NODE_TYPES = {member.value: member for member in NodeType}
 @cython.internal
 cdef class Handles:
     """Room for the node handles that one driver call returns."""
-    cdef bytearray storage
+    cdef bytearray storage, edge_data
     cdef CUgraphNode* items
     cdef size_t count
 
@@ -43,6 +43,17 @@ cdef Handles list_nodes(ListNodes function, CUgraph graph, const char* call):
         if handles.count < room:
             return handles
         room *= 16
+
+
+cdef Handles list_neighbours(ListNeighbours function, CUgraphNode node, const char* call):
+    cdef size_t count = 0
+    check(function(node, NULL, NULL, &count), call)
+    cdef Handles handles = Handles(count)
+    # Without room for the edge data, the driver refuses nodes that have any.
+    handles.edge_data = bytearray(count * sizeof(CUgraphEdgeData))
+    if count:  # it also refuses an array of length 0
+        check(function(node, handles.items, <CUgraphEdgeData*><char*>handles.edge_data, &handles.count), call)
+    return handles
 
 
 cdef uint64_t node_id(CUgraphNode node) except? 0:
@@ -101,21 +112,9 @@ cdef class Graph(Resource):
     @property
     def edges(self):
         """Every dependency, as an ``Edge``."""
-        cdef size_t count = 0
-        check(cu.cuGraphGetEdges(self.live(), NULL, NULL, NULL, &count), "cuGraphGetEdges")
-        cdef Handles sources = Handles(count), targets = Handles(count)
-        storage = bytearray(count * sizeof(CUgraphEdgeData))
-        cdef CUgraphEdgeData* data = <CUgraphEdgeData*><char*>storage
-        if count:
-            check(
-                cu.cuGraphGetEdges(self.live(), sources.items, targets.items, data, &count), "cuGraphGetEdges"
-            )
         return tuple([
-            Edge(
-                self.node(sources.items[index]), self.node(targets.items[index]),
-                data[index].from_port, data[index].to_port, data[index].type,
-            )
-            for index in range(count)
+            Edge(self.node(<void*><uintptr_t>source), self.node(<void*><uintptr_t>target), *data)
+            for source, target, *data in edge_records(self)
         ])
 
     def clone(self):
@@ -269,17 +268,38 @@ cdef int hand_to_executables(Graph graph) except -1:
 
 
 cdef tuple neighbours(GraphNode node, ListNeighbours function, const char* call):
-    cdef size_t count = 0
-    check(function(node.live(), NULL, NULL, &count), call)
-    cdef Handles handles = Handles(count)
-    # Without room for the edge data, the driver refuses nodes that have any.
-    storage = bytearray(count * sizeof(CUgraphEdgeData))
-    if count:
-        check(function(node.live(), handles.items, <CUgraphEdgeData*><char*>storage, &count), call)
+    cdef Handles handles = list_neighbours(function, node.live(), call)
     if node.parent is None:
         return tuple([from_foreign(GraphNode, NODE, <uintptr_t>handles.items[i], node, False)
-                      for i in range(count)])
-    return tuple([(<Graph>node.parent).node(handles.items[index]) for index in range(count)])
+                      for i in range(handles.count)])
+    return tuple([(<Graph>node.parent).node(handles.items[index]) for index in range(handles.count)])
+
+
+def edge_records(Graph graph):
+    """Yield each edge with its nodes' addresses. Node by node, since cuGraphGetEdges takes quadratic time."""
+    cdef Handles nodes = list_nodes(cu.cuGraphGetNodes, graph.live(), "cuGraphGetNodes"), sources
+    cdef size_t index, edge
+    cdef CUgraphEdgeData data
+    for index in range(nodes.count):
+        graph.live()
+        sources = list_neighbours(
+            cu.cuGraphNodeGetDependencies, nodes.items[index], "cuGraphNodeGetDependencies"
+        )
+        for edge in range(sources.count):
+            data = (<CUgraphEdgeData*><char*>sources.edge_data)[edge]
+            yield (
+                <uintptr_t>sources.items[edge], <uintptr_t>nodes.items[index],
+                data.from_port, data.to_port, data.type,
+            )
+
+
+def passing_nodes(Graph graph):
+    """Yield each node with its address. Unlike ``nodes``, this keeps no wrapper beyond its turn."""
+    cdef Handles handles = list_nodes(cu.cuGraphGetNodes, graph.live(), "cuGraphGetNodes")
+    cdef size_t index
+    for index in range(handles.count):
+        graph.live()
+        yield <uintptr_t>handles.items[index], borrowed(GraphNode, NODE, handles.items[index], graph)
 
 
 def open_capture(uintptr_t address):
