@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from cuda_graphkit._demangle import demangle
+from cuda_graphkit.document._addresses import word_at
 from cuda_graphkit.document._document import GraphDocument
 from cuda_graphkit.document._names import clipped, label_path, node_name
 from cuda_graphkit.document.model import Argument, GraphBody, Node, Tensor
@@ -57,10 +58,6 @@ def _align(old: list[Node], new: list[Node]) -> list[tuple[int, int]]:
 def _place(prefix: str, index: int, node: Node) -> str:
     where = f" in {clipped(node.labels[-1].name)}" if node.labels else ""
     return f"{prefix}node {index} ({node_name(node)}{where})"
-
-
-def _word(data: bytes, offset: int) -> int:
-    return int.from_bytes(data[offset : offset + 8], "little")
 
 
 def _shown(data: bytes) -> str:
@@ -150,7 +147,7 @@ class Comparison:
         a, b = old.data, bytearray(new.data)
         # An address whose memory has since been freed is known as one on only one side.
         for offset in {*old.pointers, *new.pointers}:
-            was, now = _word(a, offset), _word(new.data, offset)
+            was, now = word_at(a, offset), word_at(new.data, offset)
             if was == now or (was and now and self.same_address(was, now)):
                 b[offset : offset + 8] = a[offset : offset + 8]
             elif start <= offset < stop or (not is_cpp and offset in old.pointers and offset in new.pointers):

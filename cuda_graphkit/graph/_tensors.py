@@ -9,6 +9,7 @@ from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit.document import Tid, Uid
+from cuda_graphkit.document._addresses import addresses_in, first_byte
 from cuda_graphkit.document.model import DTYPE_SIZES, Node, Port, Tensor
 from cuda_graphkit.interop.base import ArrayInfo, AsArray, Uncacheable
 
@@ -90,13 +91,11 @@ class PortFinder:
         uses: list[tuple[int, Any, int | None]] = []
         if node.copy:
             for side, role in ((node.copy.source, "source"), (node.copy.destination, "destination")):
-                x, y, z = side.offset
-                uses.append((side.address + x + (y + z * side.height) * side.pitch, role, None))
+                uses.append((first_byte(side), role, None))
         if node.fill:
             uses.append((node.fill.address, "destination", None))
         for index, argument in enumerate(node.kernel.arguments if node.kernel else ()):
-            words = (int.from_bytes(argument.data[at : at + 8], "little") for at in argument.pointers)
-            uses += [(word, "argument", index) for word in dict.fromkeys(words)]
+            uses += [(word, "argument", index) for word in dict.fromkeys(addresses_in(argument))]
         return tuple(
             Port(tensor.tid, address - tensor.address, role, argument is not None, argument)
             for address, role, argument in uses

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from cuda_graphkit.document._addresses import addresses_in, first_byte
 from cuda_graphkit.document._flat import Flat
 from cuda_graphkit.document._names import clipped, node_name
 from cuda_graphkit.document.model import Node
@@ -47,8 +48,7 @@ def copied_spans(work: Node | Step) -> Iterator[tuple[int, int]]:
     if copy := work.copy:
         width, rows, slices = copy.extent
         for side in (copy.source, copy.destination):
-            x, y, z = side.offset
-            first = side.address + x + (y + z * side.height) * side.pitch
+            first = first_byte(side)
             yield first, first + (max(rows - 1, 0) + max(slices - 1, 0) * side.height) * side.pitch + width
     if fill := work.fill:
         yield (
@@ -60,7 +60,7 @@ def copied_spans(work: Node | Step) -> Iterator[tuple[int, int]]:
 def pointers(work: Node | Step) -> Iterator[int]:
     yield from (first for first, _ in copied_spans(work))
     for argument in work.kernel.arguments if work.kernel else ():
-        yield from (int.from_bytes(argument.data[at : at + 8], "little") for at in argument.pointers)
+        yield from addresses_in(argument)
 
 
 def steps_of(flat: list[Flat], images: dict[int, str]) -> list[Step]:
