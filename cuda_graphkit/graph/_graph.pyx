@@ -62,6 +62,16 @@ cdef uint64_t node_id(CUgraphNode node) except? 0:
     return tools_id
 
 
+cdef object node_ids(Handles handles):
+    if handles.count == 0:
+        return range(0)
+    # IDs rise along the list, so if the ends leave no room for a gap, they settle the rest.
+    first, last = node_id(handles.items[0]), node_id(handles.items[handles.count - 1])
+    if last - first == handles.count - 1:
+        return range(first, last + 1)
+    return [node_id(handles.items[index]) for index in range(handles.count)]
+
+
 @cython.final
 cdef class Graph(Resource):
     """A ``CUgraph``. There is one live Graph per graph, so ``is`` compares them."""
@@ -94,14 +104,7 @@ cdef class Graph(Resource):
     @property
     def tools_ids(self):
         """A sequence with the ``tools_id`` of each of ``nodes``, without making a GraphNode for any."""
-        cdef Handles handles = list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes")
-        if handles.count == 0:
-            return range(0)
-        # IDs rise along the list, so if the ends leave no room for a gap, they settle the rest.
-        first, last = node_id(handles.items[0]), node_id(handles.items[handles.count - 1])
-        if last - first == handles.count - 1:
-            return range(first, last + 1)
-        return [node_id(handles.items[index]) for index in range(handles.count)]
+        return node_ids(list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes"))
 
     @property
     def roots(self):
@@ -319,7 +322,7 @@ def fingerprint(Graph graph):
     """The top-level nodes' addresses, and their IDs if those can be had without loading CUPTI."""
     cdef Handles handles = list_nodes(cu.cuGraphGetNodes, graph.live(), "cuGraphGetNodes")
     addresses = handles.storage[:handles.count * sizeof(CUgraphNode)]
-    return addresses, graph.tools_ids if ids_are_loaded() else None
+    return addresses, node_ids(handles) if ids_are_loaded() else None
 
 
 def count_nodes(uintptr_t graph):
