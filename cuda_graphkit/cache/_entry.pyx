@@ -171,6 +171,7 @@ cdef list staged_addresses(Entry entry, Signature signature):
 
 cdef tuple with_staged_values(Entry entry, Signature signature, tuple bound_values):
     cdef list values = list(bound_values)
+    # As an int: whether Cython can convert another module's enum depends on the order of the build.
     for (index, _, _), (_, _, array) in zip(entry.staged, signature.find(<int>ARRAY_STAGED)):
         values[index] = array
     return tuple(values)

@@ -88,8 +88,8 @@ cdef struct Known:
 cdef Known table[1 << TABLE_BITS]
 
 cdef const ExchangeApi* exchange_table(object capsule) noexcept
-cpdef Layout layout_of(object value)
-cdef Layout plan_of(PyObject* code)
+cdef Layout find_layout(object value)
+cdef Layout find_plan(PyObject* code)
 
 
 cdef inline Py_ssize_t table_index(void* subject) noexcept:
@@ -100,11 +100,11 @@ cdef inline Layout quick_layout_of(object value):
     cdef Known* known = &table[table_index(Py_TYPE(value))]
     if known.subject == <PyObject*>Py_TYPE(value):
         return <Layout>known.layout
-    return layout_of(value)
+    return find_layout(value)
 
 
 cdef inline Layout quick_plan_of(PyObject* code):
     cdef Known* known = &table[table_index(code)]
     if known.subject == code:
         return <Layout>known.layout
-    return plan_of(code)
+    return find_plan(code)

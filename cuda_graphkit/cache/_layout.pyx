@@ -66,11 +66,12 @@ cdef const ExchangeApi* exchange_table(object capsule) noexcept:
     return table if table.major == 1 and table.read_tensor != NULL else NULL
 
 
-cpdef Layout layout_of(object value):
+def layout_of(value):
+    return quick_layout_of(value)
+
+
+cdef Layout find_layout(object value):
     cls = type(value)
-    cdef Known* known = &table[table_index(<void*>cls)]
-    if known.subject == <PyObject*>cls:
-        return <Layout>known.layout
     cdef Layout layout = by_type.get(id(cls))
     if layout is None:
         from cuda_graphkit.cache._classify import classify
@@ -79,7 +80,7 @@ cpdef Layout layout_of(object value):
     return put_in_table(cls, layout)
 
 
-cdef Layout plan_of(PyObject* code):
+cdef Layout find_plan(PyObject* code):
     subject = <object>code
     key = subject, subject.co_filename
     cdef Layout plan = by_code.get(key)

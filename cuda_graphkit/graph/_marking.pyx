@@ -3,8 +3,8 @@
 cimport cython
 from libc.stdint cimport uintptr_t
 
-from cuda_graphkit._driver.api cimport CUstream, cu, load
-from cuda_graphkit.graph._stream cimport read_stream
+from cuda_graphkit._driver.api cimport CUstream
+from cuda_graphkit.graph._stream cimport is_being_captured, read_stream
 
 import sys
 import threading
@@ -109,12 +109,8 @@ cdef inline bint is_one_of(cls, tuple types) noexcept:
 
 cdef int add_if_capturing(list streams, stream) except -1:
     cdef CUstream handle
-    cdef int status = 0
     read_stream(stream, &handle)
-    if handle != NULL:
-        load()
-        cu.cuStreamIsCapturing(handle, &status)
-    if status and <uintptr_t>handle not in streams:
+    if handle != NULL and is_being_captured(<uintptr_t>handle) and <uintptr_t>handle not in streams:
         streams.append(<uintptr_t>handle)
     return 0
 

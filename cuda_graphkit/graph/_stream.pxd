@@ -1,4 +1,5 @@
 from cpython.object cimport PyObject
+from libc.stdint cimport uintptr_t
 
 from cuda_graphkit._attribute cimport Property, read_property
 from cuda_graphkit._driver.api cimport CUstream
@@ -22,6 +23,7 @@ cdef struct RecentStream:
 cdef RecentStream recent
 
 cdef int ask_stream(object stream, CUstream* result) except -1
+cpdef bint is_being_captured(uintptr_t stream) except -1
 
 
 cdef inline int read_stream(object stream, CUstream* result) except -1:

@@ -69,7 +69,7 @@ def stream_handle(stream):
     return <uintptr_t>handle
 
 
-def is_being_captured(uintptr_t stream):
+cpdef bint is_being_captured(uintptr_t stream) except -1:
     cdef int status = 0
     load()
     cu.cuStreamIsCapturing(<CUstream>stream, &status)
