@@ -165,13 +165,10 @@ def _shrink(options: argparse.Namespace) -> int:
     else:
         position, trouble = shrink.find_trouble(rerun, options.nan)
         print(f"The first node that {trouble} is {title(rerun.flat[position])}.", flush=True)
-        kept = range(position, position + 1)
-        if trouble == "faults":
-            chosen = "--execution", rerun.execution.number, "--process", rerun.execution.process
-            node = "--node", rerun.flat[position].node.tools_id
-            return _in_fresh_process(
-                ["repro", "shrink", options.source, "-o", options.output, *chosen, *node], 0
-            )
+        # A fault ends this process's use of the GPU, and addresses that it gave up may not come back.
+        chosen = "--execution", rerun.execution.number, "--process", rerun.execution.process
+        node = "--node", rerun.flat[position].node.tools_id
+        return _in_fresh_process(["repro", "shrink", options.source, "-o", options.output, *chosen, *node], 0)
     write_archive(options.output, [shrink.cut(rerun, kept)])
     _report_written(options.output, f"{len(kept):,} of {len(rerun.flat):,} nodes")
     return 0
