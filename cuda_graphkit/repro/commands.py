@@ -148,8 +148,17 @@ def _extract(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
-    for rerun in _choose(options, everything=True):
-        verdict = rerun.check(options.rtol, options.atol)
+    reruns = _choose(options, everything=True)
+    for rerun in reruns:
+        try:
+            verdict = rerun.check(options.rtol, options.atol)
+        except AddressTaken:
+            if len(reruns) == 1:
+                raise
+            # An earlier execution may have given the address up, so starting over would fail again.
+            if status := _hand_over("run", options.source, rerun, rtol=options.rtol, atol=options.atol):
+                return status
+            continue
         print(f"Execution {rerun.execution.number}: {verdict.text}")
         if not verdict.matches:
             return 1
@@ -166,9 +175,8 @@ def _shrink(options: argparse.Namespace) -> int:
         position, trouble = shrink.find_trouble(rerun, options.nan)
         print(f"The first node that {trouble} is {title(rerun.flat[position])}.", flush=True)
         # A fault ends this process's use of the GPU, and addresses that it gave up may not come back.
-        chosen = "--execution", rerun.execution.number, "--process", rerun.execution.process
-        node = "--node", rerun.flat[position].node.tools_id
-        return _in_fresh_process(["repro", "shrink", options.source, "-o", options.output, *chosen, *node], 0)
+        node = rerun.flat[position].node.tools_id
+        return _hand_over("shrink", options.source, rerun, output=options.output, node=node)
     write_archive(options.output, [shrink.cut(rerun, kept)])
     _report_written(options.output, f"{len(kept):,} of {len(rerun.flat):,} nodes")
     return 0
@@ -184,6 +192,14 @@ def _in_fresh_process(argv: Sequence[object], attempt: int) -> int:
     sys.stdout.flush()
     env = {**os.environ, ATTEMPT_VARIABLE: str(attempt)}
     return subprocess.call([sys.executable, "-m", "cuda_graphkit", *map(str, argv)], env=env)
+
+
+def _hand_over(command: str, source: Path, rerun: Rerun, **flags: object) -> int:
+    """Run a command on this one execution, in a fresh process."""
+    flags.update(execution=rerun.execution.number, process=rerun.execution.process)
+    return _in_fresh_process(
+        ["repro", command, *(f"--{name}={flags[name]}" for name in flags), "--", source], 0
+    )
 
 
 def _retrying(command: Callable[[argparse.Namespace], int]) -> Callable[[argparse.Namespace], int]:

@@ -58,6 +58,21 @@ def test_the_last_a_chosen_one_or_all_rerun_bit_for_bit(recording, archive, tmp_
         assert [line[10] for line in succeeds("run", tmp_path / "chosen.zip").splitlines()] == list(numbers)
 
 
+def test_addresses_that_do_not_come_back_move_each_execution_to_a_fresh_process(recording):
+    code = """
+        import sys
+        from cuda.bindings import driver
+        from cuda_graphkit.cli import main
+        driver.cuMemAddressFree = lambda address, size: None
+        sys.exit(main())
+    """
+    done = run_python("repro", "run", "--atol", 0.5, "--", recording, code=code)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == [
+        f"Execution {number}: 4 tensors match within the tolerance." for number in (1, 2, 3)
+    ]
+
+
 def test_the_cache_is_recorded_with_its_bypassed_hits(tmp_path):
     assert succeeds("run", recorded(tmp_path, "cached")).count("2 tensors and all") == 3
 
