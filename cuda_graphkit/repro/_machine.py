@@ -19,6 +19,9 @@ from cuda_graphkit.repro.storage import LARGEST_IMAGE, Blobs, chunks_of
 RESERVATION = 32 << 20
 PAGE = 2 << 20
 
+# The driver may refuse an address that it has freed, so reservations stay. They hold no memory.
+_idle_blocks: set[int] = set()
+
 
 class AddressTaken(ReproError):
     """Another process may have better luck, since its own memory lies elsewhere."""
@@ -57,6 +60,18 @@ def _covering(memory: Sequence[Allocation], unit: int) -> list[int]:
     return sorted({number * unit for numbers in ranges for number in numbers})
 
 
+def _reserve(block: int) -> None:
+    try:
+        _idle_blocks.remove(block)
+    except KeyError:
+        address = int(calls.call("cuMemAddressReserve", RESERVATION, 0, block, 0))
+        if address != block:
+            calls.call("cuMemAddressFree", address, RESERVATION)
+            raise AddressTaken(
+                f"The address {block:#x} is in use in this process. Run it in a fresh one."
+            ) from None
+
+
 class Machine:
     def __init__(self, architecture: str, memory: list[Allocation], steps: list[Step], blobs: Blobs) -> None:
         self.memory, self.steps, self._blobs = memory, steps, blobs
@@ -92,12 +107,8 @@ class Machine:
         if len(pages) * PAGE > (free := calls.call("cuMemGetInfo")[0]):
             raise ReproError(f"It needs {len(pages) * PAGE:,} bytes of device memory, and {free:,} are free.")
         for block in _covering(self.memory, RESERVATION):
-            address = int(calls.call("cuMemAddressReserve", RESERVATION, 0, block, 0))
-            self._cleanup.callback(driver.cuMemAddressFree, address, RESERVATION)
-            if address != block:
-                raise AddressTaken(
-                    f"The address {block:#x} is in use in this process. Run it in a fresh one."
-                )
+            _reserve(block)
+            self._cleanup.callback(_idle_blocks.add, block)
         properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
         properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE

@@ -155,7 +155,7 @@ def _run(options: argparse.Namespace) -> int:
         except AddressTaken:
             if len(reruns) == 1:
                 raise
-            # An earlier execution may have given the address up, so starting over would fail again.
+            # Starting over would repeat the earlier executions, which may be what took the address.
             if status := _hand_over("run", options.source, rerun, rtol=options.rtol, atol=options.atol):
                 return status
             continue
@@ -174,7 +174,7 @@ def _shrink(options: argparse.Namespace) -> int:
     else:
         position, trouble = shrink.find_trouble(rerun, options.nan)
         print(f"The first node that {trouble} is {title(rerun.flat[position])}.", flush=True)
-        # A fault ends this process's use of the GPU, and addresses that it gave up may not come back.
+        # A fault ends this process's use of the GPU.
         node = rerun.flat[position].node.tools_id
         return _hand_over("shrink", options.source, rerun, output=options.output, node=node)
     write_archive(options.output, [shrink.cut(rerun, kept)])

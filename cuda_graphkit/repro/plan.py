@@ -171,7 +171,7 @@ class Plan:
         calls.call("cuStreamSynchronize", 0)
 
     def close(self) -> None:
-        """Free the plan's device memory and addresses."""
+        """Free the plan's device memory. Its addresses stay reserved for later plans."""
         if self._executable is not None:
             self._executable.close()
             self._unmap()

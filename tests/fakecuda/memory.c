@@ -83,7 +83,8 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 }
 
 CUresult cuMemGetInfo(size_t *unused, size_t *total) { return *unused = *total = ARENA, 0; }
-CUresult cuMemAddressFree(CUdeviceptr address, size_t size) { return munmap((void *)address, size); }
+/* The real driver refuses some addresses that it has freed, so here none comes back. */
+CUresult cuMemAddressFree(CUdeviceptr address, size_t size) { return mprotect((void *)address, size, PROT_NONE); }
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size, const CUmemAllocationProp *kind, unsigned long long flags) { return *handle = 1, 0; }
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) { return 0; }
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc *access, size_t count) { return mprotect((void *)address, size, PROT_READ | PROT_WRITE); }

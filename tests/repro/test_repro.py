@@ -58,12 +58,13 @@ def test_the_last_a_chosen_one_or_all_rerun_bit_for_bit(recording, archive, tmp_
         assert [line[10] for line in succeeds("run", tmp_path / "chosen.zip").splitlines()] == list(numbers)
 
 
-def test_addresses_that_do_not_come_back_move_each_execution_to_a_fresh_process(recording):
+def test_only_the_executions_whose_addresses_are_taken_move_to_a_fresh_process(recording):
     code = """
         import sys
-        from cuda.bindings import driver
         from cuda_graphkit.cli import main
-        driver.cuMemAddressFree = lambda address, size: None
+        from cuda_graphkit.repro._machine import Machine
+        still_open = []
+        Machine.close = lambda machine: still_open.append(machine)
         sys.exit(main())
     """
     done = run_python("repro", "run", "--atol", 0.5, "--", recording, code=code)
@@ -263,6 +264,19 @@ def test_a_plan_binds_by_uid_alone(plan):
     """
     done = run_plan(plan, code)
     assert done.stdout.split() == ["-26.0", "-37.0", "-50.0", "True"], done.stderr
+
+
+def test_a_closed_plan_can_be_loaded_again(plan):
+    code = """
+        import array, sys, cuda_graphkit as gk
+        out = array.array("f", [0] * 16)
+        for value in (5, 6, 7):
+            with gk.Plan.load(sys.argv[1]) as plan:
+                plan.run({1: out, 4: array.array("f", [value] * 16)})
+            print(out[15])
+    """
+    done = run_plan(plan, code)
+    assert done.stdout.split() == ["-26.0", "-37.0", "-50.0"], done.stderr
 
 
 def test_a_plan_refuses_wrong_arrays(plan):
