@@ -16,6 +16,7 @@ for tensor in args:  # spares torch.compile its copies of the inputs
     torch._dynamo.mark_static_address(tensor)
 functions = {
     "cached": gk.graphed(layer),
+    "borrowed": gk.graphed(layer, outputs="borrow"),
     "torch.compile": torch.compile(layer, mode="reduce-overhead"),
     "eager": layer,
 }
@@ -23,3 +24,4 @@ found = interleaved({name: burst("f(*args)", {"f": f, "args": args}) for name, f
 assert torch.equal(functions["cached"](*args), layer(*args))
 peer = '`torch.compile(mode="reduce-overhead")`', found["torch.compile"]
 report("Beside the peers", "checked hit, one copied result", found["cached"], "us", peer, "<= 0.2")
+report("Beside the peers", "checked hit, one borrowed result", found["borrowed"], "us", peer)

@@ -120,6 +120,7 @@ cdef DriverTable cu
 
 cpdef int load() except -1
 cpdef object error_for(int code, str call)
+cpdef int copy_on_stream(CUdeviceptr destination, CUdeviceptr source, size_t size, size_t stream) except -1
 
 
 cdef inline int check(CUresult code, const char* call) except -1:

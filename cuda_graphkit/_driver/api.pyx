@@ -73,6 +73,13 @@ cpdef object error_for(int code, str call):
     return CudaError(f"{call} failed with {described}. {remedy}".rstrip(), code)
 
 
+cpdef int copy_on_stream(CUdeviceptr destination, CUdeviceptr source, size_t size, size_t stream) except -1:
+    cdef CUresult status
+    with nogil:
+        status = cu.cuMemcpyAsync(destination, source, size, <CUstream>stream)
+    return check(status, "cuMemcpyAsync")
+
+
 cpdef int refuse_forked_child() except -1:
     if is_forked_child:
         raise CudaError(FORKED, NOT_INITIALIZED)

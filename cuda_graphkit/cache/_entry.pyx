@@ -16,7 +16,7 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport uint64_t
 
-from cuda_graphkit._driver.api cimport CUresult, CUstream, check, cu, error_for
+from cuda_graphkit._driver.api cimport CUresult, CUstream, copy_on_stream, cu, error_for
 from cuda_graphkit.cache._words cimport ARRAY_STAGED, Signature
 from cuda_graphkit.graph._exec cimport is_recording, recorders
 
@@ -179,14 +179,10 @@ cdef tuple with_staged_values(Entry entry, Signature signature, tuple bound_valu
 
 cdef int copy_staged(Entry entry, list addresses, bint inward) except -1:
     cdef uint64_t outer, inner, size
-    cdef CUresult status
-    cdef CUstream stream = <CUstream>entry.lane.stream
     for position in range(len(addresses)):
         outer = addresses[position]
         _, inner, size = entry.staged[position]
-        with nogil:
-            status = cu.cuMemcpyAsync(inner if inward else outer, outer if inward else inner, size, stream)
-        check(status, "cuMemcpyAsync")
+        copy_on_stream(inner if inward else outer, outer if inward else inner, size, entry.lane.stream)
     return 0
 
 

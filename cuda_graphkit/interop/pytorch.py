@@ -14,6 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import copy_on_stream
 from cuda_graphkit.interop.base import (
     HOST,
     ArrayInfo,
@@ -32,6 +33,8 @@ from cuda_graphkit.interop.base import (
 # Only empty_cache() frees a released graph pool, and it is slow, so pools are freed in batches.
 TRIM_THRESHOLD = 64 << 20
 CURRENT_DEVICE = -1
+# What torch.compile's code allocates with: it skips the dispatcher, and takes the current device.
+EMPTY_STRIDED = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 WHOLE_FUNCTORS = re.compile(r"at::native::(FillFunctor|CUDAFunctor\w*_add)<(float|double|long|int)>")
 SCALAR_FUNCTORS = re.compile(r"at::native::[AB]UnaryFunctor<.*::(Mul|Div)Functor<(float|double|long)> ?>")
@@ -62,6 +65,17 @@ def _autograd_state(tensor: Any) -> dict[str, object]:
         "grad": tensor.grad if tensor.is_leaf else "not a leaf",
         "lazy_sign": (tensor.is_conj(), tensor.is_neg()),
     }
+
+
+def _is_just_its_bytes(tensor: Any) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cuda
+        and tensor.numel() > 0
+        and tensor.is_contiguous()
+        and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+        and not any(getattr(tensor, "names", ()))
+    )
 
 
 def _autocast_dtype() -> str | None:
@@ -245,7 +259,20 @@ class Adapter(Library):
         return TorchScope(self, stream, tensors, previous if isinstance(previous, TorchScope) else None)
 
     def copier(self, array: Any, stream: int) -> Callable[[], Any]:
-        return partial(torch.Tensor.clone, array)
+        if EMPTY_STRIDED is None or not _is_just_its_bytes(array):
+            return partial(torch.Tensor.clone, array)
+        allocate = partial(EMPTY_STRIDED, tuple(array.shape), array.stride(), array.dtype)
+        source, size, device = array.data_ptr(), array.nbytes, array.device.index
+        current_device = torch._C._cuda_getDevice
+
+        def copy() -> Any:
+            if current_device() != device:
+                return array.clone()
+            result = allocate()
+            copy_on_stream(result.data_ptr(), source, size, stream)
+            return result
+
+        return copy
 
     def objection_to_input(self, array: Any) -> str | None:
         if array.grad_fn is not None and torch.is_grad_enabled():

@@ -52,6 +52,48 @@ def test_another_shape_stride_or_dtype(x, view):
     assert agrees(cached, polynomial, x) and agrees(cached, polynomial, view(x))
 
 
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: y,
+        lambda y: y[3:5],
+        lambda y: y[2, 3],
+        lambda y: y[:0],
+        lambda y: y.T,
+        lambda y: y[:, ::2],
+        lambda y: y[0].expand(4, 16),
+        lambda y: y.T[:, 2:3],
+        lambda y: y > 0,
+        lambda y: y.bfloat16(),
+        lambda y: torch.view_as_complex(y.reshape(64, 2)).conj(),
+        lambda y: torch.view_as_complex(y.reshape(64, 2))[:1].conj().imag,
+    ],
+)
+def test_each_result_is_a_copy_like_clones(x, finish):
+    cached, kept = gk.graphed(lambda x: finish(x * 3)), []
+    for _ in range(5):
+        x += 0.25
+        kept.append((cached(x), finish(x * 3).clone()))
+    assert replays(cached) == 3
+    for got, wanted in kept[1:]:
+        assert torch.equal(got, wanted) and (got.dtype, got.stride()) == (wanted.dtype, wanted.stride())
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_result_is_copied_after_its_replay_on_a_busy_side_stream(x, is_named):
+    side = torch.cuda.Stream()
+    cached, kept = gk.graphed(polynomial, stream=side if is_named else None), []
+    side.wait_stream(torch.cuda.current_stream())
+    for _ in range(5):
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(5_000_000)
+            wanted = polynomial(x.add_(1))
+        with torch.cuda.stream(None if is_named else side):
+            kept.append((cached(x), wanted))
+    side.synchronize()
+    assert replays(cached) == 3 and all(torch.equal(*pair) for pair in kept)
+
+
 def test_a_lazy_conjugate(x):
     cached, z = gk.graphed(polynomial), torch.view_as_complex(x.reshape(64, 2))
     assert agrees(cached, polynomial, z) and agrees(cached, polynomial, z.conj())
