@@ -25,6 +25,10 @@ def _is_before(view: View, earlier: int, later: int) -> bool:
     return False
 
 
+def _has_branches(view: View) -> bool:
+    return any(each.node.type == "conditional" for each in view.flat)
+
+
 def _queues(view: View) -> dict[Key, list[int]]:
     """The sites of each kind of work, in the order in which they must run, or UNRESOLVED if there is none."""
     positions: dict[Key, list[int]] = {}
@@ -33,7 +37,7 @@ def _queues(view: View) -> dict[Key, list[int]]:
             positions.setdefault((work, each.node.kernel.grid if each.node.kernel else ()), []).append(
                 position
             )
-    has_branches = any(each.node.type == "conditional" for each in view.flat)
+    has_branches = _has_branches(view)
     return {
         key: [view.sites[position] for position in found]
         if not has_branches and all(_is_before(view, a, b) for a, b in pairwise(found))
@@ -58,14 +62,19 @@ def infer(
             outcomes[index] = UNRESOLVED
             launches.setdefault(correlation, []).append(index)
     launches.pop(0, None)
-    for correlation, launch in launches.items():
+    any_branches = any(map(_has_branches, sites.views))
+    for correlation, launch in list(launches.items()):
         names = [works[trace.records[index][2]] for index in launch]
         keys = [
             (name, () if name in (COPY, FILL) else grids[at]) for name, at in zip(names, launch, strict=True)
         ]
         fitting = graphs.get(frozenset(Counter(keys).items()), [])
-        # A lone record with no host call may be a plain launch that the profiler did not see.
-        if len(fitting) == 1 and (len(launch) > 1 or correlation in trace.graph_launches):
+        # PyTorch's profiler logs no host call for the driver's copies, fills or graph launches.
+        may_be_plain = len(launch) == 1 and correlation not in trace.graph_launches
+        if may_be_plain and names[0] in (COPY, FILL) and not (fitting or any_branches):
+            outcomes[launch[0]] = PLAIN
+            del launches[correlation]
+        elif len(fitting) == 1 and not may_be_plain:
             waiting = {key: iter(found) for key, found in fitting[0].items()}
             for index, key in zip(launch, keys, strict=True):
                 outcomes[index] = next(waiting[key])

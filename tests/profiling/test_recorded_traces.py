@@ -121,6 +121,27 @@ def test_nothing_ambiguous_is_inferred(tmp_path):
     assert report_of_files(edited(PYTORCH, tmp_path, incomplete), [source], None).counts[:3] == (0, 16, 7)
 
 
+def test_a_copy_with_no_host_call_is_plain_unless_a_graph_could_have_run_it_alone(tmp_path):
+    (source,) = PYTORCH.parent.glob("graph-*")
+
+    def one_more_copy(data):
+        copy = next(event for event in data["traceEvents"] if event.get("cat") == "gpu_memcpy")
+        data["traceEvents"].append({**copy, "args": {**copy["args"], "correlation": 9999}})
+
+    def just_the_copy(data):
+        (graph,) = data["graphs"]
+        node = next(node for node in graph["nodes"] if node["type"] == "memcpy")
+        node["tools_id"] += 1000 << 32
+        graph.update(id=graph["id"] + 1000, nodes=[node], edges=[])
+        data["executables"] = []
+
+    trace = edited(PYTORCH, tmp_path, one_more_copy)
+    report = report_of_files(trace, [source], None)
+    assert report.counts[:4] == (0, 24, 0, 4) and [graph.launches for graph in report.graphs] == [3]
+    rival = edited(source, tmp_path, just_the_copy)
+    assert report_of_files(trace, [source, rival], None).counts[:4] == (0, 24, 1, 3)
+
+
 def test_processes_never_mix(tmp_path):
     table = "CUPTI_ACTIVITY_KIND_KERNEL"
     trace = altered_database(
