@@ -1,12 +1,10 @@
-"""Finds CUPTI, calls it, and holds its one subscription."""
+"""Finds CUPTI and calls it."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from cuda_graphkit.errors import UnavailableError
@@ -70,25 +68,3 @@ def release() -> int:
             "Install CUPTI 13.0 to 13.5, or upgrade cuda_graphkit."
         )
     return version.value // 100
-
-
-_subscriber = ctypes.c_void_p()
-_users = 0
-
-
-@contextmanager
-def subscription() -> Iterator[ctypes.c_void_p]:
-    """CUPTI takes one subscriber, so profiling and recording share it. It also keeps other profilers out."""
-    from cuda_graphkit._cupti.images import callback_address
-
-    global _users
-    release()
-    if not _users:
-        call("cuptiSubscribe", ctypes.byref(_subscriber), ctypes.c_void_p(callback_address()), None)
-    _users += 1
-    try:
-        yield _subscriber
-    finally:
-        _users -= 1
-        if not _users:
-            call("cuptiUnsubscribe", _subscriber)

@@ -6,8 +6,7 @@ from libc.string cimport memset
 
 from cuda_graphkit._driver cimport api as abi
 from cuda_graphkit._driver.api cimport CUgraph, CUgraphExec, CUresult, CUstream, check, cu
-from cuda_graphkit.graph._graph cimport Graph, GraphNode
-from cuda_graphkit.graph._ids cimport EXECUTABLE
+from cuda_graphkit.graph._ids cimport EXECUTABLE, GRAPH, NODE
 from cuda_graphkit.graph._resource cimport Resource, created, from_foreign
 from cuda_graphkit.graph._stream cimport read_stream
 
@@ -43,7 +42,7 @@ cdef class GraphExec(Resource):
     """A ``CUgraphExec``. There is one live GraphExec per executable."""
 
     @staticmethod
-    def from_handle(address, *, owner=None, take_ownership=False, Graph graph=None):
+    def from_handle(address, *, owner=None, take_ownership=False, Resource graph=None):
         """Wrap a ``CUgraphExec`` or its address, under the ownership rule of ``Graph.from_handle``.
 
         `graph` is the Graph that it was instantiated from, which profiles and repros need.
@@ -67,8 +66,10 @@ cdef class GraphExec(Resource):
             enqueue(self, cu.cuGraphLaunch, stream, "cuGraphLaunch")
         self._launches += 1
 
-    def tools_id_of(self, GraphNode node not None):
+    def tools_id_of(self, Resource node not None):
         """The ID that a profiler shows for `node`, which is in the graph that this runs now, at any depth."""
+        if node.kind != NODE:
+            raise TypeError(f"Expected a GraphNode, not a {type(node).__name__}.")
         node.live()
         number = node_numbers(self).get(node.tools_id)
         if number is None:
@@ -92,7 +93,7 @@ cdef class GraphExec(Resource):
         """Move the graph to the device without running it, so that the first launch is quick."""
         enqueue(self, cu.cuGraphUpload, stream, "cuGraphUpload")
 
-    def update(self, Graph graph not None):
+    def update(self, Resource graph not None):
         """Take over the parameters of `graph` for later launches, or raise UpdateError."""
         cdef abi.CUgraphExecUpdateResultInfo refusal
         memset(&refusal, 0, sizeof(refusal))
@@ -139,13 +140,15 @@ cdef inline int enqueue(GraphExec executable, Enqueue function, object stream, c
     return check(status, call)
 
 
-cdef CUgraph complete(Graph graph) except NULL:
+cdef CUgraph complete(Resource graph) except NULL:
+    if graph.kind != GRAPH:
+        raise TypeError(f"Expected a Graph, not a {type(graph).__name__}.")
     if graph.capturing:
         raise CaptureError("This graph is still being captured. Use it after the capture block.")
     return graph.live()
 
 
-cdef int runs(GraphExec executable, Graph graph, object source) except -1:
+cdef int runs(GraphExec executable, Resource graph, object source) except -1:
     source.adopt(executable)
     executable._source = source
     if executable._first_source is None:
@@ -165,7 +168,7 @@ cdef int launch_recorded(GraphExec executable, object stream) except -1:
         return enqueue(executable, cu.cuGraphLaunch, stream, "cuGraphLaunch")
 
 
-def instantiate(Graph graph, bint auto_free):
+def instantiate(Resource graph, bint auto_free):
     cdef CUgraph definition = complete(graph)
     source = Source(graph)
     cdef CUgraphExec handle
@@ -181,7 +184,7 @@ def instantiate(Graph graph, bint auto_free):
     return executable
 
 
-cdef object update_error(Graph graph, abi.CUgraphExecUpdateResultInfo* refusal):
+cdef object update_error(Resource graph, abi.CUgraphExecUpdateResultInfo* refusal):
     reason = REFUSALS.get(refusal.result, f"the driver gave reason {refusal.result}")
     node, place = locate(graph, refusal.errorNode)
     where = f" at {place}" if node is not None else ""
@@ -190,8 +193,8 @@ cdef object update_error(Graph graph, abi.CUgraphExecUpdateResultInfo* refusal):
     )
 
 
-cdef tuple locate(Graph graph, void* handle):
-    cdef GraphNode node
+cdef tuple locate(Resource graph, void* handle):
+    cdef Resource node
     for index, node in enumerate(graph.nodes if handle != NULL else ()):
         if node.pointer == handle:
             name = node.params.name if node.type is NodeType.KERNEL else node.type.name.lower()

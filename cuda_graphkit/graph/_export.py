@@ -6,7 +6,7 @@ import functools
 import math
 import os
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._gc import collector_paused
@@ -16,10 +16,12 @@ from cuda_graphkit.document._ids import next_gid
 from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph import params
 from cuda_graphkit.graph._annotations import Mark, annotations_of, marks_of
-from cuda_graphkit.graph._graph import Graph, GraphNode, edge_records, passing_nodes
 from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
 from cuda_graphkit.graph._numbering import Source, node_numbers
 from cuda_graphkit.graph._tensors import PortFinder
+
+if TYPE_CHECKING:
+    from cuda_graphkit.graph._graph import Graph, GraphNode
 
 PLAUSIBLE_ADDRESSES = range(1 << 16, 1 << 57)
 T = TypeVar("T")
@@ -103,7 +105,7 @@ class Exporter:
         position = len(self.graphs)
         self.graphs.append(body)
         ids: dict[int, int] = {}
-        for address, live in passing_nodes(graph):
+        for address, live in graph._passing_nodes():
             ids[address] = local_id = live.local_id if self.with_ids else len(ids)
             body.nodes.append(self.node(live, local_id))
         if self.with_ids:
@@ -111,7 +113,7 @@ class Exporter:
             for node in body.nodes:
                 node.labels = labels.get(node.local_id, ())
         body.edges = [
-            model.Edge(ids[source], ids[target], *data) for source, target, *data in edge_records(graph)
+            model.Edge(ids[source], ids[target], *data) for source, target, *data in graph._edge_records()
         ]
         return position
 

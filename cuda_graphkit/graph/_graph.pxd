@@ -7,7 +7,6 @@ from cuda_graphkit.graph._resource cimport Resource
 @cython.final
 cdef class Graph(Resource):
     cdef object node_references
-    cdef bint capturing
     cdef public object _annotations
 
     cdef GraphNode node(self, CUgraphNode handle)

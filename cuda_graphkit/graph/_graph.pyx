@@ -12,6 +12,9 @@ from cuda_graphkit.graph._resource cimport Resource, borrowed, created, from_for
 from cuda_graphkit._driver.api import too_old
 from cuda_graphkit.errors import CaptureError
 from cuda_graphkit.graph._annotations import annotations_of, copy_annotations
+from cuda_graphkit.graph._exec import instantiate
+from cuda_graphkit.graph._export import export
+from cuda_graphkit.graph._tensors import declare, describe
 from cuda_graphkit.graph.params import Edge, NodeType
 
 ctypedef CUresult (*ListNodes)(CUgraph, CUgraphNode*, size_t*) noexcept nogil
@@ -117,7 +120,7 @@ cdef class Graph(Resource):
         """Every dependency, as an ``Edge``."""
         return tuple([
             Edge(self.node(<void*><uintptr_t>source), self.node(<void*><uintptr_t>target), *data)
-            for source, target, *data in edge_records(self)
+            for source, target, *data in self._edge_records()
         ])
 
     def clone(self):
@@ -135,13 +138,11 @@ cdef class Graph(Resource):
         Names may repeat; a `uid` may not. `ragged_offset` is an earlier result of this method.
         The array is not kept alive.
         """
-        from cuda_graphkit.graph._tensors import declare, describe
         self.live()
         return declare(annotations_of(self).tensors, describe(array), name, uid, ragged_offset)
 
     def to_document(self):
         """Return a ``GraphDocument`` of the graph as it is now."""
-        from cuda_graphkit.graph._export import export
         return export(self)
 
     def to_json(self):
@@ -153,7 +154,6 @@ cdef class Graph(Resource):
 
         With `auto_free`, each launch first frees what the previous one allocated and did not free.
         """
-        from cuda_graphkit.graph._exec import instantiate
         return instantiate(self, auto_free)
 
     def close(self):
@@ -170,6 +170,40 @@ cdef class Graph(Resource):
 
     def __exit__(self, *exception):
         self.close()
+
+    def _edge_records(self):
+        """Yield each edge by addresses. Node by node, since cuGraphGetEdges takes quadratic time."""
+        cdef Handles nodes = list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes"), sources
+        cdef size_t index, edge
+        cdef CUgraphEdgeData data
+        for index in range(nodes.count):
+            self.live()
+            sources = list_neighbours(
+                cu.cuGraphNodeGetDependencies, nodes.items[index], "cuGraphNodeGetDependencies"
+            )
+            for edge in range(sources.count):
+                data = (<CUgraphEdgeData*><char*>sources.edge_data)[edge]
+                yield (
+                    <uintptr_t>sources.items[edge], <uintptr_t>nodes.items[index],
+                    data.from_port, data.to_port, data.type,
+                )
+
+    def _passing_nodes(self):
+        """Yield each node with its address. Unlike ``nodes``, this keeps no wrapper beyond its turn."""
+        cdef Handles handles = list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes")
+        cdef size_t index
+        for index in range(handles.count):
+            self.live()
+            yield <uintptr_t>handles.items[index], borrowed(GraphNode, NODE, handles.items[index], self)
+
+    def _fingerprint(self):
+        """The top-level nodes' addresses, and their IDs if those can be had without loading CUPTI."""
+        cdef Handles handles = list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes")
+        addresses = handles.storage[:handles.count * sizeof(CUgraphNode)]
+        return addresses, node_ids(handles) if ids_are_loaded() else None
+
+    def _node_at(self, handle):
+        return GraphNode.from_handle(handle, owner=self)
 
     cdef GraphNode node(self, CUgraphNode handle):
         cdef GraphNode node = borrowed(GraphNode, NODE, handle, self)
@@ -278,33 +312,6 @@ cdef tuple neighbours(GraphNode node, ListNeighbours function, const char* call)
     return tuple([(<Graph>node.parent).node(handles.items[index]) for index in range(handles.count)])
 
 
-def edge_records(Graph graph):
-    """Yield each edge with its nodes' addresses. Node by node, since cuGraphGetEdges takes quadratic time."""
-    cdef Handles nodes = list_nodes(cu.cuGraphGetNodes, graph.live(), "cuGraphGetNodes"), sources
-    cdef size_t index, edge
-    cdef CUgraphEdgeData data
-    for index in range(nodes.count):
-        graph.live()
-        sources = list_neighbours(
-            cu.cuGraphNodeGetDependencies, nodes.items[index], "cuGraphNodeGetDependencies"
-        )
-        for edge in range(sources.count):
-            data = (<CUgraphEdgeData*><char*>sources.edge_data)[edge]
-            yield (
-                <uintptr_t>sources.items[edge], <uintptr_t>nodes.items[index],
-                data.from_port, data.to_port, data.type,
-            )
-
-
-def passing_nodes(Graph graph):
-    """Yield each node with its address. Unlike ``nodes``, this keeps no wrapper beyond its turn."""
-    cdef Handles handles = list_nodes(cu.cuGraphGetNodes, graph.live(), "cuGraphGetNodes")
-    cdef size_t index
-    for index in range(handles.count):
-        graph.live()
-        yield <uintptr_t>handles.items[index], borrowed(GraphNode, NODE, handles.items[index], graph)
-
-
 def open_capture(uintptr_t address):
     """Wrap the graph of a capture that has just begun. The driver owns it until the capture ends."""
     cdef Graph graph = created(Graph, GRAPH, <void*>address)
@@ -316,13 +323,6 @@ def finish_capture(Graph graph, bint succeeded):
     graph.owned, graph.capturing = succeeded, False
     if not succeeded:
         graph.forget()
-
-
-def fingerprint(Graph graph):
-    """The top-level nodes' addresses, and their IDs if those can be had without loading CUPTI."""
-    cdef Handles handles = list_nodes(cu.cuGraphGetNodes, graph.live(), "cuGraphGetNodes")
-    addresses = handles.storage[:handles.count * sizeof(CUgraphNode)]
-    return addresses, node_ids(handles) if ids_are_loaded() else None
 
 
 def count_nodes(uintptr_t graph):

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 from cuda_graphkit._driver import calls
 from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph._annotations import annotations_of
-from cuda_graphkit.graph._graph import Graph, GraphNode, fingerprint
 from cuda_graphkit.graph.params import NodeType
 
 if TYPE_CHECKING:
     from cuda_graphkit.graph._exec import GraphExec
+    from cuda_graphkit.graph._graph import Graph, GraphNode
 
 HOLDERS = (NodeType.GRAPH, NodeType.CONDITIONAL)
 
@@ -41,7 +41,7 @@ class Source:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._addresses, self._ids = fingerprint(graph)
+        self._addresses, self._ids = graph._fingerprint()
         self._probes = annotations_of(graph).probes
         self._executable: Callable[[], GraphExec | None] = lambda: None
         self.numbers: dict[int, int] | None = None
@@ -61,7 +61,7 @@ class Source:
     def is_unchanged(self) -> bool:
         if self.graph.closed:
             return False
-        addresses, ids = fingerprint(self.graph)
+        addresses, ids = self.graph._fingerprint()
         return addresses == self._addresses and self._ids in (None, ids)
 
     def first_numbers(self) -> dict[int, int]:
@@ -83,7 +83,7 @@ class Source:
             return graph.nodes[-1].local_id + 1  # nothing can be removed from such a graph
         handle = calls.call("cuGraphAddEmptyNode", graph.handle, None, 0)
         try:
-            return GraphNode.from_handle(handle, owner=graph).local_id - (annotations.probes - self._probes)
+            return graph._node_at(handle).local_id - (annotations.probes - self._probes)
         finally:
             annotations.probes += 1
             calls.call("cuGraphDestroyNode", handle)

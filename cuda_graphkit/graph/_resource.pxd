@@ -8,6 +8,7 @@ cdef class Resource:
     cdef uintptr_t address
     cdef HandleKind kind
     cdef bint owned
+    cdef bint capturing  # of a graph: the driver is still adding to it
     cdef bint stamped
     cdef uint64_t stamp
     cdef int calls_in_progress

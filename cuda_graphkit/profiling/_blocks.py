@@ -55,7 +55,7 @@ def profile(*foreign: object) -> Iterator[Profile]:
     Cached and wrapped graphs are known already. `foreign` names other libraries' graphs.
     """
     from cuda_graphkit._cupti import activity
-    from cuda_graphkit._cupti.library import subscription
+    from cuda_graphkit._cupti.subscriber import subscription
     from cuda_graphkit.profiling.trace import MOST_RECORDS, Trace
 
     if not _one_at_a_time.acquire(blocking=False):

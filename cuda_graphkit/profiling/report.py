@@ -13,6 +13,7 @@ from typing import NamedTuple
 from cuda_graphkit._files import write_atomically
 from cuda_graphkit._gc import collector_paused
 from cuda_graphkit.document._names import node_name, short_kernel_name
+from cuda_graphkit.profiling import outputs, page, perfetto
 from cuda_graphkit.profiling.files import open_trace
 from cuda_graphkit.profiling.join import join
 from cuda_graphkit.profiling.sites import PLAIN, UNRESOLVED, View
@@ -181,8 +182,6 @@ class Report:
 
     def render(self, format: str = "text", *, whole: bool = False) -> str:
         """The report as "text", "json", "csv", "html" or "perfetto". Text is shortened unless `whole`."""
-        from cuda_graphkit.profiling import outputs, page, perfetto
-
         writers = {
             "json": outputs.as_json,
             "csv": outputs.as_csv,
@@ -204,9 +203,7 @@ class Report:
         return self.render()
 
     def _repr_html_(self) -> str:
-        from cuda_graphkit.profiling.page import as_frame
-
-        return as_frame(self)
+        return page.as_frame(self)
 
 
 def report_of_files(trace: Path, graphs: Sequence[Path], process: int | None) -> Report:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from cuda_graphkit._cupti.images import watch_loads
-from cuda_graphkit._cupti.library import subscription
+from cuda_graphkit._cupti.subscriber import subscription
 from cuda_graphkit._driver import calls
 from cuda_graphkit._files import write_atomically
 from cuda_graphkit.document import GraphDocument
