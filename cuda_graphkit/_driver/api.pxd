@@ -19,6 +19,7 @@ cdef extern from "_driver/types.h" nogil:
         CU_STREAM_CAPTURE_STATUS_ACTIVE
         CU_STREAM_CAPTURE_MODE_RELAXED
         CU_FUNC_ATTRIBUTE_DEVICE_NODE_UPDATE_SUPPORTED
+        CU_POINTER_ATTRIBUTE_BUFFER_ID
         CU_MEMORYTYPE_HOST
         CU_MEMORYTYPE_ARRAY
         CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT
@@ -79,6 +80,11 @@ cdef extern from "_driver/functions.h" nogil:
         CUresult (*cuStreamGetCaptureInfo)(CUstream, int*, void*, CUgraph*, void*, void*, size_t*) nogil
         CUresult (*cuThreadExchangeStreamCaptureMode)(CUstreamCaptureMode*) nogil
         CUresult (*cuMemcpyAsync)(CUdeviceptr, CUdeviceptr, size_t, CUstream) nogil
+        CUresult (*cuPointerGetAttribute)(void*, int, CUdeviceptr) nogil
+        CUresult (*cuLaunchKernel)(
+            CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, void**,
+            void**,
+        ) nogil
         CUresult (*cuFuncGetName)(const char**, CUfunction) nogil
         CUresult (*cuFuncGetParamInfo)(CUfunction, size_t, size_t*, size_t*) nogil
         CUresult (*cuFuncGetAttribute)(int*, CUfunction_attribute, CUfunction) nogil

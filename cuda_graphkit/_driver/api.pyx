@@ -80,6 +80,12 @@ cpdef int copy_on_stream(CUdeviceptr destination, CUdeviceptr source, size_t siz
     return check(status, "cuMemcpyAsync")
 
 
+def buffer_id(CUdeviceptr address):
+    """A number that tells the allocation at `address` from any later one there, or 0 if there is none."""
+    cdef unsigned long long number = 0
+    return 0 if cu.cuPointerGetAttribute(&number, CU_POINTER_ATTRIBUTE_BUFFER_ID, address) else number
+
+
 cpdef int refuse_forked_child() except -1:
     if is_forked_child:
         raise CudaError(FORKED, NOT_INITIALIZED)

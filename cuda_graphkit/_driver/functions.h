@@ -10,6 +10,8 @@
     X(cuStreamGetCaptureInfo, 12030, (CUstream, CUstreamCaptureStatus *, cuuint64_t *, CUgraph *, const CUgraphNode **, const CUgraphEdgeData **, size_t *)) \
     X(cuThreadExchangeStreamCaptureMode, 10010, (CUstreamCaptureMode *)) \
     X(cuMemcpyAsync, 4000, (CUdeviceptr, CUdeviceptr, size_t, CUstream)) \
+    X(cuPointerGetAttribute, 4000, (void *, CUpointer_attribute, CUdeviceptr)) \
+    X(cuLaunchKernel, 4000, (CUfunction, unsigned int, unsigned int, unsigned int, unsigned int, unsigned int, unsigned int, unsigned int, CUstream, void **, void **)) \
     X(cuFuncGetName, 12030, (const char **, CUfunction)) \
     X(cuFuncGetParamInfo, 12040, (CUfunction, size_t, size_t *, size_t *)) \
     X(cuFuncGetAttribute, 2020, (int *, CUfunction_attribute, CUfunction)) \

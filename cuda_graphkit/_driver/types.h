@@ -7,6 +7,7 @@ typedef int CUresult;
 typedef int CUdevice;
 typedef int CUgraphNodeType;
 typedef int CUfunction_attribute;
+typedef int CUpointer_attribute;
 typedef int CUkernelNodeAttrID;
 typedef int CUstreamCaptureStatus;
 typedef int CUstreamCaptureMode;
@@ -26,6 +27,7 @@ enum {
     CU_STREAM_CAPTURE_STATUS_ACTIVE = 1,
     CU_STREAM_CAPTURE_MODE_RELAXED = 2,
     CU_FUNC_ATTRIBUTE_DEVICE_NODE_UPDATE_SUPPORTED = 16,
+    CU_POINTER_ATTRIBUTE_BUFFER_ID = 7,
     CU_MEMORYTYPE_HOST = 1,
     CU_MEMORYTYPE_ARRAY = 3,
     CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT = 1,

@@ -3,25 +3,19 @@ from typing import Any, TypeVar, final
 
 from typing_extensions import disjoint_base
 
-from cuda_graphkit.cache._cache import CacheStats, GraphCache
-from cuda_graphkit.cache._call import Call
-from cuda_graphkit.cache._entry import Entry, Slot
-from cuda_graphkit.cache._words import Signature
+from cuda_graphkit.cache.api import CacheStats, GraphCache
+from cuda_graphkit.cache.miss import MissHandler
+from cuda_graphkit.cache.table._states import Table
 from cuda_graphkit.document import GraphDocument
 
 _R = TypeVar("_R")
 
-def set_capturing_thread(capturing: bool) -> None: ...
-
 @disjoint_base
 class Dispatcher:
-    _slots: dict[Hashable, Slot]
+    _table: Table
+    _misses: MissHandler
     _enabled: bool
-    _clock: int
-    _fruitless: int
     _audit_period: int
-    _checked_replays: int
-    _bypassed_replays: int
     def run(
         self,
         key: Hashable,
@@ -32,17 +26,19 @@ class Dispatcher:
         stream: object = None,
         **kwargs: Any,
     ) -> _R: ...
-    def _remove_slot(self, key: Hashable) -> None: ...
-    def _replay(self, call: Call, slot: Slot, entry: Entry, signature: Signature) -> Any: ...
 
 @final
 class Graphed:
     cache: GraphCache
+    _function: Callable[..., Any]
+    _stream: object
     def __new__(
         cls, cache: GraphCache, key: Hashable, function: Callable[..., Any], stream: object
     ) -> Graphed: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def __get__(self, instance: object, owner: type | None = None, /) -> Graphed: ...
+    def __copy__(self) -> Any: ...
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any: ...
     @property
     def stats(self) -> CacheStats: ...
     def explain(self) -> str: ...

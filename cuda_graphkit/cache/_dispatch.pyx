@@ -1,22 +1,27 @@
-"""The replay decision. Everything that is not a hit goes to the Python methods of GraphCache."""
+"""The replay decision. Everything that is not a hit goes to the cache's miss handler."""
 
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
-from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_SET_ITEM
 from libc.stdint cimport uint64_t, uintptr_t
 
 from cuda_graphkit._driver.api cimport CUstream
-from cuda_graphkit.cache._ambient cimport current_stream
-from cuda_graphkit.cache._call cimport Arguments, Call, make_call, parse, read_call, read_staged
-from cuda_graphkit.cache._entry cimport NOT_LAUNCHED, Entry, Slot, launch_plainly, note_writes
-from cuda_graphkit.cache._words cimport Signature, equals
+from cuda_graphkit.cache.checks._ambient cimport current_stream
+from cuda_graphkit.cache.checks._call cimport Arguments, PyTuple_GET_ITEM, invoke, make_call, parse
+from cuda_graphkit.cache.checks._guards cimport BUSY
+from cuda_graphkit.cache.checks._keys cimport Key, key_of
+from cuda_graphkit.cache.checks._tracer cimport is_watched
+from cuda_graphkit.cache.replay._program cimport NOT_LAUNCHED, run_program
+from cuda_graphkit.cache.replay._stream_lock cimport run_eagerly
+from cuda_graphkit.cache.table._states cimport KeyState, Table, Variant
 from cuda_graphkit.graph._stream cimport read_stream
 
+import copy
 from types import MethodType
 
-from cuda_graphkit.cache._entry import LaunchFailed
-from cuda_graphkit.cache._holdings import graveyard
-from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.cache.memory.leases import release_queue
+from cuda_graphkit.cache.replay._program import NotLaunched
 
 
 cdef extern from "Python.h":
@@ -44,7 +49,6 @@ cdef extern from "Python.h":
         METH_FASTCALL
         METH_KEYWORDS
 
-    Py_ssize_t Py_REFCNT(PyObject*)
     Py_ssize_t PyVectorcall_NARGS(size_t)
     void enable_vectorcall(PyTypeObject*, Py_ssize_t)
     int add_method(PyTypeObject*, PyMethodDef*) except -1
@@ -54,195 +58,163 @@ cdef enum:
     DRY_SPELL = 256
     LONG_DRY_SPELL = 1024
 
-cdef unsigned long capturing_thread = 0
-cdef Signature spare = None
-cdef object NO_KEY = object()
-
-
-def set_capturing_thread(bint capturing):
-    """While a thread captures for any cache, its cached calls run inline and become part of that graph."""
-    global capturing_thread
-    capturing_thread = PyThread_get_thread_ident() if capturing else 0
-
-
-cdef inline bint is_capturing_thread() noexcept:
-    return capturing_thread != 0 and capturing_thread == <unsigned long>PyThread_get_thread_ident()
+cdef object NO_MATCH = object()
 
 
 cdef class Dispatcher:
-    cdef readonly dict _slots
+    """The compiled half of a GraphCache: its table, and `run`."""
+    cdef readonly Table _table
+    cdef public object _misses
     cdef public bint _enabled
-    cdef public uint64_t _clock, _audit_period, _checked_replays, _bypassed_replays, _fruitless
-    cdef uint64_t _dice
-    cdef object recent_key
-    cdef Slot recent_slot
+    cdef public uint64_t _audit_period
+    cdef uint64_t dice
 
     def __cinit__(self):
-        self._slots, self.recent_key = {}, NO_KEY
-
-    def _remove_slot(self, key):
-        released = self._slots.pop(key, None)
-        self.remember(NO_KEY, None)
-        del released
-
-    @cython.final
-    cdef inline void remember(self, object key, Slot slot) noexcept:
-        # Releasing either can run any code, which must find the pair whole.
-        old_key, old_slot = self.recent_key, self.recent_slot
-        self.recent_key, self.recent_slot = key, slot
-        del old_key, old_slot
-
-    def _replay(self, Call call, Slot slot, Entry entry, Signature signature):
-        result = checked_replay(self, slot, entry, signature, call.generation, call)
-        return self._run_eagerly(call, signature) if result is NOT_LAUNCHED else result
+        self._table = Table()
 
 
 cdef inline object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):
-    if not cache._enabled or is_capturing_thread():
-        return cache._run_inline(make_call(key, function, arguments))
-    cdef Slot slot = cache.recent_slot if key is cache.recent_key else find_slot(cache, key)
+    cdef Table table = cache._table
+    # Inside another cached call's warm-up or capture, this one is part of that call.
+    if not cache._enabled or is_watched():
+        table.eager += 1
+        return invoke(function, arguments)
+    cdef KeyState state = table.recent_state if key is table.recent_key else table.find(key)
     cdef uint64_t generation = arguments.generation
-    cdef Entry bound = None
-    # Zero means "no promise": two unrelated graphs both carry it, so it never matches.
-    if slot is not None and generation != 0 and generation == slot.generation:
-        bound = slot.bound
-        # Reading the stream may let another thread bind another generation.
-        if not is_on_stream(bound, arguments) or bound is not slot.bound:
-            bound = None
-        elif cache._audit_period == 0 and bypass_plainly(slot, bound):
-            cache._bypassed_replays += 1
-            count_hit(cache, bound)
-            return bound.constant_result
-    return decide(cache, slot, bound, key, function, arguments)
-
-
-cdef object decide(Dispatcher cache, Slot slot, Entry entry, key, function, Arguments* arguments):
-    """`entry` is the one that the call's generation is bound to, if any."""
-    global spare
-    if slot is None and not lets_a_miss_pass(cache):
-        return cache._first_call(make_call(key, function, arguments))
-    cdef uint64_t generation = arguments.generation
-    cdef Signature signature = Signature() if spare is None else spare
-    spare = None
-    try:
-        if entry is not None and fits_staging(entry, signature, arguments, slot):
-            if is_due_for_audit(cache, entry):
-                return cache._audit(make_call(key, function, arguments), slot, entry, True)
-            result = entry.launch(signature, slot.bound_values)
-            if result is not NOT_LAUNCHED:
-                cache._bypassed_replays += 1
-                count_hit(cache, entry)
-                return result
-
-        signature.reset()
-        read_call(signature, function, arguments, slot)
-        entry = None if slot is None else matching_entry(slot, signature)
-        if entry is None:
-            if slot is None or lets_a_miss_pass(cache):
-                return cache._run_eagerly(make_call(key, function, arguments), signature)
-            return cache._miss(make_call(key, function, arguments), slot, signature)
-        if is_due_for_audit(cache, entry):
-            return cache._audit(make_call(key, function, arguments), slot, entry, False)
-        call = make_call(key, function, arguments) if generation else None
-        result = checked_replay(cache, slot, entry, signature, generation, call)
-        if result is not NOT_LAUNCHED:
+    if state is not None:
+        result = NO_MATCH
+        # Zero means "no promise": two unrelated graphs both carry it, so it never matches.
+        if generation != 0 and generation == state.generation:
+            result = bypass(cache, state, state.bound, key, function, arguments)
+        if result is NO_MATCH:
+            result = check_variants(cache, state, key, function, arguments)
+        if result is not NO_MATCH:
             return result
-        failure = None
-    except (Uncacheable, LaunchFailed) as error:
-        failure = error
-    finally:
-        if Py_REFCNT(<PyObject*>signature) == 1:  # a traceback can still refer to it
-            signature.reset()
-            spare = signature
-    # Outside the handler, so that the function's own exception does not get ours as its context.
-    if slot is None:
-        return cache._first_call(make_call(key, function, arguments))
-    return cache._not_replayed(make_call(key, function, arguments), slot, entry, failure)
+    return miss(cache, state, key, function, arguments)
 
 
-cdef Slot find_slot(Dispatcher cache, object key):
-    cdef Slot slot = cache._slots.get(key)
-    if slot is not None:
-        cache.remember(key, slot)
-    return slot
+cdef inline object bypass(Dispatcher cache, KeyState state, Variant variant, key, function, Arguments* arguments):
+    cdef tuple operands = state.bound_operands
+    _outlives_the_launch = state.bound_objects
+    if not is_on_stream(variant, arguments):
+        return NO_MATCH
+    if variant.bypass_guards is not None:
+        operands = with_fed_arrays(variant.bypass_guards.check(function, arguments, None), operands)
+        if operands is None:
+            return NO_MATCH
+    return replay(cache, state, variant, operands, True, key, function, arguments)
 
 
-cdef inline bint bypass_plainly(Slot slot, Entry entry) except -1:
-    if entry.written is None:
-        return launch_plainly(entry)
-    values = slot.bound_values
-    if not launch_plainly(entry):
-        return False
-    note_writes(entry, None, values)
-    return True
-
-
-cdef inline bint is_on_stream(Entry entry, Arguments* arguments) except -1:
+cdef inline bint is_on_stream(Variant variant, Arguments* arguments) except -1:
     """A generation vouches for the work, but not for where this call wants it."""
     cdef CUstream stream
     if arguments.stream != <PyObject*>None:
         read_stream(<object>arguments.stream, &stream)
     else:
         try:
-            current_stream(entry.libraries, entry.device, &stream)
-        except Uncacheable:
+            current_stream(variant.libraries, variant.device, &stream)
+        except Exception:  # the miss handler will say what is wrong
             return False
-    return <uintptr_t>stream == entry.lane.stream
+    return <uintptr_t>stream == variant.program.lock.stream
 
 
-cdef inline bint fits_staging(Entry entry, Signature signature, Arguments* arguments, Slot slot) except -1:
-    if entry.staged is not None:
-        read_staged(signature, arguments, slot)
-        if not equals(signature, entry.staged_key):
-            return False
-    return entry is slot.bound
+cdef tuple with_fed_arrays(tuple found, tuple bound):
+    """The guards of a bypass leave the other operands' places empty."""
+    cdef Py_ssize_t index
+    for index in range(0 if found is None else len(bound)):
+        if PyTuple_GET_ITEM(<PyObject*>found, index) == NULL:
+            Py_INCREF(bound[index])
+            PyTuple_SET_ITEM(found, index, bound[index])
+    return found
 
 
-cdef inline bint lets_a_miss_pass(Dispatcher cache) noexcept:
-    """While nothing repeats, remember one miss in 2, then in 8. By chance, so that no pattern can hide."""
-    cache._dice = cache._dice * 6364136223846793005ULL + 1
-    return cache._fruitless > DRY_SPELL and cache._dice >> (61 if cache._fruitless > LONG_DRY_SPELL else 63)
-
-
-cdef inline Entry matching_entry(Slot slot, Signature signature):
-    if slot.recent is None or not equals(signature, slot.recent.key):
-        entry = slot.entries.get(signature.key())
-        if entry is None:
-            return None
-        slot.recent = entry
-    return slot.recent
-
-
-cdef inline object checked_replay(
-    Dispatcher cache, Slot slot, Entry entry, Signature signature, uint64_t generation, Call call
-):
-    if launch_plainly(entry):
-        result = entry.constant_result
-        if entry.written is not None:
-            note_writes(entry, signature, None)
-    else:
-        result = entry.launch(signature, None)
-        if result is NOT_LAUNCHED:
+cdef inline object check_variants(Dispatcher cache, KeyState state, key, function, Arguments* arguments):
+    cdef Variant variant, recent = state.recent
+    cdef Key hashes
+    if recent is not None:
+        result = check_and_replay(cache, state, recent, key, function, arguments)
+        if result is not NO_MATCH:
             return result
-    if generation != 0:
-        slot.bind(generation, entry, signature, call)
-    cache._checked_replays += 1
-    count_hit(cache, entry)
+    if not state.groups:
+        return NO_MATCH
+    hashes = key_of(function, arguments, state.fed_positions, state.fed_names)
+    cdef tuple group = state.groups.get(hashes.structure, ())
+    for is_likely in (True, False):
+        for variant in group:
+            if variant is not recent and (variant.identity == hashes.identity) == is_likely:
+                result = check_and_replay(cache, state, variant, key, function, arguments)
+                if result is not NO_MATCH:
+                    return result
+    return NO_MATCH
+
+
+cdef inline object check_and_replay(
+    Dispatcher cache, KeyState state, Variant variant, key, function, Arguments* arguments
+):
+    if variant.guards is None:
+        return NO_MATCH
+    cdef list objects = [] if arguments.generation and variant.is_bindable else None
+    cdef tuple operands = variant.guards.check(function, arguments, objects)
+    if operands is None:
+        return eager(cache._table, function, arguments) if variant.guards.fault == BUSY else NO_MATCH
+    state.recent = variant
+    if objects is not None:
+        state.bind(arguments.generation, variant, operands, (objects, make_call(key, function, arguments)))
+    elif arguments.generation:
+        state.unbind()
+    return replay(cache, state, variant, operands, False, key, function, arguments)
+
+
+cdef inline object replay(
+    Dispatcher cache, KeyState state, Variant variant, tuple operands, bint is_bypass,
+    key, function, Arguments* arguments,
+):
+    cdef Table table = cache._table
+    if cache._audit_period != 0 and (variant.replays + 1) % cache._audit_period == 0:
+        return cache._misses.audit(make_call(key, function, arguments), state, variant, is_bypass)
+    refusal = None
+    try:
+        result = run_program(variant.program, operands)
+    except NotLaunched as failure:
+        result, refusal = NOT_LAUNCHED, failure.refusal
+    # Outside the handler, so that the function's own exception does not get ours as its context.
+    if result is NOT_LAUNCHED:
+        return cache._misses.not_launched(make_call(key, function, arguments), state, variant, refusal)
+    table.bypassed_replays += is_bypass
+    table.checked_replays += not is_bypass
+    table.clock += 1
+    table.fruitless = 0
+    variant.last_used = table.clock
+    variant.replays += 1
+    if table.clock % HITS_BETWEEN_SWEEPS == 0:
+        release_queue.sweep()
     return result
 
 
-cdef inline bint is_due_for_audit(Dispatcher cache, Entry entry) noexcept:
-    return cache._audit_period != 0 and (entry.replays + 1) % cache._audit_period == 0
+cdef object miss(Dispatcher cache, KeyState state, key, function, Arguments* arguments):
+    if state is not None and arguments.generation and arguments.generation != state.generation:
+        state.unbind()
+    if state is not None and state.rest:
+        state.rest -= 1
+        result = eager(cache._table, function, arguments)
+        if state.rests_until_a_return:
+            state.rest = 0
+        return result
+    if lets_a_miss_pass(cache):
+        return eager(cache._table, function, arguments)
+    return cache._misses.handle(make_call(key, function, arguments), state)
 
 
-cdef inline int count_hit(Dispatcher cache, Entry entry) except -1:
-    cache._clock += 1
-    entry.last_used = cache._clock
-    entry.replays += 1
-    cache._fruitless = 0
-    if cache._clock % HITS_BETWEEN_SWEEPS == 0:
-        graveyard.sweep()
-    return 0
+cdef inline object eager(Table table, function, Arguments* arguments):
+    table.eager += 1
+    return run_eagerly(function, arguments)
+
+
+cdef inline bint lets_a_miss_pass(Dispatcher cache) noexcept:
+    """While nothing repeats, look at one miss in 2, then in 8. By chance, so that no pattern can hide."""
+    cdef uint64_t fruitless = cache._table.fruitless
+    cache.dice = cache.dice * 6364136223846793005ULL + 1
+    return fruitless > DRY_SPELL and cache.dice >> (61 if fruitless > LONG_DRY_SPELL else 63)
 
 
 # Cython's own argument handling builds a tuple and a dict per call, a tenth of the cost of a launch.
@@ -270,25 +242,40 @@ add_method(<PyTypeObject*>Dispatcher, &RUN)
 
 @cython.final
 cdef class Graphed:
-    """A function behind its own GraphCache. Calls also take ``generation=`` and ``stream=``."""
+    """A function behind its own GraphCache. Calls also take ``generation=`` and ``stream=``.
+
+    A copy, or one that was pickled, has the same options and starts with no graphs.
+    """
     cdef void* vectorcall
     cdef readonly Dispatcher cache
-    cdef object function, key, stream
+    cdef readonly object _function, _stream
+    cdef object key
     cdef dict __dict__
     cdef object __weakref__
 
     def __cinit__(self, Dispatcher cache not None, key, function, stream):
         self.vectorcall = <void*>call_graphed
-        self.cache, self.key, self.function, self.stream = cache, key, function, stream
+        self.cache, self.key, self._function, self._stream = cache, key, function, stream
 
     def __call__(self, *args, **kwargs):
-        return self.cache.run(self.key, self.function, *args, **{"stream": self.stream, **kwargs})
+        return self.cache.run(self.key, self._function, *args, **{"stream": self._stream, **kwargs})
 
     def __get__(self, instance, owner):
         return self if instance is None else MethodType(self, instance)
 
     def __repr__(self):
         return f"<graphed {self.key}>"
+
+    def __reduce__(self):
+        return self.cache._reduce(self)
+
+    def __copy__(self):
+        return self.cache._wrap_alike(copy.copy(self._function), self._stream, None)
+
+    def __deepcopy__(self, memo):
+        function = copy.deepcopy(self._function, memo)
+        # The function may have led back here.
+        return memo[id(self)] if id(self) in memo else self.cache._wrap_alike(function, self._stream, memo)
 
     @property
     def stats(self):
@@ -309,8 +296,8 @@ cdef object call_graphed(Graphed graphed, PyObject** values, size_t count, PyObj
     cdef Arguments arguments
     parse(&arguments, values, PyVectorcall_NARGS(count), keywords)
     if arguments.stream == <PyObject*>None:
-        arguments.stream = <PyObject*>graphed.stream
-    return dispatch(graphed.cache, graphed.key, graphed.function, &arguments)
+        arguments.stream = <PyObject*>graphed._stream
+    return dispatch(graphed.cache, graphed.key, graphed._function, &arguments)
 
 
 cdef Graphed sample = Graphed(Dispatcher(), None, None, None)

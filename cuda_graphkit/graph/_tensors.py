@@ -12,12 +12,15 @@ from cuda_graphkit.document import Tid, Uid
 from cuda_graphkit.document._addresses import addresses_in, first_byte
 from cuda_graphkit.document.model import DTYPE_SIZES, Node, Port, Tensor
 from cuda_graphkit.interop.base import ArrayInfo, AsArray, Uncacheable
+from cuda_graphkit.interop.protocols import from_array_interface
 
 TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
 def describe(array: Any) -> ArrayInfo:
-    rule = interop.rule_for(array)[0]
+    rule = interop.rule_for(type(array))[0]
+    if rule is None and "__cuda_array_interface__" in getattr(array, "__dict__", ()):
+        rule = AsArray(from_array_interface)
     if not isinstance(rule, AsArray):
         raise TypeError(f"Expected a device array or a cuda.core Buffer, not a {type(array).__name__}.")
     try:
@@ -52,14 +55,12 @@ def declare(
         and tensors[offsets.tid - 1] is offsets
     ):
         raise ValueError("ragged_offset must be a tensor that this graph's tensor() has returned.")
-    shape = tuple(map(int, info.shape))
-    row_major = tuple(itertools.accumulate(reversed(shape), int.__mul__, initial=info.itemsize))[-2::-1]
     tensor = Tensor(
         tid=Tid(len(tensors) + 1),
         dtype=_dtype_name(info),
         itemsize=info.itemsize,
-        shape=shape,
-        strides=row_major if info.strides is None else tuple(map(int, info.strides)),
+        shape=tuple(map(int, info.shape)),
+        strides=tuple(map(int, info.byte_strides())),
         address=info.address,
         name=name,
         uid=None if uid is None else Uid(uid),

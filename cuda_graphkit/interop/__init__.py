@@ -10,12 +10,32 @@ from contextlib import ExitStack
 from typing import Any
 
 from cuda_graphkit.interop import protocols
-from cuda_graphkit.interop.base import Handles, Library, Rule
+from cuda_graphkit.interop.base import Handles, Library, Rule, Uncacheable
 from cuda_graphkit.interop.bindings import Bindings, handle_type
 
 __all__ = ["Library", "handle_type"]
 
 ADAPTERS = {"torch": "pytorch", "cupy": "cupy", "numba.cuda": "numba", "cuda.core": "core"}
+
+
+class Broken(Library):
+    """Stands in for an adapter that did not load, so that calls which use its library run eagerly."""
+
+    def __init__(self, module: str, error: Exception) -> None:
+        self.name, self.packages = module, (module.partition(".")[0],)
+        self.problem = f"the adapter for {module} did not load ({type(error).__name__}: {error})"
+
+    def objection_to_surroundings(self) -> Uncacheable | None:
+        return Uncacheable(self.problem, f"Install a supported release of {self.name}")
+
+
+def _load(module: str, adapter: str) -> Library:
+    try:
+        library: Library = importlib.import_module(f"{__name__}.{adapter}").Adapter()
+    except Exception as error:
+        return Broken(module, error)
+    return library
+
 
 _loaded: dict[str, Library] = {"cuda.bindings": Bindings()}
 
@@ -24,7 +44,7 @@ def libraries() -> list[Library]:
     """The adapters of the libraries imported so far. The list only ever grows at its end."""
     for module, adapter in ADAPTERS.items():
         if module not in _loaded and sys.modules.get(module) is not None:
-            _loaded.setdefault(module, importlib.import_module(f"{__name__}.{adapter}").Adapter())
+            _loaded.setdefault(module, _load(module, adapter))
     return list(_loaded.values())
 
 
@@ -65,15 +85,11 @@ def closed_flag(cls: type) -> str | None:
     return next(filter(None, (library.closed_flag(cls) for library in libraries())), None)
 
 
-def rule_for(value: object) -> tuple[Rule | None, Library | None]:
+def rule_for(cls: type) -> tuple[Rule | None, Library | None]:
     for library in libraries():
-        if rule := library.rule(type(value)):
+        if rule := library.rule(cls):
             return rule, library
-    return protocols.rule(value), None
-
-
-def is_current_everywhere(stream: int) -> bool:
-    return all(library.is_on_stream(stream) for library in libraries())
+    return protocols.rule(cls), None
 
 
 def on_stream(stream: int) -> ExitStack:

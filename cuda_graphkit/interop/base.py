@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 HOST = -1
@@ -14,10 +17,16 @@ Region = tuple[int, int]  # first address, and one past the last
 
 
 class Uncacheable(Exception):
-    """This call has to run eagerly. The message says why, and what would help."""
+    """This call has to run eagerly: why, and what would help."""
+
+    def __init__(self, detail: str, remedy: str = "") -> None:
+        super().__init__(f"{detail}. {remedy}" if remedy else detail)
+        self.detail, self.remedy = detail, remedy
 
 
 class Handles(NamedTuple):
+    """The driver handles that another library's object holds. 0 means none."""
+
     graph: int = 0
     executable: int = 0
     node: int = 0
@@ -33,6 +42,27 @@ class ArrayInfo(NamedTuple):
     itemsize: int
     device: int
 
+    def byte_strides(self) -> tuple[int, ...]:
+        if self.strides is not None:
+            return self.strides
+        return tuple(itertools.accumulate(reversed(self.shape), operator.mul, initial=self.itemsize))[-2::-1]
+
+    def span(self) -> Region:
+        if 0 in self.shape:
+            return self.address, self.address
+        reach = [(size - 1) * stride for size, stride in zip(self.shape, self.byte_strides(), strict=True)]
+        below, above = sum(each for each in reach if each < 0), sum(each for each in reach if each > 0)
+        return self.address + below, self.address + above + self.itemsize
+
+    def is_dense(self) -> bool:
+        """Whether one flat copy from its address moves exactly its elements."""
+        covered = self.itemsize
+        for stride, size in sorted(zip(self.byte_strides(), self.shape, strict=True)):
+            if size != 1 and (size == 0 or stride != covered):
+                return False
+            covered *= size
+        return True
+
 
 @dataclass(frozen=True)
 class AsArray:
@@ -44,16 +74,14 @@ class AsArray:
     exchange_api: object = None
     data_pointer: type | None = None
     row_major_flag: str | None = None  # says that `size`, `ndim` and len() can stand in for the tuples
-    # More to compare, read only if this attribute is true or the layout is unusual.
-    flag: str | None = None
-    extra: Callable[[Any], object] | None = None
+    has_attributes: bool = True  # False if its ``__dict__`` holds only the library's own bookkeeping
 
 
 @dataclass(frozen=True)
-class AsValue:
-    """Compare whatever `getter` returns."""
+class AsConstant:
+    """It cannot change, and two are equal if `canonical` says the same of them."""
 
-    getter: Callable[[Any], object]
+    canonical: Callable[[Any], object] = id
 
 
 @dataclass(frozen=True)
@@ -64,21 +92,79 @@ class AsFields:
 
 
 @dataclass(frozen=True)
-class AsState:
-    """Compare by identity, all instance attributes, and the code of `method`."""
+class AsIdentity:
+    """Trust its inside, except for what `contents` lists."""
 
-    method: str | None = None
+    contents: Callable[[Any], Sequence[Any]] | None = None
+    owns_kernels: bool = False
 
 
-Rule = AsArray | AsValue | AsFields | AsState
+@dataclass(frozen=True)
+class AsMembers:
+    """A plain object that shows the entries of these dicts as its attributes."""
+
+    tables: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class AsGenerator:
+    """A source of random numbers. `read` gives its state on the host, as something that == compares."""
+
+    read: Callable[[Any], object]
+    restore: Callable[[Any, Any], object]
+
+
+Rule = AsArray | AsConstant | AsFields | AsIdentity | AsMembers | AsGenerator
+
+
+class Field(NamedTuple):
+    """A property of an array beyond its memory. `getter` is compiled code: a descriptor or a function."""
+
+    name: str
+    getter: Any
+    is_writable: bool = False
+    named_by: tuple[str, ...] = ()  # if any, it counts only once code that mentions one of them has run
 
 
 class Setting(NamedTuple):
-    """Ambient state that changes what a library enqueues. `detail` is read only while it is on."""
+    """Ambient state that changes what a library enqueues."""
 
     name: str
-    is_on: Callable[[], object]
-    detail: Callable[[], object] | None = None
+    read: Callable[[], object]
+    chooses_kernels: bool = False  # it has no bearing on a graph that `Library.has_no_choice` accepts
+
+
+class Blind(NamedTuple):
+    """Hides our own reads from a library's hooks. `reveal` takes what `hide` returned."""
+
+    hide: Callable[[], Any]
+    reveal: Callable[[Any], object]
+
+
+class Switch(NamedTuple):
+    """A setting that is changed for the length of a call. Both are compiled code, so no interrupt parts them."""
+
+    on: Callable[[], object]
+    off: Callable[[], object]
+
+
+class Blank(NamedTuple):
+    """Allocates room for an array. With `is_twin` that is the array's like, and otherwise needs a view."""
+
+    allocate: Callable[[], Any]
+    is_twin: bool
+
+
+class Usage(NamedTuple):
+    """What a captured graph refers to, for an adapter to find its library's hidden buffers in."""
+
+    kernel_names: Collection[str]
+    code_names: Collection[str]  # mentioned by the Python code that ran, or naming a type that it reached
+    packages: Collection[str]  # whose code or objects the call reached
+    words: Collection[int]  # all that could be an address
+    # The certain addresses that lie neither in the graph's temporaries nor in an array of the call.
+    strays: Collection[int]
+    accounted: Collection[int]  # the addresses of the call's arrays, and those that it holds as integers
 
 
 class Scope:
@@ -94,40 +180,141 @@ class Scope:
     def end(self) -> None:
         """Called once the driver's capture has ended, whether or not it succeeded."""
 
-    def undo(self) -> None:
-        """The captured work will never run: take back what it did on the host."""
-
-    def objection(self, kernel_names: Iterable[str]) -> str | None:
-        """Why a graph of these kernels must not be replayed."""
-        return None
-
     def regions(self) -> list[Region]:
+        """The graph's temporaries."""
+        return []
+
+    def cached_regions(self) -> list[Region]:
+        """Memory that the library's allocator hands out in pieces, which the driver cannot tell apart."""
+        return []
+
+    def secure(self, usage: Usage) -> list[Callable[[], bool]]:
+        """Hold what the graph uses of the library's own, or return tests of whether it still lives.
+
+        Raise Uncacheable if the graph must not run at all.
+        """
         return []
 
     def prepare_first_launch(self) -> Callable[[], object] | None:
         """Do what must precede a launch, and return how to do it again if later launches need it."""
         return None
 
-    def writes(self) -> tuple[Callable[[tuple[Any, ...]], object], list[Any]] | None:
-        """The arrays that the capture changed in place, and how to tell the library after a replay."""
-        return None
-
-    def replaced(self) -> list[Any]:
-        """Arrays that the capture replaced, and that no opaque kernel argument can refer to."""
-        return []
-
-    def reattach(self) -> None:
-        """Put the replacements of `replaced` back where the capture left them."""
-
     def release(self) -> None:
         """No launch is in flight and no capture is open: free the memory."""
 
 
-class Library:
+class Allocating:
+    """An adapter's duty to make its library's arrays, and to account for their memory."""
+
+    def storage_of(self, array: Any) -> Region:
+        """The whole allocation that `array` is a view of."""
+        raise NotImplementedError
+
+    def blank(self, array: Any, size: int, stream: int) -> Blank:
+        """How to allocate `size` bytes on `stream` that can hold a view like `array`."""
+        raise NotImplementedError
+
+    def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
+        """How to make a view like `array`, `offset` bytes from another array's address."""
+        raise NotImplementedError
+
+    def can_stand_in_for(self, array: Any) -> bool:
+        """Whether a copy of its bytes is all that a function could want of `array`."""
+        return True
+
+    def headroom(self) -> int | None:
+        """The bytes that it may still allocate, if it has a limit of its own."""
+        return None
+
+    def trim(self, is_urgent: bool) -> None:
+        """Give released graphs' memory back to the device, and with `is_urgent` all that lies idle."""
+
+
+class Watching:
+    """An adapter's duty to declare what its library reads and changes on the host."""
+
+    # Code in these packages is trusted, and `settings` stand for its internals.
+    packages: tuple[str, ...] = ()
+    # Names that hint at work on the default stream, or at kernels being loaded.
+    default_stream_names: tuple[str, ...] = ()
+    kernel_loading_names: tuple[str, ...] = ()
+    # Takes a tuple of arrays that a replay has changed in place.
+    note_writes: Callable[[tuple[Any, ...]], object] | None = None
+
+    def rule(self, cls: type) -> Rule | None:
+        return None
+
+    def fields(self, array: Any) -> Iterable[Field]:
+        return ()
+
+    def version(self, array: Any) -> object:
+        """A value that changes when the library writes to `array`."""
+        return None
+
+    def settings(self) -> Iterable[Setting]:
+        return ()
+
+    def has_no_choice(self, kernel_names: Collection[str], code_names: Collection[str]) -> bool:
+        """Whether the library would have launched these kernels under any settings."""
+        return False
+
+    def is_public_state(self, name: str) -> bool:
+        """Whether users fill the container in this global of the library's, as with hooks."""
+        return False
+
+    def generators(self) -> Iterable[tuple[str, Any]]:
+        """The generators that the library draws from when it is given none, with their names."""
+        return ()
+
+    def blinds(self) -> Iterable[Blind]:
+        return ()
+
+    def switches_for_watching(self) -> Iterable[Switch]:
+        """What keeps all of a call's Python code on the calling thread, which alone is watched."""
+        return ()
+
+    def intercepts_reads(self, arrays: Iterable[Any]) -> bool:
+        """Whether reading one of `arrays` now would run users' code, unless behind the `blinds`."""
+        return False
+
+    def is_noteworthy(self, builtin: Any) -> bool:
+        """Whether `host_read` or `reseeding` could ever have something to say about this function."""
+        return False
+
+    def host_read(self, builtin: Any) -> str | None:
+        """The operation's name, if this call brings a value from the device."""
+        return None
+
+    def reseeding(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        """The objection, if this builtin or code object touches random state that a graph would freeze."""
+        return None
+
+    def is_compiler(self, code: CodeType) -> bool:
+        """Whether this code compiles, so that nothing below it is the user's work."""
+        return False
+
+    def runs_compiled_code(self, code: CodeType) -> bool:
+        """Whether this code runs users' functions in a form that no longer names what they read."""
+        return False
+
+    def advice(self, holders: Sequence[Any]) -> Uncacheable | None:
+        """A better explanation for a change to state inside these objects, the outermost first."""
+        return None
+
+    def objection_to_surroundings(self) -> Uncacheable | None:
+        return None
+
+    def objection_to_input(self, array: Any) -> Uncacheable | None:
+        return None
+
+    def objection_to_result(self, array: Any) -> Uncacheable | None:
+        return None
+
+
+class Library(Allocating, Watching):
     """An adapter. Every method has a default that means "nothing to say"."""
 
     name = ""
-    settings: tuple[Setting, ...] = ()
     has_current_stream = False
     # Without a current stream, a label looks for these among the variables of the code that it marks.
     passed_stream_types: tuple[type, ...] = ()
@@ -150,15 +337,20 @@ class Library:
         """For a stream whose handle never changes, the attribute that is True once it is closed."""
         return None
 
-    def rule(self, cls: type) -> Rule | None:
-        return None
-
     def current_stream(self) -> object | None:
         """The calling thread's stream, or None while the library has not touched the GPU."""
         return None
 
     def label_modules(self, model: Any, label: Callable[..., Any]) -> ExitStack | None:
         """Put each part of `model` inside `label(path)`, and return what undoes that."""
+        return None
+
+    def wrap_model(self, model: Any, cached: Any) -> Any:
+        """If `model` is the library's kind of model, return one that stands in for it and calls `cached`."""
+        return None
+
+    def forward_of(self, model: Any) -> Callable[..., Any] | None:
+        """If `model` is the library's kind of model, the method that a call of it ends up in."""
         return None
 
     def is_on_stream(self, stream: int) -> bool:
@@ -168,26 +360,13 @@ class Library:
     def on_stream(self, stream: int) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def scope(self, stream: int, arrays: Sequence[Any], previous: Scope | None) -> Scope | None:
+    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
         """Prepare for a capture on `stream`. Memory may be shared with `previous`, which is being retired."""
-        return None
-
-    def copier(self, array: Any, stream: int) -> Callable[[], Any]:
-        """Return a function that copies `array` on `stream`, keeping a dense array's strides."""
-        raise NotImplementedError
-
-    def objection_to_input(self, array: Any) -> str | None:
-        return None
-
-    def objection_to_result(self, array: Any) -> str | None:
         return None
 
     def meaningful_bytes(self, type_name: str, size: int) -> slice | None:
         """The part of a C++ kernel argument that is known to hold no padding."""
         return None
-
-    def trim(self) -> None:
-        """Give released memory back to the device."""
 
 
 class StreamHandle(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cuda_graphkit.interop.base import AsValue, Handles, Library, Rule
+from cuda_graphkit.interop.base import AsConstant, Handles, Library, Rule
 
 RUNTIME_NAMES = {
     "cudaGraph_t": "CUgraph",
@@ -30,7 +30,11 @@ def handle_type(obj: object) -> str | None:
 
 
 class Bindings(Library):
+    """The adapter for cuda.bindings, which is always there."""
+
     name = "cuda.bindings"
+    packages = ("cuda",)
+    default_stream_names = ("CU_STREAM_LEGACY", "cudaStreamLegacy")
 
     def graph_handles(self, obj: Any) -> Handles | None:
         field = HANDLE_FIELDS.get(handle_type(obj) or "")
@@ -41,4 +45,4 @@ class Bindings(Library):
 
     def rule(self, cls: type) -> Rule | None:
         # Function handles stay compared by identity: an unloaded function's address is reused.
-        return AsValue(int) if _driver_name(cls) == "CUdeviceptr" else None
+        return AsConstant(int) if _driver_name(cls) == "CUdeviceptr" else None

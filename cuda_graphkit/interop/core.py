@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from cuda import core
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.interop.base import ArrayInfo, AsArray, AsFields, Handles, Library, Region, Rule, Scope
+from cuda_graphkit.interop.base import (
+    ArrayInfo,
+    AsArray,
+    AsFields,
+    AsIdentity,
+    Blank,
+    Handles,
+    Library,
+    Region,
+    Rule,
+    Scope,
+)
 
 LAUNCH_FIELDS = (
     "grid",
@@ -81,6 +93,8 @@ class Arena(core.MemoryResource):  # type: ignore[misc]
 
 
 class CoreScope(Scope):
+    """Owns the buffers that a function takes from its Device during a capture."""
+
     def __init__(self) -> None:
         self.device = core.Device()
         self.arena = Arena(self.device.device_id)
@@ -98,7 +112,12 @@ class CoreScope(Scope):
 
 
 class Adapter(Library):
+    """The adapter for cuda.core."""
+
     name = "cuda.core"
+    packages = ("cuda",)
+    default_stream_names = ("default_stream", "legacy_default", "LEGACY_DEFAULT_STREAM")
+    kernel_loading_names = ("get_kernel",)
     passed_stream_types = (core.Stream, getattr(core, "graph", core).GraphBuilder)
 
     def graph_handles(self, obj: Any) -> Handles | None:
@@ -121,12 +140,21 @@ class Adapter(Library):
     def rule(self, cls: type) -> Rule | None:
         if issubclass(cls, core.Buffer):
             return AsArray(_describe)
+        if issubclass(cls, core.Kernel | core.ObjectCode):
+            return AsIdentity(owns_kernels=True)
         return AsFields(LAUNCH_FIELDS) if issubclass(cls, core.LaunchConfig) else None
 
-    def scope(self, stream: int, arrays: Sequence[Any], previous: Scope | None) -> Scope | None:
+    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
         with calls.relaxed_capture_mode():
             return CoreScope()
 
-    def copier(self, array: Any, stream: int) -> Callable[[], Any]:
+    def storage_of(self, array: Any) -> Region:
+        return _describe(array).span()
+
+    def blank(self, array: Any, size: int, stream: int) -> Blank:
         device, target = core.Device(array.device_id), core.Stream.from_handle(stream)
-        return lambda: array.copy_to(device.allocate(array.size, stream=target), stream=target)
+        return Blank(partial(device.allocate, size, stream=target), size == array.size)
+
+    def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
+        size = array.size
+        return lambda base: core.Buffer.from_handle(int(base.handle) + offset, size, owner=base)

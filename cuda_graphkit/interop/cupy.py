@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import CodeType, FrameType
 from typing import Any
 
 import cupy
@@ -15,17 +18,23 @@ from cuda_graphkit._driver import calls
 from cuda_graphkit.interop.base import (
     ArrayInfo,
     AsArray,
-    AsFields,
+    Blank,
     Handles,
     Library,
     Region,
     Rule,
     Scope,
     StreamHandle,
+    Uncacheable,
+    Usage,
 )
 
 STREAM_TYPES = (cupy.cuda.Stream, cupy.cuda.ExternalStream)
 CURAND_HOST_KERNELS = ("gen_sequenced", "gen_mtgp", "gen_quasi", "gen_mt19937")
+HOST_SEEDED = Uncacheable(
+    "it draws from cupy.random's host-side state, which a replay would not advance",
+    "Use a generator from cupy.random.default_rng()",
+)
 
 
 def _describe(array: Any) -> ArrayInfo:
@@ -34,10 +43,17 @@ def _describe(array: Any) -> ArrayInfo:
     )
 
 
-def _host_seeds() -> list[object]:
-    """cupy.random's functions pass each kernel a seed that they count up on the host."""
-    states = getattr(sys.modules.get("cupy.random._generator"), "_random_states", {})
-    return [getattr(state, "_rk_seed", None) for state in states.values()]
+@functools.lru_cache(maxsize=1)
+def _memos(modules_loaded: int) -> list[dict[Any, Any]]:
+    """The tables behind ``cupy.memoize``, which only the closures of the memoised functions lead to."""
+    sample = cupy._core.raw._get_raw_module
+    closure_type = type(gc.get_referents(sample)[0])
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("cupy") and module]
+    functions = [
+        each for module in modules for each in list(vars(module).values()) if type(each) is type(sample)
+    ]
+    closures = [each for each in gc.get_referents(*functions) if type(each) is closure_type]
+    return [each for each in gc.get_referents(*closures) if type(each) is dict]
 
 
 def _grow(blocks: list[Region], size: int) -> Any:
@@ -55,38 +71,35 @@ class CupyScope(Scope):
         self.pool: Any = previous.pool if previous else cupy.cuda.MemoryPool(partial(_grow, self.blocks))
         self.sharers: set[int] = previous.sharers if previous else set()
         self.sharers.add(id(self))
-        self.seeds = _host_seeds()
-        self.fft_plans: list[object] = []
+        self.borrowed: list[object] = []
 
     def redirect(self, stack: ExitStack) -> None:
         stack.enter_context(cupy.cuda.using_allocator(self.pool.malloc))
 
-    def end(self) -> None:
-        # CuPy's plan cache drops old plans, and their workspaces with them.
-        self.fft_plans = [node.plan for _, node in cupy.fft.config.get_plan_cache()]
-
-    def objection(self, kernel_names: Iterable[str]) -> str | None:
-        if self.seeds != _host_seeds() or any(
-            k in name for name in kernel_names for k in CURAND_HOST_KERNELS
-        ):
-            return (
-                "it draws from cupy.random's host-side state, which a replay would not advance. "
-                "Use a generator from cupy.random.default_rng()"
-            )
-        return None
+    def secure(self, usage: Usage) -> list[Callable[[], bool]]:
+        if any(part in name for name in usage.kernel_names for part in CURAND_HOST_KERNELS):
+            raise Uncacheable(HOST_SEEDED.detail, HOST_SEEDED.remedy)
+        # The plan cache drops old plans with their workspaces, and clear_memo() unloads kernels.
+        self.borrowed = [node.plan for _, node in cupy.fft.config.get_plan_cache()]
+        self.borrowed += [each for memo in _memos(len(sys.modules)) for each in list(memo.values())]
+        return []
 
     def regions(self) -> list[Region]:
         return list(self.blocks)
 
     def release(self) -> None:
-        self.fft_plans = []
+        self.borrowed = []
         self.sharers.discard(id(self))
         if not self.sharers:  # a dropped pool would keep its blocks until the collector finds it
             self.pool.free_all_blocks()
 
 
 class Adapter(Library):
+    """The adapter for CuPy."""
+
     name = "CuPy"
+    packages = ("cupy", "cupyx", "cupy_backends")
+    default_stream_names = ("null",)
     has_current_stream = True
 
     def __init__(self) -> None:
@@ -103,7 +116,15 @@ class Adapter(Library):
         if issubclass(cls, cupy.ndarray):
             flag = "_c_contiguous" if cls is cupy.ndarray else None
             return AsArray(_describe, data_pointer=cupy.cuda.MemoryPointer, row_major_flag=flag)
-        return AsFields(("_rk_seed",)) if issubclass(cls, cupy.random.RandomState) else None
+        return None
+
+    def reseeding(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        # Its functions pass each kernel a seed that they count up on the host.
+        is_legacy = type(called) is CodeType and frame.f_globals.get("__name__") == "cupy.random._generator"
+        return HOST_SEEDED if is_legacy else None
+
+    def is_compiler(self, code: CodeType) -> bool:
+        return code.co_name == "_compile_module_with_cache"
 
     def is_on_stream(self, stream: int) -> bool:
         return bool(cupy.cuda.get_current_stream().ptr == stream)
@@ -117,8 +138,27 @@ class Adapter(Library):
         finally:  # CuPy returns to the enclosing block's stream, and forgets one that use() made current
             previous.use()
 
-    def scope(self, stream: int, arrays: Sequence[Any], previous: Scope | None) -> Scope | None:
+    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
         return CupyScope(previous if isinstance(previous, CupyScope) else None)
 
-    def copier(self, array: Any, stream: int) -> Callable[[], Any]:
-        return partial(array.copy, "K")
+    def storage_of(self, array: Any) -> Region:
+        return _describe(array.base if isinstance(array.base, cupy.ndarray) else array).span()
+
+    def blank(self, array: Any, size: int, stream: int) -> Blank:
+        if type(array) is cupy.ndarray and size == array.nbytes:
+            for order, has_it in (("C", array.flags.c_contiguous), ("F", array.flags.f_contiguous)):
+                if has_it and 1 not in array.shape:  # an axis of 1 can have any stride
+                    return Blank(partial(cupy.ndarray, array.shape, array.dtype, order=order), True)
+        return Blank(partial(cupy.ndarray, (size,), "uint8"), False)
+
+    def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
+        cls, shape, dtype, strides = type(array), array.shape, array.dtype, array.strides
+
+        def view(base: Any) -> Any:
+            plain = cupy.ndarray(shape, dtype, base.data + offset, strides)
+            return plain if cls is cupy.ndarray else plain.view(type=cls)
+
+        return view
+
+    def can_stand_in_for(self, array: Any) -> bool:
+        return type(array) is cupy.ndarray

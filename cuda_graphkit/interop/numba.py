@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from numba import cuda
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.interop.base import UNKNOWN_DEVICE, ArrayInfo, AsArray, Library, Region, Rule, Scope
+from cuda_graphkit.interop.base import (
+    UNKNOWN_DEVICE,
+    ArrayInfo,
+    AsArray,
+    AsIdentity,
+    Blank,
+    Library,
+    Region,
+    Rule,
+    Scope,
+)
 
 DEFAULT_STREAMS = (0, 1)
 
@@ -37,6 +48,8 @@ def _intercept(stack: ExitStack, target: Any, name: str, replacement: Callable[.
 
 
 class NumbaScope(Scope):
+    """Owns the arrays that a capture allocates, and the kernels that it launches."""
+
     def __init__(self, stream: int) -> None:
         self.stream = stream
         self.allocations: list[Any] = []
@@ -73,20 +86,33 @@ class NumbaScope(Scope):
 
 
 class Adapter(Library):
+    """The adapter for Numba."""
+
     name = "Numba"
+    packages = ("numba", "numba_cuda", "llvmlite")
 
     def rule(self, cls: type) -> Rule | None:
-        return AsArray(_describe) if getattr(cls, "__cuda_ndarray__", False) else None
+        if getattr(cls, "__cuda_ndarray__", False):
+            return AsArray(_describe, has_attributes=False)
+        if hasattr(cls, "__cuda_stream__") or cls.__module__.partition(".")[0] not in self.packages:
+            return None
+        # A kernel freezes the globals that it names when it is compiled.
+        return AsIdentity()
 
-    def scope(self, stream: int, arrays: Sequence[Any], previous: Scope | None) -> Scope | None:
+    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
         return NumbaScope(stream) if cuda.is_available() else None
 
-    def copier(self, array: Any, stream: int) -> Callable[[], Any]:
-        target = cuda.external_stream(stream) if stream else 0
+    def storage_of(self, array: Any) -> Region:
+        return _describe(array).span()  # nothing leads from a view to its base
 
-        def copy() -> Any:
-            result = cuda.device_array_like(array, stream=target)
-            result.copy_to_device(array, stream=target)
-            return result
+    def blank(self, array: Any, size: int, stream: int) -> Blank:
+        target, info = cuda.external_stream(stream) if stream else 0, _describe(array)
+        if info.is_dense() and size == array.nbytes:
+            return Blank(
+                partial(cuda.device_array, info.shape, info.dtype, info.strides, stream=target), True
+            )
+        return Blank(partial(cuda.device_array, size, "uint8", stream=target), False)
 
-        return copy
+    def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
+        cls, (_, shape, strides, dtype, *_), size = type(array), _describe(array), array.alloc_size
+        return lambda base: cls(shape, strides, dtype, base.stream, base.gpu_data.view(offset, offset + size))

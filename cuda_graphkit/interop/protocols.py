@@ -22,6 +22,8 @@ NO_SYNCHRONISATION = -1
 
 
 class DLTensor(ctypes.Structure):
+    """DLPack's description of an array."""
+
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -74,11 +76,8 @@ def from_dlpack(array: Any) -> ArrayInfo:
     )
 
 
-def rule(value: object) -> Rule | None:
-    cls = type(value)
-    if hasattr(cls, "__cuda_array_interface__") or "__cuda_array_interface__" in getattr(
-        value, "__dict__", ()
-    ):
+def rule(cls: type) -> Rule | None:
+    if hasattr(cls, "__cuda_array_interface__"):
         return AsArray(from_array_interface)
     if hasattr(cls, "__dlpack__") and not hasattr(cls, "__array_interface__"):
         return AsArray(from_dlpack)

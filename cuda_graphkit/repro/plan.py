@@ -79,7 +79,7 @@ def write_plan(path: Path, rerun: Rerun, uids: Mapping[int, int], keep_the_rest:
 
 def _locate(binding: Binding, array: Any) -> int:
     """The address of a host or device array that is laid out like the binding."""
-    if isinstance(interop.rule_for(array)[0], AsArray):
+    if isinstance(interop.rule_for(type(array))[0], AsArray):
         given = declare([], describe(array))
         address, shape, strides, fits = (
             given.address,

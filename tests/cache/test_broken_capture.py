@@ -91,7 +91,7 @@ def test_old_graphs_are_collected_during_a_capture(stream):
         gc.collect()
         add(x, 1, stream)
 
-    old, cached = gk.graphed(add, stream=stream), gk.graphed(step, stream=stream)
+    old, cached = gk.graphed(add, stream=stream), gk.graphed(step, stream=stream, ignore=[trigger])
     until_replayed(old, lambda old=old: old(x, 0))
     cached(x, trigger)
     trigger.garbage = [old, chain(stream, x, 1).instantiate()]
@@ -171,7 +171,7 @@ def test_other_threads_allocate_and_launch_during_a_capture(device, stream):
 
     trigger.go, trigger.thread = threading.Event(), threading.Thread(target=bystander)
     trigger.thread.start()
-    cached = gk.graphed(step, stream=stream)
+    cached = gk.graphed(step, stream=stream, ignore=[trigger])
     until_replayed(cached, lambda: cached(x, trigger))
     driver.cuMemFree(trigger.address)
     assert (x.read(), y.read()) == ([3], [1])

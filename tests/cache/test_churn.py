@@ -45,8 +45,10 @@ def test_captures_that_do_not_repay_stop_and_later_resume(stream):
 
 def test_replays_resume_after_thousands_of_calls_that_never_repeat(stream):
     cached, x = gk.graphed(add, stream=stream), Vector([0])
-    for amount in range(1, 4001):
-        cached(x, amount)
+    with pytest.warns(gk.EagerFallbackWarning, match="amount changed") as caught:
+        for amount in range(1, 4001):
+            cached(x, amount)
+    assert len(caught) == 1
     for _ in range(200):
         cached(x, 0)
     assert x.read() == [4000 * 4001 / 2] and cached.stats.captures == 1 and replays(cached) >= 150
@@ -88,7 +90,7 @@ def test_another_threads_call_never_lands_in_a_capture_of_the_same_stream(device
 
     x, y, gate, extra = Vector([0]), Vector([0]), Gate(), bytearray(100_000 if kind == "uncacheable" else 1)
     cached, other = (
-        gk.graphed(step, stream=stream),
+        gk.graphed(step, stream=stream, ignore=[gate]),
         gk.graphed(lambda y, extra, stream: add(y, 1, stream), stream=stream),
     )
     before = {"seen": 1, "cached": 2}.get(kind, 0)

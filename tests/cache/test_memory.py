@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 from cuda.bindings import driver
-from cuda.core import Device
+from cuda.core import Buffer, Device
 from kernels import Vector, add, checked, enqueue, negate
 from support import replays, settle, until_replayed, vectors
 
@@ -213,5 +213,6 @@ def test_a_staged_input_that_aliases_another_runs_eagerly(stream):
     cached, x, y = gk.graphed(step, stream=stream, copy_inputs="x"), filled(stream, 0), filled(stream, 0)
     until_replayed(cached, lambda: cached(x, y))
     with pytest.warns(gk.EagerFallbackWarning, match="overlaps"):
-        cached(y, y)
+        cached(Buffer.from_handle(int(y.handle), y.size), y)
     assert first(y) == 5
+    assert len(until_replayed(cached, lambda: cached(y, y))) == 3 and first(y) == 11

@@ -7,7 +7,6 @@ from kernels import Vector, add, negate, scale, square, total
 from support import replays, until_replayed, vectors
 
 import cuda_graphkit as gk
-from cuda_graphkit.cache._words import Signature
 
 
 def test_eager_then_capture_then_replay_each_exactly_once(stream):
@@ -36,8 +35,8 @@ def test_generation_zero_never_bypasses(stream):
 def test_zero_does_not_match_even_if_it_is_stored(stream):
     cache, (out, x) = gk.GraphCache(), vectors()
     until_replayed(cache, lambda: cache.run("k", negate, out, x, stream=stream))
-    slot = cache._slots["k"]
-    slot.bind(0, slot.recent, Signature(), None)
+    state = cache._table.states["k"]
+    state.bind(0, state.recent, (), None)
     cache.run("k", square, out, x, generation=0, stream=stream)
     assert out.read() == [9] * 16
 

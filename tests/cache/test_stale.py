@@ -198,18 +198,17 @@ def test_an_array_that_takes_a_collected_ones_address(stream):
     assert replays(cached) >= 3
 
 
-def test_a_function_that_changes_its_own_inputs_is_not_replayed(stream):
+def test_a_function_that_changes_its_own_inputs_does_so_in_a_replay(stream):
     def step(x, log, stream):
         log["calls"] += 1
         add(x, 1, stream)
 
     cached, x, log = gk.graphed(step, stream=stream), Vector([0]), {}
-    with pytest.warns(gk.EagerFallbackWarning, match="changes its own inputs"):
-        for _ in range(4):
-            log["calls"] = 0
-            cached(x, log)
-            assert log["calls"] == 1
-    assert (x.read(), replays(cached)) == ([4], 0)
+    for _ in range(4):
+        log["calls"] = 0
+        cached(x, log)
+        assert log["calls"] == 1
+    assert (x.read(), replays(cached)) == ([4], 2)
 
 
 def test_a_large_host_array_runs_eagerly_and_says_why(stream):
@@ -239,12 +238,13 @@ class Deep:
         self.state = {"inner": [Settings(0)]}
 
 
-def test_audit_names_the_node_and_argument_of_a_hidden_counter(stream):
+def test_audit_names_the_node_and_argument_of_an_ignored_counter(stream):
     def step(x, deep, stream):
         add(x, 0, stream)
         add(x, deep.state["inner"][0].factor, stream)
 
-    cached, x, deep = gk.graphed(step, audit=2, stream=stream), Vector([0]), Deep()
+    x, deep = Vector([0]), Deep()
+    cached = gk.graphed(step, audit=2, stream=stream, ignore=[deep])
     for _ in range(8):
         cached(x, deep)
     assert (cached.stats.audits, replays(cached)) == (3, 6)

@@ -30,6 +30,7 @@ typedef struct {
     CUgraphNodeType type;
     CUDA_KERNEL_NODE_PARAMS kernel;
     unsigned long long arguments[MOST_ARGUMENTS];
+    CUkernelNodeAttrValue cluster;
     CUDA_MEMCPY3D copy;
     CUDA_MEMSET_NODE_PARAMS fill;
     CUDA_HOST_NODE_PARAMS host;

@@ -184,7 +184,10 @@ CUresult cuGraphMemcpyNodeGetParams(CUgraphNode node, CUDA_MEMCPY3D *copy) { ON_
 CUresult cuGraphMemsetNodeGetParams(CUgraphNode node, CUDA_MEMSET_NODE_PARAMS *fill) { ON_NODE_OF(MEMSET); return *fill = node->work.fill, 0; }
 CUresult cuGraphMemFreeNodeGetParams(CUgraphNode node, CUdeviceptr *address) { ON_NODE_OF(MEM_FREE); return *address = node->work.address, 0; }
 CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode node, CUgraph *child) { ON_NODE_OF(GRAPH); return *child = node->work.bodies[0], 0; }
-CUresult cuGraphKernelNodeGetAttribute(CUgraphNode node, CUkernelNodeAttrID attribute, CUkernelNodeAttrValue *value) { ON_NODE_OF(KERNEL); return memset(value, 0, sizeof *value), 0; }
+CUresult cuGraphKernelNodeGetAttribute(CUgraphNode node, CUkernelNodeAttrID attribute, CUkernelNodeAttrValue *value) {
+    ON_NODE_OF(KERNEL);
+    return *value = attribute == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION ? node->work.cluster : (CUkernelNodeAttrValue){0}, 0;
+}
 
 CUresult cuGraphMemAllocNodeGetParams(CUgraphNode node, CUDA_MEM_ALLOC_NODE_PARAMS *params) {
     ON_NODE_OF(MEM_ALLOC);

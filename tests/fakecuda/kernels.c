@@ -19,6 +19,7 @@ static void run_nothing(void **a) {}
 static struct CUfunc_st KERNELS[] = {
     {"negate", run_negate, "ppi"}, {"square", run_square, "ppi"}, {"scale", run_scale, "ppfi"},
     {"add", run_add, "pfi"}, {"total", run_total, "ppii"}, {"spin", run_spin, "l"},
+    {"graphkit_copy", NULL, ""},
 };
 
 static size_t size_of(char parameter) { return strchr("pl", parameter) ? 8 : 4; }
@@ -90,15 +91,24 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
     return *value = function->run != run_spin, 0;
 }
 
+/* The cache's own kernel, which is never captured. */
+static CUresult copy_each(const CUdeviceptr (*copies)[3], unsigned count, CUstream stream) {
+    for (unsigned i = 0; i < count; i++) TRY(cuMemcpyAsync(copies[i][0], copies[i][1], copies[i][2], stream));
+    return 0;
+}
+
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                         unsigned shared, CUstream stream, void **arguments, void **extra) {
-    ENTER;
-    Work work;
-    TRY(kernel_work(&work, &(CUDA_KERNEL_NODE_PARAMS){function, gx, gy, gz, bx, by, bz, shared, arguments}));
-    return enqueue(stream, &work);
+    if (!function->run) return copy_each(arguments[0], gy, stream);
+    return cuLaunchKernelEx(&(CUlaunchConfig){gx, gy, gz, bx, by, bz, shared, stream}, function, arguments, extra);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **arguments, void **extra) {
-    return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
-                          c->sharedMemBytes, c->hStream, arguments, extra);
+    ENTER;
+    Work work;
+    TRY(kernel_work(&work, &(CUDA_KERNEL_NODE_PARAMS){function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX,
+                                                      c->blockDimY, c->blockDimZ, c->sharedMemBytes, arguments}));
+    for (unsigned i = 0; i < c->numAttrs; i++)
+        if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) work.cluster = c->attrs[i].value;
+    return enqueue(c->hStream, &work);
 }

@@ -6,7 +6,7 @@
 #define ARENA (1ul << 30)
 #define UNBACKED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
-typedef struct { Handle *handle; char *data; size_t size; CUmemorytype type; bool of_graph; } Block;
+typedef struct { Handle *handle; char *data; size_t size; CUmemorytype type; bool of_graph; unsigned long long id; } Block;
 
 static LIST(Block) blocks;
 static int the_pool;
@@ -41,6 +41,8 @@ static CUresult allocate(CUdeviceptr *address, size_t size, CUmemorytype type) {
         block = &blocks.items[blocks.count - 1];
     }
     block->handle = new_handle(ALLOCATIONS, sizeof(Handle)), block->type = type;
+    static unsigned long long latest_id;
+    block->id = ++latest_id;
     return *address = (CUdeviceptr)block->data, 0;
 }
 
@@ -110,6 +112,7 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
     ENTER_CLEANUP;
     Block *block = block_at(address);
     if (!is_mapped(block)) return CUDA_ERROR_INVALID_VALUE;
+    if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) return *(unsigned long long *)value = block->id, 0;
     return *(int *)value = attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE ? block->type : 0, 0;
 }
 

@@ -188,12 +188,12 @@ def test_device_memory_levels_off():
     assert cache.stats.captures == 40 and sum(map(bool, map(memory_type, addresses))) <= 3 * 6
 
 
-def test_audit_sees_a_hidden_scalar_and_ignores_temporaries():
+def test_audit_sees_an_ignored_scalar_and_ignores_temporaries():
     class Deep:
         factor = 2.0
 
     deep, x = Deep(), cupy.ones(8)
-    cached = gk.graphed(lambda x: polynomial(x) * deep.factor, audit=1)
+    cached = gk.graphed(lambda x: polynomial(x) * deep.factor, audit=1, ignore=[deep])
     for _ in range(5):
         cached(x)
     assert cached.stats.audits == 3

@@ -69,11 +69,11 @@ def test_another_shape_stride_or_dtype(x, view):
         lambda y: torch.view_as_complex(y.reshape(64, 2))[:1].conj().imag,
     ],
 )
-def test_each_result_is_a_copy_like_clones(x, finish):
+def test_each_result_has_the_eager_layout(x, finish):
     cached, kept = gk.graphed(lambda x: finish(x * 3)), []
     for _ in range(5):
         x += 0.25
-        kept.append((cached(x), finish(x * 3).clone()))
+        kept.append((cached(x), finish(x * 3)))
     assert replays(cached) == 3
     for got, wanted in kept[1:]:
         assert torch.equal(got, wanted) and (got.dtype, got.stride()) == (wanted.dtype, wanted.stride())
@@ -211,12 +211,8 @@ def test_training_steps(x, zero_grad):
             seen += [step(x), *(p.grad.clone() for p in model.parameters() if p.grad is not None)]
         return step, [*seen, *model.state_dict().values()]
 
-    if zero_grad == "outside":  # the step turns None into gradients, which only an eager run does
-        with pytest.warns(gk.EagerFallbackWarning, match="changes its own inputs"):
-            cached, got = train(gk.graphed)
-    else:
-        cached, got = train(gk.graphed)
-        assert replays(cached) >= 5, cached.explain()
+    cached, got = train(gk.graphed)
+    assert replays(cached) >= 5, cached.explain()
     assert all(torch.equal(a, b) for a, b in zip(got, train(lambda step: step)[1], strict=True))
 
 
@@ -323,12 +319,12 @@ def test_threads_share_a_cache_and_allocate_during_captures(x):
     assert failures == [None] * 4 and replays(cache) > 100 and cache.stats.failures == 0
 
 
-def test_audit_sees_a_hidden_scalar(x):
+def test_audit_sees_an_ignored_scalar(x):
     class Deep:
         factor = 2.0
 
     deep = Deep()
-    cached = gk.graphed(lambda x: polynomial(x) * deep.factor, audit=1)
+    cached = gk.graphed(lambda x: polynomial(x) * deep.factor, audit=1, ignore=[deep])
     until_replayed(cached, lambda: cached(x))
     deep.factor = 3.0
     with pytest.raises(gk.AuditError, match=r"node 4 .*argument 1"):

@@ -1,0 +1,75 @@
+"""Holds signals back while the stream, an allocator or a lock is half-way between two states.
+
+Python runs a handler between any two bytecodes, so no try block in Python can be made safe from one.
+"""
+
+cimport cython
+
+import _signal
+import sys
+import threading
+
+cdef tuple SIGNALS = tuple(map(int, _signal.valid_signals()))
+
+
+@cython.final
+cdef class InterruptsDeferred:
+    """Inside the block, Python's signal handlers run only within `allow`. The rest run as it ends."""
+    cdef dict handlers
+    cdef list pending
+    cdef bint is_open
+
+    def __cinit__(self):
+        self.handlers, self.pending = {}, []
+
+    def __enter__(self):
+        if threading.current_thread() is not threading.main_thread():  # handlers run there alone
+            return self
+        try:
+            for number in SIGNALS:
+                handler = _signal.getsignal(number)
+                if callable(handler):
+                    self.handlers[number] = handler
+                    _signal.signal(number, self)
+        except BaseException:  # from a handler whose turn had not come
+            self.restore(list(self.handlers))
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        try:
+            self.restore(list(self.handlers))
+        finally:
+            self.is_open = True  # for code that has seen this handler, and puts it back later
+            self.deliver()
+
+    def __call__(self, number, frame):
+        if self.is_open:
+            return self.handlers[number](number, frame)
+        self.pending.append(number)
+
+    def allow(self, function, /, *args):
+        """Call `function`, which can be interrupted as usual."""
+        self.deliver()
+        self.is_open = True
+        try:
+            return function(*args)
+        finally:
+            self.is_open = False
+
+    cdef int restore(self, list numbers) except -1:
+        if not numbers:
+            return 0
+        number = numbers.pop()
+        try:
+            if _signal.getsignal(number) is self:
+                _signal.signal(number, self.handlers[number])
+        finally:
+            self.restore(numbers)
+        return 0
+
+    cdef int deliver(self) except -1:
+        while self.pending:
+            number = self.pending.pop(0)
+            self.handlers[number](number, sys._getframe())
+        return 0

@@ -1,1 +1,0 @@
-# Only Cython code calls into this module.

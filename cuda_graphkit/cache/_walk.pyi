@@ -1,3 +1,0 @@
-from cuda_graphkit.cache._words import Signature
-
-def read_value(value: object) -> Signature: ...

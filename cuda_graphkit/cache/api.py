@@ -1,0 +1,176 @@
+"""GraphCache, the decorator, and the source of generations."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+
+from cuda_graphkit import interop
+from cuda_graphkit.cache._dispatch import Dispatcher, Graphed
+from cuda_graphkit.cache.checks.convention import convention_of
+from cuda_graphkit.cache.checks.rules import WRAPPERS
+from cuda_graphkit.cache.memory.leases import release_queue
+from cuda_graphkit.cache.miss import MissHandler
+from cuda_graphkit.cache.options import Options, ignored, objects, parameter_names
+from cuda_graphkit.graph._stream import stream_handle
+
+if TYPE_CHECKING:
+    from cuda_graphkit.document import GraphDocument
+
+DISABLE_VARIABLE = "CUDA_GRAPHKIT_DISABLE"
+
+# Far above the small numbers that a program would pick for itself.
+_generations = itertools.count(1 << 48)
+WRAPPERS[Graphed] = "_function", "_stream"
+
+
+class CacheStats(NamedTuple):
+    """A cache's counts of calls and events, and the variants and bytes that it holds now."""
+
+    eager: int
+    captures: int
+    updates: int
+    checked_replays: int
+    bypassed_replays: int
+    evictions: int
+    failures: int
+    audits: int
+    entries: int
+    bytes: int
+
+
+class GraphCache(Dispatcher):
+    """Captures calls as graphs and replays them. docs/cache.md has the rule and each option.
+
+    Parameters
+    ----------
+    max_entries, max_bytes
+        Bounds on the graphs kept and on their temporaries. The default is half the device's memory.
+    check
+        "arguments" compares all that the call could read; "graph" captures on every unbypassed call.
+    strict
+        Raise CaptureError instead of warning and running eagerly.
+    outputs
+        "borrow" returns the graph's own arrays, which the next call overwrites, instead of copies.
+    copy_inputs
+        Names of parameters whose arrays move on every call, and are copied to a fixed place.
+    keep_alive
+        Objects that the graphs use and that we cannot see. They outlive the last launch.
+    audit
+        Capture every Nth replay afresh, and raise AuditError if the graph differs.
+    guard
+        Make work that goes to the wrong stream fail the capture. That briefly forbids the default stream
+        to all threads, so None turns it on only where the other Python threads can be held still.
+    ignore
+        Objects, and (object, name) pairs, that have no bearing on the work. They are not compared, and a
+        replay does not change them.
+    """
+
+    # With a __dict__, every `cache.run` would first be looked for in there.
+    __slots__ = ("__weakref__",)
+
+    def __init__(
+        self,
+        max_entries: int = 64,
+        *,
+        max_bytes: int | None = None,
+        check: Literal["arguments", "graph"] = "arguments",
+        strict: bool = False,
+        outputs: Literal["copy", "borrow"] = "copy",
+        copy_inputs: str | Iterable[str] = (),
+        keep_alive: list[object] | tuple[object, ...] = (),
+        audit: int = 0,
+        guard: bool | None = None,
+        ignore: list[object] | tuple[object, ...] = (),
+    ) -> None:
+        fed, kept = parameter_names(copy_inputs), objects(keep_alive)
+        options = Options(
+            max_entries, max_bytes, check, strict, outputs, fed, kept, audit, guard, ignored(ignore)
+        )
+        self._misses = MissHandler(self._table, options)
+        self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
+        self._audit_period = audit
+
+    @property
+    def stats(self) -> CacheStats:
+        """The counters as they stand now."""
+        admission = self._misses.residents.admission
+        counters: list[int] = [getattr(self._table, name) for name in CacheStats._fields[:-2]]
+        return CacheStats._make([*counters, len(admission.variants), admission.bytes])
+
+    def explain(self, key: Hashable) -> str:
+        """Say why the last call under `key` that was not a replay was not."""
+        if not self._enabled:
+            return f"graphs are turned off by {DISABLE_VARIABLE}"
+        state = self._table.states.get(key)
+        return state.history.explain() if state else "no call has been seen under this key"
+
+    def documents(self, key: Hashable) -> list[GraphDocument]:
+        """Export each graph under `key`, oldest first, with its inputs and results as tensors."""
+        state = self._table.states.get(key)
+        variants = state.variants() if state else []
+        return [variant.program.holder.lease.described_graph().to_document() for variant in variants]
+
+    def invalidate(self, key: Hashable) -> None:
+        """Forget `key`: its graphs, its generation and its failures. Waits for its launches to end."""
+        self._misses.forget([key])
+        release_queue.sweep(wait=True)
+
+    def clear(self) -> None:
+        """Forget every key. The counters keep their values."""
+        self._misses.forget(list(self._table.states))
+        release_queue.sweep(wait=True)
+
+    def _reduce(self, wrapper: Graphed) -> str | tuple[Any, ...]:
+        """A decorated function is pickled by its name, as it would be without the decorator."""
+        with suppress(AttributeError, KeyError):
+            name: str = vars(wrapper)["__qualname__"]
+            if functools.reduce(getattr, name.split("."), sys.modules[wrapper.__module__]) is wrapper:  # type: ignore[comparison-overlap]
+                return name
+        return _unpickled, (wrapper._function, self._misses.options.keywords({}))
+
+    def _wrap_alike(self, function: Callable[..., Any], stream: object, copies: dict[int, Any] | None) -> Any:
+        return graphed(function, stream=stream, **self._misses.options.keywords(copies or {}))
+
+
+def _unpickled(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return graphed(function, **options)
+
+
+def next_generation() -> int:
+    """Return a nonzero generation that this process has not handed out before."""
+    return next(_generations)
+
+
+@overload
+def graphed(function: Callable[..., Any], /, *, stream: object = None, **options: Any) -> Graphed: ...
+@overload
+def graphed(*, stream: object = None, **options: Any) -> Callable[[Callable[..., Any]], Graphed]: ...
+def graphed(function: Callable[..., Any] | None = None, /, *, stream: object = None, **options: Any) -> Any:
+    """Put a function, method or module behind its own GraphCache, which takes the `options`.
+
+    `stream` is the default for calls that give no ``stream=``. For a PyTorch module the result is a module
+    that stands in for it.
+    """
+    if function is None:
+        return functools.partial(graphed, stream=stream, **options)
+    if not callable(function):
+        raise TypeError(
+            f"graphed takes a function, not a {type(function).__name__}. Give options by keyword."
+        )
+    if "generation" in convention_of(function).keywords:
+        raise TypeError(
+            "The cache takes the keyword 'generation' for itself. Rename the function's parameter."
+        )
+    if stream is not None:
+        stream_handle(stream)
+    name = getattr(function, "__qualname__", type(function).__name__)
+    wrapper = Graphed(GraphCache(**options), name, function, stream)
+    functools.update_wrapper(wrapper, function, updated=())
+    models = (library.wrap_model(function, wrapper) for library in interop.libraries())
+    return next((model for model in models if model is not None), wrapper)

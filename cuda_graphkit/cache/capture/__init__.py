@@ -1,0 +1,1 @@
+"""One capture, from the warm-up that allows it to the variant that it leaves."""

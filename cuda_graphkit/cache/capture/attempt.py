@@ -1,0 +1,256 @@
+"""One capture of one call, up to its first launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from cuda_graphkit import interop
+from cuda_graphkit._driver import calls
+from cuda_graphkit._interrupts import InterruptsDeferred
+from cuda_graphkit.cache.capture import failures, feeds, findings
+from cuda_graphkit.cache.capture.ownership import Ownership
+from cuda_graphkit.cache.capture.planning import Plan
+from cuda_graphkit.cache.capture.recording import record
+from cuda_graphkit.cache.capture.stream_guard import StreamGuard
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks.effects import Effects
+from cuda_graphkit.cache.checks.guards import place_of
+from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.reach import Reach
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.memory.leases import Lease, LeaseHolder
+from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.memory.streams import SideStream
+from cuda_graphkit.cache.options import Options
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay._program import NotLaunched, Program
+from cuda_graphkit.cache.replay._stream_lock import lock_for
+from cuda_graphkit.cache.replay.arrays import describe
+from cuda_graphkit.cache.replay.steps import Steps
+from cuda_graphkit.cache.table._states import Variant
+from cuda_graphkit.errors import CudaError
+from cuda_graphkit.graph._contents import Contents
+from cuda_graphkit.graph._stream import stream_handle
+from cuda_graphkit.interop.base import Uncacheable
+
+NOTHING_ENQUEUED = Refusal(
+    Kind.CAPTURE_FAILED,
+    "it enqueued nothing on the captured stream",
+    remedy="Pass the stream that it uses as stream=",
+)
+NAMES_DEFAULT_STREAM = Refusal(
+    Kind.CAPTURE_FAILED,
+    "it mentions the default stream, and beside a busy thread work sent there cannot be caught",
+    remedy="Use the current stream, or pass guard=False if it sends none",
+)
+
+
+class Attempt:
+    """Owns the capture's snapshot and, until a program takes it over, its lease.
+
+    The caller holds the capture lock and defers interrupts throughout, and holds `lock` from `record` on.
+    Until a launch has succeeded, `undo` can put the host back as it was.
+    """
+
+    plan: Plan
+
+    def __init__(
+        self, call: Call, options: Options, ignored: Ignored, reach: Reach, moving: Sequence[Any]
+    ) -> None:
+        self.call, self.options = call, options
+        watch = self.watch = Watch(call, ignored, options.check == "graph", reach)
+        watch.read_surroundings()
+        self._unseen = watch.tracer.unseen
+        hindrances = [
+            *watch.refusals,
+            *watch.surrounding_objections(),
+            *self._unseen(list, findings.objections_to_inputs(watch)),
+        ]
+        if hindrances:
+            raise Refused(hindrances[0])
+        wanted = [
+            *feeds.named_arrays(watch.snapshot, call, options.copy_inputs),
+            *map(watch.snapshot.record_of, moving),
+        ]
+        self.moving = self._unseen(feeds.feedable, watch.snapshot, filter(None, wanted))
+        self.place = place_of(watch)
+        self.lock = lock_for(self.place.context, self.place.stream)
+        if self.lock.side_stream is None:
+            with calls.relaxed_capture_mode():
+                self.lock.side_stream = SideStream(self.place.context)
+        self.lease = Lease(self.lock.side_stream)
+        self.holder = LeaseHolder(self.lease)
+        self.guard = StreamGuard(options.guard, lambda: watch.tracer.events)
+        self.stand_ins: feeds.StandIns | None = None
+        self.effects: Effects | None = None
+        self.has_run = self.has_launched = False
+        self.result: Any = None
+        self.raised: Exception | None = None
+
+    def record(self, interrupts: InterruptsDeferred, previous: Lease | None) -> None:
+        """Raises unless the graph can run at least once. It may share the memory of `previous`."""
+        lease, watch, launch_stream = self.lease, self.watch, self.place.stream
+        named = set()
+        for each in watch.snapshot.records.values():
+            with suppress(RuntimeError, ValueError):  # a closed one
+                named |= {stream_handle(each.value)} if each.rule.is_stream else set()
+        is_named = self.call.stream is not None or launch_stream in named
+        stream = launch_stream if launch_stream and is_named else lease.side_stream.handle
+        with calls.relaxed_capture_mode():
+            stand_ins = self.stand_ins = self._unseen(
+                feeds.StandIns, watch.snapshot, self.moving, launch_stream
+            )
+            lease.kept += stand_ins.arrays.values()
+            for library in interop.libraries():
+                if scope := library.scope(stream, previous.scopes.get(library) if previous else None):
+                    lease.scopes[library] = scope
+        # A library may set up device state as the capture begins, and earlier replays may still read it.
+        if stream != launch_stream:
+            calls.order_streams(launch_stream, stream)
+        begin_guard = partial(self._begin_guard, stream, launch_stream, named)
+        self.result, self.raised = record(
+            partial(self._run, interrupts, stand_ins), stream, lease, self.guard, begin_guard
+        )
+        if stream != launch_stream:
+            calls.order_streams(stream, launch_stream)
+        self._unseen(self._inspect, stand_ins)
+
+    def _begin_guard(self, stream: int, launch_stream: int, named: set[int]) -> None:
+        self.guard.begin(stream, launch_stream, named)
+        if self.options.guard is None and not self.guard.has_held:
+            names = self.watch.walk.reach.users_names
+            if any(not names.isdisjoint(library.default_stream_names) for library in self.watch.libraries):
+                raise Refused(NAMES_DEFAULT_STREAM)
+
+    def _run(self, interrupts: InterruptsDeferred, stand_ins: feeds.StandIns) -> Any:
+        call = self.call
+        try:
+            self._unseen(stand_ins.put_in_place)
+            args = tuple(map(stand_ins.instead_of, call.args))
+            kwargs = {name: stand_ins.instead_of(value) for name, value in call.kwargs.items()}
+            self.has_run = True
+            return interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
+        finally:
+            self._unseen(stand_ins.take_away)
+
+    def _inspect(self, stand_ins: feeds.StandIns) -> None:
+        lease = self.lease
+        assert lease.graph is not None
+        contents = self.contents = Contents(lease.graph)
+        lease.launch_attributes = [
+            (each.cluster, each.cooperative, each.priority) for each in contents.kernels
+        ]
+        regions = [
+            *contents.allocations,
+            *(region for scope in lease.scopes.values() for region in scope.regions()),
+        ]
+        lease.temporaries = Regions(
+            [*regions, *(describe(each).span() for each in stand_ins.arrays.values())]
+        )
+        ownership, steps = Ownership(self.watch, contents, lease, self.options.keep_alive), Steps()
+        try:
+            ownership.secure(steps)
+        except Uncacheable as objection:
+            raise Refused(Refusal.of(Kind.CAPTURE_FAILED, objection)) from None
+        self.plan = Plan(
+            self.watch, self._effects(), self.options, self.place, lease, ownership, stand_ins, steps
+        )
+
+    def _effects(self) -> Effects:
+        if self.effects is None:
+            self.effects = self._unseen(Effects, self.watch.snapshot)
+        return self.effects
+
+    def refusal_to_keep(self, most_bytes: int) -> Refusal | None:
+        """Why the graph cannot serve later calls. If it can, the plan is complete."""
+        if self.raised is not None:
+            return Refusal(Kind.RAISED, f"the last capture ended with {type(self.raised).__name__}")
+        if not self.contents.params:
+            return NOTHING_ENQUEUED
+        if (size := self.lease.temporaries.size()) > most_bytes:
+            detail = f"its temporaries take {size} bytes, over max_bytes ({most_bytes})"
+            return Refusal(Kind.TOO_LARGE, detail, remedy="Raise max_bytes")
+        refusals = findings.all_refusals(self.watch, self._effects())
+        # What the warm-up took for a read to the host has not failed the capture.
+        if stopping := [
+            each for each in refusals if self.options.is_stopped_by(each) and each.kind is not Kind.HOST_READ
+        ]:
+            return stopping[0]
+        try:
+            self._unseen(self.plan.complete, self.result, not refusals)
+        except Refused as refused:
+            return refused.refusal
+        return None
+
+    def is_better_rerun(self) -> bool:
+        """Whether an eager run is surer to be right than one launch of a graph that is not kept."""
+        may_be_the_captures_doing = self.raised is not None and (
+            not failures.is_raised_by_user(self.raised) or self.watch.asks_about_capture()
+        )
+        has_stand_ins = bool(self.moving and self.contents.params)
+        return (may_be_the_captures_doing or has_stand_ins) and self.can_be_undone()
+
+    def can_be_undone(self) -> bool:
+        if not self.has_run:
+            return True
+        return self._effects().can_be_undone() and all(
+            each.kind is not Kind.IRREVERSIBLE for each in self.watch.refusals
+        )
+
+    def undo(self) -> None:
+        """As far as that can be done, and for what the user ignores too."""
+        if self.has_run and not self.has_launched:
+            self._unseen(self._effects().undo)
+            self._unseen(lambda: Effects(self.watch.vouched).undo())
+            self.has_run = False
+
+    def make_executable(self, donor: Lease | None) -> bool:
+        """Return True if the donor's executable could be updated, and False after instantiating."""
+        lease, graph = self.lease, self.lease.graph
+        assert graph is not None
+        with calls.relaxed_capture_mode():
+            # An update can report success and keep the old attributes.
+            if donor and donor.executable and donor.launch_attributes == lease.launch_attributes:
+                with suppress(CudaError):
+                    if not self.contents.allocations:
+                        donor.set_fence()
+                        donor.executable.update(graph)
+                        lease.executable, donor.executable = donor.executable, None
+                        return True
+            lease.executable = graph.instantiate(auto_free=bool(self.contents.allocations))
+            return False
+
+    def launch_once(self) -> Any:
+        """Run a graph that will not be kept. The function's own effects and result stand."""
+        self.make_executable(None)
+        self._prepare_launch()
+        steps = self.plan.steps
+        self._launch(Program(self.lock, self.holder, Steps(feeds=steps.feeds, waits=steps.waits)))
+        return self.result
+
+    def launch(self) -> tuple[Variant, Any]:
+        """The variant and the call's result, which its program makes as it will for later calls."""
+        self._prepare_launch()
+        variant = self.plan.variant(Program(self.lock, self.holder, self.plan.steps))
+        self._unseen(self._effects().undo_changes)
+        self.result = None
+        result = self._launch(variant.program)
+        variant.is_bindable = self.plan.is_bindable(variant)
+        return variant, result
+
+    def _prepare_launch(self) -> None:
+        for library, scope in self.lease.scopes.items():
+            if (again := scope.prepare_first_launch()) is not None:
+                self.plan.steps.before_launch.append(again)
+                self.plan.uses_stream_of(library)
+
+    def _launch(self, program: Program) -> Any:
+        self.has_launched = True
+        try:
+            return program.launch_first(self.plan.operand_values())
+        except NotLaunched:
+            self.has_launched = False
+            raise

@@ -1,0 +1,45 @@
+"""Compares a cached graph with a fresh capture of the same call."""
+
+from __future__ import annotations
+
+from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.errors import AuditError
+
+MOST_REPORTED = 5
+REMEDY = "Take it out of `ignore=`, take a new generation when it changes, or use check='graph'."
+
+
+def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | None) -> str:
+    """Raise AuditError if the graphs differ. Otherwise say what could not be compared.
+
+    `change` is what the guards find different, which only a false generation can have got past.
+    """
+    from cuda_graphkit.document.compare import compare
+    from cuda_graphkit.graph._export import outline
+
+    assert cached.graph is not None and fresh.graph is not None
+
+    def are_both_temporaries(old: int, new: int) -> bool:
+        # A kernel may be given the end of an array.
+        sides = (old, cached.temporaries), (new, fresh.temporaries)
+        return all(address in regions or address - 1 in regions for address, regions in sides)
+
+    graphs = outline(cached.graph), outline(fresh.graph)
+    found = compare(*graphs, are_both_temporaries)
+    certain, doubtful = [each for each in found if each.certain], [each for each in found if not each.certain]
+    if certain or (doubtful and change):
+        lines = [*map(str, (certain or doubtful)[:MOST_REPORTED]), *filter(None, [change])]
+        raise AuditError(f"The graph cached under {key!r} is stale:\n  " + "\n  ".join(lines) + f"\n{REMEDY}")
+
+    notes = ["the last audit found no difference"]
+    if doubtful:
+        notes.append(f"it could not compare {len(doubtful)} struct arguments, such as {doubtful[0]}")
+    nodes = (node for body in graphs[1].graphs for node in body.nodes)
+    closed = {
+        node.type
+        for node in nodes
+        if not (node.kernel or node.copy or node.fill or node.memory or node.children)
+    }
+    if closed := closed - {"empty"}:
+        notes.append(f"it could not look inside nodes of type {', '.join(sorted(closed))}")
+    return "; ".join(notes)

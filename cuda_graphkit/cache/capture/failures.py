@@ -1,0 +1,68 @@
+"""Tells a failed capture from the function's own exception, and says what failed."""
+
+from __future__ import annotations
+
+import dis
+import linecache
+import re
+import traceback
+
+from cuda_graphkit.cache.checks import host
+from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, users_place
+from cuda_graphkit.cache.reasons import Kind, Refusal, first_line, is_out_of_memory
+
+GPU_WORDS = re.compile(r"captur|cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|out of memory", re.I)
+HOST_READS = re.compile(r"\.(item|tolist|cpu|numpy|get|nonzero|copy_to_host)\(\)|\b(float|int|bool|print)\(")
+OWN_STREAM = "Enqueue on the current stream, or on the one given as stream="
+
+ESCAPED = Refusal(
+    Kind.CAPTURE_FAILED, "it sends work to a stream that is not being captured", remedy=OWN_STREAM
+)
+
+
+def is_raised_by_user(error: Exception) -> bool:
+    """Whether a `raise` statement outside the array libraries made it."""
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or origin_of_namespace(last.tb_frame.f_globals) is not Origin.USER:
+        return False
+    code = last.tb_frame.f_code.co_code  # a Cython frame has none
+    return 0 <= last.tb_lasti < len(code) and dis.opname[code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def is_from_capturing(error: Exception) -> bool:
+    """Libraries refuse many things under capture, without the driver hearing of it."""
+    if is_raised_by_user(error):
+        return False
+    is_librarys = origin_of(type(error).__module__) is Origin.LIBRARY
+    return is_librarys or (
+        isinstance(error, RuntimeError | MemoryError) and bool(GPU_WORDS.search(str(error)))
+    )
+
+
+def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusal:
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    place, said = users_place(frames), f"{type(error).__name__}: {first_line(error)}"
+    if is_out_of_memory(error):
+        return Refusal(
+            Kind.OUT_OF_MEMORY, f"the device has no room for its graph ({said})", place, "Lower max_bytes"
+        )
+    if has_escaped:
+        return Refusal(Kind.CAPTURE_FAILED, f"{ESCAPED.detail} ({said})", place, OWN_STREAM)
+    frame, line = frames[0]
+    if read := HOST_READS.search(linecache.getline(frame.f_code.co_filename, line)):
+        operation = read[0] if read[1] else f"{read[2]}()"
+        refusal = host.host_read(operation, place)
+        if origin_of_namespace(frame.f_globals) is Origin.USER:
+            return Refusal(Kind.CAPTURE_FAILED, refusal.detail, place, refusal.remedy)
+        detail = f"`{operation}` in {frame.f_globals.get('__name__')} reads a value to the host"
+        return Refusal(Kind.CAPTURE_FAILED, detail, place, "Move that step out of the function")
+    return Refusal(
+        Kind.CAPTURE_FAILED, f"under capture it raised {said}", place, "Move that step out of the function"
+    )
+
+
+def refusal_for_capture(error: Exception) -> Refusal:
+    remedy = "Do not wait for the device inside the function, and let other streams rejoin its own"
+    return Refusal(Kind.CAPTURE_FAILED, first_line(error), remedy=remedy)

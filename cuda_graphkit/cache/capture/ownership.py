@@ -1,0 +1,131 @@
+"""Makes sure that nothing a graph refers to is freed under it.
+
+The guards find each array of the call alive before a replay. All else is held by the lease, or tested before
+each launch, or else the graph is refused.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import buffer_id
+from cuda_graphkit.cache.capture.feeds import span_of
+from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.rules import is_constant
+from cuda_graphkit.cache.checks.snapshot import Snapshot
+from cuda_graphkit.cache.checks.watch import Watch, snapshot_of
+from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.replay.arrays import storage_of
+from cuda_graphkit.cache.replay.steps import Steps
+from cuda_graphkit.graph._contents import Contents
+from cuda_graphkit.interop.base import Region, Uncacheable, Usage
+
+PAGEABLE = 0
+
+
+def _integers(values: Iterable[Any]) -> Iterator[int]:
+    for value in values:
+        if type(value) is int:
+            yield value
+        elif type(value) is tuple:
+            yield from _integers(value)
+        elif type(value).__name__ in ("CUdeviceptr", "uint64", "int64") and is_constant(value):
+            yield int(value)
+
+
+def _reach_of(record: Record) -> Region:
+    return storage_of(record.value) if record.words else span_of(record)
+
+
+class Ownership:
+    """Accounts for each address in one captured graph."""
+
+    def __init__(
+        self, watch: Watch, contents: Contents, lease: Lease, keep_alive: tuple[object, ...]
+    ) -> None:
+        self.watch, self.contents, self.lease = watch, contents, lease
+        self.snapshots: list[Snapshot] = [watch.snapshot, watch.vouched, snapshot_of(list(keep_alive))]
+        self.arrays = [(record, _reach_of(record)) for each in self.snapshots for record in each.arrays]
+        self.pinned: list[Record] = []  # the host arrays whose address the graph has
+        self._words = sorted(contents.possible_addresses)
+        lease.kept += keep_alive
+
+    def may_use(self, first: int, end: int) -> bool:
+        index = bisect.bisect_left(self._words, first)
+        return index < len(self._words) and self._words[index] < end
+
+    @functools.cached_property
+    def _held_integers(self) -> set[int]:
+        """A bare address that the call is given is the caller's to keep valid, as it is in an eager call."""
+        call = self.watch.call
+        parts = (part for each in self.snapshots for record in each.all_records() for part in record.parts)
+        return set(
+            _integers(
+                [*call.args, *call.kwargs.values(), *(value for part in parts for value in part.values)]
+            )
+        )
+
+    def secure(self, steps: Steps) -> None:
+        """Raises Uncacheable if even one launch would be unsafe."""
+        snapshot, lease = self.watch.snapshot, self.lease
+        for record, region in self.arrays:
+            is_guarded = snapshot.record_of(record.value) is record
+            if not (is_guarded and record.words) and self.may_use(*region):
+                lease.kept.append(record.value)
+                self.pinned += [record] * is_guarded
+        known = Regions([*lease.temporaries, *(region for _, region in self.arrays)])
+        self._secure_host_copies(known, steps)
+        self._secure_kernels()
+
+        unknown = {word for word in self._words if word not in known}
+        unknown -= self._held_integers if unknown else set()
+        strays = unknown & self.contents.addresses
+        usage = Usage(
+            {kernel.name for kernel in self.contents.kernels},
+            snapshot.names,
+            snapshot.packages,
+            self._words,
+            strays,
+            [*(region[0] for _, region in self.arrays), *(self._held_integers if strays else ())],
+        )
+        for scope in lease.scopes.values():
+            steps.preconditions += scope.secure(usage)
+        cached = Regions(region for scope in lease.scopes.values() for region in scope.cached_regions())
+        allocations = {buffer_id(word): word for word in unknown if word not in cached}
+        if watched := [(word, number) for number, word in allocations.items() if number]:
+            steps.preconditions.append(functools.partial(_are_the_same, watched))
+
+    def _secure_host_copies(self, known: Regions, steps: Steps) -> None:
+        for address in self.contents.copied:
+            if (
+                address in self.lease.temporaries
+                or (kind := calls.memory_type(address)) == calls.DEVICE_MEMORY
+            ):
+                continue
+            if address not in known and address not in self._held_integers:
+                raise Uncacheable(
+                    "it copies to or from host memory that may not outlive the call",
+                    "Pass the host buffer as an argument, or name it in keep_alive",
+                )
+            steps.waits |= kind == PAGEABLE
+
+    def _secure_kernels(self) -> None:
+        records = (record for each in self.snapshots for record in each.records.values())
+        owners = [
+            *self.watch.kernel_owners,
+            *(record.value for record in records if record.rule.owns_kernels),
+        ]
+        if self.watch.has_loaded_kernels and not owners:
+            raise Uncacheable(
+                "it loads a kernel that does not outlive the call", "Load it outside the function"
+            )
+        self.lease.kept += owners
+
+
+def _are_the_same(allocations: list[tuple[int, int]]) -> bool:
+    return all(buffer_id(address) == number for address, number in allocations)

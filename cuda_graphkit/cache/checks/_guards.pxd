@@ -1,0 +1,85 @@
+cimport cython
+from cpython.object cimport PyObject, PyTypeObject
+from libc.stdint cimport int32_t, uint8_t, uint64_t, uintptr_t
+
+from cuda_graphkit.cache.checks._call cimport Arguments
+
+
+cpdef enum Op:
+    TYPE
+    SETTINGS    # each edge's key is called
+    ENTRIES     # a dict: the edges are its keys and values in turn
+    ITEMS       # a list or a tuple
+    GLOBALS     # a dict, in which each edge's key is looked up
+    ATTRIBUTES  # the same, of the object's own dict
+    FIELDS      # each edge's key is a descriptor or a getter
+    LISTED      # `first` lists the edges' values
+    ARRAY       # `first` is its reader and `second` its words
+    IDENTITY    # `first` is a weak reference to it
+    SAME        # it is the object in register `number`
+    HOLD        # Python code may run before its other guards
+    OPERAND     # it goes to place `number` of the operands
+
+
+cpdef enum Flag:
+    QUICK = 1        # an array that is read without running Python code
+    ANY_ADDRESS = 2
+    ANY_NAME = 4     # any new attribute counts, named or not
+    TRUSTED = 8      # a library's namespace, whose keys are taken to be the same while their number is
+
+
+cpdef enum Fault:
+    NONE
+    BUSY        # another thread is in the middle of these guards
+    CONTEXT
+    STREAM
+    SIGNATURE
+    CLASS
+    SIZE
+    VALUE
+    NEW_NAME
+    OBJECT
+    ALIAS
+    UNREADABLE
+
+
+cdef struct Edge:
+    PyObject* key
+    PyObject* constant  # NULL if the value goes to a register, or does not count
+    int32_t register    # negative if it does not
+
+
+cdef struct Guard:
+    uint8_t op, flags
+    int32_t register, edge_count, first_edge
+    PyTypeObject* cls
+    uint64_t number  # for a dict, its version when its edges were last read
+    Py_ssize_t size
+    PyObject* first
+    PyObject* second
+
+
+@cython.final
+cdef class Guards:
+    cdef Guard* guards
+    cdef Edge* edges
+    cdef PyObject** registers
+    cdef int32_t* twins_of
+    cdef Py_ssize_t guard_count, edge_count, register_count, argument_count, operand_count
+    cdef tuple keywords, twins, operands
+    cdef list owned, held, undecided, everything
+    cdef set unsettled_twins
+    cdef frozenset names
+    cdef object blinds
+    cdef bint is_busy, is_diagnosing
+    cdef public bint checks_place
+    cdef public uint64_t context, libraries, thread
+    cdef public uintptr_t stream
+    cdef public int device
+    cdef readonly Fault fault
+    cdef Py_ssize_t failed_guard, failed_edge
+    cdef object found
+    cdef public object notes
+
+    cdef tuple check(self, object function, Arguments* arguments, list everything)
+    cdef bint is_in_place(self, Arguments* arguments) except -1

@@ -1,0 +1,431 @@
+# cython: boundscheck=False, wraparound=False
+"""A flat list of guards, and the loop that checks them.
+
+Each guard looks at the object in one register, compares the constants that it holds, and loads the other
+objects into registers for later guards. So guards follow structure and not identity, and keep none of the
+user's data alive. Registers are borrowed pointers, which is safe by three rules:
+
+1. A holder's guard comes before the guards of what it holds.
+2. A dict whose version is unchanged holds what it did, so its registers are still good and are not reloaded.
+3. Guards that can run Python code come after all the others that they could undermine, and their objects
+   are held meanwhile.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.exc cimport PyErr_Clear, PyErr_ExceptionMatches
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.object cimport PyObject, PyTypeObject
+from cpython.pythread cimport PyThread_get_thread_ident
+from cpython.ref cimport Py_INCREF, Py_XDECREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdint cimport int32_t, uint64_t, uintptr_t
+from libc.string cimport memcmp
+
+from cuda_graphkit._driver.api cimport CUstream
+from cuda_graphkit.cache.checks._ambient cimport current_context, current_stream
+from cuda_graphkit.cache.checks._arrays cimport MOST_WORDS, ArrayReader
+from cuda_graphkit.cache.checks._call cimport Arguments, Call, PyTuple_GET_ITEM, is_ours
+from cuda_graphkit.graph._stream cimport read_stream
+
+from cuda_graphkit.cache.checks.facets import ABSENT as PYTHON_ABSENT
+from cuda_graphkit.cache.checks.rules import are_equal
+
+
+cdef extern from "Python.h":
+    """
+    /* From 3.13 on, a store to an instance's attribute can leave its dict's version as it was. */
+    #if PY_VERSION_HEX < 0x030D0000
+    #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+    #define GK_VERSION(dict) (((PyDictObject *)(dict))->ma_version_tag)
+    #else
+    #define GK_VERSION(dict) 0
+    #endif
+
+    static inline PyObject *gk_read_field(PyObject *getter, PyObject *holder) {
+        if (Py_TYPE(getter) == &PyGetSetDescr_Type || Py_TYPE(getter) == &PyMemberDescr_Type)
+            return Py_TYPE(getter)->tp_descr_get(getter, holder, (PyObject *)Py_TYPE(holder));
+        return PyObject_CallOneArg(getter, holder);
+    }
+
+    static inline PyObject *gk_read_setting(PyObject *getter) {
+        if (PyCFunction_CheckExact(getter) && PyCFunction_GET_FLAGS(getter) == METH_NOARGS)
+            return PyCFunction_GET_FUNCTION(getter)(PyCFunction_GET_SELF(getter), NULL);
+        return PyObject_CallNoArgs(getter);
+    }
+
+    static inline int gk_reraise(void) { return -1; }
+
+    /* 1 if equal, 0 if not, and -1 if only Python code can tell. Both have the same type. */
+    static inline int gk_compare(PyObject *a, PyObject *b) {
+        if (PyFloat_CheckExact(a))
+            return !memcmp(&((PyFloatObject *)a)->ob_fval, &((PyFloatObject *)b)->ob_fval, sizeof(double));
+        if (PyLong_CheckExact(a) || PyUnicode_CheckExact(a) || PyBytes_CheckExact(a))
+            return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
+        if (!PyTuple_CheckExact(a)) return PyBool_Check(a) ? 0 : -1;
+        int result = PyTuple_GET_SIZE(a) == PyTuple_GET_SIZE(b);
+        for (Py_ssize_t i = 0; result == 1 && i < PyTuple_GET_SIZE(a); i++) {
+            PyObject *x = PyTuple_GET_ITEM(a, i), *y = PyTuple_GET_ITEM(b, i);
+            result = x == y ? 1 : Py_TYPE(x) != Py_TYPE(y) ? 0 : PyTuple_CheckExact(x) ? -1 : gk_compare(x, y);
+        }
+        return result;
+    }
+    """
+    uint64_t GK_VERSION(PyObject*)
+    PyObject* gk_read_field(PyObject*, PyObject*)
+    PyObject* gk_read_setting(PyObject*) except NULL
+    int gk_compare(PyObject*, PyObject*)
+    int reraise "gk_reraise" () except -1
+    void __builtin_prefetch(void*)
+
+    # On bare pointers, which Cython does not count references for.
+    PyTypeObject* Py_TYPE(PyObject*)
+    PyObject** _PyObject_GetDictPtr(PyObject*)
+    Py_ssize_t PyDict_GET_SIZE(PyObject*)
+    bint PyDict_Next(PyObject*, Py_ssize_t*, PyObject**, PyObject**)
+    PyObject* PyDict_GetItem(PyObject*, PyObject*)
+    Py_ssize_t PySequence_Fast_GET_SIZE(PyObject*)
+    PyObject** PySequence_Fast_ITEMS(PyObject*)
+    int PySet_Contains(PyObject*, PyObject*) except -1
+    PyObject* PyWeakref_GET_OBJECT(PyObject*)
+
+cdef enum:
+    LOOK_AHEAD = 12
+
+cdef object absent = PYTHON_ABSENT
+cdef PyObject* ABSENT = <PyObject*>absent
+
+
+@cython.final
+cdef class Guards:
+    """Built from plain lists by guards.py, which also keeps the `notes` that explain a failure.
+
+    A guard is (op, flags, register, class, edge count, number, first, second), and an edge is
+    (key, constant, register). The first edges take the callable and its arguments.
+    """
+
+    def __cinit__(
+        self, list guards, list edges, list roots, Py_ssize_t argument_count, tuple keywords,
+        Py_ssize_t operand_count, tuple twins, frozenset names, blinds,
+    ):
+        cdef Py_ssize_t index, first_edge = 1 + argument_count + len(keywords)
+        self.guard_count, self.edge_count, self.register_count = len(guards), len(edges), len(roots)
+        self.guards = <Guard*>PyMem_Calloc(self.guard_count + LOOK_AHEAD, sizeof(Guard))
+        self.edges = <Edge*>PyMem_Calloc(self.edge_count, sizeof(Edge))
+        self.registers = <PyObject**>PyMem_Calloc(self.register_count + 1, sizeof(PyObject*))
+        self.twins_of = <int32_t*>PyMem_Calloc(self.register_count + 1, sizeof(int32_t))
+        if NULL in (<void*>self.guards, <void*>self.edges, <void*>self.registers, <void*>self.twins_of):
+            raise MemoryError
+        self.argument_count, self.keywords, self.operand_count = argument_count, keywords, operand_count
+        self.twins, self.names, self.blinds = twins, names, blinds
+        self.owned, self.held, self.undecided, self.unsettled_twins = list(roots), [], [], set()
+
+        for index, (op, flags, register, cls, edge_count, number, first, second) in enumerate(guards):
+            self.guards[index] = Guard(
+                op, flags, register, edge_count, first_edge, NULL, number, -1, <PyObject*>first, <PyObject*>second
+            )
+            if cls is not None:
+                self.guards[index].cls = <PyTypeObject*><void*>cls
+            first_edge += edge_count
+            self.owned += [each for each in (cls, first, second) if each is not None]
+        for index, (key, constant, register) in enumerate(edges):
+            self.edges[index] = Edge(<PyObject*>key, NULL, register)
+            if register == -1:
+                self.edges[index].constant = <PyObject*>constant
+            self.owned += [each for each in (key, constant) if each is not None]
+        for index in range(self.register_count):
+            self.registers[index] = NULL if roots[index] is None else <PyObject*>roots[index]
+        for index, group in enumerate(twins):
+            for register in group:
+                self.twins_of[register] = index + 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.guards)
+        PyMem_Free(self.edges)
+        PyMem_Free(self.registers)
+        PyMem_Free(self.twins_of)
+
+    def operands_for(self, Call call):
+        cdef Arguments arguments
+        call.unpack(&arguments)
+        return self.check(call.function, &arguments, None)
+
+    def hold_for(self, Call call):
+        return self.operands_for(call) is not None
+
+    def diagnose(self, Call call):
+        """None if they hold. Otherwise the fault, the guard's and the edge's index, and what was found."""
+        self.is_diagnosing = True
+        try:
+            return None if self.hold_for(call) else (self.fault, self.failed_guard, self.failed_edge, self.found)
+        finally:
+            self.is_diagnosing, self.found = False, None
+
+    cdef tuple check(self, object function, Arguments* arguments, list everything):
+        """The operands if all guards hold, and else None. Every object that they meet joins `everything`."""
+        cdef bint holds = False
+        if self.is_busy:
+            self.fault = BUSY
+            return None
+        operands = self.operands = PyTuple_New(self.operand_count)
+        self.is_busy, self.everything, self.fault = True, everything, NONE
+        try:
+            holds = (
+                take_arguments(self, function, arguments)
+                and (run(self) if self.blinds is None else run_unseen(self))
+                and (not (self.undecided or self.unsettled_twins) or settle(self))
+                and (not self.checks_place or self.is_in_place(arguments))
+            )
+        except Exception as error:  # from another library, about a value that is not what it was
+            fail(self, UNREADABLE, self.failed_guard, -1, <PyObject*>error)
+        finally:
+            self.operands = self.everything = None
+            if self.undecided:
+                del self.undecided[:]
+            if self.held:
+                del self.held[:]
+            self.is_busy = False
+        return operands if holds else None
+
+    cdef bint is_in_place(self, Arguments* arguments) except -1:
+        cdef CUstream stream
+        if arguments.stream != <PyObject*>None:
+            read_stream(<object>arguments.stream, &stream)
+        else:
+            current_stream(self.libraries, self.device, &stream)
+        if <uintptr_t>stream != self.stream or (self.thread and self.thread != <uint64_t>PyThread_get_thread_ident()):
+            found = <object><uintptr_t>stream
+            return fail(self, STREAM, -1, -1, <PyObject*>found)
+        return current_context() == self.context or fail(self, CONTEXT, -1, -1, ABSENT)
+
+
+cdef bint fail(Guards self, Fault fault, Py_ssize_t guard, Py_ssize_t edge, PyObject* found) noexcept:
+    self.fault, self.failed_guard, self.failed_edge = fault, guard, edge
+    if self.is_diagnosing:
+        self.found = <object>found
+    return False
+
+
+cdef inline bint take(Guards self, Edge* edge, PyObject* value) except -1:
+    if edge.constant != NULL:
+        return edge.constant == value or take_other_constant(self, edge, value)
+    if edge.register >= 0 and self.registers[edge.register] != value:
+        self.registers[edge.register] = value
+        if self.twins_of[edge.register]:
+            self.unsettled_twins.add(self.twins_of[edge.register] - 1)
+    return True
+
+
+cdef bint take_other_constant(Guards self, Edge* edge, PyObject* value) except -1:
+    cdef int verdict = gk_compare(edge.constant, value) if Py_TYPE(edge.constant) == Py_TYPE(value) else 0
+    if verdict < 0:
+        self.undecided.append((edge - self.edges, <object>value))
+    return verdict != 0 or fail(self, VALUE, -1, edge - self.edges, value)
+
+
+cdef inline bint take_new(Guards self, Edge* edge, PyObject* value) except -1:
+    """Takes over a reference."""
+    try:
+        if edge.constant == NULL:
+            self.held.append(<object>value)
+        return take(self, edge, value)
+    finally:
+        Py_XDECREF(value)
+
+
+cdef inline bint take_arguments(Guards self, object function, Arguments* arguments) except -1:
+    cdef Py_ssize_t index, position = 0
+    cdef Edge* edge = self.edges + 1 + self.argument_count
+    if arguments.count != self.argument_count:
+        return fail(self, SIGNATURE, -1, -1, ABSENT)
+    for index in range(arguments.count):
+        if not take(self, self.edges + 1 + index, arguments.values[index]):
+            return False
+    for index in range(arguments.keyword_count):
+        if not is_ours(arguments, index):
+            if position == len(self.keywords) or <object>PyTuple_GET_ITEM(arguments.keywords, index) != self.keywords[position]:
+                return fail(self, SIGNATURE, -1, -1, ABSENT)
+            if not take(self, edge + position, arguments.values[arguments.count + index]):
+                return False
+            position += 1
+    if position != len(self.keywords):
+        return fail(self, SIGNATURE, -1, -1, ABSENT)
+    return take(self, self.edges, <PyObject*>function)
+
+
+cdef bint run_unseen(Guards self) except -1:
+    cdef list hidden = []
+    # Settings come first, and the blinds are settings themselves.
+    if not run(self, 0, 1):
+        return False
+    try:
+        for hide, reveal in self.blinds:
+            hidden.append((reveal, hide()))
+        return run(self, 1)
+    finally:
+        for reveal, token in reversed(hidden):
+            reveal(token)
+
+
+cdef bint run(Guards self, Py_ssize_t start=0, Py_ssize_t stop=-1) except -1:
+    cdef Guard* guard = self.guards + start
+    cdef Guard* end = self.guards + (self.guard_count if stop < 0 else stop)
+    cdef PyObject** registers = self.registers
+    cdef bint keeps_everything = self.everything is not None
+    cdef PyObject* value
+    while guard != end:
+        # The objects lie all over the heap, and a decode loop has emptied the caches since the last check.
+        __builtin_prefetch(registers[guard[LOOK_AHEAD].register])
+        __builtin_prefetch(guard[LOOK_AHEAD].second)
+        value = registers[guard.register]
+        if guard.cls != NULL:
+            if Py_TYPE(value) != guard.cls:
+                return fail(self, CLASS, guard - self.guards, -1, value)
+            if keeps_everything:
+                self.everything.append(<object>value)
+        if guard.op == ENTRIES:
+            if not (guard.number and GK_VERSION(value) == guard.number or take_entries(self, guard, value)):
+                return False
+        elif guard.op != TYPE and not run_other(self, guard, value):
+            return False
+        guard += 1
+    return True
+
+
+cdef inline bint run_other(Guards self, Guard* guard, PyObject* value) except -1:
+    cdef PyObject** table
+    cdef Py_ssize_t index
+    if guard.op == ATTRIBUTES:
+        table = _PyObject_GetDictPtr(value)
+        if table == NULL or table[0] == NULL:
+            return guard.edge_count == 0 or fail(self, VALUE, -1, guard.first_edge, ABSENT)
+        return guard.number and GK_VERSION(table[0]) == guard.number or take_names(self, guard, table[0])
+    if guard.op == ARRAY:
+        return check_array(self, guard, value)
+    if guard.op == FIELDS:
+        return take_fields(self, guard, value)
+    if guard.op == GLOBALS:
+        return guard.number and GK_VERSION(value) == guard.number or take_names(self, guard, value)
+    if guard.op == ITEMS:
+        return take_items(self, guard, value)
+    if guard.op == OPERAND:
+        Py_INCREF(<object>value)
+        PyTuple_SET_ITEM(self.operands, guard.number, <object>value)
+        return True
+    if guard.op == SAME:
+        return value == self.registers[guard.number] or fail(self, ALIAS, guard - self.guards, -1, ABSENT)
+    if guard.op == IDENTITY:
+        return PyWeakref_GET_OBJECT(guard.first) == value or fail(self, OBJECT, guard - self.guards, -1, value)
+    if guard.op == HOLD:
+        self.held.append(<object>value)
+        return True
+    self.failed_guard = guard - self.guards
+    if guard.op == SETTINGS:
+        for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
+            if not take_new(self, self.edges + index, gk_read_setting(self.edges[index].key)):
+                return False
+        return True
+    listed = list((<object>guard.first)(<object>value))
+    self.held.append(listed)
+    return take_items(self, guard, <PyObject*>listed)
+
+
+cdef bint take_items(Guards self, Guard* guard, PyObject* sequence) except -1:
+    cdef Py_ssize_t index
+    cdef PyObject** items = PySequence_Fast_ITEMS(sequence)
+    if PySequence_Fast_GET_SIZE(sequence) != guard.edge_count:
+        return fail(self, SIZE, guard - self.guards, -1, sequence)
+    for index in range(guard.edge_count):
+        if not take(self, self.edges + guard.first_edge + index, items[index]):
+            return False
+    return True
+
+
+cdef bint take_entries(Guards self, Guard* guard, PyObject* table) except -1:
+    cdef Py_ssize_t position = 0, undecided = len(self.undecided)
+    cdef Edge* edge = self.edges + guard.first_edge
+    cdef PyObject* key
+    cdef PyObject* value
+    guard.number = 0
+    if 2 * PyDict_GET_SIZE(table) != guard.edge_count:
+        return fail(self, SIZE, guard - self.guards, -1, table)
+    while guard.edge_count and PyDict_Next(table, &position, &key, &value):
+        if not (take(self, edge, key) and take(self, edge + 1, value)):
+            return False
+        edge += 2
+    if len(self.undecided) == undecided:
+        guard.number = GK_VERSION(table)
+    return True
+
+
+cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
+    """`first` is the set of the keys that it is known to have, or None if new ones do not count."""
+    cdef Py_ssize_t index, position = 0, present = 0, undecided = len(self.undecided)
+    cdef PyObject* key
+    cdef PyObject* value
+    guard.number = 0
+    for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
+        value = PyDict_GetItem(table, self.edges[index].key)
+        present += value != NULL
+        if value == NULL and self.edges[index].constant == NULL:
+            return fail(self, VALUE, -1, index, ABSENT)
+        if not take(self, self.edges + index, ABSENT if value == NULL else value):
+            return False
+    cdef Py_ssize_t size = PyDict_GET_SIZE(table)
+    if guard.first != <PyObject*>None and size != present and not (guard.flags & TRUSTED and size == guard.size):
+        while PyDict_Next(table, &position, &key, &value):
+            if (guard.flags & ANY_NAME or PySet_Contains(<PyObject*>self.names, key)) and not PySet_Contains(guard.first, key):
+                found = <object>key, <object>value
+                return fail(self, NEW_NAME, guard - self.guards, -1, <PyObject*>found)
+        guard.size = size
+    if len(self.undecided) == undecided:
+        guard.number = GK_VERSION(table)
+    return True
+
+
+cdef inline bint take_fields(Guards self, Guard* guard, PyObject* holder) except -1:
+    cdef Edge* edge = self.edges + guard.first_edge
+    cdef PyObject* value
+    for _ in range(guard.edge_count):
+        value = gk_read_field(edge.key, holder)
+        if value == NULL:  # an empty slot or cell, or a getter that failed
+            if not PyErr_ExceptionMatches(Exception):
+                return reraise()
+            PyErr_Clear()
+            if not take(self, edge, ABSENT):
+                return False
+        elif value == edge.constant:
+            Py_XDECREF(value)
+        elif not take_new(self, edge, value):
+            return False
+        edge += 1
+    return True
+
+
+cdef inline bint check_array(Guards self, Guard* guard, PyObject* array) except -1:
+    cdef uint64_t words[MOST_WORDS]
+    cdef Py_ssize_t count, skipped = sizeof(uint64_t) if guard.flags & ANY_ADDRESS else 0
+    self.failed_guard = guard - self.guards
+    if guard.flags & QUICK:
+        count = (<ArrayReader>guard.first).read_quickly(<object>array, words)
+    else:
+        count = (<ArrayReader>guard.first).read(<object>array, words)
+    cdef Py_ssize_t size = count * sizeof(uint64_t)
+    cdef char* expected = PyBytes_AS_STRING(<object>guard.second)
+    if size == PyBytes_GET_SIZE(<object>guard.second) and memcmp(<char*>words + skipped, expected + skipped, size - skipped) == 0:
+        return True
+    return fail(self, OBJECT, guard - self.guards, -1, array)
+
+
+cdef bint settle(Guards self) except -1:
+    """The comparisons that were put off: constants that only Python can compare, and aliasing."""
+    for index, value in self.undecided:
+        if not are_equal(<object>self.edges[<Py_ssize_t>index].constant, value):
+            return fail(self, VALUE, -1, index, <PyObject*>value)
+    # Objects that were different ones must still be, or `a is b` and a write to one would go another way.
+    for index in list(self.unsettled_twins):
+        group = self.twins[index]
+        if len({<uintptr_t>self.registers[<Py_ssize_t>register] for register in group}) != len(group):
+            return fail(self, ALIAS, -1, -1, ABSENT)
+        self.unsettled_twins.discard(index)
+    return True

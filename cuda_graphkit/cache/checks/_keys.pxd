@@ -1,0 +1,11 @@
+from libc.stdint cimport uint64_t
+
+from cuda_graphkit.cache.checks._call cimport Arguments
+
+
+cdef struct Key:
+    uint64_t structure
+    uint64_t identity
+
+
+cdef Key key_of(object function, Arguments* arguments, uint64_t fed_positions, frozenset fed_names) except *

@@ -1,0 +1,3 @@
+from cuda_graphkit.cache.checks._call import Call
+
+def hashes(call: Call, fed_positions: int, fed_names: frozenset[str]) -> tuple[int, int]: ...

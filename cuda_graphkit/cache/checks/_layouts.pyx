@@ -1,0 +1,45 @@
+"""Facts about objects' C layouts that Python does not show."""
+
+from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.object cimport Py_TYPE, PyTypeObject
+
+
+cdef extern from "Python.h":
+    """
+    static int is_laid_out_by_python(PyTypeObject *type, PyTypeObject *sample) {
+        if (type->tp_dealloc != sample->tp_dealloc || type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) return 0;
+        return type->tp_traverse == sample->tp_traverse || type->tp_basicsize == type->tp_base->tp_basicsize;
+    }
+    """
+    bint is_laid_out_by_python(PyTypeObject*, PyTypeObject*)
+    object PyObject_GenericGetDict(object, void*)
+
+
+class Sample:
+    """Any class statement gives a type these slots."""
+
+
+def native_base(cls):
+    """The nearest base that compiled code defines. All that the classes below it add is visible."""
+    while is_laid_out_by_python(<PyTypeObject*>cls, <PyTypeObject*>Sample):
+        cls = cls.__base__
+    return cls
+
+
+def own_dict(value):
+    """The real dict of an instance, a module or a class, whatever its ``__dict__`` attribute gives."""
+    return PyObject_GenericGetDict(value, NULL)
+
+
+def has_buffer(value):
+    return PyObject_CheckBuffer(value) != 0
+
+
+def struct_bytes(value):
+    """The fields of a compiled object, which hold an iterator's position or an extension's counter."""
+    base = native_base(<object>Py_TYPE(value))
+    cdef bytearray fields = bytearray((<char*><void*>value)[:base.__basicsize__])
+    for offset in (base.__weakrefoffset__, base.__dictoffset__):
+        if offset > 0:
+            fields[offset:offset + sizeof(void*)] = bytes(sizeof(void*))
+    return bytes(fields[object.__basicsize__:])

@@ -1,0 +1,29 @@
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from typing import Any, TypeVar, final
+
+from typing_extensions import Self
+
+from cuda_graphkit.interop.base import Blind, Switch
+
+_T = TypeVar("_T")
+
+class Interest(IntEnum):
+    ONCE = 0
+    EVERY_FRAME = 1
+    NOTHING_BELOW = 2
+
+@final
+class Tracer:
+    events: int
+    function_seconds: float
+    was_displaced: bool
+    def __new__(cls, blinds: Iterable[Blind]) -> Self: ...
+    def run(
+        self,
+        function: Callable[..., _T],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        switches: list[Switch],
+    ) -> _T: ...
+    def unseen(self, function: Callable[..., _T], /, *args: Any) -> _T: ...

@@ -1,0 +1,96 @@
+"""The parts of the standard library that reach outside the process's objects: clocks, chance, files."""
+
+from __future__ import annotations
+
+import gc
+from types import CodeType, ModuleType
+from typing import Any
+
+from cuda_graphkit.cache.checks.origins import Origin, package_of
+from cuda_graphkit.cache.checks.snapshot import Snapshot
+from cuda_graphkit.cache.reasons import Kind, Refusal
+
+VOUCH = "or name it in `ignore=` if it has no bearing on the work"
+CALENDAR = frozenset({"now", "today", "utcnow"})
+TERMINAL = frozenset({"print", "input", "breakpoint"})
+THREAD_STARTS = frozenset({"start_new_thread", "start_joinable_thread"})
+OUTSIDE_MODULES = frozenset(
+    {"_io", "io", "posix", "_socket", "_ssl", "_queue", "sqlite3", "_sqlite3", "mmap", "select"}
+)
+HARMLESS = frozenset(
+    {"sleep", "getpid", "fspath", "cpu_count", "_path_normpath", "text_encoding", "putenv", "unsetenv"}
+)
+# The import system and warnings keep their own tables, and do their work once.
+HOUSEKEEPING = frozenset({"_find_and_load", "_showwarnmsg"})
+
+RANDOM = Refusal(
+    Kind.HOST_SOURCE,
+    "it draws random numbers on the host, which a replay would repeat",
+    remedy="Draw them on the device, or outside the function",
+)
+
+
+def _module_name(builtin: Any) -> str:
+    owner = builtin.__self__
+    if issubclass(type(owner), ModuleType):
+        return str(owner.__name__)
+    cls = owner if issubclass(type(owner), type) else type(owner)
+    defining = next((each for each in cls.__mro__[::-1] if builtin.__name__ in vars(each)), cls)
+    return package_of(defining.__module__)
+
+
+def is_pythons_own(builtin: Any) -> bool:
+    return _module_name(builtin) in ("builtins", "_pickle")
+
+
+def is_noteworthy(builtin: Any) -> bool:
+    module, name = _module_name(builtin), builtin.__name__
+    if module in ("builtins", "datetime", "_thread"):
+        return name in TERMINAL | CALENDAR | THREAD_STARTS
+    return name not in HARMLESS and (module in OUTSIDE_MODULES or module in ("time", "_random"))
+
+
+def refusal_for_builtin(builtin: Any, snapshot: Snapshot) -> Refusal | None:
+    if not is_noteworthy(builtin):
+        return None
+    module, name, owner = _module_name(builtin), builtin.__name__, builtin.__self__
+    if module == "_random" or name in ("urandom", "getrandom"):
+        return RANDOM
+    if module in ("time", "datetime"):
+        return Refusal(
+            Kind.HOST_SOURCE, f"`{name}()` reads the clock", remedy=f"Pass the time as an argument, {VOUCH}"
+        )
+    if type(owner).__name__ in ("StringIO", "BytesIO") and id(owner) not in {
+        *snapshot.records,
+        *snapshot.unvisited,
+    }:
+        return None  # the call made it
+    return _outside(f"`{name}()`")
+
+
+def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | None:
+    module = namespace.get("__name__")
+    if module == "random":
+        return RANDOM
+    if module == "logging" and code.co_name == "_log":
+        return _outside("logging")
+    return _outside("waking another thread") if module == "threading" and code.co_name == "notify" else None
+
+
+def is_housekeeping(code: CodeType, origin: Origin) -> bool:
+    is_collectors = any(getattr(callback, "__code__", None) is code for callback in gc.callbacks)
+    return is_collectors or (origin is Origin.STANDARD and code.co_name in HOUSEKEEPING)
+
+
+def _outside(operation: str) -> Refusal:
+    detail = f"{operation} reaches outside the call, which a replay would not"
+    return Refusal(Kind.IRREVERSIBLE, detail, remedy=f"Move it out of the function, {VOUCH}")
+
+
+def advanced(path: str) -> Refusal:
+    detail = f"it advances the iterator `{path}`, which a replay would not"
+    return Refusal(Kind.IRREVERSIBLE, detail, remedy="Take the item outside the function, and pass it in")
+
+
+def host_read(operation: str, place: str) -> Refusal:
+    return Refusal(Kind.HOST_READ, f"`{operation}` reads a value to the host", place, "Return the tensor")

@@ -1,0 +1,85 @@
+"""Whose code is this: the user's, which is looked into, or a library's, which is trusted?"""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+from types import FrameType
+from typing import Any
+
+from cuda_graphkit import interop
+from cuda_graphkit.cache.checks.convention import definition_of
+
+STANDARD_FOLDER = sysconfig.get_path("stdlib")
+INSTALLED_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())
+# Host libraries whose internals are trusted like the standard library's.
+LIKE_STANDARD = frozenset({"numpy", "typing_extensions", "_frozen_importlib", "_frozen_importlib_external"})
+
+
+class Origin(Enum):
+    """Installed packages count as the user's: only an adapter can vouch for one."""
+
+    USER = auto()
+    STANDARD = auto()
+    LIBRARY = auto()
+    OURS = auto()
+
+
+def package_of(module: object) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+@functools.cache
+def _is_standard(package: str) -> bool:
+    if package not in sys.stdlib_module_names:
+        return package in LIKE_STANDARD
+    # A user's own file can take the name of a standard module.
+    file = getattr(sys.modules.get(package), "__file__", None) or STANDARD_FOLDER
+    return file.startswith(STANDARD_FOLDER)
+
+
+def origin_of(module: object) -> Origin:
+    package = package_of(module)
+    if package == "cuda_graphkit":
+        return Origin.OURS
+    if _is_standard(package):
+        return Origin.STANDARD
+    return Origin.LIBRARY if any(package in each.packages for each in interop.libraries()) else Origin.USER
+
+
+def origin_of_namespace(namespace: Mapping[str, Any]) -> Origin:
+    return origin_of(namespace.get("__name__"))
+
+
+def is_on_behalf_of_user(frame: FrameType | None) -> bool:
+    """Whether the user's code called this, directly or through the standard library."""
+    while frame is not None and (origin := origin_of_namespace(frame.f_globals)) is Origin.STANDARD:
+        frame = frame.f_back
+    return frame is not None and origin is not Origin.LIBRARY and origin is not Origin.OURS
+
+
+def place(file: str, line: int | None) -> str:
+    return f"{os.path.basename(file)}:{line}"
+
+
+def place_of_definition(function: Any) -> str:
+    code = definition_of(function)
+    return (
+        "" if code is None or code.co_filename == "<string>" else place(code.co_filename, code.co_firstlineno)
+    )
+
+
+def users_place(frames: Iterable[tuple[FrameType, int | None]]) -> str:
+    """The line that the user would look at, among frames that are listed from the innermost."""
+    lines = [
+        (frame.f_code.co_filename, line)
+        for frame, line in frames
+        if origin_of_namespace(frame.f_globals) is Origin.USER and frame.f_code.co_filename != "<string>"
+    ]
+    own = [each for each in lines if not each[0].startswith(INSTALLED_FOLDERS)]
+    return place(*(own or lines)[0]) if lines else ""

@@ -1,0 +1,151 @@
+"""Grows a snapshot by the code that runs, and remembers enough to start the next one complete."""
+
+from __future__ import annotations
+
+import builtins
+import gc
+import importlib.util
+import sys
+import weakref
+from contextlib import suppress
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks.code import facts_of, nested_in
+from cuda_graphkit.cache.checks.convention import convention_of
+from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, package_of
+from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.checks.snapshot import Snapshot
+
+FINDS_MODULES = frozenset({"modules", "import_module", "__import__"})
+
+
+class Reach:
+    """How far one call got: its code, and what that named. It holds none of the call's data."""
+
+    def __init__(self) -> None:
+        self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        self.names: set[str] = set()
+        self.users_names: set[str] = set()
+        self.takes_identities = False  # the user's code calls id(), so equal objects are not alike
+        self.exposing_names: set[str] = set()
+        self.exposed_types: set[type] = set()
+        self.exposed_globals: dict[int, dict[str, Any]] = {}
+        self.hidden_functions: list[weakref.ref[FunctionType]] = []
+
+
+def argument_names(call: Call) -> list[str]:
+    """One for each positional argument, then the keywords."""
+    known = convention_of(call.function).positional
+    return [
+        known[index] if index < len(known) else f"argument {index}" for index in range(len(call.args))
+    ] + [*call.kwargs]
+
+
+class Walk:
+    """One call's snapshot, and the reach that it has so far."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self.reach = snapshot, Reach()
+        self._nested: set[int] = set()
+
+    def start(self, call: Call, earlier: Reach | None) -> None:
+        snapshot = self.snapshot
+        if earlier is not None:
+            snapshot.exposed_types |= earlier.exposed_types
+            snapshot.expose_under(earlier.exposing_names)
+        for name, value in zip(argument_names(call), (*call.args, *call.kwargs.values()), strict=True):
+            snapshot.add(value, name)
+        rule = rule_of(call.function)
+        is_function = rule.base is not object and not rule.member_tables
+        name = str(getattr(call.function, "__name__", "the function")) if is_function else "self"
+        snapshot.add(call.function, "model" if rule.member_tables else name)
+        if earlier is not None:
+            self._resume(earlier)
+
+    def _resume(self, earlier: Reach) -> None:
+        for code, namespace in earlier.codes.values():
+            self.add_code(code, namespace)
+        self.snapshot.add_names(earlier.names)
+        for namespace in earlier.exposed_globals.values():
+            self.expose_globals(namespace)
+        for reference in earlier.hidden_functions:
+            if (function := reference()) is not None:
+                self._add_hidden(function)
+
+    def finish(self) -> Reach:
+        reach, snapshot = self.reach, self.snapshot
+        reach.names, reach.exposing_names = snapshot.names, snapshot.exposing_names
+        reach.exposed_types = snapshot.exposed_types
+        return reach
+
+    def add_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        if id(code) in self.reach.codes:
+            return
+        self.reach.codes[id(code)] = code, namespace
+        snapshot, origin = self.snapshot, origin_of_namespace(namespace)
+        snapshot.enter(code)
+        if origin is Origin.OURS:
+            return
+        facts = facts_of(code)
+        snapshot.packages.add(package_of(namespace.get("__name__")))
+        snapshot.add_names(facts.names)
+        if origin is not Origin.STANDARD:
+            snapshot.add_globals(namespace, facts.global_names)
+        if origin is Origin.USER:
+            self.reach.users_names |= facts.names
+            self.reach.takes_identities |= "id" in facts.global_names
+            self._nested.update(map(id, nested_in(code)))
+            snapshot.add_globals(
+                vars(builtins), [name for name in facts.global_names if name not in namespace]
+            )
+            self._add_imports(facts.imports, namespace)
+            if not FINDS_MODULES.isdisjoint(facts.names):
+                names = (*facts.names, str(namespace.get("__name__")))
+                self._add_imports(tuple(name for name in names if origin_of(name) is Origin.USER), namespace)
+        elif "environ" in facts.global_names:
+            snapshot.add_globals(namespace, ["environ"])
+
+    def _add_imports(self, names: tuple[str, ...], namespace: dict[str, Any]) -> None:
+        for name in names:
+            with suppress(ImportError):
+                full = importlib.util.resolve_name(name, namespace.get("__package__"))
+                for each in (full, package_of(full)):
+                    self.snapshot.add(sys.modules.get(each), each)
+
+    def add_unreached_closure(self, frame: FrameType) -> None:
+        """A function can run without the walk having met it, such as a hook that compiled code holds."""
+        code = frame.f_code
+        variables = [name for name in code.co_freevars if name != "__class__"]
+        if not variables or id(code) in self._nested or id(code) in self.snapshot.functions:
+            return
+        functions = [each for each in gc.get_referrers(code) if type(each) is FunctionType]
+        for function in functions:
+            self._add_hidden(function)
+        if not functions:  # frozen out of the collector's sight
+            for name in variables:
+                self.snapshot.add(frame.f_locals.get(name), name, is_root=True)
+
+    def _add_hidden(self, function: FunctionType) -> None:
+        self.reach.hidden_functions.append(weakref.ref(function))
+        self.snapshot.add(function, function.__name__, is_root=True)
+
+    def expose_globals(self, namespace: dict[str, Any]) -> None:
+        self.reach.exposed_globals[id(namespace)] = namespace
+        self.snapshot.add_globals(namespace, [name for name in list(namespace) if not name.startswith("__")])
+
+    def assume_all_code_ran(self) -> None:
+        """A compiler has folded away the names that functions read, so take every function that is in reach."""
+        known = -1
+        while known != len(self.reach.codes):
+            known = len(self.reach.codes)
+            for records in list(self.snapshot.functions.values()):
+                for function in [record.value for record in records]:
+                    for code in (function.__code__, *nested_in(function.__code__)):
+                        self.add_code(code, function.__globals__)
+            # A library's own methods are not followed, and they lead on to the user's.
+            for record in list(self.snapshot.records.values()):
+                if record.rule.member_tables:
+                    self.snapshot.add_names(["forward"])
+                    self.snapshot.expose(record.value)

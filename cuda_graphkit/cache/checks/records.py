@@ -1,0 +1,80 @@
+"""The pieces of a snapshot: each object that was reached, and what it held at the time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cuda_graphkit.cache.checks.facets import Entries, Facet
+from cuda_graphkit.cache.checks.rules import Rule
+from cuda_graphkit.interop.base import ArrayInfo
+
+
+class Part:
+    """What one facet of an object held. Where names decide, only what has been named so far."""
+
+    __slots__ = ("facet", "is_trusted", "keys", "present", "values", "waiting")
+
+    def __init__(self, facet: Facet, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        self.facet = facet
+        self.keys: Any = keys
+        self.values: Any = values
+        self.waiting: set[Any] = set()  # the keys that no code has named yet
+        self.present: frozenset[Any] | None = None  # a namespace's keys, if new ones would count
+        self.is_trusted = False  # a library's own, so that what the call changes here is not an effect
+
+    def held(self) -> Iterator[Any]:
+        yield from self.values
+        if isinstance(self.facet, Entries):
+            yield from self.keys
+
+
+class Record:
+    """One object. `path` is how the user would write it."""
+
+    __slots__ = (
+        "array",
+        "is_exposed",
+        "is_member_table",
+        "is_memo",
+        "is_quick",
+        "is_root",
+        "parent",
+        "parts",
+        "path",
+        "repair",
+        "rule",
+        "value",
+        "version",
+        "words",
+    )
+
+    def __init__(self, value: Any, rule: Rule, path: str, parent: Record | None) -> None:
+        self.value, self.rule, self.path, self.parent = value, rule, path, parent
+        self.parts: list[Part] = []
+        self.is_root = False  # the guards hold it, since no argument leads to it
+        self.is_exposed = False  # all its attributes count, named or not
+        self.is_member_table = self.is_memo = False
+        # For a table that compiled code keeps in step with something else: how to undo a change to it.
+        self.repair: Callable[[], object] | None = None
+        # For an array:
+        self.array: ArrayInfo | None = None
+        self.words, self.is_quick = b"", False
+        self.version: object = None
+
+    def holders(self) -> list[Record]:
+        """The objects on the way to this one, the outermost first and itself last."""
+        chain: list[Record] = [self]
+        while chain[-1].parent is not None:
+            chain.append(chain[-1].parent)
+        return chain[::-1]
+
+
+class Probe(NamedTuple):
+    """State that is used up rather than read: it counts only if the call moves it on."""
+
+    value: Any
+    path: str
+    read: Callable[[Any], object]
+    restore: Callable[[Any, Any], object] | None
+    before: object

@@ -1,0 +1,357 @@
+"""Decides, once per type, how its instances are compared."""
+
+from __future__ import annotations
+
+import _random
+import collections
+import contextvars
+import functools
+import gc
+import inspect
+import logging
+import operator
+import pickle
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cuda_graphkit import interop
+from cuda_graphkit.cache.checks import facets
+from cuda_graphkit.cache.checks._arrays import ArrayReader, describe_buffer
+from cuda_graphkit.cache.checks._layouts import has_buffer, native_base, struct_bytes
+from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, Listed
+from cuda_graphkit.cache.checks.origins import Origin, origin_of, package_of
+from cuda_graphkit.graph._stream import stream_handle
+from cuda_graphkit.interop.base import (
+    AsArray,
+    AsConstant,
+    AsFields,
+    AsGenerator,
+    AsIdentity,
+    AsMembers,
+    Field,
+    Library,
+)
+
+MOST_REMEMBERED = 4096
+DEEPEST_CONSTANT = 8
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+CONSTANT_TUPLES = (tuple, frozenset)
+C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+MemoisedFunction = type(functools.cache(len))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one type is compared. With nothing set, only the type is."""
+
+    canonical: Callable[[Any], object] | None = None  # set for a constant
+    by_identity: bool = False
+    facets: tuple[Facet, ...] = ()  # all that these hold counts
+    namespace: facets.Namespace | None = None  # what it holds counts once named
+    fields: tuple[Field, ...] = ()
+    properties: tuple[Field, ...] = ()  # like fields, but read by code that we know nothing about
+    only_names: frozenset[str] | None = None
+    member_tables: tuple[str, ...] = ()
+    reader: ArrayReader | None = None
+    library: Library | None = None
+    generator: AsGenerator | None = None
+    is_stream: bool = False
+    is_iterator: bool = False
+    is_foreign: bool = False  # compiled code that may read any attribute of what it is given
+    owns_kernels: bool = False
+    # Filled in for every type.
+    cls: type = object
+    base: type = object
+    package: str = ""
+
+
+def _fields(cls: type, *names: str) -> tuple[Field, ...]:
+    found = ((name, inspect.getattr_static(cls, name, None)) for name in names)
+    return tuple(
+        Field(name, getter if type(getter) in C_DESCRIPTORS else operator.attrgetter(name))
+        for name, getter in found
+    )
+
+
+def _slots(cls: type, base: type) -> tuple[Field, ...]:
+    return tuple(
+        Field(name, member, is_writable=True, named_by=(name,))
+        for each in cls.__mro__
+        if not issubclass(base, each)
+        for name, member in vars(each).items()
+        if type(member) is types.MemberDescriptorType
+    )
+
+
+def _refill(
+    clear: Callable[[Any], object], extend: Callable[[Any, Any], object]
+) -> Callable[[Any, Any], object]:
+    return lambda holder, values: (clear(holder), extend(holder, values))
+
+
+def _set_variable(variable: contextvars.ContextVar[Any], values: Sequence[Any]) -> None:
+    variable.set(values[0])
+
+
+def _referents(value: Any) -> list[Any]:
+    return [each for each in gc.get_referents(value) if each is not type(value)]
+
+
+def _proxied(proxy: Any) -> list[Any]:
+    try:
+        return [proxy.__repr__.__self__]
+    except ReferenceError:
+        return [None]
+
+
+def _itself(getter: Callable[[Any], object]) -> Listed:
+    return Listed(lambda value: [getter(value)], names=[""])
+
+
+deque = collections.deque
+_BOUND_BUILTIN = Rule(fields=_fields(types.BuiltinFunctionType, "__self__", "__name__"))
+# By the type that compiled code defines. A subclass adds its own attributes and slots.
+NATIVE_RULES: dict[type, Rule] = {
+    object: Rule(),
+    types.SimpleNamespace: Rule(),
+    dict: Rule(facets=(facets.DICT_ENTRIES,)),
+    collections.OrderedDict: Rule(facets=(facets.ORDERED_ENTRIES,)),
+    collections.defaultdict: Rule(
+        facets=(facets.DICT_ENTRIES,),
+        fields=(
+            Field("default_factory", vars(collections.defaultdict)["default_factory"], is_writable=True),
+        ),
+    ),
+    list: Rule(facets=(facets.LIST_ITEMS,)),
+    tuple: Rule(facets=(facets.TUPLE_ITEMS,)),
+    set: Rule(facets=(Listed(set.__iter__, _refill(set.clear, set.update)),)),
+    frozenset: Rule(facets=(Listed(frozenset.__iter__),)),
+    deque: Rule(
+        facets=(Listed(deque.__iter__, _refill(deque.clear, deque.extend)),), fields=_fields(deque, "maxlen")
+    ),
+    int: Rule(facets=(_itself(int.__int__),)),
+    float: Rule(facets=(_itself(float.__float__),)),
+    str: Rule(facets=(_itself(str.__str__),)),
+    bytes: Rule(facets=(_itself(lambda value: bytes(memoryview(value))),)),
+    slice: Rule(fields=_fields(slice, "start", "stop", "step")),
+    types.FunctionType: Rule(fields=_fields(types.FunctionType, "__code__")),
+    types.CellType: Rule(fields=(Field("", vars(types.CellType)["cell_contents"], is_writable=True),)),
+    types.MethodType: Rule(fields=_fields(types.MethodType, "__self__", "__func__")),
+    types.BuiltinFunctionType: _BOUND_BUILTIN,
+    types.MethodWrapperType: Rule(fields=_fields(types.MethodWrapperType, "__self__", "__name__")),
+    functools.partial: Rule(fields=_fields(functools.partial, "func", "args", "keywords")),
+    property: Rule(fields=_fields(property, "fget", "fset", "fdel")),
+    staticmethod: Rule(fields=_fields(staticmethod, "__func__")),
+    classmethod: Rule(fields=_fields(classmethod, "__func__")),
+    weakref.ref: Rule(fields=(Field("", weakref.ref.__call__),)),
+    weakref.ProxyType: Rule(facets=(Listed(_proxied, names=[""]),)),
+    weakref.CallableProxyType: Rule(facets=(Listed(_proxied, names=[""]),)),
+    contextvars.ContextVar: Rule(
+        by_identity=True, facets=(Listed(lambda variable: [variable.get(ABSENT)], _set_variable, [".get()"]),)
+    ),
+    threading.local: Rule(by_identity=True, namespace=facets.ThreadAttributes()),
+    _random.Random: Rule(
+        by_identity=True, generator=AsGenerator(_random.Random.getstate, _random.Random.setstate)
+    ),
+    operator.attrgetter: Rule(canonical=repr, is_foreign=True),
+    operator.methodcaller: Rule(by_identity=True, is_foreign=True),
+    operator.itemgetter: Rule(facets=(Listed(_referents),)),
+    **{
+        type(view): Rule(facets=(Listed(_referents, names=[""]),))
+        for table in ({}, collections.OrderedDict())
+        for view in (table.keys(), table.values(), table.items(), types.MappingProxyType(table))
+    },
+    **dict.fromkeys((complex, range), Rule(canonical=repr)),
+    **dict.fromkeys(
+        (
+            *SCALARS - {int, float, str, bytes},
+            *C_DESCRIPTORS,
+            types.CodeType,
+            types.EllipsisType,
+            types.NotImplementedType,
+            types.MethodDescriptorType,
+            types.WrapperDescriptorType,
+            types.ClassMethodDescriptorType,
+        ),
+        Rule(canonical=id),
+    ),
+}
+# By name, so that their modules need not be imported.
+VALUE_MODULES = frozenset({"decimal", "datetime", "zoneinfo"})
+NUMPY_GENERATORS = {
+    "BitGenerator": AsGenerator(
+        lambda each: pickle.dumps(each.state), lambda each, state: setattr(each, "state", pickle.loads(state))
+    ),
+    "Generator": AsGenerator(
+        lambda each: pickle.dumps(each.bit_generator.state),
+        lambda each, state: setattr(each.bit_generator, "state", pickle.loads(state)),
+    ),
+    "RandomState": AsGenerator(
+        lambda each: pickle.dumps(each.get_state(legacy=False)),
+        lambda each, state: each.set_state(pickle.loads(state)),
+    ),
+}
+# The cache's own wrappers, which lie in higher layers, and the fields that stand for them.
+WRAPPERS: dict[type, tuple[str, ...]] = {}
+
+
+def _numpy_rule(cls: type) -> Rule | None:
+    names = {each.__name__ for each in cls.__mro__ if package_of(each.__module__) == "numpy"}
+    if "generic" in names and "void" not in names:
+        return Rule(canonical=lambda scalar: (scalar.dtype, scalar.tobytes()))
+    if "dtype" in names:
+        return Rule(canonical=repr)
+    generator = next((NUMPY_GENERATORS[name] for name in names if name in NUMPY_GENERATORS), None)
+    return generator and Rule(by_identity=True, generator=generator)
+
+
+def _foreign_rule(base: type) -> Rule:
+    """An extension type that no adapter knows: compare its struct, and the properties that code names."""
+    readable = {
+        name: getter
+        for each in reversed(base.__mro__[:-1])
+        for name, getter in vars(each).items()
+        if type(getter) in (*C_DESCRIPTORS, property) and not name.startswith("__")
+    }
+    return Rule(
+        by_identity=True,
+        facets=(Listed(lambda value: [struct_bytes(value)], names=["'s compiled state"]),),
+        properties=tuple(Field(name, operator.attrgetter(name), named_by=(name,)) for name in readable),
+        is_foreign=True,
+    )
+
+
+def _native_rule(value: object, base: type) -> Rule:
+    if base in NATIVE_RULES:
+        return NATIVE_RULES[base]
+    if issubclass(base, tuple):  # struct sequences, such as what a tensor's max() returns
+        return NATIVE_RULES[tuple]
+    if issubclass(base, BaseException):
+        return Rule(fields=_fields(BaseException, "args"))
+    if package_of(base.__module__) in VALUE_MODULES and base.__name__ != "Context":
+        return Rule(canonical=repr)
+    if hasattr(base, "__next__") and package_of(base.__module__) != "_io":
+        return Rule(by_identity=True, is_iterator=True)
+    if base.__name__ in ("cython_function_or_method", "fused_cython_function", "builtin_method"):
+        return _BOUND_BUILTIN if base.__name__ == "builtin_method" else Rule(canonical=id)
+    if has_buffer(value) and not callable(value):
+        return Rule(facets=(HostContents(describe_buffer),))
+    return _foreign_rule(base) if origin_of(base.__module__) is Origin.USER else Rule(by_identity=True)
+
+
+def _adapters_rule(cls: type) -> Rule | None:
+    declared, library = interop.rule_for(cls)
+    if isinstance(declared, AsArray):
+        return Rule(
+            reader=ArrayReader(cls, declared),
+            library=library,
+            only_names=None if declared.has_attributes else frozenset(),
+        )
+    if isinstance(declared, AsConstant):
+        return Rule(canonical=declared.canonical)
+    if isinstance(declared, AsFields):
+        return Rule(fields=_fields(cls, *declared.names), only_names=frozenset())
+    if isinstance(declared, AsMembers):
+        return Rule(member_tables=declared.tables)
+    if isinstance(declared, AsGenerator):
+        return Rule(by_identity=True, generator=declared)
+    if isinstance(declared, AsIdentity):
+        contents = (Listed(declared.contents),) if declared.contents else ()
+        return Rule(
+            by_identity=True, facets=contents, only_names=frozenset(), owns_kernels=declared.owns_kernels
+        )
+    if interop.stream_reader(cls):
+        is_plain = origin_of(cls.__module__) is not Origin.USER
+        return Rule(
+            facets=(_itself(_handle_text),), is_stream=True, only_names=frozenset() if is_plain else None
+        )
+    return None
+
+
+def _handle_text(stream: object) -> str:
+    try:
+        return hex(stream_handle(stream))
+    except (RuntimeError, ValueError):
+        return "closed"
+
+
+def _classify(value: object) -> Rule:
+    cls = type(value)
+    base = native_base(cls)
+    if cls in SCALARS:
+        rule = Rule(canonical=float.hex if cls is float else lambda each: each)
+    elif issubclass(cls, type | types.ModuleType):
+        rule = Rule(by_identity=True)
+    elif cls in WRAPPERS:
+        rule = Rule(fields=_fields(cls, *WRAPPERS[cls]), only_names=frozenset())
+    elif issubclass(cls, logging.Logger):  # setting any level empties `_cache`
+        rule = Rule(by_identity=True, only_names=frozenset({"disabled", "_cache"}))
+    elif origin_of(base.__module__) is Origin.OURS:
+        rule = Rule(by_identity=True, only_names=frozenset())
+    else:
+        rule = _adapters_rule(cls) or _numpy_rule(cls) or _native_rule(value, base)
+
+    if rule.canonical is not None and cls is not base and cls.__dictoffset__:
+        rule = replace(
+            rule, canonical=None, facets=(_itself(lambda each, of=rule.canonical: repr(of(each))),)
+        )  # type: ignore[misc]
+    if rule.only_names != frozenset() and rule.canonical is None:
+        if rule.namespace is None and cls.__dictoffset__:
+            rule = replace(
+                rule, namespace=facets.CLASS_ATTRIBUTES if issubclass(cls, type) else facets.ATTRIBUTES
+            )
+        rule = replace(rule, fields=rule.fields + _slots(cls, base))
+    return replace(rule, cls=cls, base=base, package=package_of(cls.__module__))
+
+
+_known: dict[int, Rule] = {}
+
+
+def rule_of(value: object) -> Rule:
+    rule = _known.get(id(type(value)))
+    if rule is None:
+        if len(_known) >= MOST_REMEMBERED:  # a program that makes classes without end
+            _known.clear()
+        rule = _known[id(type(value))] = _classify(value)
+    return rule
+
+
+def are_scalars(values: Iterable[object]) -> bool:
+    return SCALARS.issuperset(map(type, values))
+
+
+def is_constant(value: Any, depth: int = 0) -> bool:
+    cls = type(value)
+    if cls is tuple or cls is frozenset:
+        return are_scalars(value) or (
+            depth < DEEPEST_CONSTANT and all(is_constant(each, depth + 1) for each in value)
+        )
+    if cls is types.BuiltinFunctionType:
+        return not holds_state(value.__self__)
+    return rule_of(value).canonical is not None
+
+
+def holds_state(receiver: object) -> bool:
+    """Whether a builtin's ``__self__`` is an object, rather than its module or a binding's own record."""
+    name = type(receiver).__name__
+    is_definition = receiver is None or issubclass(type(receiver), type | types.ModuleType)
+    return not (is_definition or name == "PyCapsule" or name.startswith("pybind11_detail"))
+
+
+def are_equal(old: Any, new: Any) -> bool:
+    """Whether they are one object, or constants of the same type and bits."""
+    if old is new:
+        return True
+    cls = type(old)
+    if cls is not type(new):
+        return False
+    if cls is tuple or cls is frozenset:
+        return len(old) == len(new) and is_constant(old) and all(map(are_equal, old, new))
+    if cls is types.BuiltinFunctionType:
+        return is_constant(old) and bool(old == new)
+    canonical = rule_of(old).canonical
+    return canonical is not None and bool(canonical(old) == canonical(new))

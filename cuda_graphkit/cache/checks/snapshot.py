@@ -1,0 +1,502 @@
+"""Walks all the state that a call could read, and notes what each object holds.
+
+The walk starts at the callable and its arguments. An attribute or a global is followed once some code that
+runs mentions its name, so a snapshot grows while the call is watched, always ahead of the code that could
+change it. Reflection exposes an object, and then all its attributes are followed.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from cuda_graphkit import interop
+from cuda_graphkit.cache.checks import facets
+from cuda_graphkit.cache.checks._arrays import info_of
+from cuda_graphkit.cache.checks._layouts import native_base, struct_bytes
+from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, member_label
+from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, package_of
+from cuda_graphkit.cache.checks.records import Part, Probe, Record
+from cuda_graphkit.cache.checks.rules import (
+    SCALARS,
+    MemoisedFunction,
+    Rule,
+    are_scalars,
+    is_constant,
+    rule_of,
+)
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
+from cuda_graphkit.interop.base import HOST, Field, Uncacheable
+
+MOST_ITEMS = 4_000_000
+LONGEST_PATH = 200
+# Python and the array libraries call these without any code naming them.
+IMPLICIT_NAMES = frozenset({"__call__", "__getattr__", "__getattribute__", "__cuda_array_interface__"})
+FUNCTION_FIELDS = tuple(
+    Field(name, vars(FunctionType)[name])
+    for name in ("__defaults__", "__kwdefaults__", "__closure__", "__globals__")
+)
+GLOBALS_RULE = Rule(by_identity=True, cls=dict)
+SOME_ENTRIES = facets.SomeEntries()
+
+
+def is_definition(value: object) -> bool:
+    return issubclass(type(value), type | ModuleType)
+
+
+def _module_of(value: Any) -> object:
+    """The name of the module that defines a module, a class, a function, or else the object's class."""
+    if issubclass(type(value), ModuleType):
+        return facets.own_dict(value).get("__name__")
+    if type(value) is FunctionType:
+        return value.__globals__.get("__name__")
+    is_compiled = type(value) is BuiltinFunctionType or "cython_function" in type(value).__name__
+    return (value if is_compiled or issubclass(type(value), type) else type(value)).__module__
+
+
+class Snapshot:
+    """The records of one call. It holds every object that it has reached, so it must not be kept.
+
+    A lenient one takes what it cannot read on trust, since it will only be used to undo changes.
+    """
+
+    def __init__(self, ignored: Ignored, is_lenient: bool = False, most_items: int = MOST_ITEMS) -> None:
+        self.ignored, self.is_lenient, self.most_items = ignored, is_lenient, most_items
+        self.records: dict[int, Record] = {}
+        self.namespaces: dict[int, Record] = {}  # of globals, by the dict's identity
+        self.arrays: list[Record] = []  # on the device or the host
+        self.probes: dict[int, Probe] = {}
+        self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
+        self.stand_ins: dict[int, Record] = {}
+        self.names: set[str] = set(IMPLICIT_NAMES)
+        self.packages: set[str] = set()
+        self.compiled_names: set[str] = set()  # under which foreign compiled code was found
+        self.exposing_names: set[str] = set()
+        self.exposed_types: set[type] = set()
+        self.functions: defaultdict[int, list[Record]] = defaultdict(list)  # by their code's identity
+        self.memoised: set[int] = set()  # the code that runs only to fill a memo
+        self.entered: dict[int, CodeType] = {}
+        self._waiting: defaultdict[str, list[tuple[Record, Part, Any]]] = defaultdict(list)
+        self._found_under: defaultdict[str, list[Any]] = defaultdict(list)
+        self._unread: deque[Record] = deque()
+        self._items = 0
+
+    def record_of(self, value: object) -> Record | None:
+        return self.records.get(id(value)) or self.stand_ins.get(id(value))
+
+    def all_records(self) -> Iterator[Record]:
+        yield from self.records.values()
+        yield from self.namespaces.values()
+
+    def add(self, value: Any, path: str, is_root: bool = False, is_exposed: bool = False) -> Record | None:
+        """Walk from `value`. A root is compared as this very object."""
+        record = self._visit(value, path, None)
+        if record is not None:
+            record.is_root |= is_root
+            if is_exposed:
+                self._expose(record)
+        self._drain()
+        return record
+
+    def add_one(self, holder: Any, key: Any) -> None:
+        """Walk from one attribute or key of `holder`, and leave the others."""
+        record = Record(holder, rule_of(holder), "", None)
+        slots = [field for field in record.rule.fields if field.name == key]
+        facet = (
+            facets.FIELDS if slots else SOME_ENTRIES if isinstance(holder, dict) else record.rule.namespace
+        )
+        if facet is not None:
+            record.parts.append(Part(facet, *facet.read(holder, slots or [key])))
+            self.namespaces[id(record)] = record
+            self.add(record.parts[0].values[0], "", is_exposed=True)
+
+    def add_names(self, names: Iterable[str]) -> None:
+        new = set(names) - self.names
+        self.names |= new
+        for name in sorted(new & self._waiting.keys()):
+            for record, part, key in self._waiting.pop(name):
+                self._follow(record, part, key)
+        self._drain()
+
+    def add_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        record = self.namespaces.get(id(namespace))
+        if record is None:
+            record = self.namespaces[id(namespace)] = Record(namespace, GLOBALS_RULE, "", None)
+            record.is_root = True
+            record.parts.append(Part(facets.NAMESPACE, [], []))
+            record.parts[0].is_trusted = origin_of_namespace(namespace) is not Origin.USER
+        (part,) = record.parts
+        for name in names:
+            if name not in part.keys and name not in self.ignored.keys_of(namespace):
+                part.waiting.add(name)
+                self._follow(record, part, name)
+        self._drain()
+
+    def enter(self, code: CodeType) -> None:
+        """The code runs, so the defaults and closures of its functions count."""
+        if id(code) not in self.entered:
+            self.entered[id(code)] = code
+            for record in self.functions.get(id(code), ()):
+                self._open_function(record)
+            self._drain()
+
+    def expose(self, value: Any, depth: int = 3) -> None:
+        """Follow every attribute of `value` and of what it holds. It may be new, and hold what is not."""
+        if (record := self.record_of(value)) is not None:
+            self._expose(record)
+            self._drain()
+        elif (
+            depth
+            and type(value) not in SCALARS
+            and id(value) not in self.unvisited
+            and not is_definition(value)
+        ):
+            if type(value) is not FunctionType and rule_of(value).reader is None:
+                for each in gc.get_referents(value):
+                    self.expose(each, depth - 1)
+
+    def expose_under(self, names: Iterable[str]) -> None:
+        for name in set(names) - self.exposing_names:
+            self.exposing_names.add(name)
+            for value in self._found_under.pop(name, ()):
+                self.expose(value)
+
+    def add_probe(self, value: Any, path: str) -> None:
+        rule = rule_of(value)
+        if id(value) in self.probes or id(value) in self.ignored.objects:
+            return
+        if rule.generator is not None:
+            read, restore = rule.generator.read, rule.generator.restore
+            self.probes[id(value)] = Probe(value, path, read, restore, read(value))
+        elif rule.is_iterator:
+            self.probes[id(value)] = Probe(value, path, struct_bytes, None, struct_bytes(value))
+            for inner in gc.get_referents(value):
+                for each in inner if type(inner) is tuple and len(inner) < 64 else (inner,):  # zip's
+                    if rule_of(each).is_iterator:
+                        self.add_probe(each, path)
+                    elif hasattr(type(each), "__next__"):
+                        self._root(each, path)
+
+    def _root(self, value: Any, path: str) -> Record | None:
+        record = self._visit(value, path, None)
+        if record is not None:
+            record.is_root = True
+        return record
+
+    def _visit(self, value: Any, path: str, parent: Record | None) -> Record | None:
+        if type(value) in SCALARS or value is ABSENT:
+            return None
+        if (record := self.record_of(value)) is not None:
+            return record
+        if id(value) in self.ignored.objects:
+            self.unvisited[id(value)] = value
+            return None
+        if is_constant(value):
+            self._note_constant(value, path)
+            return None
+        record = self.records[id(value)] = Record(value, rule_of(value), path[-LONGEST_PATH:], parent)
+        self._unread.append(record)
+        return record
+
+    def _note_constant(self, value: Any, path: str) -> None:
+        if not callable(value):
+            return
+        module = _module_of(value)
+        self.packages.add(package_of(module))
+        is_users = isinstance(module, str) and origin_of(module) is Origin.USER
+        if is_users or rule_of(value).is_foreign:
+            self.compiled_names.add(path.rpartition(".")[2])
+        if is_users and (home := self._root(sys.modules.get(str(module)), str(module))) is not None:
+            self._expose(home)  # compiled code reads its globals unseen
+
+    def _drain(self) -> None:
+        while self._unread:
+            record = self._unread.popleft()
+            try:
+                self._read(record)
+            except Refused:
+                raise
+            except Exception as error:  # from another library, about a value that the call may never touch
+                if not self.is_lenient:
+                    raise Refused(_unreadable(record.path, error)) from error
+
+    def _count(self, items: int, path: str) -> None:
+        self._items += items
+        if self._items > self.most_items:
+            self._unread.clear()
+            raise Refused(
+                Refusal(
+                    Kind.TOO_LARGE,
+                    f"it reaches over {self.most_items:,} items to compare, among them `{path}`",
+                    remedy="Name large containers in `ignore=` if they have no bearing on the work",
+                )
+            )
+
+    def _read(self, record: Record) -> None:
+        value, rule = record.value, record.rule
+        self._count(1, record.path)
+        if is_definition(value):
+            self._read_definition(record)
+            return
+        self.packages.add(rule.package)
+        self.names.add(rule.cls.__name__)
+        record.is_exposed |= rule.cls in self.exposed_types
+        if rule.only_names != frozenset():
+            self._read_classes(rule.cls, record.is_exposed)
+        if rule.reader is not None:
+            self._read_array(record)
+        for facet in rule.facets:
+            self._read_whole(record, facet)
+        self._read_fields(record, facets.FIELDS, rule.fields)
+        self._read_fields(record, facets.PROPERTIES, rule.properties)
+        if rule.namespace is not None:
+            self._read_namespace(record, rule.namespace)
+        self._read_particulars(record)
+
+    def _read_particulars(self, record: Record) -> None:
+        value, rule = record.value, record.rule
+        if rule.generator is not None or rule.is_iterator:
+            self.add_probe(value, record.path)
+        if rule.is_foreign:
+            self.compiled_names.add(record.path.rpartition(".")[2])
+        if rule.cls is FunctionType:
+            self.packages.add(package_of(_module_of(value)))
+            self.functions[id(value.__code__)].append(record)
+            if id(value.__code__) in self.entered:
+                self._open_function(record)
+        elif rule.cls is MemoisedFunction:
+            self._read_memo(record)
+
+    def _read_array(self, record: Record) -> None:
+        reader, library = record.rule.reader, record.rule.library
+        assert reader is not None
+        words, record.is_quick = reader.words(record.value)
+        record.array = info_of(words)
+        if record.array.device == HOST:
+            self._read_whole(record, HostContents(reader.describe))
+        else:
+            record.words = words
+            self.arrays.append(record)
+        if library is not None:
+            record.version = library.version(record.value)
+            self._read_fields(record, facets.FIELDS, tuple(library.fields(record.value)))
+
+    def _read_whole(self, record: Record, facet: Facet) -> None:
+        value = record.value
+        if isinstance(facet, HostContents):
+            record.array = facet.describe(value)
+            self.arrays.append(record)
+        elif isinstance(facet, facets.Entries) and self.ignored.keys_of(value):
+            record.is_exposed = True
+            self._read_namespace(record, SOME_ENTRIES)
+            return
+        if isinstance(facet, facets.Entries | facets.Items):
+            self._count(facet.base.__len__(value), record.path)
+        part = Part(facet, *facet.read(value, ()))
+        record.parts.append(part)
+        if isinstance(facet, facets.Listed):
+            self._count(len(part.values), record.path)
+        if isinstance(facet, facets.Entries) and not are_scalars(part.keys):
+            for key in part.keys:
+                self._link(record, key, f"a key of {record.path}")
+        if not are_scalars(part.values):
+            label = member_label if record.is_member_table else facet.label
+            for key, each in zip(part.keys, part.values, strict=True):
+                if type(each) not in SCALARS:
+                    self._link(record, each, label(record.path, key))
+
+    def _link(self, record: Record, value: Any, path: str) -> Record | None:
+        child = self._visit(value, path, record)
+        if child is not None and record.is_exposed:
+            self._expose(child)
+        return child
+
+    def _read_fields(self, record: Record, facet: Facet, fields: tuple[Field, ...]) -> None:
+        if not fields:
+            return
+        part, ignored = Part(facet, [], []), self.ignored.keys_of(record.value)
+        record.parts.append(part)
+        for field in fields:
+            if field.name not in ignored:
+                part.waiting.add(field)
+                if (
+                    not field.named_by
+                    or not self.names.isdisjoint(field.named_by)
+                    or self._exposes(record, field)
+                ):
+                    self._follow(record, part, field)
+                else:
+                    for name in field.named_by:
+                        self._waiting[name].append((record, part, field))
+
+    def _read_namespace(self, record: Record, facet: facets.Namespace, is_trusted: bool = False) -> None:
+        part, only = Part(facet, [], []), record.rule.only_names
+        keys = list(facet.table(record.value))
+        part.present, part.is_trusted = (frozenset(keys) if only is None else None), is_trusted
+        part.waiting = set(keys if only is None else only.intersection(keys))
+        part.waiting.difference_update(self.ignored.keys_of(record.value))
+        record.parts.append(part)
+        for key in keys:
+            if key in self.names or self._exposes(record, key):
+                self._follow(record, part, key)
+            elif key in part.waiting:
+                self._waiting[key].append((record, part, key))
+
+    def _exposes(self, record: Record, key: Any) -> bool:
+        if not record.is_exposed:
+            return False
+        if isinstance(key, Field):
+            return record.array is None
+        if not is_definition(record.value):
+            return True
+        # Of a module or a class only the data, or one module would lead to all the others.
+        value = facets.own_dict(record.value).get(key)
+        return not (
+            str(key).startswith("__")
+            or callable(value)
+            or is_definition(value)
+            or hasattr(type(value), "__get__")
+        )
+
+    def _follow(self, record: Record, part: Part, key: Any) -> None:
+        if key not in part.waiting:
+            return
+        part.waiting.remove(key)
+        self._count(1, record.path)
+        (value,) = part.facet.read(record.value, [key])[1]
+        if part.facet is facets.PROPERTIES and not (is_constant(value) or type(value) in (list, tuple, dict)):
+            if rule_of(value).reader is None:
+                return  # a getter that wraps compiled state anew each time
+        part.keys.append(key)
+        part.values.append(value)
+        if type(value) in SCALARS or value is ABSENT:
+            return
+        name = key.name if isinstance(key, Field) else key
+        if part.is_trusted and not self._is_users_business(record, name, value):
+            self.unvisited[id(value)] = value
+            return
+        if name in record.rule.member_tables:
+            if (table := self._link(record, value, record.path)) is not None:
+                table.is_member_table = True
+            return
+        child = self._link(record, value, self._path_of(record, part, key, name))
+        if child is not None and name in self.exposing_names:
+            self._expose(child)
+        elif child is not None:
+            self._found_under[name].append(value)
+
+    def _path_of(self, record: Record, part: Part, key: Any, name: str) -> str:
+        if name == "__self__" and record.parent is None:
+            return "self"
+        is_wrapping = name in ("__func__", "__wrapped__", "_function", "_cached")
+        return record.path if is_wrapping else part.facet.label(record.path, key)
+
+    def _is_users_business(self, record: Record, name: str, value: Any) -> bool:
+        """Whether something in a library's namespace could have been put or changed there by a user."""
+        if value is os.environ:
+            self._read_environment()
+            return False
+        return (
+            is_definition(value)
+            or value is sys.argv
+            or (origin_of(module := _module_of(value)) is Origin.USER and module is not None)
+            or (record.value is vars(sys.modules["builtins"]) and name != "_" and not callable(value))
+            or any(library.is_public_state(name) for library in interop.libraries())
+        )
+
+    def _read_environment(self) -> None:
+        table, before = vars(os.environ)["_data"], dict(os.environ)
+        if (record := self._root(table, "os.environ")) is not None and record.repair is None:
+            record.repair = lambda: (os.environ.clear(), os.environ.update(before))  # type: ignore[func-returns-value]
+
+    def _read_definition(self, record: Record) -> None:
+        value = record.value
+        record.is_root = True
+        module = _module_of(value)
+        origin, is_class = origin_of(module), issubclass(type(value), type)
+        self.packages.add(package_of(module))
+        if origin is not Origin.USER:
+            record.is_exposed = False
+        if is_class:
+            self._read_classes(value, record.is_exposed)
+            if origin in (Origin.STANDARD, Origin.OURS) or native_base(value) is value:
+                return
+        elif module == "numpy.random":
+            self._root(sys.modules["numpy.random.mtrand"]._rand, "np.random")
+        if origin is not Origin.OURS:
+            self._read_classes(type(value), False)
+            assert record.rule.namespace is not None
+            self._read_namespace(record, record.rule.namespace, origin is not Origin.USER)
+
+    def _read_classes(self, cls: type, is_exposed: bool) -> None:
+        known = self.records.get(id(cls))
+        if known is not None and known.parts and known.is_exposed >= is_exposed:
+            return
+        for each in cls.__mro__[:-1]:
+            if (record := self._root(each, each.__name__)) is not None and is_exposed:
+                self._expose(record)
+
+    def _open_function(self, record: Record) -> None:
+        function, part = record.value, record.parts[0]
+        part.keys += FUNCTION_FIELDS
+        part.values += [field.getter.__get__(function) for field in FUNCTION_FIELDS]
+        for defaults in (function.__defaults__, function.__kwdefaults__):
+            self._visit(defaults, f"the defaults of {function.__name__}", record)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._visit(cell, name, record)
+        self._visit(function.__closure__, f"the closure of {function.__name__}", record)
+
+    def _read_memo(self, record: Record) -> None:
+        """An ``lru_cache`` shows its table only to the collector."""
+        memo = record.value
+        held = [each for each in gc.get_referents(memo) if each is not vars(memo)]
+        self._root(memo.__wrapped__, record.path)
+        if memo.cache_info().maxsize != 0:
+            self.memoised.add(id(getattr(memo.__wrapped__, "__code__", None)))
+        position = max(index for index, each in enumerate(held) if type(each) is dict)
+        table = held[position]
+        for each in held[:position]:  # a bounded one keeps its results in links, which the table leads to
+            if not is_definition(each):
+                self._root(each, f"{record.path}(...)")
+        if memo.cache_info().maxsize is not None:
+            self.unvisited.update({id(link): link for link in table.values()})
+        if (cached := self._root(table, f"the cache of {record.path}")) is not None:
+            cached.repair, cached.is_memo = memo.cache_clear, True
+
+    def _expose(self, first: Record) -> None:
+        pending = [first]
+        while pending:
+            record = pending.pop()
+            if (
+                record.is_exposed
+                or record.rule.cls is FunctionType
+                or any(part.is_trusted for part in record.parts)
+            ):
+                continue
+            record.is_exposed = True
+            if record.rule.namespace is not None or record.rule.fields:
+                if not is_definition(record.value) and record.rule.only_names is None:
+                    if record.rule.base is not record.rule.cls and record.array is None:
+                        self.exposed_types.add(record.rule.cls)
+                    self._read_classes(record.rule.cls, True)
+            for part in record.parts:
+                for key in [key for key in part.waiting if self._exposes(record, key)]:
+                    self._follow(record, part, key)
+                if not is_definition(record.value) and not are_scalars(part.values):
+                    pending += filter(None, map(self.record_of, part.values))
+
+
+def _unreadable(path: str, error: Exception) -> Refusal:
+    if isinstance(error, Uncacheable):
+        return Refusal(Kind.INPUT, f"`{path}` cannot be compared: {error.detail}", remedy=error.remedy)
+    return Refusal(
+        Kind.INPUT,
+        f"`{path}` could not be read ({type(error).__name__}: {first_line(error)})",
+        remedy="Name it in `ignore=` if it has no bearing on the work",
+    )

@@ -1,0 +1,293 @@
+"""Runs a call once, keeps its snapshot ahead of it, and notices what no snapshot can show."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType
+from typing import Any
+
+from cuda_graphkit import interop
+from cuda_graphkit.cache.checks import host
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._tracer import Interest, Tracer
+from cuda_graphkit.cache.checks.code import LOOKUPS, Chain, facts_of
+from cuda_graphkit.cache.checks.facets import ABSENT, read_field
+from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.origins import (
+    Origin,
+    is_on_behalf_of_user,
+    origin_of_namespace,
+    place,
+    users_place,
+)
+from cuda_graphkit.cache.checks.reach import Reach, Walk
+from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
+from cuda_graphkit.cache.checks.snapshot import Snapshot
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.interop.base import Library, Setting
+
+MOST_VOUCHED_ITEMS = 20_000
+ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
+REFLECTIVE_BUILTINS = frozenset({"vars", "format", "format_map", "eval", "exec", "globals", "dumps", "dir"})
+
+
+def snapshot_of(values: list[Any]) -> Snapshot:
+    """All that these objects hold, as far as that is cheap. For what the user vouches for."""
+    snapshot = Snapshot(Ignored(), is_lenient=True, most_items=MOST_VOUCHED_ITEMS)
+    with suppress(Refused):
+        for value in values:
+            snapshot.add(value, "", is_exposed=True)
+    return snapshot
+
+
+class Watch:
+    """One observed run. It owns the snapshot, and collects the refusals in the order of their causes."""
+
+    def __init__(self, call: Call, ignored: Ignored, is_lenient: bool, earlier: Reach | None = None) -> None:
+        self.call, self.ignored, self.libraries = call, ignored, interop.libraries()
+        self.snapshot = Snapshot(ignored, is_lenient)
+        self.walk = Walk(self.snapshot)
+        self.vouched = Snapshot(Ignored())
+        self.settings: list[tuple[Library, Setting, object]] = []
+        self.objections: list[tuple[Library, Refusal]] = []
+        self.refusals: list[Refusal] = []
+        self.is_complete = True  # until the walk has to stop
+        self.kernel_owners: list[object] = []
+        self.has_loaded_kernels = False
+        self._entered_from: dict[int, str] = {}
+        self._reflective: set[int] = set()
+        self._caller: FrameType | None = None
+        self.tracer = Tracer([blind for library in self.libraries for blind in library.blinds()])
+        self.tracer.unseen(self._carefully, self._prepare, earlier)
+
+    def _prepare(self, earlier: Reach | None) -> None:
+        ignored = self.ignored
+        if ignored.objects or ignored.pairs:
+            self.vouched = snapshot_of([*ignored.objects.values()])
+            self.vouched.most_items = MOST_VOUCHED_ITEMS * 2
+            with suppress(Refused):
+                for holder, key in ignored.pairs:
+                    self.vouched.add_one(holder, key)
+        self.walk.start(self.call, earlier)
+        for library in self.libraries:
+            for name, generator in library.generators():
+                self.snapshot.add_probe(generator, name)
+
+    def read_surroundings(self) -> None:
+        """Not behind the blinds, which are settings themselves."""
+        for library in self.libraries:
+            for setting in library.settings():
+                self.settings.append((library, setting, value := setting.read()))
+                if type(value) not in SCALARS:
+                    self.tracer.unseen(self._carefully, self.snapshot.add, value, setting.name)
+            if (objection := library.objection_to_surroundings()) is not None:
+                self.objections.append((library, Refusal.of(Kind.SURROUNDINGS, objection)))
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._caller = sys._getframe()
+        try:
+            switches = [switch for library in self.libraries for switch in library.switches_for_watching()]
+            return self.tracer.run(self, function, args, kwargs, switches)
+        finally:
+            self._caller = None
+
+    def involves(self, library: Library) -> bool:
+        return not self.snapshot.packages.isdisjoint(library.packages)
+
+    def surrounding_objections(self) -> list[Refusal]:
+        return [refusal for library, refusal in self.objections if self.involves(library)]
+
+    def asks_about_capture(self) -> bool:
+        return any(map(ASKS_ABOUT_CAPTURE.search, self.walk.reach.users_names))
+
+    def conclude(self) -> None:
+        """Add the refusals that only the whole run can show."""
+        self.refusals[:0] = self.surrounding_objections()
+        if self.tracer.was_displaced:
+            self.refusals.append(
+                Refusal(Kind.SURROUNDINGS, "a profiler or a debugger kept it from being watched")
+            )
+        for record in self.snapshot.records.values():
+            if record.rule.base is partial and type(called := record.value.func) is BuiltinFunctionType:
+                if (refusal := host.refusal_for_builtin(called, self.snapshot)) and not self._vouches_for(
+                    called
+                ):
+                    self.refusals.append(refusal)
+        if self.asks_about_capture():
+            # Such code leaves its reads out of a capture.
+            self.refusals = [each for each in self.refusals if each.kind is not Kind.HOST_READ]
+
+    def place_of(self, name: str) -> str:
+        """The user's line that assigns to `name`, or else mentions it, or calls the library that does."""
+        places: dict[bool, str] = {}
+        for code, namespace in self.walk.reach.codes.values():
+            if name in code.co_names or name in code.co_freevars:
+                line, assigns = facts_of(code).line_of(name)
+                own = place(code.co_filename, line) if origin_of_namespace(namespace) is Origin.USER else ""
+                if where := self._entered_from.get(id(code), own):
+                    places.setdefault(assigns, where)
+        return places.get(True) or places.get(False, "")
+
+    # What the tracer calls.
+
+    def first_entry(self, frame: FrameType, code: CodeType) -> Interest:
+        interest: Interest | None = self._carefully(self._first_entry, frame, code)
+        return interest or Interest.ONCE
+
+    def every_frame(self, frame: FrameType, result: object) -> None:
+        self._carefully(self._every_frame, frame, result)
+
+    def builtin(self, frame: FrameType, function: Any) -> bool:
+        return bool(self._carefully(self._builtin, frame, function))
+
+    def _carefully(self, method: Callable[..., Any], *args: Any) -> Any:
+        """The user's function is running, and must not hear of our troubles."""
+        if not self.is_complete:
+            return None
+        try:
+            return method(*args)
+        except Exception as error:
+            self.refusals.append(Refusal.for_error(error))
+        self.is_complete = False
+        return None
+
+    def _first_entry(self, frame: FrameType, code: CodeType) -> Interest:
+        namespace = frame.f_globals
+        origin = origin_of_namespace(namespace)
+        if host.is_housekeeping(code, origin):
+            return Interest.NOTHING_BELOW
+        if origin is Origin.LIBRARY and any(library.is_compiler(code) for library in self.libraries):
+            return Interest.NOTHING_BELOW
+        self.walk.add_code(code, namespace)
+        if origin is Origin.OURS:
+            return Interest.ONCE
+        if (caller := self._place(frame)) != place(code.co_filename, frame.f_lineno):
+            self._entered_from[id(code)] = caller
+        for probe in self.snapshot.probes.values():
+            if getattr(probe.value, "gi_code", None) is code:
+                self._refuse(host.advanced(probe.path), frame.f_back)
+
+        if origin is Origin.LIBRARY:
+            self._ask_adapters(frame, code)
+            if any(library.runs_compiled_code(code) for library in self.libraries):
+                self.walk.assume_all_code_ran()
+            return Interest.ONCE
+        if origin is Origin.USER:
+            self.walk.add_unreached_closure(frame)
+        facts = facts_of(code)
+        compiled = self.snapshot.compiled_names
+        if facts.is_reflective or not compiled.isdisjoint(
+            (*facts.names, *code.co_freevars, *code.co_varnames)
+        ):
+            self._reflective.add(id(code))
+        is_notable = origin is Origin.STANDARD and host.refusal_for_code(code, namespace) is not None
+        loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
+        self.has_loaded_kernels |= loads_kernels
+        return (
+            Interest.EVERY_FRAME
+            if id(code) in self._reflective or is_notable or loads_kernels
+            else Interest.ONCE
+        )
+
+    def _every_frame(self, frame: FrameType, result: object) -> None:
+        code = frame.f_code
+        if id(code) in self._reflective:
+            self._expose_variables(frame, only_whole=True)
+        if origin_of_namespace(frame.f_globals) is not Origin.STANDARD:
+            self.kernel_owners += [
+                each for each in (*frame.f_locals.values(), result) if rule_of(each).owns_kernels
+            ]
+        elif (refusal := host.refusal_for_code(code, frame.f_globals)) and is_on_behalf_of_user(frame):
+            self._refuse(refusal, frame)
+
+    def _builtin(self, frame: FrameType, function: Any) -> bool:
+        name, is_plain = function.__name__, host.is_pythons_own(function)
+        if is_plain and name in LOOKUPS:
+            self._look_up(frame)
+        elif is_plain and name in REFLECTIVE_BUILTINS:
+            if origin_of_namespace(frame.f_globals) in (Origin.USER, Origin.STANDARD):
+                self._expose_variables(frame, only_whole=True)
+            if name in ("globals", "eval", "exec") and origin_of_namespace(frame.f_globals) is Origin.USER:
+                self.walk.expose_globals(frame.f_globals)
+        elif host.is_noteworthy(function):
+            refusal = host.refusal_for_builtin(function, self.snapshot)
+            if refusal and is_on_behalf_of_user(frame) and not self._vouches_for(function):
+                self.snapshot.add_probe(function.__self__, "random")
+                self._refuse(refusal, frame)
+        elif any(library.is_noteworthy(function) for library in self.libraries):
+            self._ask_adapters(frame, function)
+        else:
+            return False
+        return True
+
+    def _ask_adapters(self, frame: FrameType, called: Any) -> None:
+        for library in self.libraries:
+            if (objection := library.reseeding(called, frame)) is not None:
+                self._refuse(Refusal.of(Kind.IRREVERSIBLE, objection), frame)
+            elif type(called) is not CodeType and (operation := library.host_read(called)):
+                if origin_of_namespace(frame.f_globals) is Origin.USER:
+                    self.refusals.append(host.host_read(operation, self._place(frame)))
+
+    def _look_up(self, frame: FrameType) -> None:
+        """Learn the name that a getattr is about to use. If it is computed, it could be any."""
+        chain = facts_of(frame.f_code).lookup_name(frame.f_lasti)
+        if chain is not None and chain.variable is None:
+            return
+        name = None if chain is None else _evaluate(chain, frame)
+        if isinstance(name, str):
+            self.snapshot.add_names([name])
+        elif origin_of_namespace(frame.f_globals) is not Origin.OURS:
+            self._expose_variables(
+                frame, only_whole=not facts_of(frame.f_code).calls_before_lookup(frame.f_lasti)
+            )
+
+    def _expose_variables(self, frame: FrameType, only_whole: bool) -> None:
+        facts, variables = facts_of(frame.f_code), frame.f_locals
+        self.snapshot.expose_under(facts.whole_attributes)
+        for name in facts.whole_variables if only_whole else (*variables, *facts.global_names):
+            self.snapshot.expose(variables[name] if name in variables else frame.f_globals.get(name))
+
+    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+        while frame is not None and frame is not self._caller:
+            yield frame
+            frame = frame.f_back
+
+    def _place(self, frame: FrameType | None) -> str:
+        return users_place((each, each.f_lineno) for each in self._frames(frame))
+
+    def _vouches_for(self, function: Any) -> bool:
+        return any(
+            id(each) in self.ignored.objects or id(each) in self.vouched.records
+            for each in (function, function.__self__)
+        )
+
+    def _refuse(self, refusal: Refusal, frame: FrameType | None) -> None:
+        """Unless it happens inside a memoised function, or a function or method that the user ignores."""
+        if any(id(each.f_code) in self.snapshot.memoised for each in self._frames(frame)):
+            return
+        for each in self._frames(frame) if self.vouched.records else ():
+            code = each.f_code
+            receiver = each.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            owner = self.vouched.records.get(id(receiver))
+            is_method = owner is not None and owner.is_exposed and hasattr(type(receiver), code.co_name)
+            if is_method or any(
+                getattr(one, "__code__", None) is code for one in self.ignored.objects.values()
+            ):
+                return
+        if all(each.detail != refusal.detail for each in self.refusals):
+            self.refusals.append(Refusal(refusal.kind, refusal.detail, self._place(frame), refusal.remedy))
+
+
+def _evaluate(chain: Chain, frame: FrameType) -> object:
+    """Without running any code, so it can give ABSENT or a property where the function will get a value."""
+    variable = str(chain.variable)
+    value = frame.f_locals.get(variable, frame.f_globals.get(variable, ABSENT))
+    for name in chain.attributes:
+        found = inspect.getattr_static(value, name, ABSENT)
+        value = read_field(found, value) if type(found) is MemberDescriptorType else found
+    return value

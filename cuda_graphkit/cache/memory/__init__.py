@@ -1,0 +1,1 @@
+"""Owns what cached graphs use, and gives it back when that is safe."""

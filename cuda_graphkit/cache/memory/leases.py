@@ -1,0 +1,142 @@
+"""Owns all that a cached graph uses, and lets go only after its last launch and outside any capture."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import threading
+from contextlib import suppress
+from typing import Any
+
+from cuda_graphkit import interop
+from cuda_graphkit._driver import calls
+from cuda_graphkit._interrupts import InterruptsDeferred
+from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.memory.streams import SideStream
+from cuda_graphkit.errors import CudaError
+from cuda_graphkit.graph import Graph, GraphExec
+from cuda_graphkit.graph._annotations import annotations_of
+from cuda_graphkit.graph._capture import open_captures
+from cuda_graphkit.graph._stream import capturing_graph, stream_handle
+from cuda_graphkit.graph._tensors import declare
+from cuda_graphkit.interop.base import ArrayInfo, Library, Scope
+
+log = logging.getLogger("cuda_graphkit")
+
+NOT_READY = 600
+
+# Held for a whole capture, since PyTorch allows one at a time, and for a sweep, which frees memory.
+capture_lock = threading.Lock()
+
+
+class Lease:
+    """One graph and its executable, with the temporaries and the other objects that they use."""
+
+    def __init__(self, side_stream: SideStream) -> None:
+        self.side_stream = side_stream
+        self.graph: Graph | None = None
+        self.executable: GraphExec | None = None
+        self.scopes: dict[Library, Scope] = {}
+        self.kept: list[object] = []
+        self.temporaries = Regions()
+        self.launch_attributes: list[object] = []
+        self.undeclared_tensors: list[tuple[ArrayInfo, str]] = []
+        self._fence: Any = None
+
+    def described_graph(self) -> Graph:
+        """The graph, with the call's arrays as its tensors. Few graphs are ever asked for those."""
+        assert self.graph is not None
+        tensors, self.undeclared_tensors = self.undeclared_tensors, []
+        for info, name in tensors:
+            declare(annotations_of(self.graph).tensors, info, name)
+        return self.graph
+
+    def set_fence(self) -> None:
+        """Mark the end of the launches so far.
+
+        An upload waits for its executable's launches. So they can be awaited on our own stream, which
+        costs the launches nothing and works after the user's stream has been destroyed.
+        """
+        if self.executable is not None and self._fence is None:
+            self._fence = self.side_stream.new_event()
+            self.executable.upload(self.side_stream.handle)
+            calls.call("cuEventRecord", self._fence, self.side_stream.handle)
+
+    def is_idle(self, wait: bool) -> bool:
+        try:
+            self.set_fence()
+            if self._fence is not None:
+                calls.call("cuEventSynchronize" if wait else "cuEventQuery", self._fence)
+        except CudaError as error:
+            if error.code == NOT_READY:
+                return False
+            with suppress(CudaError):  # no fence to be had, so wait for everything
+                calls.call("cuCtxSynchronize")
+        return True
+
+    def release(self) -> None:
+        if self._fence is not None:
+            calls.bindings().cuEventDestroy(self._fence)
+        for handle in (self.executable, self.graph):
+            if handle is not None:
+                handle.close()
+        self.kept.clear()
+        for scope in self.scopes.values():
+            scope.release()
+
+
+class ReleaseQueue:
+    """The leases that nothing will launch again."""
+
+    def __init__(self) -> None:
+        self.waiting: list[Lease] = []
+        self.is_open = True
+
+    def sweep(self, wait: bool = False, is_urgent: bool = False) -> None:
+        """Release those that are idle. With `wait` that is all, and their memory goes back to the device."""
+        if not (self.waiting or wait) or not self.is_open or capture_lock.locked():
+            return
+        with InterruptsDeferred():
+            if not capture_lock.acquire(blocking=False):
+                return
+            try:
+                if not open_captures and not _a_library_is_capturing():
+                    self._release_idle(wait, is_urgent)
+            except Exception:  # the call that happens to sweep has nothing to do with it
+                log.warning("could not release a cached graph", exc_info=True)
+            finally:
+                capture_lock.release()
+
+    def _release_idle(self, wait: bool, is_urgent: bool) -> None:
+        for lease in self.waiting[:]:
+            with calls.relaxed_capture_mode():
+                if lease.is_idle(wait):
+                    self.waiting.remove(lease)
+                    lease.release()
+        for library in interop.libraries() if wait else ():
+            library.trim(is_urgent)
+
+    def close(self) -> None:
+        self.is_open = False
+
+
+def _a_library_is_capturing() -> bool:
+    streams = (library.current_stream() for library in interop.libraries())
+    return any(stream and capturing_graph(stream_handle(stream)) for stream in streams)
+
+
+release_queue = ReleaseQueue()
+atexit.register(release_queue.close)
+os.register_at_fork(after_in_child=release_queue.close)
+
+
+class LeaseHolder:
+    """Queues a lease when its program goes. A launch refers to the program, so neither ends under it."""
+
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+
+    def __del__(self, queue: ReleaseQueue = release_queue) -> None:
+        queue.waiting.append(self.lease)
+        queue.sweep()

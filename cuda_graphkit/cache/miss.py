@@ -1,0 +1,391 @@
+"""Runs a call that is not a hit, exactly once: eagerly, as a warm-up, or by capturing and launching it."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Hashable
+from dataclasses import replace
+from enum import Enum, auto
+from time import perf_counter
+from typing import Any
+
+from cuda_graphkit._driver.api import refuse_forked_child
+from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp
+from cuda_graphkit.cache.checks._ambient import where
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._keys import hashes as hashes_of
+from cuda_graphkit.cache.checks.convention import convention_of
+from cuda_graphkit.cache.checks.differences import difference
+from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.origins import place_of_definition
+from cuda_graphkit.cache.options import Options
+from cuda_graphkit.cache.policy.backoff import Backoff
+from cuda_graphkit.cache.policy.candidates import Candidate, Candidates, Hashes, Recurrence
+from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Outcome
+from cuda_graphkit.cache.policy.residents import Residents
+from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.replay._stream_lock import eagerly
+from cuda_graphkit.cache.table._states import KeyState, Table, Variant
+from cuda_graphkit.cache.table.history import History
+from cuda_graphkit.errors import CaptureError
+from cuda_graphkit.graph._stream import is_being_captured, stream_handle
+
+log = logging.getLogger("cuda_graphkit")
+
+FEWEST_REMEMBERED = 1024
+# So many new calls are watched at once, and each capture earns more. Others have to come twice.
+WATCHED_NOVELTIES = 16
+NOVELTIES_PER_CAPTURE = 2
+# Lazy initialisation and a rotation of buffers also change state, for a few calls.
+WARM_UPS_OF_A_DRIFT = 5
+MISSES_BEFORE_A_WARNING = 128
+
+
+class Next(Enum):
+    """What to do with a miss."""
+
+    PASS = auto()  # run it eagerly, and learn nothing
+    WARM_UP = auto()
+    CAPTURE = auto()
+    REFUSE = auto()  # run it eagerly for a known reason, or raise if the cache is strict
+
+
+class Miss:
+    """One call on its way through the handler."""
+
+    hashes = Hashes(0, 0, 0)
+    candidate: Candidate | None = None
+    recurrence = Recurrence(0)
+
+    def __init__(self, call: Call, state: KeyState) -> None:
+        self.call, self.state, self.history = call, state, state.history
+        self.backoff: Backoff = state.backoff
+
+
+class MissHandler:
+    """One cache's slow path. It owns the candidates and the residents."""
+
+    def __init__(self, table: Table, options: Options) -> None:
+        self.table, self.options, self.ignored = table, options, Ignored(options.ignore)
+        self.residents = Residents(table, options)
+        self.capturer = Capturer(self.residents, options, self.ignored)
+        self.most_remembered = max(FEWEST_REMEMBERED, 4 * options.max_entries)
+        self.candidates = Candidates(
+            max(2 * options.max_entries, 2 * WATCHED_NOVELTIES),
+            self.most_remembered,
+            self.residents.admission.note_unused_warm_up,
+        )
+        self.novelties = 0
+
+    def handle(self, call: Call, state: KeyState | None) -> Any:
+        if call.stream is not None:
+            stream_handle(call.stream)
+        miss = Miss(call, state or self._new_state(call))
+        if self.options.copy_inputs:
+            self._locate_named_inputs(miss)
+        refusal = None
+        try:
+            step = self._decide(miss)
+        except Exception as error:
+            step, refusal = Next.REFUSE, Refusal.for_error(error)
+        if step is Next.WARM_UP:
+            return self._warm_up(miss)
+        if step is Next.CAPTURE:
+            return self._capture(miss)
+        if step is Next.PASS:
+            return self._run_eagerly(call)
+        refuse_forked_child()
+        miss.backoff.strike()
+        self._rest_if_due(miss)
+        return self._fall_back(miss, refusal or self._known_refusal(miss))
+
+    def _new_state(self, call: Call) -> KeyState:
+        if not callable(call.function):
+            raise TypeError(f"run() takes a key and then a function, not a {type(call.function).__name__}.")
+        states = self.table.states
+        if len(states) >= self.most_remembered:
+            with self.residents.lock:
+                idle = [key for key, state in list(states.items()) if not state.groups]
+                for key in idle[: len(idle) // 2]:
+                    self.table.remove(key)
+        state = KeyState(History())
+        state.backoff = Backoff()
+        return states.setdefault(call.key, state)
+
+    def _locate_named_inputs(self, miss: Miss) -> None:
+        names, convention = self.options.copy_inputs, convention_of(miss.call.function)
+        unknown = names - convention.keywords - set(convention.positional)
+        if unknown and not convention.takes_any_keyword:
+            raise TypeError(
+                f"copy_inputs names {sorted(unknown)}, but {miss.call.key!r} has no such parameter."
+            )
+        miss.state.fed_names = names
+        miss.state.fed_positions = sum(
+            1 << index for index, name in enumerate(convention.positional[:64]) if name in names
+        )
+
+    def _identify(self, miss: Miss) -> bool:
+        """False if the call is part of somebody's own capture."""
+        call, state = miss.call, miss.state
+        context, stream = where(call.stream)
+        if not context:
+            refuse_forked_child()
+        if self.options.check == "graph":
+            miss.hashes = Hashes(miss.history.serial, place := hash((context, stream)) % 2**64, place)
+        else:
+            miss.hashes = Hashes(miss.history.serial, *hashes_of(call, state.fed_positions, state.fed_names))
+        return not (stream and is_being_captured(stream))
+
+    def _decide(self, miss: Miss) -> Next:
+        if not self._identify(miss):
+            return Next.PASS
+        table, history = self.table, miss.history
+        table.clock += 1
+        history.misses += 1
+        miss.backoff.note_miss(perf_counter())
+        recurrence = self.candidates.recurrence(miss.hashes)
+        miss.recurrence = recurrence or self.candidates.note_first(miss.hashes, table.clock)
+        with self.residents.lock:
+            candidate = miss.candidate = self.candidates.match(miss.hashes, miss.call)
+        if candidate is not None and not candidate.is_due_for_a_try(self.options.strict):
+            return Next.REFUSE
+        if candidate is None:
+            self._note_change(miss)
+            if self._rest_if_due(miss):
+                return Next.PASS
+            if self.options.strict and miss.recurrence.verdict is not None:
+                self._pass_verdict(miss)
+                return Next.REFUSE
+        if candidate is None and recurrence is None:
+            table.fruitless += 1
+            if self.novelties >= WATCHED_NOVELTIES:
+                return Next.PASS
+            self.novelties += 1
+            return Next.WARM_UP
+        if not self._is_admitted(miss):
+            return Next.PASS
+        table.fruitless = 0
+        return Next.WARM_UP if candidate is None or candidate.lesson.refusal else Next.CAPTURE
+
+    def _is_admitted(self, miss: Miss) -> bool:
+        replaces = self.options.check == "graph" and miss.hashes.structure in miss.state.groups
+        with self.residents.lock:
+            delay = (
+                None
+                if replaces
+                else self.residents.admission.delay(miss.recurrence, self.residents.max_bytes)
+            )
+        miss.recurrence.last_seen = self.table.clock
+        if delay:
+            self.table.fruitless += 1
+            miss.history.note = f"runs eagerly for now: {delay}"
+        return not delay
+
+    def _note_change(self, miss: Miss) -> None:
+        history, recent = miss.history, miss.state.recent
+        guards = (
+            recent.guards if recent is not None and recent.last_used > history.latest_at else history.latest
+        )
+        if guards is not None and (change := difference(guards, miss.call)):
+            history.change, history.note = change, None
+
+    def _rest_if_due(self, miss: Miss) -> bool:
+        rest = 0 if self.options.strict else miss.backoff.take_rest(perf_counter())
+        if rest:
+            miss.state.rest = rest
+            log.debug("%r rests for %d calls", miss.call.key, rest)
+        miss.history.is_hopeless |= bool(rest) or miss.history.misses >= MISSES_BEFORE_A_WARNING
+        return bool(rest)
+
+    def _run_eagerly(self, call: Call) -> Any:
+        self.table.eager += 1
+        result = eagerly(call)
+        state = self.table.states.get(call.key)
+        if (
+            state is not None
+            and (history := state.history).is_hopeless
+            and not (history.has_captured or history.warned)
+        ):
+            self._warn_of_no_replay(call, history)
+        return result
+
+    def _warn_of_no_replay(self, call: Call, history: History) -> None:
+        detail = f"no call has been like an earlier one ({history.change or 'its arguments change'})"
+        remedy = (
+            "Keep arrays in place or name them in copy_inputs, and pass changing numbers as device arrays"
+        )
+        refusal = history.refusal or Refusal(
+            Kind.NEVER_REPEATS, detail, place_of_definition(call.function), remedy
+        )
+        if refusal.kind is not Kind.RAISED:
+            history.warn_once(call.key, refusal)
+
+    def _known_refusal(self, miss: Miss) -> Refusal:
+        assert miss.candidate is not None and miss.candidate.refusal is not None
+        return miss.candidate.refusal
+
+    def _note_failure(self, miss: Miss, refusal: Refusal) -> Refusal:
+        refusal = miss.history.refusal = refusal.at(place_of_definition(miss.call.function))
+        miss.state.unbind()
+        candidate = miss.candidate
+        self.table.failures += self.options.strict or candidate is None or not candidate.is_reported
+        if candidate is not None:
+            candidate.is_reported = True
+        return refusal
+
+    def _fall_back(self, miss: Miss, refusal: Refusal, cause: BaseException | None = None) -> Any:
+        if refusal.kind is Kind.RAISED:
+            return self._run_eagerly(miss.call)
+        refusal = self._note_failure(miss, refusal)
+        if self.options.strict:
+            raise CaptureError(f"{miss.call.key!r} cannot run as a graph: {refusal}.") from cause
+        # An exception here is the function's own, and then there is nothing to warn about.
+        self.table.eager += 1
+        result = eagerly(miss.call)
+        miss.history.warn_once(miss.call.key, refusal)
+        return result
+
+    def _warm_up(self, miss: Miss) -> Any:
+        started = perf_counter()
+        warm_up = WarmUp(miss.call, self.options, self.ignored)
+        self.table.eager += 1
+        miss.state.rests_until_a_return = True
+        try:
+            result = warm_up.run()
+        except Exception as error:
+            miss.history.refusal = Refusal(Kind.RAISED, f"its warm-up ended with {type(error).__name__}")
+            miss.backoff.strike()
+            raise
+        miss.state.rests_until_a_return = False
+        self._learn(miss, warm_up.lesson(result))
+        miss.backoff.note_look(
+            perf_counter() - started - warm_up.function_seconds(), warm_up.function_seconds()
+        )
+        self._judge(miss)
+        return result
+
+    def _learn(self, miss: Miss, lesson: Lesson) -> None:
+        earlier, history = miss.candidate, miss.history
+        candidate = miss.candidate = Candidate(miss.hashes, lesson, earlier)
+        candidate.is_speculative = not miss.recurrence.streak
+        with self.residents.lock:
+            if earlier is not None:
+                self.candidates.remove(earlier)
+            self.candidates.add(candidate)
+        refusal = lesson.refusal or lesson.drift
+        history.refusal = refusal and refusal.at(place_of_definition(miss.call.function))
+        history.latest, history.latest_at = lesson.guards, self.table.clock
+        log.debug("%r warmed up: %s", miss.call.key, refusal or "it can be captured")
+
+    def _judge(self, miss: Miss) -> None:
+        """Say so once warm-ups of one call keep ending the same way."""
+        assert miss.candidate is not None
+        recurrence, lesson = miss.recurrence, miss.candidate.lesson
+        recurrence.warm_ups += 1
+        if recurrence.warm_ups > 1 or lesson.refusal or lesson.drift:
+            miss.backoff.strike()
+        recurrence.refusals = recurrence.refusals + 1 if lesson.refusal else 0
+        recurrence.drifts = recurrence.drifts + 1 if lesson.drift else 0
+        refusal = lesson.refusal or lesson.drift
+        if refusal and (recurrence.refusals > 1 or recurrence.drifts >= WARM_UPS_OF_A_DRIFT):
+            recurrence.verdict = lesson
+            if not self.options.strict:
+                miss.history.warn_once(miss.call.key, self._note_failure(miss, refusal))
+
+    def _pass_verdict(self, miss: Miss) -> None:
+        """A strict cache raises before the call runs, and goes on doing so for as long as its state stays."""
+        lesson, miss.recurrence.verdict = miss.recurrence.verdict, None
+        assert lesson is not None
+        guards = WarmUp(miss.call, self.options, self.ignored, lesson.reach).guards_beforehand()
+        miss.candidate = Candidate(
+            miss.hashes, replace(lesson, guards=guards, refusal=lesson.refusal or lesson.drift)
+        )
+        miss.candidate.postpone(self._known_refusal(miss))
+        with self.residents.lock:
+            self.candidates.add(miss.candidate)
+
+    def _capture(self, miss: Miss) -> Any:
+        candidate, call = miss.candidate, miss.call
+        assert candidate is not None
+        lesson, started = candidate.lesson, perf_counter()
+        moving = (lesson.guards and lesson.guards.operands_for(call)) or ()
+        mortals = [each for reference in lesson.visitors if (each := reference()) is not None]
+        outcome = self.capturer.capture(call, miss.state, miss.hashes, lesson.reach, moving, mortals)
+        del moving
+        if outcome.variant is not None:
+            miss.state.backoff, miss.recurrence.warm_ups, miss.recurrence.streak = Backoff(), 0, 0
+            candidate.refusal, candidate.setbacks = None, 0
+            candidate.variant, candidate.is_speculative = weakref.ref(outcome.variant), True
+            self.novelties = max(0, self.novelties - NOVELTIES_PER_CAPTURE)
+        elif outcome.refusal is not None:
+            candidate.postpone(outcome.refusal)
+            candidate.is_reported = False
+            miss.backoff.note_look(perf_counter() - started, 0)
+            miss.backoff.strike()
+        return self._conclude(miss, outcome)
+
+    def _conclude(self, miss: Miss, outcome: Outcome) -> Any:
+        call, refusal = miss.call, outcome.refusal
+        if refusal is None:
+            return outcome.result if outcome.ending is Ending.KEPT else self._run_eagerly(call)
+        log.debug("%r was not captured: %s", call.key, refusal)
+        if outcome.ending is Ending.UNDONE:
+            return self._fall_back(miss, refusal, outcome.take_error())
+        if outcome.ending is Ending.IN_DOUBT:
+            # Only if an eager run does not raise was it the capture's doing.
+            result = self._run_eagerly(call)
+            miss.history.warn_once(call.key, self._note_failure(miss, refusal))
+            return result
+        if refusal.kind is Kind.RAISED:
+            miss.history.refusal = refusal
+            raise outcome.take_error() or AssertionError
+        refusal = self._note_failure(miss, refusal)
+        if outcome.ending is Ending.STRANDED:
+            message = f"{call.key!r} could not be captured, and what it had done on the host cannot be undone: {refusal}."
+            raise CaptureError(message) from outcome.take_error()
+        if self.options.strict:
+            raise CaptureError(f"{call.key!r} ran once, but cannot be replayed: {refusal}.")
+        miss.history.warn_once(call.key, refusal)
+        return outcome.result
+
+    def not_launched(self, call: Call, state: KeyState, variant: Variant, refusal: Refusal | None) -> Any:
+        """A variant matched, and its program could not run."""
+        refuse_forked_child()
+        if refusal is None:
+            return self._run_eagerly(call)
+        if refusal.kind is Kind.FREED:
+            with self.residents.lock:  # the library has to set itself up again, in a warm-up
+                self.residents.lose(variant, refusal.detail)
+                self.candidates.forget({state.history.serial})
+            return self.handle(call, state)
+        if refusal.kind is not Kind.INPUT:
+            self.residents.drop(variant)
+        return self._fall_back(Miss(call, state), refusal)
+
+    def audit(self, call: Call, state: KeyState, variant: Variant, is_bypass: bool) -> Any:
+        miss = Miss(call, state)
+        if not self._identify(miss):
+            return self._run_eagerly(call)
+        moving = (variant.guards and variant.guards.operands_for(call)) or ()
+        mortals = [each for reference in variant.watchers if (each := reference()) is not None]
+        origin = variant.origin
+        outcome = self.capturer.capture(
+            call, state, miss.hashes, origin.reach, moving[: origin.moving], mortals, variant
+        )
+        if outcome.ending is Ending.KEPT:
+            self.table.audits += 1
+            self.table.bypassed_replays += is_bypass
+            self.table.checked_replays += not is_bypass
+        return self._conclude(miss, outcome)
+
+    def forget(self, keys: list[Hashable]) -> None:
+        with self.residents.lock:
+            states = [state for key in keys if (state := self.table.states.get(key))]
+            self.candidates.forget({state.history.serial for state in states})
+            for state in states:
+                for variant in state.variants():
+                    self.residents.drop(variant)
+            for key in keys:
+                self.table.remove(key)
+            self.residents.admission.wasted = self.novelties = self.table.fruitless = 0

@@ -1,0 +1,82 @@
+"""Decides when a capture is worth its cost, and which variant makes room for it."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import weakref
+from collections.abc import Callable
+
+from cuda_graphkit.cache.policy.candidates import Recurrence
+from cuda_graphkit.cache.table._states import Variant
+
+# A capture, its executable and its memory pool cost as much as several eager runs.
+REPLAYS_TO_REPAY = 16
+TOLERATED_WASTE = 8
+MOST_PATIENCE = 256
+
+
+class Admission:
+    """One cache's variants by age, and the account of the effort that was wasted on earlier ones."""
+
+    def __init__(self, max_entries: int) -> None:
+        self.max_entries = max_entries
+        self.variants: set[Variant] = set()
+        self.bytes = self.wasted = self.latest_size = 0
+        self._latest: Callable[[], Variant | None] = lambda: None
+        self._by_age: list[tuple[int, int, weakref.ref[Variant]]] = []
+        self._order = itertools.count()
+
+    def add(self, variant: Variant) -> None:
+        self.variants.add(variant)
+        self.bytes += variant.size
+        self._latest, self.latest_size = weakref.ref(variant), variant.size
+        if len(self._by_age) > 2 * len(self.variants) + 64:
+            self._by_age = sorted(item for item in self._by_age if item[2]() in self.variants)
+        heapq.heappush(self._by_age, (variant.last_used, next(self._order), weakref.ref(variant)))
+
+    def remove(self, variant: Variant) -> None:
+        self.variants.remove(variant)
+        self.bytes -= variant.size
+
+    def note_loss(self, variant: Variant) -> None:
+        self.wasted = self.wasted + 1 if variant.replays < REPLAYS_TO_REPAY else self.wasted // 2
+
+    def note_unused_warm_up(self) -> None:
+        self.wasted += 1
+
+    def oldest(self) -> Variant | None:
+        """The least recently used. Hits only stamp their variant, so the heap catches up here."""
+        while self._by_age:
+            stamp, order, reference = self._by_age[0]
+            variant = reference()
+            if variant is None or variant not in self.variants:
+                heapq.heappop(self._by_age)
+            elif variant.last_used == stamp:
+                return variant
+            else:
+                heapq.heapreplace(self._by_age, (variant.last_used, order, reference))
+        return None
+
+    def delay(self, recurrence: Recurrence, max_bytes: int | None) -> str | None:
+        """Why not to spend anything on this call yet."""
+        is_full = len(self.variants) >= self.max_entries or (
+            max_bytes is not None and self.bytes + self.latest_size > max_bytes
+        )
+        victim = self.oldest() if is_full else None
+        # Plain LRU would evict each member of a long cycle just before its next use.
+        if victim is not None and victim.last_used > recurrence.last_seen:
+            recurrence.streak = 0
+            return (
+                "the cache is full of entries that are used more often. Raise its bounds, or use copy_inputs"
+            )
+        latest = self._latest()
+        if latest is not None and latest.replays >= REPLAYS_TO_REPAY:
+            self.wasted, self._latest = 0, lambda: None
+        recurrence.streak += 1
+        if (
+            recurrence.streak < MOST_PATIENCE
+            and recurrence.streak.bit_length() <= self.wasted - TOLERATED_WASTE
+        ):
+            return "recent captures were dropped before they had repaid their cost. See copy_inputs"
+        return None

@@ -1,0 +1,129 @@
+"""Calls that have been seen, and not captured."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cuda_graphkit.cache.capture.warm_up import Lesson
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.table._states import Variant
+
+MOST_ALIKE = 8
+MOST_PATIENCE = 4096
+# A failure of these kinds says nothing about the function.
+ACCIDENTS = (Kind.DRIVER, Kind.OUT_OF_MEMORY, Kind.RAISED, Kind.FREED)
+
+
+class Hashes(NamedTuple):
+    """A key's serial number, and the hashes of a call under it."""
+
+    key: int
+    structure: int
+    identity: int
+
+
+class Recurrence:
+    """How one call, known only by its hash, has come again."""
+
+    streak = warm_ups = 0
+    refusals = drifts = 0  # how many warm-ups in a row have ended with one
+    verdict: Lesson | None = None  # the last of too many such
+
+    def __init__(self, last_seen: int) -> None:
+        self.last_seen = last_seen
+
+
+class Candidate:
+    """A warm-up's lesson, and what has come of acting on it."""
+
+    def __init__(self, hashes: Hashes, lesson: Lesson, earlier: Candidate | None = None) -> None:
+        self.hashes, self.lesson = hashes, lesson
+        self.refusal = lesson.refusal
+        self.is_reported = False
+        self.is_speculative = (
+            False  # the call was new, or has been captured since: no waste if it goes unused
+        )
+        self.variant: Callable[[], Variant | None] = lambda: None
+        self.setbacks, self.wait = earlier.setbacks if earlier else 0, 0
+        if self.refusal is not None and (earlier is not None or not self.refusal.kind.may_be_set_up):
+            self.setbacks += 1
+            self.postpone(self.refusal)
+
+    def postpone(self, refusal: Refusal) -> None:
+        """Let more and more matching calls pass before the next try."""
+        self.refusal = refusal
+        self.wait = min(4**self.setbacks - (refusal.kind in ACCIDENTS), MOST_PATIENCE)
+        self.setbacks = min(self.setbacks + 1, 8)
+
+    def is_due_for_a_try(self, is_strict: bool) -> bool:
+        """Counts this call. A strict cache does not go back to running what it has refused."""
+        if self.refusal is None:
+            return True
+        may_pass = self.refusal.kind.may_pass or self.lesson.guards is None
+        if may_pass and not self.wait and not (is_strict and self.setbacks and self.lesson.refusal):
+            return True
+        self.wait = max(self.wait - 1, 0)
+        return False
+
+
+class Candidates:
+    """One cache's candidates and recurrences. Both are bounded, and the oldest go first."""
+
+    def __init__(self, most_candidates: int, most_recurrences: int, on_unused: Callable[[], object]) -> None:
+        self.most_candidates, self.most_recurrences, self.on_unused = (
+            most_candidates,
+            most_recurrences,
+            on_unused,
+        )
+        self._all: dict[Candidate, None] = {}
+        self._groups: dict[tuple[int, int], list[Candidate]] = {}
+        self._recurrences: dict[Hashes, Recurrence] = {}
+
+    def recurrence(self, hashes: Hashes) -> Recurrence | None:
+        return self._recurrences.get(hashes)
+
+    def note_first(self, hashes: Hashes, clock: int) -> Recurrence:
+        if len(self._recurrences) >= self.most_recurrences:
+            items = list(self._recurrences.items())
+            self._recurrences = dict(itertools.islice(items, len(items) // 2, None))
+        return self._recurrences.setdefault(hashes, Recurrence(clock))
+
+    def match(self, hashes: Hashes, call: Call) -> Candidate | None:
+        group = self._groups.get(hashes[:2], [])[::-1]
+        same = [each for each in group if each.hashes == hashes]
+        for candidate in same + [each for each in group if each.hashes != hashes][:MOST_ALIKE]:
+            guards = candidate.lesson.guards
+            if candidate.hashes == hashes if guards is None else guards.hold_for(call):
+                if guards is None or (variant := candidate.variant()) is None or variant.program.is_retired:
+                    return candidate
+                # Its variant has just failed to match, so the capture saw more than the warm-up did.
+                self.remove(candidate)
+        return None
+
+    def add(self, candidate: Candidate) -> None:
+        same = [
+            each for each in self._groups.get(candidate.hashes[:2], ()) if each.hashes == candidate.hashes
+        ]
+        if len(same) >= MOST_ALIKE:
+            self.remove(same[0])
+        if len(self._all) >= self.most_candidates:
+            self.remove(oldest := next(iter(self._all)))
+            if not oldest.is_speculative:
+                self.on_unused()
+        self._all[candidate] = None
+        self._groups.setdefault(candidate.hashes[:2], []).append(candidate)
+
+    def remove(self, candidate: Candidate) -> None:
+        if candidate in self._all:
+            del self._all[candidate]
+            group = self._groups[candidate.hashes[:2]]
+            group.remove(candidate)
+            if not group:
+                del self._groups[candidate.hashes[:2]]
+
+    def forget(self, keys: set[int]) -> None:
+        for candidate in [each for each in self._all if each.hashes.key in keys]:
+            self.remove(candidate)

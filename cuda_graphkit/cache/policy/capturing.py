@@ -1,0 +1,186 @@
+"""Takes one capture from the locks to the table, or back to where it started."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from cuda_graphkit import interop
+from cuda_graphkit._interrupts import InterruptsDeferred
+from cuda_graphkit.cache.capture import failures
+from cuda_graphkit.cache.capture.attempt import Attempt
+from cuda_graphkit.cache.capture.audit import compare_captures
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks.differences import difference
+from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.reach import Reach
+from cuda_graphkit.cache.memory.leases import capture_lock, release_queue
+from cuda_graphkit.cache.options import Options
+from cuda_graphkit.cache.policy.candidates import Hashes
+from cuda_graphkit.cache.policy.residents import Residents
+from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.table._states import KeyState, Variant
+from cuda_graphkit.errors import AuditError
+
+log = logging.getLogger("cuda_graphkit")
+
+
+class Ending(Enum):
+    """How a capture ended, and so what is left to do for the call."""
+
+    KEPT = auto()  # it has run, and has a variant
+    RAN_ONCE = auto()  # it has run, and its graph is gone
+    POSTPONED = auto()  # another thread was in the way, and nothing has happened
+    UNDONE = auto()  # it failed, and the call is still to run
+    IN_DOUBT = auto()  # the same, after an exception that may be the function's own
+    STRANDED = auto()  # it failed after a change that cannot be undone
+
+
+@dataclass
+class Outcome:
+    """An ending, with the call's result or the reason why no graph was kept."""
+
+    ending: Ending
+    result: Any = None
+    refusal: Refusal | None = None
+    error: BaseException | None = None
+    variant: Variant | None = None
+
+    def take_error(self) -> BaseException | None:
+        """Left here, it would form a cycle with the frame that raises it."""
+        error, self.error = self.error, None
+        return error
+
+
+@dataclass
+class Job:
+    """A call that is being captured, and where its variant will go."""
+
+    call: Call
+    state: KeyState
+    hashes: Hashes
+    mortals: Sequence[object]
+    audited: Variant | None
+    change: str | None = None  # from what the audited variant's guards expect
+
+
+class Capturer:
+    """Captures for one cache."""
+
+    def __init__(self, residents: Residents, options: Options, ignored: Ignored) -> None:
+        self.residents, self.options, self.ignored = residents, options, ignored
+
+    def capture(
+        self,
+        call: Call,
+        state: KeyState,
+        hashes: Hashes,
+        reach: Reach,
+        moving: Sequence[Any],
+        mortals: Sequence[object],
+        audited: Variant | None = None,
+    ) -> Outcome:
+        job = Job(call, state, hashes, mortals, audited)
+        if audited is not None and audited.guards is not None:
+            job.change = difference(audited.guards, call)
+        with InterruptsDeferred() as interrupts:
+            # Waiting could deadlock with whatever the other thread's function is waiting for.
+            if not capture_lock.acquire(blocking=False):
+                return Outcome(Ending.POSTPONED)
+            try:
+                outcome = self._attempt(job, reach, moving, interrupts)
+            finally:
+                capture_lock.release()
+            release_queue.sweep()
+            try:
+                self.residents.relieve_pressure(
+                    outcome.refusal is not None and outcome.refusal.kind is Kind.OUT_OF_MEMORY
+                )
+            except Exception:  # the call has had its effect, or will have it eagerly
+                log.warning("could not make room on the device", exc_info=True)
+        return outcome
+
+    def _attempt(
+        self, job: Job, reach: Reach, moving: Sequence[Any], interrupts: InterruptsDeferred
+    ) -> Outcome:
+        attempt = None
+        try:
+            attempt = Attempt(job.call, self.options, self.ignored, reach, moving)
+            with attempt.lock as is_free, interop.on_stream(attempt.lock.stream):
+                return (
+                    self._capture_and_launch(job, attempt, interrupts)
+                    if is_free
+                    else Outcome(Ending.POSTPONED)
+                )
+        except BaseException as error:
+            if job.audited is not None:
+                self.residents.drop(job.audited)
+            if attempt is not None and attempt.has_launched:
+                raise
+            can_rerun = attempt is None or attempt.can_be_undone()
+            if attempt is not None:
+                attempt.undo()
+            if isinstance(error, AuditError) or not isinstance(error, Exception):
+                raise
+            # Its traceback holds the capture's temporaries, which an eager run may need the room of.
+            cause = (error.__cause__ or error) if self.options.strict or not can_rerun else None
+            return Outcome(
+                Ending.UNDONE if can_rerun else Ending.STRANDED, None, Refusal.for_error(error), cause
+            )
+
+    def _capture_and_launch(self, job: Job, attempt: Attempt, interrupts: InterruptsDeferred) -> Outcome:
+        residents, history, audited = self.residents, job.state.history, job.audited
+        replaced = audited
+        if self.options.check == "graph" and audited is None:
+            replaced = next(iter(job.state.groups.get(job.hashes.structure, ())), None)
+        is_recapture = replaced is not None and audited is None
+        if replaced is not None and is_recapture:
+            residents.drop(replaced)
+        attempt.record(interrupts, replaced.program.holder.lease if replaced and is_recapture else None)
+        history.was_unguarded = not attempt.guard.has_held
+        if audited is not None and attempt.raised is None:
+            history.note = compare_captures(
+                job.call.key, audited.program.holder.lease, attempt.lease, job.change
+            )
+        refusal = attempt.refusal_to_keep(residents.byte_limit())
+        if replaced is not None:
+            residents.drop(replaced)
+        if refusal is not None:
+            return self._without_keeping(attempt, refusal)
+
+        evicted = residents.make_room(attempt.lease.temporaries.size())
+        donor = next(
+            (each for each in (replaced, *evicted) if each and each.program.lock is attempt.lock), None
+        )
+        is_update = attempt.make_executable(donor.program.holder.lease if donor else None)
+        variant, result = attempt.launch()
+        residents.table.captures += 1
+        residents.table.updates += is_update
+        self._install(job, attempt, variant)
+        return Outcome(Ending.KEPT, result, variant=variant)
+
+    def _without_keeping(self, attempt: Attempt, refusal: Refusal) -> Outcome:
+        raised, is_rerun = attempt.raised, attempt.is_better_rerun()
+        attempt.raised = None
+        if not is_rerun:
+            # The work before an exception runs, as it would have eagerly.
+            return Outcome(Ending.RAN_ONCE, attempt.launch_once(), refusal, raised)
+        attempt.undo()
+        if raised is None:
+            return Outcome(Ending.UNDONE, None, refusal)
+        return Outcome(Ending.IN_DOUBT, None, failures.refusal_for_exception(raised))
+
+    def _install(self, job: Job, attempt: Attempt, variant: Variant) -> None:
+        call, state, records = job.call, job.state, attempt.watch.snapshot.records.values()
+        variant.structure, variant.identity = job.hashes.structure, job.hashes.identity
+        variant.replays = job.audited.replays + 1 if job.audited else 0
+        unique = [each.value for each in records if each.rule.by_identity and not each.is_root]
+        self.residents.install(call.key, state, variant, [*job.mortals, *unique] if variant.guards else ())
+        state.history.has_captured, state.history.refusal = True, None
+        if call.generation and variant.is_bindable:
+            objects = [each.value for each in records], call
+            state.bind(call.generation, variant, attempt.plan.operand_values(), objects)
+        log.debug("%r captured, with %d bytes of temporaries", call.key, variant.size)

@@ -1,0 +1,110 @@
+"""A cache's variants: how they come in, and how they go."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+
+from cuda_graphkit import interop
+from cuda_graphkit._driver import calls
+from cuda_graphkit.cache.memory.leases import release_queue
+from cuda_graphkit.cache.options import Options
+from cuda_graphkit.cache.policy.admission import Admission
+from cuda_graphkit.cache.table._states import KeyState, Table, Variant
+
+log = logging.getLogger("cuda_graphkit")
+
+NEGLIGIBLE_BYTES = 64 << 20
+
+_all_residents: weakref.WeakSet[Residents] = weakref.WeakSet()
+
+
+class Residents:
+    """Keeps the table and the admission's account in step, under one lock."""
+
+    def __init__(self, table: Table, options: Options) -> None:
+        self.table, self.admission = table, Admission(options.max_entries)
+        self.max_bytes = options.max_bytes
+        self.lock = threading.RLock()
+        _all_residents.add(self)
+
+    def byte_limit(self) -> int:
+        if self.max_bytes is None:
+            self.max_bytes = calls.call("cuDeviceTotalMem", calls.call("cuCtxGetDevice")) // 2
+        return self.max_bytes
+
+    def make_room(self, size: int) -> list[Variant]:
+        admission, evicted, limit = self.admission, [], self.byte_limit()
+        with self.lock:
+            while len(admission.variants) >= admission.max_entries or admission.bytes + size > limit:
+                if (victim := admission.oldest()) is None:
+                    break
+                self.lose(victim, "its graph was evicted. Raise max_entries or max_bytes")
+                evicted.append(victim)
+        return evicted
+
+    def install(self, key: Hashable, state: KeyState, variant: Variant, mortals: Iterable[object]) -> None:
+        """The variant goes when one of the `mortals` does."""
+        owner, watched = weakref.ref(self), weakref.ref(variant)
+
+        def on_death(_: object) -> None:
+            if (residents := owner()) is not None and (orphan := watched()) is not None:
+                residents.lose(orphan, "an object that its graph was captured with has been collected")
+
+        variant.key, variant.watchers = key, []
+        for mortal in mortals:
+            with suppress(TypeError):
+                variant.watchers.append(weakref.ref(mortal, on_death))
+        with self.lock:
+            if self.table.states.get(key) is not state:  # invalidated meanwhile
+                variant.program.retire()
+                return
+            self.table.clock += 1
+            variant.last_used = self.table.clock
+            state.add(variant)
+            self.admission.add(variant)
+
+    def lose(self, variant: Variant, reason: str) -> None:
+        with self.lock:
+            if variant in self.admission.variants:
+                log.debug("%r: %s", variant.key, reason)
+                self.table.evictions += 1
+                self.admission.note_loss(variant)
+                self.table.states[variant.key].history.note = reason
+                self.drop(variant)
+
+    def drop(self, variant: Variant) -> None:
+        with self.lock:
+            if variant in self.admission.variants:
+                self.admission.remove(variant)
+                state = self.table.states[variant.key]
+                if state.recent is variant and variant.last_used > state.history.latest_at:
+                    state.history.latest, state.history.latest_at = variant.guards, variant.last_used
+                state.remove(variant)
+
+    def relieve_pressure(self, is_urgent: bool) -> None:
+        """Evict until all caches together hold no more than is left for the user's own arrays."""
+        caches = sorted(_all_residents, key=lambda each: each is not self)
+        held = sum(each.admission.bytes for each in caches)
+        if held < NEGLIGIBLE_BYTES and not is_urgent:
+            return
+        limits = (library.headroom() for library in interop.libraries())
+        free = min([calls.call("cuMemGetInfo")[0], *(each for each in limits if each is not None)])
+        wanted = held // 2 if is_urgent else (held - free) // 2
+        if wanted > 0 or is_urgent:
+            for residents in caches:
+                wanted -= residents._evict_bytes(wanted, spares=residents is self and not is_urgent)
+            release_queue.sweep(wait=True, is_urgent=is_urgent)
+
+    def _evict_bytes(self, wanted: int, spares: bool) -> int:
+        """With `spares`, the most recent variant stays."""
+        admission, before = self.admission, self.admission.bytes
+        with self.lock:
+            while before - admission.bytes < wanted and admission.bytes and len(admission.variants) > spares:
+                if (victim := admission.oldest()) is None:
+                    break
+                self.lose(victim, "its graph was evicted, because the device ran short of memory")
+        return before - admission.bytes

@@ -1,0 +1,55 @@
+cimport cython
+from libc.stdint cimport uint64_t
+
+from cuda_graphkit._driver.api cimport CUstream, cu
+from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
+from cuda_graphkit.graph._exec cimport GraphExec, is_recording
+
+
+@cython.final
+cdef class Program:
+    cdef readonly StreamLock lock
+    cdef GraphExec executable
+    cdef readonly bint is_retired
+    cdef bint is_plain, switches_stream, waits, returns_its_output
+    cdef uint64_t copy_kernel
+    cdef tuple preconditions, feeds, before_launch, written, outputs
+    cdef object fixed_memory, note_writes, finish, constant_result
+    # Last, because fields are cleared in order and borrowed results lie in its memory.
+    cdef readonly object holder
+
+    cdef object run(self, tuple operands)
+    cdef int report_writes(self, tuple operands) except -1
+
+
+cdef object NOT_LAUNCHED
+
+
+cdef inline bint launch_plainly(Program program) noexcept:
+    """Launch a program that enqueues nothing else, if nothing is in the way. False: nothing ran."""
+    cdef CUstream stream = <CUstream>program.lock.stream
+    cdef int capturing = 0
+    if not program.is_plain or program.lock.depth or program.is_retired or is_recording():
+        return False
+    if stream != NULL:
+        cu.cuStreamIsCapturing(stream, &capturing)
+    if capturing:
+        return False
+    program.lock.depth, program.lock.holder = 1, 0
+    cdef void* executable = program.executable.pointer
+    with nogil:
+        status = cu.cuGraphLaunch(executable, stream)
+    program.executable._launches += status == 0
+    if program.lock.waiters:
+        program.lock.leave()
+    else:
+        program.lock.depth = 0
+    return status == 0
+
+
+cdef inline object run_program(Program program, tuple operands):
+    if not launch_plainly(program):
+        return program.run(operands)
+    if program.written is not None:
+        program.report_writes(operands)
+    return program.constant_result

@@ -1,0 +1,29 @@
+from typing import Any, final
+
+from cuda_graphkit.cache.memory.leases import LeaseHolder
+from cuda_graphkit.cache.reasons import Refusal, Refused
+from cuda_graphkit.cache.replay._stream_lock import StreamLock
+from cuda_graphkit.cache.replay.steps import Steps
+
+FREED: Refusal
+OVERLAP: Refusal
+
+class NotLaunched(Refused): ...
+
+@final
+class Feed: ...
+
+@final
+class Output: ...
+
+@final
+class Program:
+    def __new__(cls, lock: StreamLock, holder: LeaseHolder, steps: Steps) -> Program: ...
+    @property
+    def lock(self) -> StreamLock: ...
+    @property
+    def holder(self) -> LeaseHolder: ...
+    @property
+    def is_retired(self) -> bool: ...
+    def launch_first(self, operands: tuple[Any, ...]) -> Any: ...
+    def retire(self) -> None: ...

@@ -1,0 +1,191 @@
+# cython: boundscheck=False, wraparound=False
+"""A graph's launch, and the steps around it."""
+
+cimport cython
+from cpython.long cimport PyLong_AsSsize_t
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from libc.stdint cimport uint64_t
+
+from cuda_graphkit._driver.api cimport CUresult, CUstream, check, cu
+from cuda_graphkit.cache.checks._arrays cimport ArrayReader
+from cuda_graphkit.cache.replay._copies cimport Copies
+from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
+from cuda_graphkit.graph._exec cimport is_recording, recorders
+
+from cuda_graphkit import interop
+from cuda_graphkit._driver import calls
+from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+
+
+cdef extern from "Python.h":
+    object PyObject_CallOneArg(object, object)
+
+NOT_LAUNCHED = object()
+
+FREED = Refusal(Kind.FREED, "memory or code that its graph used has been freed")
+OVERLAP = Refusal(Kind.INPUT, "an array that is copied in overlaps another array", remedy="Pass a copy")
+
+
+class NotLaunched(Refused):
+    """The graph did not run, so the call has had no effect yet."""
+
+
+@cython.final
+cdef class Feed:
+    """An operand that moves. The graph uses a stand-in at `address`, which is copied in and back."""
+    cdef Py_ssize_t operand
+    cdef ArrayReader reader
+    cdef uint64_t address, size
+
+    def __cinit__(self, Py_ssize_t operand, ArrayReader reader not None, uint64_t address, uint64_t size):
+        self.operand, self.reader, self.address, self.size = operand, reader, address, size
+
+
+@cython.final
+cdef class Output:
+    """A temporary that leaves the graph, as a copy in an array from `allocate`."""
+    cdef object allocate
+    cdef ArrayReader reader
+    cdef uint64_t address, size
+
+    def __cinit__(self, allocate, uint64_t address, uint64_t size):
+        self.allocate, self.address, self.size = allocate, address, size
+
+
+@cython.final
+cdef class Program:
+    """Runs the Steps of steps.py on the operands that the guards have found. It owns the graph's lease."""
+
+    def __cinit__(self, StreamLock lock not None, holder, steps):
+        self.lock, self.holder, self.executable = lock, holder, holder.lease.executable
+        self.preconditions, self.before_launch = tuple(steps.preconditions), tuple(steps.before_launch)
+        self.feeds, self.fixed_memory = tuple([Feed(*each) for each in steps.feeds]), steps.fixed_memory
+        self.written, self.note_writes = tuple(steps.written) or None, steps.note_writes
+        self.outputs = tuple([Output(*each) for each in steps.outputs])
+        self.finish, self.constant_result = steps.finish, steps.constant_result
+        self.returns_its_output = self.finish is None and len(self.outputs) == 1
+        self.switches_stream, self.waits = steps.switches_stream, steps.waits
+        self.copy_kernel = steps.copy_kernel
+        self.is_plain = not (
+            self.preconditions or self.feeds or self.before_launch or self.outputs or self.finish or self.waits
+        )
+
+    def launch_first(self, tuple operands):
+        """The capture has prepared this launch, and still holds the stream."""
+        return launch(self, operands, ())
+
+    def retire(self):
+        """Its executable may now go to another graph."""
+        self.is_retired = True
+
+    cdef object run(self, tuple operands):
+        """The result, or NOT_LAUNCHED if the program is retired or its stream is being captured."""
+        cdef int capturing = 0
+        self.lock.enter()
+        try:
+            if self.lock.stream:  # the default stream cannot be captured
+                cu.cuStreamIsCapturing(<CUstream>self.lock.stream, &capturing)
+            if capturing or self.is_retired:
+                return NOT_LAUNCHED
+            if self.switches_stream:
+                with interop.on_stream(self.lock.stream):
+                    return check_and_launch(self, operands)
+            return check_and_launch(self, operands)
+        finally:
+            self.lock.leave()
+
+    cdef int report_writes(self, tuple operands) except -1:
+        cdef Py_ssize_t position
+        cdef tuple arrays = PyTuple_New(len(self.written))
+        for position in range(len(self.written)):
+            array = operands[PyLong_AsSsize_t(self.written[position])]
+            Py_INCREF(array)
+            PyTuple_SET_ITEM(arrays, position, array)
+        PyObject_CallOneArg(self.note_writes, arrays)
+        return 0
+
+
+cdef object check_and_launch(Program self, tuple operands):
+    for still_lives in self.preconditions:
+        try:
+            is_alive = still_lives()
+        except Exception as error:
+            raise NotLaunched(Refusal.for_error(error)) from error
+        if not is_alive:
+            raise NotLaunched(FREED)
+    return launch(self, operands, self.before_launch)
+
+
+cdef object launch(Program self, tuple operands, tuple preparations):
+    cdef Copies inward = None, outward = None
+    cdef list arrays = []
+    # All that can fail comes first, while the call can still run eagerly instead.
+    try:
+        if self.feeds or self.outputs:
+            outward = Copies.__new__(Copies, len(self.feeds) + len(self.outputs))
+        if self.feeds:
+            inward = plan_feeds(self, operands, outward)
+        for output in self.outputs:
+            arrays.append(allocate_output(<Output>output, outward))
+        if inward is not None:
+            inward.enqueue(self.lock.stream, self.copy_kernel)
+        for prepare in preparations:
+            prepare()
+        launch_graph(self)
+    except NotLaunched:
+        raise
+    except Exception as error:
+        raise NotLaunched(Refusal.for_error(error)) from error
+
+    if outward is not None:
+        outward.enqueue(self.lock.stream, self.copy_kernel)
+    if self.waits:
+        calls.call("cuStreamSynchronize", self.lock.stream)
+    if self.written is not None:
+        self.report_writes(operands)
+    if self.finish is not None:
+        return self.finish(operands, arrays)
+    return arrays[0] if self.returns_its_output else self.constant_result
+
+
+cdef Copies plan_feeds(Program self, tuple operands, Copies outward):
+    cdef Copies inward = Copies.__new__(Copies, len(self.feeds))
+    cdef Feed feed
+    cdef uint64_t address
+    for feed in self.feeds:
+        address = feed.reader.address_of(operands[feed.operand])
+        if inward.reads(address, feed.size) or self.fixed_memory.overlaps(address, address + feed.size):
+            raise NotLaunched(OVERLAP)
+        inward.add(feed.address, address, feed.size)
+        outward.add(address, feed.address, feed.size)  # nothing tells us whether a kernel wrote to it
+    return inward
+
+
+cdef object allocate_output(Output output, Copies outward):
+    array = output.allocate()
+    if output.size:
+        if output.reader is None:
+            output.reader = rule_of(array).reader
+        outward.add(output.reader.address_of(array), output.address, output.size)
+    return array
+
+
+cdef int launch_graph(Program self) except -1:
+    if not is_recording():
+        return enqueue_graph(self)
+    self.holder.lease.described_graph()
+    with recorders[len(recorders) - 1].launching(self.executable, self.lock.stream):
+        enqueue_graph(self)
+    return 0
+
+
+cdef int enqueue_graph(Program self) except -1:
+    cdef CUresult status
+    cdef void* executable = self.executable.pointer
+    cdef CUstream stream = <CUstream>self.lock.stream
+    with nogil:
+        status = cu.cuGraphLaunch(executable, stream)
+    self.executable._launches += status == 0
+    return check(status, "cuGraphLaunch")

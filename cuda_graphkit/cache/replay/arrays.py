@@ -1,0 +1,116 @@
+"""Works out where the arrays that a call returns or stores lie, and how a replay gets their like."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.checks.snapshot import Snapshot
+from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.replay.steps import OutputStep
+from cuda_graphkit.interop.base import HOST, ArrayInfo, Library, Region, Uncacheable
+
+
+def describe(array: Any) -> ArrayInfo:
+    reader = rule_of(array).reader
+    assert reader is not None
+    info: ArrayInfo = reader.describe(array)
+    return info
+
+
+def storage_of(array: Any) -> Region:
+    library = rule_of(array).library
+    return describe(array).span() if library is None else library.storage_of(array)
+
+
+def _library_of(array: Any) -> Library:
+    library = rule_of(array).library
+    assert library is not None
+    return library
+
+
+class Piece(NamedTuple):
+    """An array in an output, and the recipe's slot for it. Without a `view` it is the output itself."""
+
+    slot: int
+    view: Callable[[Any], Any] | None
+
+
+class NewArrays:
+    """A view of an input is rebuilt on that call's input. Any other array leaves in a copy of its storage.
+
+    Arrays that share a storage share its copy, so strides and aliasing are the eager ones.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        stream: int = 0,
+        temporaries: Regions | None = None,
+        stand_ins: Mapping[Record, Any] | None = None,
+    ) -> None:
+        self.snapshot, self.stream = snapshot, stream
+        self.temporaries, self.stand_ins = temporaries or Regions(), stand_ins or {}
+        self.borrows = False
+        self.described: list[ArrayInfo] = []
+        self.stored = 0  # how many of those are stored. The rest are returned
+        self.copied: list[tuple[Any, int]] = []
+        self.outputs: list[OutputStep] = []
+        self.libraries: set[Library] = set()
+
+    @functools.cached_property
+    def _inputs(self) -> list[tuple[Region, Region, Record]]:
+        arrays = ((self.stand_ins.get(each, each.value), each) for each in self.snapshot.arrays if each.words)
+        return [(describe(array).span(), storage_of(array), record) for array, record in arrays]
+
+    def input_under(self, array: Any) -> Record | None:
+        """The input that `array` is a view of."""
+        info, library = describe(array), rule_of(array).library
+        if info.device == HOST:
+            raise Uncacheable("a host array, which a replay would not compute", "Keep it on the device")
+        if library is not None and (objection := library.objection_to_result(array)):
+            raise Uncacheable(f"an array that {objection.detail}", objection.remedy)
+        self.described.append(info)
+        first, end = info.span()
+        around = [each for each in self._inputs if each[1][0] <= first < each[1][1] and end <= each[1][1]]
+        alike = [each for each in around if library in (None, each[2].rule.library)]
+        if around and not alike:
+            raise Uncacheable("a view of another library's array", "Convert it outside the function")
+        return max(alike, key=lambda each: each[0][0] <= first and end <= each[0][1])[2] if alike else None
+
+    def viewer(self, array: Any, source: Record) -> Callable[[Any], Any]:
+        base = self.stand_ins.get(source, source.value)
+        return _library_of(array).viewer(array, describe(array).address - describe(base).address)
+
+    def is_borrowed(self, array: Any) -> bool:
+        return self.borrows and describe(array).address in self.temporaries
+
+    def add_output(self, array: Any, slot: int) -> None:
+        self.copied.append((array, slot))
+
+    def plan_outputs(self) -> list[list[Piece]]:
+        """Fill `outputs`, and return the arrays in each."""
+        storages = [storage_of(array) for array, _ in self.copied]
+        merged = Regions(storages)
+        groups: defaultdict[tuple[int, ...], list[tuple[Any, int]]] = defaultdict(list)
+        for (array, slot), (first, end) in zip(self.copied, storages, strict=True):
+            groups[(first < end and merged.around(first)) or (first, end, slot)].append((array, slot))
+        return [self._plan_output(region[0], region[1], members) for region, members in groups.items()]
+
+    def _plan_output(self, first: int, end: int, members: list[tuple[Any, int]]) -> list[Piece]:
+        members.sort(key=lambda each: describe(each[0]).span() != (first, end))
+        library = _library_of(members[0][0])
+        if any(_library_of(array) is not library for array, _ in members):
+            raise Uncacheable("arrays of two libraries that share memory", "Convert one outside the function")
+        blank = library.blank(members[0][0], end - first, self.stream)
+        self.libraries.add(library)
+        self.outputs.append(OutputStep(blank.allocate, first, end - first))
+        pieces = [
+            Piece(slot, library.viewer(array, max(describe(array).address - first, 0)))
+            for array, slot in members
+        ]
+        return [Piece(pieces[0].slot, None), *pieces[1:]] if blank.is_twin else pieces

@@ -1,0 +1,237 @@
+"""Turns the result and the effects of one call into a recipe that makes them again.
+
+A recipe fills a list of slots. What the call found stays itself, and all that it made is made anew, without
+running any code of its class's: constructors and properties have had their turn in the capture.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Sequence
+from enum import Enum
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from cuda_graphkit.cache.checks import facets
+from cuda_graphkit.cache.checks.effects import Change
+from cuda_graphkit.cache.checks.facets import ABSENT, Facet
+from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.rules import Rule, is_constant, rule_of
+from cuda_graphkit.cache.checks.snapshot import Snapshot, is_definition
+from cuda_graphkit.cache.replay.arrays import NewArrays
+from cuda_graphkit.cache.replay.steps import Operands
+from cuda_graphkit.interop.base import Uncacheable
+
+Step = Callable[[list[Any]], None]
+
+DEEPEST = 100
+FILLED_TYPES = (object, SimpleNamespace, dict, OrderedDict, defaultdict, list, set, deque)
+VALUE_TYPES = (int, float, str, bytes)
+
+
+class Finisher:
+    """Follows a recipe. It holds none of the captured call's objects but its constants."""
+
+    def __init__(
+        self,
+        template: list[Any],
+        operands: list[tuple[int, int]],
+        outputs: list[int],
+        steps: list[Step],
+        result: int,
+    ) -> None:
+        self.template, self.operands, self.outputs, self.steps, self.result = (
+            template,
+            operands,
+            outputs,
+            steps,
+            result,
+        )
+
+    def __call__(self, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        slots = self.template.copy()
+        for slot, position in self.operands:
+            slots[slot] = operands[position]
+        for slot, array in zip(self.outputs, outputs, strict=True):
+            slots[slot] = array
+        for step in self.steps:
+            step(slots)
+        return slots[self.result]
+
+
+class Recipe:
+    """Raises Uncacheable, with a detail that says what the value is, for one that cannot be made exactly."""
+
+    def __init__(self, snapshot: Snapshot, vouched: Snapshot, operands: Operands, arrays: NewArrays) -> None:
+        self.snapshot, self.vouched, self.operands, self.arrays = snapshot, vouched, operands, arrays
+        self.used: set[Record] = set()
+        self.finisher: Finisher | None = None
+        self.constant_result: Any = None
+        self.template: list[Any] = []
+        self._operand_slots: list[tuple[int, int]] = []
+        self._views: list[Step] = []
+        self._steps: list[Step] = []
+        self._slots: dict[int, int] = {}
+        self._seen: list[Any] = []  # so that no other object takes an identity in `_slots`
+        self._result = self._slot(None)
+
+    def returns(self, result: Any) -> None:
+        self._result = self._slot_of(result)
+
+    def stores(self, change: Change) -> None:
+        record, facet = change.record, change.part.facet
+        holder = self._slot(record.value) if record.is_root else self._slot_of(record.value)
+        if change.is_whole:
+            self._refill(holder, facet, change.keys, change.values, 0)
+        else:
+            self._put(holder, facet, change.keys, change.values, 0)
+
+    def finish(self) -> None:
+        """Set `finisher`, unless there are no effects and the result is the only output or a constant."""
+        outputs: list[int] = []
+        for pieces in self.arrays.plan_outputs():
+            outputs.append(pieces[0].slot if pieces[0].view is None else self._slot(None))
+            self._views += [partial(_view, each.slot, each.view, outputs[-1]) for each in pieces if each.view]
+        steps = self._views + self._steps
+        if not steps and not self._operand_slots and outputs in ([], [self._result]):
+            self.constant_result = self.template[self._result]
+        else:
+            self.finisher = Finisher(self.template, self._operand_slots, outputs, steps, self._result)
+
+    def _slot(self, constant: Any) -> int:
+        self.template.append(constant)
+        return len(self.template) - 1
+
+    def _slot_for(self, value: Any, constant: Any = None) -> int:
+        self._seen.append(value)
+        slot = self._slots[id(value)] = self._slot(constant)
+        return slot
+
+    def _slot_of(self, value: Any, depth: int = 0) -> int:
+        if (slot := self._slots.get(id(value))) is not None:
+            return slot
+        if (record := self.snapshot.record_of(value)) is not None:
+            if record.is_root:
+                return self._slot_for(value, record.value)
+            self.used.add(record)
+            self._operand_slots.append((slot := self._slot_for(value), self.operands.position_of(record)))
+            return slot
+        if self._stays_itself(value):
+            return self._slot_for(value, value)
+        if depth > DEEPEST:
+            raise Uncacheable(f"objects that are nested over {DEEPEST} deep", "Flatten them")
+        rule = rule_of(value)
+        slot = (
+            self._make_array(value, rule, depth)
+            if rule.reader is not None
+            else self._make(value, rule, depth)
+        )
+        if rule.namespace is facets.ATTRIBUTES and (table := facets.ATTRIBUTES.table(value)):
+            self._put(slot, facets.ATTRIBUTES, list(table), list(table.values()), depth)
+        if fields := [field for field in rule.fields if field.is_writable]:
+            self._put(slot, facets.FIELDS, *facets.FIELDS.read(value, fields), depth)
+        return slot
+
+    def _stays_itself(self, value: Any) -> bool:
+        is_known = id(value) in self.snapshot.unvisited or id(value) in self.vouched.records
+        return (
+            is_known
+            or value is ABSENT
+            or is_constant(value)
+            or is_definition(value)
+            or issubclass(type(value), Enum)
+        )
+
+    def _make_array(self, array: Any, rule: Rule, depth: int) -> int:
+        source = self.arrays.input_under(array)
+        if rule.library is None:
+            if source is None or rule.base is not object:
+                raise Uncacheable(
+                    f"a new {rule.cls.__name__}, which we can neither own nor copy",
+                    "Write into an array that is passed in",
+                )
+            self._steps.append(partial(_allocate, slot := self._slot_for(array), object, rule.cls))
+            return slot
+        if source is not None:
+            base, view = source.value, self.arrays.viewer(array, source)
+            self._views.append(
+                partial(_view, slot := self._slot_for(array), view, self._slot_of(base, depth))
+            )
+            return slot
+        if self.arrays.is_borrowed(array):
+            return self._slot_for(array, array)
+        self.arrays.add_output(array, slot := self._slot_for(array))
+        return slot
+
+    def _make(self, value: Any, rule: Rule, depth: int) -> int:
+        cls, base = rule.cls, rule.base
+        is_sequence = issubclass(base, tuple | frozenset) and getattr(cls, "n_fields", len(value)) == len(
+            value
+        )
+        # Something was acquired or registered for it, which a copy of its fields would not be.
+        has_ties = hasattr(cls, "__del__") or weakref.getweakrefcount(value) or rule.by_identity
+        if has_ties or not (is_sequence or base in (*FILLED_TYPES, *VALUE_TYPES, slice)):
+            raise Uncacheable(
+                f"a {cls.__name__}, which a replay cannot rebuild",
+                "Use device arrays and scalars, in containers or plain objects",
+            )
+        if base in FILLED_TYPES:
+            self._steps.append(partial(_allocate, slot := self._slot_for(value), base, cls))
+            if base is deque:
+                self._steps.append(partial(_bound_deque, slot, value.maxlen))
+            for facet in (each for each in rule.facets if each.can_refill):
+                self._refill(slot, facet, *facet.read(value, ()), depth)
+            return slot
+        parts = (value.start, value.stop, value.step) if base is slice else rule.facets[0].read(value, ())[1]
+        items = [self._slot_of(each, depth + 1) for each in parts]
+        if id(value) not in self._slots:  # unless a cycle has led back to it
+            self._steps.append(partial(_construct, self._slot_for(value), base, cls, items, is_sequence))
+        return self._slots[id(value)]
+
+    def _put(self, holder: int, facet: Facet, keys: Sequence[Any], values: Sequence[Any], depth: int) -> None:
+        for key, value in zip(keys, values, strict=True):
+            slots = self._key_slot(facet, key, depth), self._slot_of(value, depth + 1)
+            self._steps.append(partial(_put, facet.put, holder, *slots))
+
+    def _refill(
+        self, holder: int, facet: Facet, keys: Sequence[Any], values: Sequence[Any], depth: int
+    ) -> None:
+        key_slots = (
+            [self._key_slot(facet, key, depth) for key in keys] if isinstance(facet, facets.Entries) else []
+        )
+        value_slots = [self._slot_of(value, depth + 1) for value in values]
+        self._steps.append(partial(_refill, facet.refill, holder, key_slots, value_slots))
+
+    def _key_slot(self, facet: Facet, key: Any, depth: int) -> int:
+        return self._slot_of(key, depth + 1) if isinstance(facet, facets.Entries) else self._slot(key)
+
+
+def _view(slot: int, view: Callable[[Any], Any], base: int, slots: list[Any]) -> None:
+    slots[slot] = view(slots[base])
+
+
+def _allocate(slot: int, base: Any, cls: type, slots: list[Any]) -> None:
+    slots[slot] = base.__new__(cls)
+
+
+def _bound_deque(slot: int, most: int | None, slots: list[Any]) -> None:
+    deque.__init__(slots[slot], (), most)
+
+
+def _construct(
+    slot: int, base: Any, cls: type, items: list[int], is_sequence: bool, slots: list[Any]
+) -> None:
+    values = [slots[item] for item in items]
+    slots[slot] = base.__new__(cls, values) if is_sequence else base.__new__(cls, *values)
+
+
+def _put(put: Callable[..., None], holder: int, key: int, value: int, slots: list[Any]) -> None:
+    put(slots[holder], slots[key], slots[value])
+
+
+def _refill(
+    refill: Callable[..., None], holder: int, keys: list[int], values: list[int], slots: list[Any]
+) -> None:
+    refill(slots[holder], [slots[key] for key in keys], [slots[value] for value in values])

@@ -1,0 +1,1 @@
+"""The state of each key: its variants, its generation and its history."""

@@ -1,0 +1,71 @@
+import weakref
+from collections.abc import Hashable
+from typing import Any, final
+
+from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.replay._program import Program
+from cuda_graphkit.cache.table.history import History
+from cuda_graphkit.cache.table.origin import Origin
+
+@final
+class Variant:
+    key: Hashable
+    watchers: list[weakref.ref[Any]]
+    structure: int
+    identity: int
+    last_used: int
+    replays: int
+    size: int
+    libraries: int
+    device: int
+    is_bindable: bool
+    def __new__(
+        cls, program: Program, guards: Guards | None, bypass_guards: Guards | None, origin: Origin
+    ) -> Variant: ...
+    @property
+    def program(self) -> Program: ...
+    @property
+    def guards(self) -> Guards | None: ...
+    @property
+    def bypass_guards(self) -> Guards | None: ...
+    @property
+    def origin(self) -> Origin: ...
+
+@final
+class KeyState:
+    recent: Variant | None
+    fed_positions: int
+    fed_names: frozenset[str]
+    rest: int
+    rests_until_a_return: bool
+    backoff: Any
+    def __new__(cls, history: History) -> KeyState: ...
+    @property
+    def generation(self) -> int: ...
+    @property
+    def bound(self) -> Variant | None: ...
+    @property
+    def groups(self) -> dict[int, tuple[Variant, ...]]: ...
+    @property
+    def history(self) -> History: ...
+    def bind(self, generation: int, variant: Variant, operands: tuple[Any, ...], objects: object) -> None: ...
+    def unbind(self) -> None: ...
+    def variants(self) -> list[Variant]: ...
+    def add(self, variant: Variant) -> None: ...
+    def remove(self, variant: Variant) -> None: ...
+
+@final
+class Table:
+    clock: int
+    fruitless: int
+    eager: int
+    captures: int
+    updates: int
+    checked_replays: int
+    bypassed_replays: int
+    evictions: int
+    failures: int
+    audits: int
+    @property
+    def states(self) -> dict[Hashable, KeyState]: ...
+    def remove(self, key: Hashable) -> None: ...

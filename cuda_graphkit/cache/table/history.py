@@ -1,0 +1,56 @@
+"""What one key remembers about its misses, to explain them and to warn once."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import sys
+import warnings
+
+from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.errors import EagerFallbackWarning
+
+log = logging.getLogger("cuda_graphkit")
+
+_serials = itertools.count()
+
+
+class History:
+    """The causes of a key's latest miss, and the warnings that it has given."""
+
+    refusal: Refusal | None = None
+    change: str | None = None  # since the call before
+    note: str | None = None
+    # The guards that describe the latest miss, and the table's clock at the time.
+    latest: Guards | None = None
+    latest_at = 0
+    misses = 0
+    has_captured = was_unguarded = is_hopeless = False
+    warned: frozenset[Kind] = frozenset()
+
+    def __init__(self) -> None:
+        self.serial = next(_serials)
+
+    def explain(self) -> str:
+        lines = [
+            each
+            for each in (self.refusal and f"runs eagerly: {self.refusal}", self.change, self.note)
+            if each
+        ]
+        lines = lines or ["the first call was the warm-up"]
+        if self.was_unguarded:
+            lines.append(
+                "it was captured without the guard, so work sent to another stream would go unnoticed"
+            )
+        return "\n".join(lines)
+
+    def warn_once(self, key: object, refusal: Refusal) -> None:
+        if refusal.kind in self.warned:
+            return
+        self.warned |= {refusal.kind}
+        log.info("%r runs eagerly: %s", key, refusal)
+        frame, level = sys._getframe(), 1
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("cuda_graphkit."):
+            frame, level = frame.f_back, level + 1
+        warnings.warn(f"{key!r} runs eagerly: {refusal}.", EagerFallbackWarning, stacklevel=level)

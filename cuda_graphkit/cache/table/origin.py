@@ -1,0 +1,19 @@
+"""What a variant remembers of its capture."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, field
+
+from cuda_graphkit.cache.checks.reach import Reach
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Enough to capture the call again. Its first `moving` operands are the arrays that may move."""
+
+    reach: Reach
+    moving: int
+    serial: int = field(default_factory=_serials.__next__)

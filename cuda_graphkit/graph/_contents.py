@@ -1,0 +1,66 @@
+"""Finds the addresses that a graph's nodes refer to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from cuda_graphkit.errors import UnavailableError
+from cuda_graphkit.graph._graph import Graph
+from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
+from cuda_graphkit.graph.params import CopyParams, FillParams, KernelParams, MemoryParams, NodeType
+from cuda_graphkit.interop.base import Region
+
+LOWEST_ADDRESS, HIGHEST_ADDRESS = 1 << 16, 1 << 57
+
+
+def _all_params(graph: Graph) -> Iterator[Any]:
+    for node in graph.nodes:
+        try:
+            yield node.params
+            if node.type in (NodeType.GRAPH, NodeType.CONDITIONAL):
+                for child in node.child_graphs:
+                    yield from _all_params(child)
+        except UnavailableError:  # an older driver does not show a conditional's bodies
+            yield None
+
+
+class Contents:
+    """The parameters of all of a graph's nodes, at any depth."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.params = list(_all_params(graph))
+        self.kernels = [each for each in self.params if isinstance(each, KernelParams)]
+        self.allocations: list[Region] = [
+            (each.address, each.address + each.size)
+            for each in self.params
+            if isinstance(each, MemoryParams) and each.size is not None
+        ]
+        self.copied = {
+            side.address
+            for each in self.params
+            if isinstance(each, CopyParams)
+            for side in (each.source, each.destination)
+            if side.memory != "array"
+        }
+
+    @functools.cached_property
+    def addresses(self) -> set[int]:
+        """Without the words of structs whose layout is unknown, which hold old addresses as padding."""
+        return self._words(
+            data[part]
+            for kernel in self.kernels
+            for data, part in zip(kernel.arguments, meaningful_bytes(kernel), strict=True)
+            if part is not None
+        )
+
+    @functools.cached_property
+    def possible_addresses(self) -> set[int]:
+        return self._words(data for kernel in self.kernels for data in kernel.arguments)
+
+    def _words(self, arguments: Iterator[bytes]) -> set[int]:
+        words = {*self.copied, *(each.address for each in self.params if isinstance(each, FillParams))}
+        for data in set(arguments):
+            words.update(aligned_words(data))
+        return {word for word in words if LOWEST_ADDRESS <= word < HIGHEST_ADDRESS}

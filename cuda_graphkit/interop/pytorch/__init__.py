@@ -1,0 +1,5 @@
+"""PyTorch."""
+
+from cuda_graphkit.interop.pytorch.adapter import Adapter
+
+__all__ = ["Adapter"]

@@ -1,0 +1,97 @@
+"""The adapter itself: graphs, streams and modules, beside the duties that it inherits."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+
+from cuda_graphkit.interop.base import Handles, Library, Scope
+from cuda_graphkit.interop.pytorch import module, scope, settings
+from cuda_graphkit.interop.pytorch.tensors import Tensors
+from cuda_graphkit.interop.pytorch.watching import EXCHANGE_API, TorchWatching
+
+CURRENT_DEVICE = -1
+
+WHOLE_FUNCTORS = re.compile(r"at::native::(FillFunctor|CUDAFunctor\w*_add)<(float|double|long|int)>")
+SCALAR_FUNCTORS = re.compile(r"at::native::[AB]UnaryFunctor<.*::(Mul|Div)Functor<(float|double|long)> ?>")
+
+
+def _or_zero(read: Callable[[], int]) -> int:
+    try:
+        return read()
+    except RuntimeError:  # PyTorch has no other way to ask whether the handle exists
+        return 0
+
+
+class Hook:
+    """Calls `action` whatever a module passes, and returns nothing that could replace the module's result."""
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self.action = action
+
+    def __call__(self, *_: object) -> None:
+        self.action()
+
+
+class Adapter(Tensors, TorchWatching, Library):
+    """The adapter for PyTorch."""
+
+    name = "PyTorch"
+    has_current_stream = True
+    exchange_api = EXCHANGE_API
+
+    def graph_handles(self, obj: Any) -> Handles | None:
+        if not isinstance(obj, torch.cuda.CUDAGraph):
+            return None
+        return Handles(_or_zero(obj.raw_cuda_graph), _or_zero(obj.raw_cuda_graph_exec))
+
+    def capture_token(self, obj: Any) -> object:
+        return obj.pool()
+
+    def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
+        return operator.attrgetter("cuda_stream") if issubclass(cls, torch.cuda.Stream) else None
+
+    def current_stream(self) -> object | None:
+        if not torch.cuda.is_initialized():
+            return None
+        # torch.cuda.current_stream() builds an object, and costs more than a launch.
+        handle: int = torch._C._cuda_getCurrentRawStream(CURRENT_DEVICE)
+        return handle
+
+    def label_modules(self, model: Any, label: Callable[..., Any]) -> ExitStack | None:
+        if not isinstance(model, torch.nn.Module):
+            return None
+        hooks = ExitStack()
+        for path, part in model.named_modules():
+            marker = label(path or type(part).__name__, module=type(part).__name__)
+            hooks.enter_context(part.register_forward_pre_hook(Hook(marker.__enter__), prepend=True))
+            hooks.enter_context(part.register_forward_hook(Hook(marker.__exit__), always_call=True))
+        return hooks
+
+    def is_on_stream(self, stream: int) -> bool:
+        return self.current_stream() in (None, stream)
+
+    def on_stream(self, stream: int) -> AbstractContextManager[object]:
+        return scope.on_stream(stream)
+
+    def wrap_model(self, model: Any, cached: Any) -> Any:
+        return module.stand_in_for(model, cached) if isinstance(model, torch.nn.Module) else None
+
+    def forward_of(self, model: Any) -> Callable[..., Any] | None:
+        return model.forward if isinstance(model, torch.nn.Module) else None
+
+    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
+        if not torch.cuda.is_initialized() or not settings.has_native_allocator():
+            return None
+        return scope.TorchScope(self, stream, previous if isinstance(previous, scope.TorchScope) else None)
+
+    def meaningful_bytes(self, type_name: str, size: int) -> slice | None:
+        if WHOLE_FUNCTORS.fullmatch(type_name):
+            return slice(0, size)
+        # An empty functor and its padding, then the scalar.
+        return slice(size // 2, size) if SCALAR_FUNCTORS.fullmatch(type_name) else None

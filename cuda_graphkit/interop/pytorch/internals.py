@@ -1,0 +1,111 @@
+"""Tests of whether the buffers that PyTorch keeps for NVIDIA's libraries still live.
+
+Python can hold none of them but the dropout state, and PyTorch tells nobody when it lets them go.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cuda_graphkit.interop.base import Uncacheable, Usage
+
+OWN_KERNEL = re.compile(r"_ZN2at")
+RECURRENT_OPERATORS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+FFT_NAMES = frozenset({"fft", "stft", "istft"})
+
+
+class Clearings:
+    """Counts the calls of the functions that empty one of PyTorch's caches, by standing in for them."""
+
+    def __init__(self, module: Any, *names: str) -> None:
+        self.count = 0
+        for name in names:
+            setattr(module, name, self._counting(getattr(module, name)))
+
+    def _counting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def counted(*args: Any) -> Any:
+            self.count += 1
+            return function(*args)
+
+        return counted
+
+    def none_from_now(self) -> Callable[[], bool]:
+        count = self.count
+        return lambda: self.count == count
+
+
+@functools.cache
+def _workspace_clearings() -> Clearings:
+    return Clearings(torch._C, "_cuda_clearCublasWorkspaces")
+
+
+@functools.cache
+def _plan_clearings() -> Clearings:
+    return Clearings(torch, "_cufft_clear_plan_cache", "_cufft_set_plan_cache_max_size")
+
+
+def _fft_plans_live() -> Callable[[], bool]:
+    device = torch.cuda.current_device()
+    size, room = torch._cufft_get_plan_cache_size, torch._cufft_get_plan_cache_max_size(device)
+    if size(device) >= room:
+        raise Uncacheable(
+            "PyTorch's cache of FFT plans is full, so it may drop one that the graph uses",
+            "Raise torch.backends.cuda.cufft_plan_cache.max_size",
+        )
+    was_not_cleared = _plan_clearings().none_from_now()
+    return lambda: was_not_cleared() and size(device) < room
+
+
+class DropoutState(TorchDispatchMode):  # type: ignore[misc]
+    """Finds cuDNN's dropout state, by running an RNN of one layer, which takes the state and draws nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: Any = None
+        with torch.inference_mode(False):
+            self.network = torch.nn.RNN(1, 1, bias=False, device="meta").to_empty(device="cuda")
+            self.network.dropout, self.input = 0.5, torch.zeros(1, 1, 1, device="cuda")
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator is torch.ops.aten._cudnn_rnn.default:
+            self.seen = args[-1]
+        return operator(*args, **(kwargs or {}))
+
+    def find(self) -> Any:
+        """The state, or None if the next RNN would make a new one, as it does after reseeding."""
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        before, offset = generator.get_state(), generator.get_offset()
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cuda", enabled=False), self:
+            self.network(self.input, self.input)
+        if generator.get_offset() == offset:
+            return self.seen
+        generator.set_state(before)  # which counts as reseeding again
+        return None
+
+
+def _dropout_state_lives(words: Collection[int]) -> Callable[[], bool] | None:
+    finder = DropoutState()
+    state = finder.find()
+    if state is None or not any(0 <= word - state.data_ptr() < state.nbytes for word in words):
+        return None
+    return lambda: finder.find() is state
+
+
+def lifetime_tests(usage: Usage) -> list[Callable[[], bool]]:
+    foreign = [name for name in usage.kernel_names if not OWN_KERNEL.match(name)]
+    if not foreign:
+        return []
+    tests = [_workspace_clearings().none_from_now()]
+    uses_fft = any("fft" in name.lower() for name in foreign) or not FFT_NAMES.isdisjoint(usage.code_names)
+    if uses_fft:
+        tests.append(_fft_plans_live())
+    if not RECURRENT_OPERATORS.isdisjoint(usage.code_names) and (test := _dropout_state_lives(usage.words)):
+        tests.append(test)
+    return tests

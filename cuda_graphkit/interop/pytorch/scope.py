@@ -1,0 +1,118 @@
+"""PyTorch's part in a capture."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+
+from cuda_graphkit._driver import calls
+from cuda_graphkit.interop.base import Region, Scope, Uncacheable, Usage
+from cuda_graphkit.interop.pytorch import internals
+from cuda_graphkit.interop.pytorch.tensors import Tensors
+
+# Only empty_cache() frees a released graph pool, and it is slow, so pools are freed in batches.
+TRIM_THRESHOLD = 64 << 20
+DEFAULT_POOL = (0, 0)
+# Compiled and scripted code holds its constants for as long as it lives itself.
+HOLDS_CONSTANTS = frozenset({"compile_wrapper", "ScriptModule", "ScriptFunction", "ScriptMethod"})
+
+
+def on_stream(stream: int) -> AbstractContextManager[object]:
+    target = torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()
+    context: AbstractContextManager[object] = torch.cuda.stream(target)
+    return context
+
+
+def _region(segment: dict[str, Any]) -> Region:
+    return segment["address"], segment["address"] + segment["total_size"]
+
+
+class TorchScope(Scope):
+    """A PyTorch graph that holds the pool and the random-number state, but none of the work.
+
+    PyTorch begins the capture, so that its allocator and generator know of it. We end it and keep the
+    graph, then let PyTorch end an empty one. That leaves PyTorch in order even after a failed capture.
+    """
+
+    def __init__(self, tensors: Tensors, stream: int, previous: TorchScope | None) -> None:
+        self.tensors, self.stream = tensors, stream
+        self.pool: Any = (previous and previous.pool) or torch.cuda.graph_pool_handle()
+        self.shell: Any = torch.cuda.CUDAGraph(keep_graph=True)
+        self.began = False
+        self.own: list[Region] = []
+        self.others: list[dict[str, Any]] = []
+
+    def redirect(self, stack: ExitStack) -> None:
+        # A cast cached outside the capture would be freed under the graph; one cached inside is not computed.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+
+    def begin(self) -> bool:
+        # The generator's device state is made here, and later captures outside inference mode write to it.
+        with torch.inference_mode(False):
+            self.shell.capture_begin(pool=self.pool, capture_error_mode="thread_local")
+        self.began = True
+        return True
+
+    def end(self) -> None:
+        if not self.began:
+            return
+        calls.begin_capture(self.stream)
+        with warnings.catch_warnings(), on_stream(self.stream):
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self.shell.capture_end()
+        # Given a pool, PyTorch 2.11's snapshot drops a reference to its ID, and corrupts the heap.
+        segments = torch.cuda.memory_snapshot(include_traces=False)
+        self.own = [_region(each) for each in segments if each["segment_pool_id"] == self.pool]
+        self.others = [each for each in segments if each["segment_pool_id"] != self.pool]
+
+    def regions(self) -> list[Region]:
+        return self.own
+
+    def cached_regions(self) -> list[Region]:
+        return [_region(each) for each in self.others]
+
+    def secure(self, usage: Usage) -> list[Callable[[], bool]]:
+        if HOLDS_CONSTANTS.isdisjoint(usage.code_names) and any(
+            self._is_unaccounted(address, usage) for address in usage.strays
+        ):
+            raise Uncacheable(
+                "it uses a tensor that only compiled code holds, which could be freed under the graph",
+                "Pass the tensor as an argument, or name it in keep_alive",
+            )
+        return internals.lifetime_tests(usage) if "torch" in usage.packages else []
+
+    def _is_unaccounted(self, address: int, usage: Usage) -> bool:
+        for segment in self.others:
+            first, end = _region(segment)
+            # What lies in a graph's pool, or was made for our own stream, is PyTorch's own.
+            if first <= address < end and segment["segment_pool_id"] == DEFAULT_POOL:
+                if segment["stream"] == self.stream:
+                    return False
+                block = next(each for each in segment["blocks"] if address - each["address"] < each["size"])
+                return not any(0 <= each - block["address"] < block["size"] for each in usage.accounted)
+        return False
+
+    def prepare_first_launch(self) -> Callable[[], object] | None:
+        self.others = []
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        offset = generator.get_offset()
+        replay: Callable[[], object] = self.shell.replay
+        replay()
+        if generator.get_offset() != offset:
+            return replay
+        # PyTorch had no part in this graph. Even once reset, a shell holds the generator's device memory.
+        if not self.own:
+            self.shell = self.pool = None
+        return None
+
+    def release(self) -> None:
+        if self.shell is not None:
+            self.shell.reset()
+        self.tensors.released_bytes += sum(end - start for start, end in self.own)
+        if self.tensors.released_bytes >= TRIM_THRESHOLD:
+            self.tensors.trim(is_urgent=False)

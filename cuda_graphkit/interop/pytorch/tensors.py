@@ -1,0 +1,126 @@
+"""Reads tensors, and makes new ones like them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from cuda_graphkit._driver import calls
+from cuda_graphkit.interop.base import HOST, Allocating, ArrayInfo, Blank, Field, Region, Uncacheable
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# What torch.compile's code allocates with: it skips the dispatcher, and takes the current device.
+EMPTY_STRIDED = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
+_base = vars(torch._C.TensorBase)
+BACKWARD = ("run_backward",)
+REQUIRES_GRAD = Field("requires_grad", _base["requires_grad"])
+IS_LEAF = Field("is_leaf", _base["is_leaf"])
+GRAD = Field("grad", _base["grad"], is_writable=True, named_by=("grad", "_grad", *BACKWARD))
+HOOKS = tuple(
+    Field(name, _base[name], named_by=BACKWARD) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+)
+LAZY_SIGNS = tuple(Field(f"{name}()", _base[name]) for name in ("is_conj", "is_neg"))
+VERSION = Field("_version", _base["_version"], named_by=("_version",))
+
+
+def describe(tensor: Any) -> ArrayInfo:
+    wraps_others = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if wraps_others or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Uncacheable(
+            "a sparse, nested, quantised or wrapper tensor hides its memory", "Use plain tensors"
+        )
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise Uncacheable(f"a tensor is on the {tensor.device.type} device", "Move it to the GPU")
+    size = tensor.element_size()
+    return ArrayInfo(
+        tensor.data_ptr(),
+        tuple(tensor.shape),
+        tuple([stride * size for stride in tensor.stride()]),
+        str(tensor.dtype).removeprefix("torch."),
+        size,
+        tensor.get_device() if tensor.is_cuda else HOST,
+    )
+
+
+def fields(tensor: Any) -> Iterator[Field]:
+    yield REQUIRES_GRAD
+    if tensor.requires_grad:
+        yield from HOOKS
+        if type(tensor) is not torch.nn.Parameter:
+            yield IS_LEAF
+    if tensor.is_leaf:
+        yield GRAD
+    if not tensor.is_inference():
+        yield VERSION
+    # A lazily negated tensor is the imaginary part of a conjugate, so its stride gives it away.
+    if tensor.is_complex() or tensor.is_neg() or (tensor.ndim and tensor.stride(-1) != 1):
+        yield from LAZY_SIGNS
+
+
+def _in_mode_of(tensor: Any, make: Callable[..., Any]) -> Callable[..., Any]:
+    """The function may have entered or left inference mode by itself."""
+    mode = tensor.is_inference()
+    return make if mode == torch.is_inference_mode_enabled() else torch.inference_mode(mode)(make)
+
+
+class Tensors(Allocating):
+    """Allocates for the adapter, and counts the released graph pools that PyTorch still holds."""
+
+    released_bytes = 0
+
+    def storage_of(self, array: Any) -> Region:
+        storage = array.untyped_storage()
+        return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+    def blank(self, array: Any, size: int, stream: int) -> Blank:
+        is_twin = (
+            type(array) is torch.Tensor
+            and size == array.nbytes
+            and describe(array).is_dense()
+            and not (array.is_conj() or array.is_neg())
+        )
+        shape, strides = (
+            (tuple(array.shape), array.stride()) if is_twin else ((-(-size // array.itemsize),), (1,))
+        )
+        if EMPTY_STRIDED is None:
+            allocate = partial(torch.empty_strided, shape, strides, dtype=array.dtype, device=array.device)
+        else:  # the guard on the context keeps the current device the same
+            allocate = partial(EMPTY_STRIDED, shape, strides, array.dtype)
+        return Blank(_in_mode_of(array, allocate), is_twin)
+
+    def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
+        cls, shape, strides, dtype = type(array), tuple(array.shape), array.stride(), array.dtype
+        is_conj, is_neg, itemsize = array.is_conj(), array.is_neg(), array.itemsize
+
+        def view(base: Any) -> Any:
+            with torch._C.DisableTorchFunction():
+                start = (base.storage_offset() * base.itemsize + offset) // itemsize
+                if base.dtype == dtype:
+                    result = (base.detach() if base.requires_grad else base).as_strided(shape, strides, start)
+                else:
+                    result = base.new_empty(0, dtype=dtype).set_(
+                        base.untyped_storage(), start, shape, strides
+                    )
+                torch._C._set_conj(result, is_conj)
+                torch._C._set_neg(result, is_neg)
+                return result if cls is torch.Tensor else result.as_subclass(cls)
+
+        return _in_mode_of(array, view)
+
+    def can_stand_in_for(self, array: Any) -> bool:
+        return type(array) is torch.Tensor and not array.requires_grad and array.grad is None
+
+    def headroom(self) -> int | None:
+        if not torch.cuda.is_initialized() or (fraction := torch.cuda.get_per_process_memory_fraction()) >= 1:
+            return None
+        return int(fraction * torch.cuda.mem_get_info()[1]) - int(torch.cuda.memory_reserved())
+
+    def trim(self, is_urgent: bool) -> None:
+        if self.released_bytes or is_urgent:
+            self.released_bytes = 0
+            with calls.relaxed_capture_mode():
+                torch.cuda.empty_cache()

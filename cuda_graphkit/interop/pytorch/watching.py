@@ -1,0 +1,187 @@
+"""What PyTorch reads and changes on the host."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from cuda_graphkit.interop.base import (
+    AsArray,
+    AsConstant,
+    AsFields,
+    AsGenerator,
+    AsIdentity,
+    AsMembers,
+    Blind,
+    Field,
+    Rule,
+    Setting,
+    Switch,
+    Uncacheable,
+    Watching,
+)
+from cuda_graphkit.interop.pytorch import settings, tensors
+from cuda_graphkit.interop.pytorch.module import GraphedModule
+
+EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+# Objects from here are machinery, which users do not change and which keeps tables of its own.
+MACHINERY = re.compile(
+    r"torch\.(_dynamo|_inductor|_functorch|_subclasses|_ops|_library|library|fx)\b|triton\b"
+)
+HOOK_TABLES = re.compile(r"_global_\w*hooks\w*")
+HOST_READS = frozenset({"item", "tolist", "cpu", "numpy", "nonzero"})
+SEED_METHODS = frozenset(
+    {"manual_seed", "seed", "initial_seed", "get_state", "set_state", "get_offset", "set_offset"}
+)
+# These save and restore the generator within one call, which a graph repeats.
+REWINDING_MODULES = ("torch.utils.checkpoint", "torch._dynamo", "torch._functorch")
+DTYPE_LIKE = (torch.dtype, torch.layout, torch.memory_format)
+
+
+def _host_state(generator: Any) -> bytes | None:
+    """On the device a capture deals with a generator by itself, or refuses it."""
+    return generator.get_state().numpy().tobytes() if generator.device.type == "cpu" else None
+
+
+def _restore_host_state(generator: Any, state: bytes) -> None:
+    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _script_state(module: Any) -> list[Any]:
+    attributes = torch._C._jit_debug_module_iterators(module)["named_attributes_r"]
+    return [value for _, value in attributes if not isinstance(value, torch._C.ScriptObject)]
+
+
+def _is_rewinding(frame: FrameType | None) -> bool:
+    while frame is not None and str(module := frame.f_globals.get("__name__")).startswith(
+        ("torch.", "contextlib")
+    ):
+        if str(module).startswith(REWINDING_MODULES):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class TorchWatching(Watching):
+    """The adapter's knowledge of PyTorch's host state."""
+
+    packages = ("torch", "triton", "functorch")
+    default_stream_names = ("default_stream",)
+    note_writes = torch._C._increment_version
+
+    def rule(self, cls: type) -> Rule | None:
+        if issubclass(cls, torch.Tensor):
+            return AsArray(tensors.describe, EXCHANGE_API if cls in tensors.PLAIN_TYPES else None)
+        if issubclass(cls, GraphedModule):
+            return AsFields(("_cached",))
+        if issubclass(cls, torch.nn.Module):
+            return AsMembers(("_modules", "_parameters", "_buffers"))
+        if issubclass(cls, torch.Generator):
+            return AsGenerator(_host_state, _restore_host_state)
+        if issubclass(cls, torch._C.ScriptModule):
+            return AsIdentity(_script_state)
+        if cls is torch.device or cls in DTYPE_LIKE:
+            return AsConstant(str)
+        return AsIdentity() if MACHINERY.match(str(cls.__module__)) else None
+
+    def fields(self, array: Any) -> Iterable[Field]:
+        return tensors.fields(array)
+
+    def version(self, array: Any) -> object:
+        return None if array.is_inference() else array._version
+
+    def settings(self) -> Iterable[Setting]:
+        return settings.current()
+
+    def has_no_choice(self, kernel_names: Collection[str], code_names: Collection[str]) -> bool:
+        return settings.has_no_choice(kernel_names, code_names)
+
+    def is_public_state(self, name: str) -> bool:
+        return bool(HOOK_TABLES.fullmatch(name))
+
+    def generators(self) -> Iterable[tuple[str, Any]]:
+        return [("PyTorch's CPU generator", torch.default_generator)]
+
+    def blinds(self) -> Iterable[Blind]:
+        no_overrides, set_compiler = (
+            torch._C.DisableTorchFunction(),
+            torch._C._dynamo.eval_frame.set_eval_frame,
+        )
+        return Blind(no_overrides.__enter__, no_overrides.__exit__), Blind(
+            partial(set_compiler, None), set_compiler
+        )
+
+    def switches_for_watching(self) -> Iterable[Switch]:
+        use_threads = torch._C._set_multithreading_enabled  # for backward passes
+        return [
+            Switch(partial(use_threads, False), partial(use_threads, torch._C._is_multithreading_enabled()))
+        ]
+
+    def intercepts_reads(self, arrays: Iterable[Any]) -> bool:
+        has_modes = bool(torch._C._len_torch_function_stack())
+        return has_modes or any(type(array) not in tensors.PLAIN_TYPES for array in arrays)
+
+    def is_noteworthy(self, builtin: Any) -> bool:
+        return builtin.__name__ in HOST_READS or builtin.__name__ in SEED_METHODS
+
+    def host_read(self, builtin: Any) -> str | None:
+        tensor = builtin.__self__
+        is_read = builtin.__name__ in HOST_READS and isinstance(tensor, torch.Tensor) and tensor.is_cuda
+        return f".{builtin.__name__}()" if is_read else None
+
+    def reseeding(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        generator = getattr(called, "__self__", None)
+        if (
+            isinstance(generator, torch.Generator)
+            and called.__name__ in SEED_METHODS
+            and not _is_rewinding(frame)
+        ):
+            return Uncacheable(
+                f"it uses a PyTorch generator's state on the host (`{called.__name__}`), which a replay would not",
+                "Seed outside the function",
+            )
+        return None
+
+    def is_compiler(self, code: CodeType) -> bool:
+        is_frame_hook = code.co_name == "__call__" and code.co_filename.endswith("_dynamo/convert_frame.py")
+        return is_frame_hook or (
+            code.co_name == "_do_compile" and code.co_filename.endswith("runtime/jit.py")
+        )
+
+    def runs_compiled_code(self, code: CodeType) -> bool:
+        return code.co_name == "compile_wrapper"
+
+    def advice(self, holders: Sequence[Any]) -> Uncacheable | None:
+        for holder in holders:
+            if isinstance(holder, torch.optim.lr_scheduler.LRScheduler):
+                return Uncacheable(
+                    f"`{type(holder).__name__}` counts on the host", "Step it outside the function"
+                )
+            if isinstance(holder, torch.optim.Optimizer) and any(
+                group.get("capturable") is False and not group.get("fused") for group in holder.param_groups
+            ):
+                return Uncacheable(
+                    f"`{type(holder).__name__}` keeps its step on the host", "Pass `capturable=True`"
+                )
+        return None
+
+    def objection_to_surroundings(self) -> Uncacheable | None:
+        return settings.objection()
+
+    def objection_to_input(self, array: Any) -> Uncacheable | None:
+        if array.grad_fn is not None and torch.is_grad_enabled():
+            return Uncacheable("is part of an autograd graph outside the call", "Detach it")
+        return None
+
+    def objection_to_result(self, array: Any) -> Uncacheable | None:
+        if array.requires_grad:
+            return Uncacheable(
+                "needs autograd outside the call",
+                "Call it under torch.no_grad(), or run backward inside and detach the tensor",
+            )
+        return None
