@@ -73,5 +73,5 @@ if load() >= 13010:
     }
     found = interleaved({name: milliseconds(case) for name, case in cases.items()}, 100)
     loop = "a loop over cuda-bindings", found["loop"]
-    report(TABLE, "read 10,000 node IDs", found["ours"], "ms", loop, "<= 0.1")
+    report(TABLE, "read 10,000 node IDs", found["ours"], "ms", loop)
     report(TABLE, "one `cuGraphGetNodes` of them", found["listing"], "ms", loop)

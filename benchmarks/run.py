@@ -25,7 +25,7 @@ HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs" / "performance.md"
 SAVED = HERE.parent / "build" / "benchmarks"
 MARKER = "<!-- benchmarks/run.py writes all that follows. -->"
-BENCHMARKS = ("launch", "parts", "compiled", "workloads", "churn", "scaling", "documents", "profiling")
+BENCHMARKS = ("launch", "compiled", "workloads", "decode", "churn", "eager", "scaling", "documents", "profiling")
 PACKAGES = ("torch", "cupy-cuda13x", "cuda-core", "cuda-bindings", "numba-cuda", "transformers")
 Row = dict[str, Any]
 
@@ -58,8 +58,8 @@ def cells(row: Row) -> list[str]:
     ratio = f"{row['ratio']:.3f} of {row['against']}" if "ratio" in row else ""
     verdict = ""
     if row["target"]:
-        relation, bound = row["target"].split()
-        is_met = {"<": operator.lt, "<=": operator.le}[relation](row["ratio"], float(bound))
+        (relation, bound), figure = row["target"].split(), row.get("ratio", row["median"])
+        is_met = {"<": operator.lt, "<=": operator.le}[relation](figure, float(bound))
         verdict = f"{row['target']}: {'met' if is_met else '**missed**'}"
     return [row["name"], f"{row['median']:,.2f}{spread} {row['unit']}", ratio, verdict]
 
@@ -73,7 +73,7 @@ def tables(rows: list[Row]) -> str:
 
 
 def chart(rows: list[Row]) -> str:
-    """A bar for each row of the first table. Ours are the rows with a target."""
+    """A bar for each row of the first table."""
     bars = [row for row in rows if row["table"] == rows[0]["table"]]
     scale, height = 380 / max(row["median"] for row in bars), 26 * len(bars) + 44
     parts = [
@@ -83,7 +83,8 @@ def chart(rows: list[Row]) -> str:
         '<text x="10" y="22" font-weight="bold">Host microseconds per call (blue: cuda_graphkit)</text>',
     ]
     for index, row in enumerate(bars):
-        top, width, colour = 36 + 26 * index, row["median"] * scale, "#2563eb" if row["target"] else "#9ca3af"
+        top, width = 36 + 26 * index, row["median"] * scale
+        colour = "#2563eb" if " hit" in row["name"] or "GraphExec" in row["name"] else "#9ca3af"
         parts.append(
             f'<text x="244" y="{top + 14}" text-anchor="end">{row["name"].replace("`", "")}</text>'
             f'<rect x="250" y="{top}" width="{width:.0f}" height="19" fill="{colour}"/>'

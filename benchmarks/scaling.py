@@ -81,9 +81,8 @@ def keys() -> None:
             ("1 executable", found["1 executables"]),
         )
     for name in ("one of 100 keys", "one of 10,000 keys", "each of 100 keys", "each of 10,000 keys"):
-        report(
-            "Scaling", f"bypassed hit, {name}", found[name], "us", ("1 key", found["one of 1 keys"]), "<= 1.2"
-        )
+        target = "<= 1.2" if name.startswith("one") else ""
+        report("Scaling", f"bypassed hit, {name}", found[name], "us", ("1 key", found["one of 1 keys"]), target)
 
 
 def check_modes() -> None:

@@ -71,7 +71,7 @@ def report(
     against: tuple[str, Measured] | None = None,
     target: str = "",
 ) -> None:
-    """Print one row for run.py. `target` bounds the ratio, as in "<= 1.1"."""
+    """Print one row for run.py. `target` bounds the ratio, or else the value, as in "<= 1.1"."""
     row = {
         "table": table,
         "name": name,

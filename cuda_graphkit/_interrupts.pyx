@@ -6,10 +6,22 @@ Python runs a handler between any two bytecodes, so no try block in Python can b
 cimport cython
 
 import _signal
+import gc
 import sys
 import threading
 
 cdef tuple SIGNALS = tuple(map(int, _signal.valid_signals()))
+
+
+def without_collector(function, /, *args):
+    """Call `function` with the garbage collector paused. No interrupt can leave it so."""
+    cdef bint was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return function(*args)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 @cython.final

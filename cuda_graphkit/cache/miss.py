@@ -11,6 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from cuda_graphkit._driver.api import refuse_forked_child
+from cuda_graphkit._interrupts import without_collector
 from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp
 from cuda_graphkit.cache.checks._ambient import where
 from cuda_graphkit.cache.checks._call import Call
@@ -90,7 +91,8 @@ class MissHandler:
         except Exception as error:
             step, refusal = Next.REFUSE, Refusal.for_error(error)
         if step is Next.WARM_UP:
-            return self._warm_up(miss)
+            # A snapshot's many short-lived records would set off full collections.
+            return without_collector(self._warm_up, miss)
         if step is Next.CAPTURE:
             return self._capture(miss)
         if step is Next.PASS:

@@ -289,8 +289,8 @@ class Watching:
         """The objection, if this builtin or code object touches random state that a graph would freeze."""
         return None
 
-    def is_compiler(self, code: CodeType) -> bool:
-        """Whether this code compiles, so that nothing below it is the user's work."""
+    def is_housekeeping(self, code: CodeType) -> bool:
+        """Whether this code and all below it has no bearing on the call's state, as a compiler has none."""
         return False
 
     def runs_compiled_code(self, code: CodeType) -> bool:

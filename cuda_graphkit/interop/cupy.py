@@ -123,7 +123,7 @@ class Adapter(Library):
         is_legacy = type(called) is CodeType and frame.f_globals.get("__name__") == "cupy.random._generator"
         return HOST_SEEDED if is_legacy else None
 
-    def is_compiler(self, code: CodeType) -> bool:
+    def is_housekeeping(self, code: CodeType) -> bool:
         return code.co_name == "_compile_module_with_cache"
 
     def is_on_stream(self, stream: int) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._layouts import own_dict
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.rules import are_scalars
@@ -151,5 +152,5 @@ def _twin_of(record: Record, stream: int) -> Any:
     blank = library.blank(array, end - first, stream)
     twin = blank.allocate() if blank.is_twin else library.viewer(array, 0)(blank.allocate())
     if record.rule.namespace is facets.ATTRIBUTES:
-        twin.__dict__ = facets.ATTRIBUTES.table(array)
+        twin.__dict__ = own_dict(array)
     return twin

@@ -1,7 +1,7 @@
 """Facts about objects' C layouts that Python does not show."""
 
 from cpython.buffer cimport PyObject_CheckBuffer
-from cpython.object cimport Py_TYPE, PyTypeObject
+from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
 
 
 cdef extern from "Python.h":
@@ -10,7 +10,16 @@ cdef extern from "Python.h":
         if (type->tp_dealloc != sample->tp_dealloc || type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) return 0;
         return type->tp_traverse == sample->tp_traverse || type->tp_basicsize == type->tp_base->tp_basicsize;
     }
+
+    static int keep_first(PyObject *referent, void *found) { *(PyObject **)found = referent; return 1; }
+    static PyObject *first_referent(PyObject *holder) {
+        PyObject *found = Py_None;
+        Py_TYPE(holder)->tp_traverse(holder, keep_first, &found);
+        return Py_NewRef(found);
+    }
     """
+    object first_referent(object)
+    PyObject** _PyObject_GetDictPtr(object)
     bint is_laid_out_by_python(PyTypeObject*, PyTypeObject*)
     object PyObject_GenericGetDict(object, void*)
 
@@ -29,6 +38,16 @@ def native_base(cls):
 def own_dict(value):
     """The real dict of an instance, a module or a class, whatever its ``__dict__`` attribute gives."""
     return PyObject_GenericGetDict(value, NULL)
+
+
+def has_own_dict(value):
+    cdef PyObject** slot = _PyObject_GetDictPtr(value)
+    return slot != NULL and slot[0] != NULL
+
+
+def viewed(view):
+    """The mapping behind a mappingproxy, or behind a dict's keys, values or items."""
+    return first_referent(view)
 
 
 def has_buffer(value):

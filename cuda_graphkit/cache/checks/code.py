@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import dis
 import itertools
 import re
@@ -29,6 +28,7 @@ class Step(NamedTuple):
     line: int | None
     operation: str
     argument: object
+    effect: int  # on the depth of the stack
 
 
 class Chain(NamedTuple):
@@ -38,15 +38,27 @@ class Chain(NamedTuple):
     attributes: tuple[str, ...] = ()
 
 
+class Lookup(NamedTuple):
+    """The first two arguments of a getattr-like call. None stands for one that is computed."""
+
+    target: Chain | None
+    name: Chain | None
+
+
 def _steps(code: CodeType) -> Iterator[Step]:
     lines, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+    carried = 0
     for each in dis.get_instructions(code):
         line = lines.get(each.offset) or line
+        carried += dis.stack_effect(each.opcode, each.arg)
         if each.opname.count("_FAST") == 2:  # two instructions in one
             for half, name in zip(each.opname.split("_FAST")[:2], each.argval, strict=True):
-                yield Step(each.offset, line, "STORE_FAST" if half.endswith("STORE") else "LOAD_FAST", name)
+                operation, effect = ("STORE_FAST", -1) if half.endswith("STORE") else ("LOAD_FAST", 1)
+                yield Step(each.offset, line, operation, name, effect)
+            carried = 0
         elif each.opname not in BOOKKEEPING:
-            yield Step(each.offset, line, each.opname, each.argval)
+            yield Step(each.offset, line, each.opname, each.argval, carried)
+            carried = 0
 
 
 def _words_in(constant: object) -> Iterator[str]:
@@ -58,6 +70,28 @@ def _words_in(constant: object) -> Iterator[str]:
             yield from _words_in(each)
 
 
+def _arguments(steps: list[Step]) -> tuple[list[list[Step]], Step | None]:
+    """The steps of each argument of the function that was just loaded, and its call unless they branch."""
+    arguments: list[list[Step]] = []
+    depth = 0
+    for step in steps:
+        depth += step.effect
+        if "JUMP" in step.operation or depth <= 0:
+            return arguments, step if step.operation in ("CALL", "CALL_FUNCTION") else None
+        arguments += [[] for _ in range(depth - len(arguments))]
+        arguments[depth - 1 :] = [[*itertools.chain(*arguments[depth - 1 :]), step]]
+    return arguments, None
+
+
+def _chain(steps: list[Step]) -> Chain | None:
+    first, *rest = steps or [Step(0, None, "", None, 0)]
+    if any(each.operation != "LOAD_ATTR" for each in rest):
+        return None
+    if first.operation.startswith(VARIABLE_LOADS):
+        return Chain(str(first.argument), tuple(str(each.argument) for each in rest))
+    return Chain(None) if first.operation in CONSTANT_LOADS and not rest else None
+
+
 class CodeFacts:
     """The names in one code object. It holds nothing that would keep the code alive."""
 
@@ -66,7 +100,8 @@ class CodeFacts:
             each if type(each.argument) in (str, int) else each._replace(argument=None)
             for each in _steps(code)
         ]
-        self.steps, self._offsets = steps, [each.offset for each in steps]
+        self.steps = steps
+        self.lookups = dict(self._lookups())  # by the offset of the call
         self.global_names = tuple(
             dict.fromkeys(
                 str(each.argument) for each in steps if each.operation.endswith(("_GLOBAL", "_NAME"))
@@ -96,34 +131,12 @@ class CodeFacts:
                 level = self.steps[index - 2].argument
                 yield "." * (level if isinstance(level, int) else 0) + str(step.argument)
 
-    def steps_before(self, offset: int) -> list[Step]:
-        """The instructions that lead up to the one at `offset`, the nearest first."""
-        return self.steps[: bisect.bisect_right(self._offsets, offset) - 1][::-1]
-
-    def lookup_name(self, offset: int) -> Chain | None:
-        """The second argument of the getattr-like call at `offset`, or None if it is computed."""
-        chains: list[Chain] = []
-        attributes: tuple[str, ...] = ()
-        for step in self.steps_before(offset):
-            if step.operation == "LOAD_GLOBAL" and step.argument in LOOKUPS and not attributes:
-                return chains[-2] if len(chains) >= 2 else None
-            if step.operation == "LOAD_ATTR":
-                attributes = (str(step.argument), *attributes)
-            elif step.operation.startswith(VARIABLE_LOADS):
-                chains.append(Chain(str(step.argument), attributes))
-                attributes = ()
-            elif step.operation in CONSTANT_LOADS or (
-                step.operation.startswith("BUILD_") and not step.argument
-            ):
-                chains.append(Chain(None))
-            else:
-                return None
-        return None
-
-    def calls_before_lookup(self, offset: int) -> bool:
-        """Whether a call supplies one of that lookup's arguments, which could then be any object."""
-        steps = itertools.takewhile(lambda step: step.argument not in LOOKUPS, self.steps_before(offset))
-        return any(step.operation.startswith("CALL") for step in steps)
+    def _lookups(self) -> Iterator[tuple[int, Lookup]]:
+        for index, step in enumerate(self.steps):
+            if step.operation == "LOAD_GLOBAL" and step.argument in LOOKUPS:
+                arguments, call = _arguments(self.steps[index + 1 :])
+                if call is not None and len(arguments) >= 2:
+                    yield call.offset, Lookup(_chain(arguments[0]), _chain(arguments[1]))
 
     def line_of(self, name: str) -> tuple[int | None, bool]:
         """The line that best stands for a change to `name`, and whether it assigns to it."""

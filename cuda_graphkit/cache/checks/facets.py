@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-from cuda_graphkit.cache.checks._layouts import own_dict
+from cuda_graphkit.cache.checks._layouts import has_own_dict, own_dict
 from cuda_graphkit.interop.base import ArrayInfo, Uncacheable
 
 MOST_HOST_BYTES = 65536
@@ -81,7 +81,11 @@ class Attributes(Namespace):
     """An instance's or a module's ``__dict__``, reached without running any of its code."""
 
     def table(self, holder: Any) -> dict[str, Any]:
-        return own_dict(holder)
+        # Asking would give it one, which every check would then have to look at.
+        return own_dict(holder) if has_own_dict(holder) else {}
+
+    def put(self, holder: Any, key: Any, value: Any) -> None:
+        NAMESPACE.put(own_dict(holder), key, value)
 
 
 class ClassAttributes(Attributes):

@@ -217,7 +217,7 @@ class Compiler:
         self.guards.append(
             (op, flags, register, cls, len(self.edges) - self._first_edge, number, first, second)
         )
-        self.notes.append(note._replace(expected=note.expected or cls))
+        self.notes.append(note if note.expected or cls is None else Note(*note[:-1], cls))
         self._first_edge = len(self.edges)
 
     def _compile(self, record: Record) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._arrays import ArrayReader, describe_buffer
-from cuda_graphkit.cache.checks._layouts import has_buffer, native_base, struct_bytes
+from cuda_graphkit.cache.checks._layouts import has_buffer, native_base, struct_bytes, viewed
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, Listed
 from cuda_graphkit.cache.checks.origins import Origin, origin_of, package_of
 from cuda_graphkit.graph._stream import stream_handle
@@ -161,7 +161,7 @@ NATIVE_RULES: dict[type, Rule] = {
     operator.methodcaller: Rule(by_identity=True, is_foreign=True),
     operator.itemgetter: Rule(facets=(Listed(_referents),)),
     **{
-        type(view): Rule(facets=(Listed(_referents, names=[""]),))
+        type(view): Rule(fields=(Field("", viewed),))
         for table in ({}, collections.OrderedDict())
         for view in (table.keys(), table.values(), table.items(), types.MappingProxyType(table))
     },
@@ -234,6 +234,8 @@ def _native_rule(value: object, base: type) -> Rule:
         return Rule(fields=_fields(BaseException, "args"))
     if package_of(base.__module__) in VALUE_MODULES and base.__name__ != "Context":
         return Rule(canonical=repr)
+    if "__entries" in vars(base):  # an enumeration of pybind11's, whose members are made anew at each use
+        return Rule(canonical=operator.index)
     if hasattr(base, "__next__") and package_of(base.__module__) != "_io":
         return Rule(by_identity=True, is_iterator=True)
     if base.__name__ in ("cython_function_or_method", "fused_cython_function", "builtin_method"):

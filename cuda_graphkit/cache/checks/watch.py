@@ -161,7 +161,7 @@ class Watch:
         origin = origin_of_namespace(namespace)
         if host.is_housekeeping(code, origin):
             return Interest.NOTHING_BELOW
-        if origin is Origin.LIBRARY and any(library.is_compiler(code) for library in self.libraries):
+        if origin is Origin.LIBRARY and any(library.is_housekeeping(code) for library in self.libraries):
             return Interest.NOTHING_BELOW
         self.walk.add_code(code, namespace)
         if origin is Origin.OURS:
@@ -235,16 +235,15 @@ class Watch:
 
     def _look_up(self, frame: FrameType) -> None:
         """Learn the name that a getattr is about to use. If it is computed, it could be any."""
-        chain = facts_of(frame.f_code).lookup_name(frame.f_lasti)
-        if chain is not None and chain.variable is None:
+        target, name = facts_of(frame.f_code).lookups.get(frame.f_lasti, (None, None))
+        if (name and name.variable is None) or origin_of_namespace(frame.f_globals) is Origin.OURS:
             return
-        name = None if chain is None else _evaluate(chain, frame)
-        if isinstance(name, str):
-            self.snapshot.add_names([name])
-        elif origin_of_namespace(frame.f_globals) is not Origin.OURS:
-            self._expose_variables(
-                frame, only_whole=not facts_of(frame.f_code).calls_before_lookup(frame.f_lasti)
-            )
+        if name and isinstance(text := _evaluate(name, frame), str):
+            self.snapshot.add_names([text])
+        elif target and (holder := _evaluate(target, frame)) is not ABSENT:
+            self.snapshot.expose(holder)
+        else:
+            self._expose_variables(frame, only_whole=False)
 
     def _expose_variables(self, frame: FrameType, only_whole: bool) -> None:
         facts, variables = facts_of(frame.f_code), frame.f_locals
@@ -284,10 +283,12 @@ class Watch:
 
 
 def _evaluate(chain: Chain, frame: FrameType) -> object:
-    """Without running any code, so it can give ABSENT or a property where the function will get a value."""
+    """Without running any code, so it gives ABSENT where the function will get a value from some."""
     variable = str(chain.variable)
     value = frame.f_locals.get(variable, frame.f_globals.get(variable, ABSENT))
     for name in chain.attributes:
         found = inspect.getattr_static(value, name, ABSENT)
         value = read_field(found, value) if type(found) is MemberDescriptorType else found
+        if value is ABSENT or hasattr(type(value), "__get__"):
+            return ABSENT
     return value

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 from cuda_graphkit import interop
-from cuda_graphkit._interrupts import InterruptsDeferred
+from cuda_graphkit._interrupts import InterruptsDeferred, without_collector
 from cuda_graphkit.cache.capture import failures
 from cuda_graphkit.cache.capture.attempt import Attempt
 from cuda_graphkit.cache.capture.audit import compare_captures
@@ -91,7 +91,7 @@ class Capturer:
             if not capture_lock.acquire(blocking=False):
                 return Outcome(Ending.POSTPONED)
             try:
-                outcome = self._attempt(job, reach, moving, interrupts)
+                outcome = without_collector(self._attempt, job, reach, moving, interrupts)
             finally:
                 capture_lock.release()
             release_queue.sweep()

@@ -40,6 +40,8 @@ SEED_METHODS = frozenset(
 )
 # These save and restore the generator within one call, which a graph repeats.
 REWINDING_MODULES = ("torch.utils.checkpoint", "torch._dynamo", "torch._functorch")
+# It names all of a module's tables, and only makes them. Slicing a ModuleList runs it.
+BLANK_MODULE = torch.nn.Module.__init__.__code__
 DTYPE_LIKE = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -147,7 +149,9 @@ class TorchWatching(Watching):
             )
         return None
 
-    def is_compiler(self, code: CodeType) -> bool:
+    def is_housekeeping(self, code: CodeType) -> bool:
+        if code is BLANK_MODULE:
+            return True
         is_frame_hook = code.co_name == "__call__" and code.co_filename.endswith("_dynamo/convert_frame.py")
         return is_frame_hook or (
             code.co_name == "_do_compile" and code.co_filename.endswith("runtime/jit.py")
