@@ -25,7 +25,17 @@ HERE = Path(__file__).resolve().parent
 PAGE = HERE.parent / "docs" / "performance.md"
 SAVED = HERE.parent / "build" / "benchmarks"
 MARKER = "<!-- benchmarks/run.py writes all that follows. -->"
-BENCHMARKS = ("launch", "compiled", "workloads", "decode", "churn", "eager", "scaling", "documents", "profiling")
+BENCHMARKS = (
+    "launch",
+    "compiled",
+    "workloads",
+    "decode",
+    "churn",
+    "eager",
+    "scaling",
+    "documents",
+    "profiling",
+)
 PACKAGES = ("torch", "cupy-cuda13x", "cuda-core", "cuda-bindings", "numba-cuda", "transformers")
 Row = dict[str, Any]
 

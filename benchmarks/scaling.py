@@ -82,7 +82,9 @@ def keys() -> None:
         )
     for name in ("one of 100 keys", "one of 10,000 keys", "each of 100 keys", "each of 10,000 keys"):
         target = "<= 1.2" if name.startswith("one") else ""
-        report("Scaling", f"bypassed hit, {name}", found[name], "us", ("1 key", found["one of 1 keys"]), target)
+        report(
+            "Scaling", f"bypassed hit, {name}", found[name], "us", ("1 key", found["one of 1 keys"]), target
+        )
 
 
 def check_modes() -> None:

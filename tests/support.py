@@ -2,13 +2,17 @@
 
 import ctypes
 import gc
+import inspect
 import os
 import subprocess
 import sys
 import textwrap
+import warnings
 
+import numpy as np
 from backend import ROOT
 from cuda.bindings import driver
+from cuda.core import Device
 from kernels import Vector, add, checked
 
 import cuda_graphkit as gk
@@ -80,3 +84,41 @@ def gpu_library(name):
     if "FAKECUDA_VERSION" in os.environ:
         pytest.skip(f"{name} needs a GPU", allow_module_level=True)
     return pytest.importorskip(name)
+
+
+def against_eager(program, **options):
+    """Run `program(wrap)` plainly and through the cache, and check that it sees the same.
+
+    Returns the last wrapper that it made, and the texts of the warnings.
+    """
+    made = []
+
+    def wrap(function, **more):
+        made.append(gk.graphed(function, **options, **more))
+        return made[-1]
+
+    wanted = program(lambda function, **more: function)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", gk.EagerFallbackWarning)
+        assert program(wrap) == wanted
+    return made[-1], [str(each.message) for each in caught if each.category is gk.EagerFallbackWarning]
+
+
+def line_of(function, text):
+    """The place of the line in `function` that has `text`, as a refusal names it."""
+    lines, first = inspect.getsourcelines(function)
+    index = next(index for index, line in enumerate(lines) if text in line)
+    return f"{os.path.basename(inspect.getsourcefile(function))}:{first + index}: "
+
+
+def filled(stream, value, count=16):
+    buffer = Device().allocate(4 * count, stream=stream)
+    buffer.fill(np.float32(value).tobytes(), stream=stream)
+    return buffer
+
+
+def first(buffer):
+    host = np.empty(1, np.float32)
+    checked(driver.cuCtxSynchronize())
+    checked(driver.cuMemcpyDtoH(host.ctypes.data, buffer.handle, 4))
+    return host[0]

@@ -82,7 +82,8 @@ cdef extern from "_driver/functions.h" nogil:
         CUresult (*cuMemcpyAsync)(CUdeviceptr, CUdeviceptr, size_t, CUstream) nogil
         CUresult (*cuPointerGetAttribute)(void*, int, CUdeviceptr) nogil
         CUresult (*cuLaunchKernel)(
-            CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, void**,
+            CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+            CUstream, void**,
             void**,
         ) nogil
         CUresult (*cuFuncGetName)(const char**, CUfunction) nogil

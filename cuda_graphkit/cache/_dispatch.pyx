@@ -85,7 +85,7 @@ cdef inline object dispatch(Dispatcher cache, object key, object function, Argum
         result = NO_MATCH
         # Zero means "no promise": two unrelated graphs both carry it, so it never matches.
         if generation != 0 and generation == state.generation:
-            result = bypass(cache, state, state.bound, key, function, arguments)
+            result = bypass(cache, state, key, function, arguments)
         if result is NO_MATCH:
             result = check_variants(cache, state, key, function, arguments)
         if result is not NO_MATCH:
@@ -93,7 +93,8 @@ cdef inline object dispatch(Dispatcher cache, object key, object function, Argum
     return miss(cache, state, key, function, arguments)
 
 
-cdef inline object bypass(Dispatcher cache, KeyState state, Variant variant, key, function, Arguments* arguments):
+cdef inline object bypass(Dispatcher cache, KeyState state, key, function, Arguments* arguments):
+    cdef Variant variant = state.bound
     cdef tuple operands = state.bound_operands
     _outlives_the_launch = state.bound_objects
     if not is_on_stream(variant, arguments):

@@ -168,7 +168,10 @@ class MissHandler:
         if not self._is_admitted(miss):
             return Next.PASS
         table.fruitless = 0
-        return Next.WARM_UP if candidate is None or candidate.lesson.refusal else Next.CAPTURE
+        if candidate is None or candidate.lesson.refusal:
+            return Next.WARM_UP
+        history.misses, history.is_hopeless = 0, False  # even if another thread's capture is in the way
+        return Next.CAPTURE
 
     def _is_admitted(self, miss: Miss) -> bool:
         replaces = self.options.check == "graph" and miss.hashes.structure in miss.state.groups
@@ -179,6 +182,7 @@ class MissHandler:
                 else self.residents.admission.delay(miss.recurrence, self.residents.max_bytes)
             )
         miss.recurrence.last_seen = self.table.clock
+        miss.history.delay = delay
         if delay:
             self.table.fruitless += 1
             miss.history.note = f"runs eagerly for now: {delay}"
@@ -213,13 +217,7 @@ class MissHandler:
         return result
 
     def _warn_of_no_replay(self, call: Call, history: History) -> None:
-        detail = f"no call has been like an earlier one ({history.change or 'its arguments change'})"
-        remedy = (
-            "Keep arrays in place or name them in copy_inputs, and pass changing numbers as device arrays"
-        )
-        refusal = history.refusal or Refusal(
-            Kind.NEVER_REPEATS, detail, place_of_definition(call.function), remedy
-        )
+        refusal = history.why_it_never_replays().at(place_of_definition(call.function))
         if refusal.kind is not Kind.RAISED:
             history.warn_once(call.key, refusal)
 
@@ -344,8 +342,9 @@ class MissHandler:
             raise outcome.take_error() or AssertionError
         refusal = self._note_failure(miss, refusal)
         if outcome.ending is Ending.STRANDED:
-            message = f"{call.key!r} could not be captured, and what it had done on the host cannot be undone: {refusal}."
-            raise CaptureError(message) from outcome.take_error()
+            raise CaptureError(
+                f"{call.key!r} was not captured, and its changes on the host cannot be undone: {refusal}."
+            ) from outcome.take_error()
         if self.options.strict:
             raise CaptureError(f"{call.key!r} ran once, but cannot be replayed: {refusal}.")
         miss.history.warn_once(call.key, refusal)

@@ -42,7 +42,7 @@ class Options:
         return self.check == "arguments" or refusal.kind is not Kind.HOST_SOURCE
 
     def keywords(self, copies: dict[int, Any]) -> dict[str, Any]:
-        """The arguments for another cache. Objects that have `copies`, by their identity, give way to those."""
+        """The arguments for another cache. Objects give way to their `copies`, which are by identity."""
 
         def follow(entry: Any) -> Any:
             return tuple(map(follow, entry)) if type(entry) is tuple else copies.get(id(entry), entry)

@@ -132,6 +132,7 @@ class Setting(NamedTuple):
     name: str
     read: Callable[[], object]
     chooses_kernels: bool = False  # it has no bearing on a graph that `Library.has_no_choice` accepts
+    is_implied: bool = False  # another changes whenever it does, so it is read only to explain a miss
 
 
 class Blind(NamedTuple):
@@ -142,7 +143,7 @@ class Blind(NamedTuple):
 
 
 class Switch(NamedTuple):
-    """A setting that is changed for the length of a call. Both are compiled code, so no interrupt parts them."""
+    """A setting that is changed while a call lasts. Both are compiled, so no interrupt parts them."""
 
     on: Callable[[], object]
     off: Callable[[], object]

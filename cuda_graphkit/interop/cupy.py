@@ -145,7 +145,7 @@ class Adapter(Library):
         return _describe(array.base if isinstance(array.base, cupy.ndarray) else array).span()
 
     def blank(self, array: Any, size: int, stream: int) -> Blank:
-        if type(array) is cupy.ndarray and size == array.nbytes:
+        if self.can_stand_in_for(array) and size == array.nbytes:
             for order, has_it in (("C", array.flags.c_contiguous), ("F", array.flags.f_contiguous)):
                 if has_it and 1 not in array.shape:  # an axis of 1 can have any stride
                     return Blank(partial(cupy.ndarray, array.shape, array.dtype, order=order), True)

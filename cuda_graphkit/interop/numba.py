@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from numba import cuda
@@ -98,6 +99,9 @@ class Adapter(Library):
             return None
         # A kernel freezes the globals that it names when it is compiled.
         return AsIdentity()
+
+    def is_housekeeping(self, code: CodeType) -> bool:
+        return code.co_name == "compile" and code.co_filename.endswith("cuda/dispatcher.py")
 
     def scope(self, stream: int, previous: Scope | None) -> Scope | None:
         return NumbaScope(stream) if cuda.is_available() else None

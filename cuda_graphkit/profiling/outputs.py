@@ -5,16 +5,13 @@ from __future__ import annotations
 import csv
 import io
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from cuda_graphkit._tables import MOST_ROWS, table_text
 from cuda_graphkit._tools_id import split_tools_id
 from cuda_graphkit.document._names import clipped
-
-if TYPE_CHECKING:
-    from cuda_graphkit.profiling.report import GraphTimes, Report, Row
+from cuda_graphkit.profiling.timings import GraphTimes, Row, Timings
 
 TIMES = ("Count", "Total us", "Median us", "p95 us", "Share")
 MOST_GAPS = 3
@@ -28,7 +25,7 @@ def times(row: Row) -> tuple[str, ...]:
     return f"{row.runs:,}", *map(microseconds, (row.total, row.median, row.p95)), f"{row.share:.1%}"
 
 
-def counts_line(report: Report) -> str:
+def counts_line(report: Timings) -> str:
     counts = report.counts
     line = (
         f"{counts.matched:,} records matched, {counts.inferred:,} inferred, "
@@ -42,7 +39,7 @@ def node_title(row: Row) -> str:
     return f"{number}{row.name} in {clipped(row.label[-1])}" if row.label else number + row.name
 
 
-def graph_lines(report: Report, graph: GraphTimes) -> list[str]:
+def graph_lines(report: Timings, graph: GraphTimes) -> list[str]:
     rows = {row.tools_id: row for row in report.nodes}
     widest = [gap for gap in sorted(graph.gaps, key=lambda gap: -gap.median)[:MOST_GAPS] if gap.median]
     return [
@@ -68,7 +65,7 @@ def _shallow(labels: list[Row]) -> list[Row]:
     return [row for row in labels if len(row.label) <= deepest]
 
 
-def as_text(report: Report, whole: bool) -> str:
+def as_text(report: Timings, whole: bool) -> str:
     graphs = report.graphs if whole else report.graphs[:MOST_ROWS]
     lines = [counts_line(report), *(line for graph in graphs for line in graph_lines(report, graph))]
     labels = report.labels if whole else _shallow(report.labels)
@@ -96,7 +93,7 @@ def _fields(row: Row) -> dict[str, object]:
     return {"name": row.name, "label": row.label, "tools_id": row.tools_id, **timed}
 
 
-def as_json(report: Report) -> str:
+def as_json(report: Timings) -> str:
     graphs = [{**graph._asdict(), "gaps": [gap._asdict() for gap in graph.gaps]} for graph in report.graphs]
     tables = {name: [_fields(row) for row in getattr(report, name)] for name in ("labels", "nodes", "plain")}
     return (
@@ -109,7 +106,7 @@ def _as_cell(text: str) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def as_csv(report: Report) -> str:
+def as_csv(report: Timings) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(
@@ -124,7 +121,7 @@ def as_csv(report: Report) -> str:
     return text.getvalue()
 
 
-def comparison(baseline: Report, report: Report, whole: bool) -> str:
+def comparison(baseline: Timings, report: Timings, whole: bool) -> str:
     """Each label's median time per launch in two runs, the largest change first."""
     before, after = ({row.label: row.median for row in each.labels} for each in (baseline, report))
     if not before and not after:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from html import escape
-from typing import TYPE_CHECKING
 
 from cuda_graphkit.document._names import clipped, node_name
 from cuda_graphkit.profiling.outputs import (
@@ -17,10 +16,8 @@ from cuda_graphkit.profiling.outputs import (
     node_title,
     times,
 )
-
-if TYPE_CHECKING:
-    from cuda_graphkit.profiling.report import GraphTimes, Report, Row
-    from cuda_graphkit.profiling.sites import View
+from cuda_graphkit.profiling.sites import View
+from cuda_graphkit.profiling.timings import GraphTimes, Row, Timings
 
 MOST_DRAWN = 20_000
 MOST_NAMED = 48
@@ -62,7 +59,7 @@ def _places(view: View, columns: int) -> tuple[list[tuple[int, int]], int]:
     ], tops[-1]
 
 
-def _drawing(report: Report, view: View, graph: GraphTimes) -> str:
+def _drawing(report: Timings, view: View, graph: GraphTimes) -> str:
     if len(view.flat) > MOST_DRAWN:
         return f"<p>Graphs of over {MOST_DRAWN:,} nodes are not drawn.</p>"
     is_named = len(view.flat) <= MOST_NAMED
@@ -131,7 +128,7 @@ def _label_tree(labels: list[Row]) -> str:
     return "".join(parts)
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Timings) -> str:
     parts = ["<h1>Graph profile</h1>", f"<p>{counts_line(report)}.</p>"]
     views = {view.id: view for view in report._joined.sites.views}
     graphs = sorted(report.graphs, key=lambda graph: -graph.span * graph.launches)
@@ -155,7 +152,7 @@ def as_html(report: Report) -> str:
     )
 
 
-def as_frame(report: Report) -> str:
+def as_frame(report: Timings) -> str:
     """In a frame, the page's styles stay out of the notebook."""
     page = escape(as_html(report))
     return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe>'

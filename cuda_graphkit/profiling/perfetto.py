@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from cuda_graphkit.document._names import short_kernel_name
-
-if TYPE_CHECKING:
-    from cuda_graphkit.profiling.report import Report
+from cuda_graphkit.profiling.timings import Timings
 
 
 def _exact(nanoseconds: int) -> msgspec.Raw:
@@ -47,7 +45,7 @@ class Tracks:
         self.events.append({"ph": "X", "name": name, **place, "args": details})
 
 
-def _spans(report: Report) -> Iterator[tuple[int, int, int, tuple[str, ...]]]:
+def _spans(report: Timings) -> Iterator[tuple[int, int, int, tuple[str, ...]]]:
     records, (sites, outcomes, launches) = report._trace.records, report._joined
     for launch in launches:
         spans: dict[tuple[int, tuple[str, ...]], list[list[int]]] = {}
@@ -66,7 +64,7 @@ def _spans(report: Report) -> Iterator[tuple[int, int, int, tuple[str, ...]]]:
             yield from ((start, end, device, path) for start, end in stretches)
 
 
-def as_perfetto(report: Report) -> str:
+def as_perfetto(report: Timings) -> str:
     trace, (sites, outcomes, _) = report._trace, report._joined
     tracks = Tracks()
     for start, end, device, path in sorted(_spans(report)):

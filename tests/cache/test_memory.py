@@ -10,7 +10,7 @@ import pytest
 from cuda.bindings import driver
 from cuda.core import Buffer, Device
 from kernels import Vector, add, checked, enqueue, negate
-from support import replays, settle, until_replayed, vectors
+from support import filled, first, replays, settle, until_replayed, vectors
 
 import cuda_graphkit as gk
 
@@ -21,19 +21,6 @@ Pair = collections.namedtuple("Pair", "first second")
 class Result:
     value: object
     note: str
-
-
-def filled(stream, value, count=16):
-    buffer = Device().allocate(4 * count, stream=stream)
-    buffer.fill(np.float32(value).tobytes(), stream=stream)
-    return buffer
-
-
-def first(buffer):
-    host = np.empty(1, np.float32)
-    checked(driver.cuCtxSynchronize())
-    checked(driver.cuMemcpyDtoH(host.ctypes.data, buffer.handle, 4))
-    return host[0]
 
 
 def negated_square(x, stream):

@@ -3,6 +3,7 @@
 import enum
 
 import pytest
+from cuda.core import LaunchConfig, Program, ProgramOptions, launch
 from kernels import Vector, add, negate, scale, square, total
 from support import replays, until_replayed, vectors
 
@@ -228,3 +229,24 @@ def test_a_decorated_method(stream):
     one.step()
     assert (one.x.read(), ten.x.read(), replays(Counter.step)) == ([103], [30], 2)
     assert one.step.__doc__ == "Count."
+
+
+@pytest.mark.gpu
+def test_another_cluster_size_gets_a_new_executable(device, stream):
+    if device.compute_capability < (9, 0):
+        pytest.skip("needs thread block clusters")
+    source = """extern "C" __global__ void size(float* out) {
+        unsigned blocks;
+        asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
+        *out = blocks;
+    }"""
+    kernel = (
+        Program(source, "c++", ProgramOptions(arch=f"sm_{device.arch}")).compile("cubin").get_kernel("size")
+    )
+
+    def step(size):
+        launch(stream, LaunchConfig(grid=4 // size, cluster=size, block=1), kernel, out.address)
+
+    cached, out = gk.graphed(step, stream=stream, check="graph"), Vector([0])
+    assert [cached(size) or out.read()[0] for size in (2, 2, 2, 4, 4, 2)] == [2, 2, 2, 4, 4, 2]
+    assert (cached.stats.captures, cached.stats.updates) == (5, 2)

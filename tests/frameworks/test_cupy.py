@@ -1,10 +1,11 @@
+import gc
 from functools import partial
 
 import numpy as np
 import pytest
 from cuda.core import Stream
 from kernels import enqueue
-from support import gpu_library, replays, settle, until_replayed
+from support import against_eager, gpu_library, replays, settle, until_replayed
 
 import cuda_graphkit as gk
 from cuda_graphkit._driver.calls import memory_type
@@ -234,3 +235,29 @@ def test_wrapping_and_labelling_cupys_own_capture():
     gk.wrap(theirs, executable=True).launch(side)
     side.synchronize()
     assert x.tolist() == [3] * 4
+
+
+def test_a_kernel_made_inside_outlives_clear_memo():
+    source = 'extern "C" __global__ void bump(float* x) { x[threadIdx.x] += 1; }'
+    cached, x = gk.graphed(lambda x: cupy.RawKernel(source, "bump")((1,), (8,), (x,))), cupy.zeros(8, "f")
+    until_replayed(cached, lambda: cached(x))
+    x.fill(0)
+    for _ in range(6):
+        cupy.clear_memo()
+        gc.collect()
+        cached(x)
+    assert x.tolist() == [6] * 8 and replays(cached) == 7
+
+
+def test_a_refused_capture_leaves_no_uncomputed_array():
+    def program(wrap):
+        state = {"u": cupy.zeros(4, "f")}
+
+        @wrap
+        def step():
+            state["u"] = state["u"] + 1
+            return float(state["u"].sum())
+
+        return [step() for _ in range(8)]
+
+    assert "reads a value to the host" in against_eager(program)[1][0]

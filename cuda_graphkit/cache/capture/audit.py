@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from cuda_graphkit._driver.api import buffer_id
 from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.errors import AuditError
 
 MOST_REPORTED = 5
+STACK_ADDRESSES = range(1 << 46, 1 << 48)
 REMEDY = "Take it out of `ignore=`, take a new generation when it changes, or use check='graph'."
+
+
+def _is_on_host(word: int) -> bool:
+    return word in STACK_ADDRESSES and not buffer_id(word)
 
 
 def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | None) -> str:
@@ -19,13 +25,15 @@ def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | Non
 
     assert cached.graph is not None and fresh.graph is not None
 
-    def are_both_temporaries(old: int, new: int) -> bool:
+    def are_alike(old: int, new: int) -> bool:
+        if _is_on_host(old) and _is_on_host(new):  # cuBLAS passes its kernels stack addresses, unread
+            return True
         # A kernel may be given the end of an array.
         sides = (old, cached.temporaries), (new, fresh.temporaries)
         return all(address in regions or address - 1 in regions for address, regions in sides)
 
     graphs = outline(cached.graph), outline(fresh.graph)
-    found = compare(*graphs, are_both_temporaries)
+    found = compare(*graphs, are_alike)
     certain, doubtful = [each for each in found if each.certain], [each for each in found if not each.certain]
     if certain or (doubtful and change):
         lines = [*map(str, (certain or doubtful)[:MOST_REPORTED]), *filter(None, [change])]

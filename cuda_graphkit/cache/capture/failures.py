@@ -50,8 +50,9 @@ def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusa
         )
     if has_escaped:
         return Refusal(Kind.CAPTURE_FAILED, f"{ESCAPED.detail} ({said})", place, OWN_STREAM)
-    frame, line = frames[0]
-    if read := HOST_READS.search(linecache.getline(frame.f_code.co_filename, line)):
+    frame, line = next(each for each in frames if not each[0].f_code.co_filename.endswith(".pyx"))
+    read = HOST_READS.search(linecache.getline(frame.f_code.co_filename, line))
+    if read and not isinstance(error, NotImplementedError):
         operation = read[0] if read[1] else f"{read[2]}()"
         refusal = host.host_read(operation, place)
         if origin_of_namespace(frame.f_globals) is Origin.USER:

@@ -83,7 +83,7 @@ class WarmUp:
             return
         unseen = watch.tracer.unseen
         effects = unseen(Effects, watch.snapshot)
-        # Filling a memo is the kind of set-up that a warm-up is for, so the next call is judged by what follows.
+        # Filling a memo is set-up, so the next call is compared with the state after it.
         has_only_memoised = bool(effects.changes) and all(each.record.is_memo for each in effects.changes)
         if has_only_memoised:
             effects.changes = []

@@ -64,7 +64,8 @@ cdef int notice_imports() except -1:
         if library.has_current_stream:
             follower = Follower()
             follower.library, follower.bit = library, library_bit(library)
-            follower.current_stream, follower.stream_on_device = library.current_stream, library.stream_on_device
+            follower.current_stream = library.current_stream
+            follower.stream_on_device = library.stream_on_device
             follower.exchange = exchange_table(library.exchange_api)
             found.append(follower)
             bits |= follower.bit

@@ -3,13 +3,15 @@ from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport int32_t, uint8_t, uint64_t, uintptr_t
 
 from cuda_graphkit.cache.checks._call cimport Arguments
+from cuda_graphkit.cache.checks._shortcuts cimport Shortcuts
 
 
 cpdef enum Op:
     TYPE
-    SETTINGS    # each edge's key is called
+    SETTINGS    # each edge's key is called. The first `number` only explain a failure of the others
     ENTRIES     # a dict: the edges are its keys and values in turn
     ITEMS       # a list or a tuple
+    MEMBERS     # a set
     GLOBALS     # a dict, in which each edge's key is looked up
     ATTRIBUTES  # the same, of the object's own dict
     FIELDS      # each edge's key is a descriptor or a getter
@@ -47,10 +49,11 @@ cdef struct Edge:
     PyObject* key
     PyObject* constant  # NULL if the value goes to a register, or does not count
     int32_t register    # negative if it does not
+    int32_t offset      # of a field that is a plain pointer in its holder, or 0
 
 
 cdef struct Guard:
-    uint8_t op, flags
+    uint8_t op, flags, has_shortcut
     int32_t register, edge_count, first_edge
     PyTypeObject* cls
     uint64_t number  # for a dict, its version when its edges were last read
@@ -65,6 +68,7 @@ cdef class Guards:
     cdef Edge* edges
     cdef PyObject** registers
     cdef int32_t* twins_of
+    cdef Shortcuts shortcuts
     cdef Py_ssize_t guard_count, edge_count, register_count, argument_count, operand_count
     cdef tuple keywords, twins, operands
     cdef list owned, held, undecided, everything

@@ -12,15 +12,16 @@ class Op(IntEnum):
     SETTINGS = 1
     ENTRIES = 2
     ITEMS = 3
-    GLOBALS = 4
-    ATTRIBUTES = 5
-    FIELDS = 6
-    LISTED = 7
-    ARRAY = 8
-    IDENTITY = 9
-    SAME = 10
-    HOLD = 11
-    OPERAND = 12
+    MEMBERS = 4
+    GLOBALS = 5
+    ATTRIBUTES = 6
+    FIELDS = 7
+    LISTED = 8
+    ARRAY = 9
+    IDENTITY = 10
+    SAME = 11
+    HOLD = 12
+    OPERAND = 13
 
 class Flag(IntEnum):
     QUICK = 1

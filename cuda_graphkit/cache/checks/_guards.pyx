@@ -26,57 +26,33 @@ from cuda_graphkit._driver.api cimport CUstream
 from cuda_graphkit.cache.checks._ambient cimport current_context, current_stream
 from cuda_graphkit.cache.checks._arrays cimport MOST_WORDS, ArrayReader
 from cuda_graphkit.cache.checks._call cimport Arguments, Call, PyTuple_GET_ITEM, is_ours
+from cuda_graphkit.cache.checks._shortcuts cimport (
+    Shortcuts,
+    Word,
+    expect,
+    first_in_doubt,
+    forget_guard,
+    forget_register,
+    words_of,
+)
 from cuda_graphkit.graph._stream cimport read_stream
 
 from cuda_graphkit.cache.checks.facets import ABSENT as PYTHON_ABSENT
 from cuda_graphkit.cache.checks.rules import are_equal
 
 
-cdef extern from "Python.h":
-    """
-    /* From 3.13 on, a store to an instance's attribute can leave its dict's version as it was. */
-    #if PY_VERSION_HEX < 0x030D0000
-    #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
-    #define GK_VERSION(dict) (((PyDictObject *)(dict))->ma_version_tag)
-    #else
-    #define GK_VERSION(dict) 0
-    #endif
-
-    static inline PyObject *gk_read_field(PyObject *getter, PyObject *holder) {
-        if (Py_TYPE(getter) == &PyGetSetDescr_Type || Py_TYPE(getter) == &PyMemberDescr_Type)
-            return Py_TYPE(getter)->tp_descr_get(getter, holder, (PyObject *)Py_TYPE(holder));
-        return PyObject_CallOneArg(getter, holder);
-    }
-
-    static inline PyObject *gk_read_setting(PyObject *getter) {
-        if (PyCFunction_CheckExact(getter) && PyCFunction_GET_FLAGS(getter) == METH_NOARGS)
-            return PyCFunction_GET_FUNCTION(getter)(PyCFunction_GET_SELF(getter), NULL);
-        return PyObject_CallNoArgs(getter);
-    }
-
-    static inline int gk_reraise(void) { return -1; }
-
-    /* 1 if equal, 0 if not, and -1 if only Python code can tell. Both have the same type. */
-    static inline int gk_compare(PyObject *a, PyObject *b) {
-        if (PyFloat_CheckExact(a))
-            return !memcmp(&((PyFloatObject *)a)->ob_fval, &((PyFloatObject *)b)->ob_fval, sizeof(double));
-        if (PyLong_CheckExact(a) || PyUnicode_CheckExact(a) || PyBytes_CheckExact(a))
-            return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
-        if (!PyTuple_CheckExact(a)) return PyBool_Check(a) ? 0 : -1;
-        int result = PyTuple_GET_SIZE(a) == PyTuple_GET_SIZE(b);
-        for (Py_ssize_t i = 0; result == 1 && i < PyTuple_GET_SIZE(a); i++) {
-            PyObject *x = PyTuple_GET_ITEM(a, i), *y = PyTuple_GET_ITEM(b, i);
-            result = x == y ? 1 : Py_TYPE(x) != Py_TYPE(y) ? 0 : PyTuple_CheckExact(x) ? -1 : gk_compare(x, y);
-        }
-        return result;
-    }
-    """
+cdef extern from "cache/checks/objects.h":
     uint64_t GK_VERSION(PyObject*)
+    void* GK_VERSION_AT(PyObject*)
+    void* GK_TYPE_AT(PyObject*)
+    void* GK_SIZE_AT(PyObject*)
+    void* GK_ITEMS_AT(PyObject*)
+    int gk_field_offset(PyObject*)
+    PyObject* gk_next_member(PyObject*, Py_ssize_t*)
     PyObject* gk_read_field(PyObject*, PyObject*)
     PyObject* gk_read_setting(PyObject*) except NULL
     int gk_compare(PyObject*, PyObject*)
     int reraise "gk_reraise" () except -1
-    void __builtin_prefetch(void*)
 
     # On bare pointers, which Cython does not count references for.
     PyTypeObject* Py_TYPE(PyObject*)
@@ -86,11 +62,12 @@ cdef extern from "Python.h":
     PyObject* PyDict_GetItem(PyObject*, PyObject*)
     Py_ssize_t PySequence_Fast_GET_SIZE(PyObject*)
     PyObject** PySequence_Fast_ITEMS(PyObject*)
+    Py_ssize_t PySet_GET_SIZE(PyObject*)
     int PySet_Contains(PyObject*, PyObject*) except -1
     PyObject* PyWeakref_GET_OBJECT(PyObject*)
 
 cdef enum:
-    LOOK_AHEAD = 12
+    MOST_SHORTCUT_ITEMS = 256
 
 cdef object absent = PYTHON_ABSENT
 cdef PyObject* ABSENT = <PyObject*>absent
@@ -110,7 +87,7 @@ cdef class Guards:
     ):
         cdef Py_ssize_t index, first_edge = 1 + argument_count + len(keywords)
         self.guard_count, self.edge_count, self.register_count = len(guards), len(edges), len(roots)
-        self.guards = <Guard*>PyMem_Calloc(self.guard_count + LOOK_AHEAD, sizeof(Guard))
+        self.guards = <Guard*>PyMem_Calloc(self.guard_count, sizeof(Guard))
         self.edges = <Edge*>PyMem_Calloc(self.edge_count, sizeof(Edge))
         self.registers = <PyObject**>PyMem_Calloc(self.register_count + 1, sizeof(PyObject*))
         self.twins_of = <int32_t*>PyMem_Calloc(self.register_count + 1, sizeof(int32_t))
@@ -122,14 +99,15 @@ cdef class Guards:
 
         for index, (op, flags, register, cls, edge_count, number, first, second) in enumerate(guards):
             self.guards[index] = Guard(
-                op, flags, register, edge_count, first_edge, NULL, number, -1, <PyObject*>first, <PyObject*>second
+                op, flags, False, register, edge_count, first_edge, NULL, number, -1,
+                <PyObject*>first, <PyObject*>second,
             )
             if cls is not None:
                 self.guards[index].cls = <PyTypeObject*><void*>cls
             first_edge += edge_count
             self.owned += [each for each in (cls, first, second) if each is not None]
         for index, (key, constant, register) in enumerate(edges):
-            self.edges[index] = Edge(<PyObject*>key, NULL, register)
+            self.edges[index] = Edge(<PyObject*>key, NULL, register, 0)
             if register == -1:
                 self.edges[index].constant = <PyObject*>constant
             self.owned += [each for each in (key, constant) if each is not None]
@@ -138,6 +116,12 @@ cdef class Guards:
         for index, group in enumerate(twins):
             for register in group:
                 self.twins_of[register] = index + 1
+        sizes = []
+        for index in range(self.guard_count):
+            size = count_words(self, self.guards + index)
+            self.guards[index].has_shortcut = size > 0
+            sizes.append((self.guards[index].register, max(size, 1)))
+        self.shortcuts = Shortcuts(sizes, self.register_count)
 
     def __dealloc__(self):
         PyMem_Free(self.guards)
@@ -157,7 +141,9 @@ cdef class Guards:
         """None if they hold. Otherwise the fault, the guard's and the edge's index, and what was found."""
         self.is_diagnosing = True
         try:
-            return None if self.hold_for(call) else (self.fault, self.failed_guard, self.failed_edge, self.found)
+            if self.hold_for(call):
+                return None
+            return self.fault, self.failed_guard, self.failed_edge, self.found
         finally:
             self.is_diagnosing, self.found = False, None
 
@@ -193,7 +179,8 @@ cdef class Guards:
             read_stream(<object>arguments.stream, &stream)
         else:
             current_stream(self.libraries, self.device, &stream)
-        if <uintptr_t>stream != self.stream or (self.thread and self.thread != <uint64_t>PyThread_get_thread_ident()):
+        cdef bint is_anothers = self.thread and self.thread != <uint64_t>PyThread_get_thread_ident()
+        if <uintptr_t>stream != self.stream or is_anothers:
             found = <object><uintptr_t>stream
             return fail(self, STREAM, -1, -1, <PyObject*>found)
         return current_context() == self.context or fail(self, CONTEXT, -1, -1, ABSENT)
@@ -211,6 +198,7 @@ cdef inline bint take(Guards self, Edge* edge, PyObject* value) except -1:
         return edge.constant == value or take_other_constant(self, edge, value)
     if edge.register >= 0 and self.registers[edge.register] != value:
         self.registers[edge.register] = value
+        forget_register(self.shortcuts, edge.register)
         if self.twins_of[edge.register]:
             self.unsettled_twins.add(self.twins_of[edge.register] - 1)
     return True
@@ -225,6 +213,9 @@ cdef bint take_other_constant(Guards self, Edge* edge, PyObject* value) except -
 
 cdef inline bint take_new(Guards self, Edge* edge, PyObject* value) except -1:
     """Takes over a reference."""
+    if value == edge.constant:
+        Py_XDECREF(value)
+        return True
     try:
         if edge.constant == NULL:
             self.held.append(<object>value)
@@ -243,7 +234,8 @@ cdef inline bint take_arguments(Guards self, object function, Arguments* argumen
             return False
     for index in range(arguments.keyword_count):
         if not is_ours(arguments, index):
-            if position == len(self.keywords) or <object>PyTuple_GET_ITEM(arguments.keywords, index) != self.keywords[position]:
+            keyword = <object>PyTuple_GET_ITEM(arguments.keywords, index)
+            if position == len(self.keywords) or keyword != self.keywords[position]:
                 return fail(self, SIGNATURE, -1, -1, ABSENT)
             if not take(self, edge + position, arguments.values[arguments.count + index]):
                 return False
@@ -268,33 +260,91 @@ cdef bint run_unseen(Guards self) except -1:
 
 
 cdef bint run(Guards self, Py_ssize_t start=0, Py_ssize_t stop=-1) except -1:
-    cdef Guard* guard = self.guards + start
-    cdef Guard* end = self.guards + (self.guard_count if stop < 0 else stop)
-    cdef PyObject** registers = self.registers
+    cdef Py_ssize_t index = start, end = self.guard_count if stop < 0 else stop
     cdef bint keeps_everything = self.everything is not None
+    cdef Guard* guard
     cdef PyObject* value
-    while guard != end:
-        # The objects lie all over the heap, and a decode loop has emptied the caches since the last check.
-        __builtin_prefetch(registers[guard[LOOK_AHEAD].register])
-        __builtin_prefetch(guard[LOOK_AHEAD].second)
-        value = registers[guard.register]
+    while True:
+        if not keeps_everything:
+            index = first_in_doubt(self.shortcuts, index)
+        if index >= end:
+            return True
+        guard = self.guards + index
+        value = self.registers[guard.register]
+        if guard.has_shortcut:  # a guard that fails may have loaded some registers
+            forget_guard(self.shortcuts, index)
         if guard.cls != NULL:
             if Py_TYPE(value) != guard.cls:
-                return fail(self, CLASS, guard - self.guards, -1, value)
+                return fail(self, CLASS, index, -1, value)
             if keeps_everything:
                 self.everything.append(<object>value)
-        if guard.op == ENTRIES:
-            if not (guard.number and GK_VERSION(value) == guard.number or take_entries(self, guard, value)):
-                return False
-        elif guard.op != TYPE and not run_other(self, guard, value):
+        if guard.op != TYPE and not run_one(self, guard, value):
             return False
-        guard += 1
+        if guard.has_shortcut and not note_words(self, guard, value, words_of(self.shortcuts, index)):
+            forget_guard(self.shortcuts, index)
+        index += 1
+
+
+cdef Py_ssize_t count_words(Guards self, Guard* guard) noexcept:
+    """As many as `note_words` writes, or 0 for a guard that always has to run."""
+    cdef Py_ssize_t index, of_class = guard.cls != NULL
+    if guard.op == ITEMS:
+        return of_class + 2 + guard.edge_count if guard.edge_count <= MOST_SHORTCUT_ITEMS else 0
+    if guard.op == FIELDS:
+        for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
+            self.edges[index].offset = gk_field_offset(self.edges[index].key)
+            if self.edges[index].offset == 0:
+                return 0
+        return of_class + guard.edge_count
+    if guard.op == ATTRIBUTES or guard.op == SAME:
+        return of_class + 2
+    if guard.op == ENTRIES or guard.op == GLOBALS:
+        return of_class + 1
+    return of_class if guard.op == TYPE else 0
+
+
+cdef inline bint note_words(Guards self, Guard* guard, PyObject* value, Word* word) noexcept:
+    """After a success. False if no words can stand for it."""
+    cdef PyObject** table
+    if guard.cls != NULL:
+        word = expect(word, GK_TYPE_AT(value))
+    if guard.op == ENTRIES or guard.op == GLOBALS:
+        expect(word, GK_VERSION_AT(value))
+        return guard.number != 0
+    if guard.op == ATTRIBUTES:
+        table = _PyObject_GetDictPtr(value)
+        if table == NULL:
+            return False
+        expect(expect(word, table), <void*>table if table[0] == NULL else GK_VERSION_AT(table[0]))
+        return table[0] == NULL or guard.number != 0
+    if guard.op == SAME:
+        expect(expect(word, self.registers + guard.register), self.registers + guard.number)
+    elif guard.op == ITEMS:
+        return note_pointers(self, guard, value, expect(expect(word, GK_SIZE_AT(value)), GK_ITEMS_AT(value)))
+    return guard.op != FIELDS or note_pointers(self, guard, value, word)
+
+
+cdef bint note_pointers(Guards self, Guard* guard, PyObject* holder, Word* word) noexcept:
+    cdef Edge* edge = self.edges + guard.first_edge
+    cdef PyObject** slot
+    cdef Py_ssize_t index
+    for index in range(guard.edge_count):
+        if guard.op == ITEMS:
+            slot = PySequence_Fast_ITEMS(holder) + index
+        else:
+            slot = <PyObject**>(<char*>holder + edge[index].offset)
+        # An equal constant that we do not hold could be freed, and another value take its address.
+        if slot[0] != NULL and edge[index].constant != NULL and edge[index].constant != slot[0]:
+            return False
+        word = expect(word, slot)
     return True
 
 
-cdef inline bint run_other(Guards self, Guard* guard, PyObject* value) except -1:
+cdef inline bint run_one(Guards self, Guard* guard, PyObject* value) except -1:
     cdef PyObject** table
-    cdef Py_ssize_t index
+    cdef Py_ssize_t index, skipped
+    if guard.op == ENTRIES:
+        return guard.number and GK_VERSION(value) == guard.number or take_entries(self, guard, value)
     if guard.op == ATTRIBUTES:
         table = _PyObject_GetDictPtr(value)
         if table == NULL or table[0] == NULL:
@@ -308,6 +358,8 @@ cdef inline bint run_other(Guards self, Guard* guard, PyObject* value) except -1
         return guard.number and GK_VERSION(value) == guard.number or take_names(self, guard, value)
     if guard.op == ITEMS:
         return take_items(self, guard, value)
+    if guard.op == MEMBERS:
+        return take_members(self, guard, value)
     if guard.op == OPERAND:
         Py_INCREF(<object>value)
         PyTuple_SET_ITEM(self.operands, guard.number, <object>value)
@@ -315,13 +367,15 @@ cdef inline bint run_other(Guards self, Guard* guard, PyObject* value) except -1
     if guard.op == SAME:
         return value == self.registers[guard.number] or fail(self, ALIAS, guard - self.guards, -1, ABSENT)
     if guard.op == IDENTITY:
-        return PyWeakref_GET_OBJECT(guard.first) == value or fail(self, OBJECT, guard - self.guards, -1, value)
+        is_itself = PyWeakref_GET_OBJECT(guard.first) == value
+        return is_itself or fail(self, OBJECT, guard - self.guards, -1, value)
     if guard.op == HOLD:
         self.held.append(<object>value)
         return True
     self.failed_guard = guard - self.guards
     if guard.op == SETTINGS:
-        for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
+        skipped = 0 if self.is_diagnosing else guard.number
+        for index in range(guard.first_edge + skipped, guard.first_edge + guard.edge_count):
             if not take_new(self, self.edges + index, gk_read_setting(self.edges[index].key)):
                 return False
         return True
@@ -337,6 +391,16 @@ cdef bint take_items(Guards self, Guard* guard, PyObject* sequence) except -1:
         return fail(self, SIZE, guard - self.guards, -1, sequence)
     for index in range(guard.edge_count):
         if not take(self, self.edges + guard.first_edge + index, items[index]):
+            return False
+    return True
+
+
+cdef bint take_members(Guards self, Guard* guard, PyObject* members) except -1:
+    cdef Py_ssize_t index, position = 0
+    if PySet_GET_SIZE(members) != guard.edge_count:
+        return fail(self, SIZE, guard - self.guards, -1, members)
+    for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
+        if not take(self, self.edges + index, gk_next_member(members, &position)):
             return False
     return True
 
@@ -372,9 +436,11 @@ cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
         if not take(self, self.edges + index, ABSENT if value == NULL else value):
             return False
     cdef Py_ssize_t size = PyDict_GET_SIZE(table)
-    if guard.first != <PyObject*>None and size != present and not (guard.flags & TRUSTED and size == guard.size):
+    cdef bint has_known_keys = size == present or (guard.flags & TRUSTED and size == guard.size)
+    if guard.first != <PyObject*>None and not has_known_keys:
         while PyDict_Next(table, &position, &key, &value):
-            if (guard.flags & ANY_NAME or PySet_Contains(<PyObject*>self.names, key)) and not PySet_Contains(guard.first, key):
+            counts = guard.flags & ANY_NAME or PySet_Contains(<PyObject*>self.names, key)
+            if counts and not PySet_Contains(guard.first, key):
                 found = <object>key, <object>value
                 return fail(self, NEW_NAME, guard - self.guards, -1, <PyObject*>found)
         guard.size = size
@@ -394,8 +460,6 @@ cdef inline bint take_fields(Guards self, Guard* guard, PyObject* holder) except
             PyErr_Clear()
             if not take(self, edge, ABSENT):
                 return False
-        elif value == edge.constant:
-            Py_XDECREF(value)
         elif not take_new(self, edge, value):
             return False
         edge += 1
@@ -412,8 +476,9 @@ cdef inline bint check_array(Guards self, Guard* guard, PyObject* array) except 
         count = (<ArrayReader>guard.first).read(<object>array, words)
     cdef Py_ssize_t size = count * sizeof(uint64_t)
     cdef char* expected = PyBytes_AS_STRING(<object>guard.second)
-    if size == PyBytes_GET_SIZE(<object>guard.second) and memcmp(<char*>words + skipped, expected + skipped, size - skipped) == 0:
-        return True
+    if size == PyBytes_GET_SIZE(<object>guard.second):
+        if memcmp(<char*>words + skipped, expected + skipped, size - skipped) == 0:
+            return True
     return fail(self, OBJECT, guard - self.guards, -1, array)
 
 

@@ -21,6 +21,7 @@ class Tracer:
     def __new__(cls, blinds: Iterable[Blind]) -> Self: ...
     def run(
         self,
+        listener: object,
         function: Callable[..., _T],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],

@@ -61,6 +61,7 @@ cdef class Tracer:
     cdef dict interests
     cdef set dull_builtins
     cdef Py_ssize_t hidden_depth
+    cdef bint is_blinded
     cdef Py_tracefunc previous
     cdef object previous_object
     cdef readonly uint64_t events
@@ -88,7 +89,7 @@ cdef class Tracer:
         finally:
             self.was_displaced = GK_PROFILER != on_event or GK_IS_INSIDE_A_HOOK
             if GK_PROFILER == on_event:
-                PyEval_SetProfile(self.previous, NULL if self.previous == NULL else <PyObject*>self.previous_object)
+                PyEval_SetProfile(self.previous, <PyObject*>self.previous_object if self.previous else NULL)
             watching_threads -= 1
             self.listener = None  # which refers to this tracer
             self.function_seconds += perf_counter() - started
@@ -100,11 +101,15 @@ cdef class Tracer:
     def unseen(self, function, /, *args):
         """Call `function` where no library's hooks see what it reads."""
         cdef list hidden = []
+        if self.is_blinded:  # a blind remembers only one state to go back to
+            return function(*args)
         try:
+            self.is_blinded = True
             for hide, reveal in self.blinds:
                 hidden.append((reveal, hide()))
             return function(*args)
         finally:
+            self.is_blinded = False
             for reveal, token in reversed(hidden):
                 reveal(token)
 

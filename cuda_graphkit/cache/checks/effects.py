@@ -74,11 +74,9 @@ def _change_in(snapshot: Snapshot, record: Record, part: Part) -> Change | None:
             added = [key for key in added if record.is_exposed or key in snapshot.names]
             keys, old = [*keys, *added], [*old, *[ABSENT] * len(added)]
     new_keys, new = facet.read(holder, keys)
-    if facet is facets.PROPERTIES or (isinstance(facet, facets.Listed) and not facet.can_refill):
-        if len(new) == len(old):  # their containers are made anew at each read
-            new = [
-                was if type(was) in (list, tuple, dict) else now for was, now in zip(old, new, strict=True)
-            ]
+    is_computed = facet is facets.PROPERTIES or (isinstance(facet, facets.Listed) and not facet.can_refill)
+    if is_computed and len(new) == len(old):  # their containers are made anew at each read
+        new = [was if type(was) in (list, tuple, dict) else now for was, now in zip(old, new, strict=True)]
     has_same_keys = len(new) == len(old) and (new_keys is keys or all(map(are_equal, keys, new_keys)))
     if has_same_keys:
         differing = [

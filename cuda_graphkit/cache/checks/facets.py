@@ -212,6 +212,12 @@ class Listed(Facet):
         return path + self.names[key] if self.names else f"{path}[{key}]"
 
 
+class Members(Listed):
+    """The members of a set."""
+
+    runs_python = False
+
+
 class HostContents(Listed):
     """The layout and the bytes of an array in host memory."""
 
@@ -224,7 +230,7 @@ class HostContents(Listed):
         first, end = info.span()
         if end - first > MOST_HOST_BYTES:
             raise Uncacheable(
-                f"it is a host array of {end - first} bytes, and contents are compared only up to {MOST_HOST_BYTES}",
+                f"it is a host array of {end - first} bytes, and at most {MOST_HOST_BYTES} are compared",
                 "Copy it to the device first, or name it in `ignore=` if it has no bearing on the work",
             )
         return info.dtype, info.shape, info.strides, ctypes.string_at(first, end - first)

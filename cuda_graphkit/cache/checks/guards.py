@@ -130,8 +130,8 @@ class Compiler:
         self._first_edge = len(self.edges)
 
     def _compile_settings(self, kernel_names: Collection[str] | None) -> None:
-        watch, names = self.watch, []
-        for library, setting, value in watch.settings:
+        watch, names, implied = self.watch, [], 0
+        for library, setting, value in sorted(watch.settings, key=lambda each: not each[1].is_implied):
             if watch.involves(library) and not (
                 setting.chooses_kernels
                 and kernel_names is not None
@@ -139,9 +139,9 @@ class Compiler:
             ):
                 self.edges.append(self._edge(setting.read, value, setting.name))
                 names.append(setting.name)
-        self._add(
-            Op.SETTINGS, self._register(None), Note("", self._first_edge, lambda _, name: str(name), names)
-        )
+                implied += setting.is_implied
+        note = Note("", self._first_edge, lambda _, name: str(name), names)
+        self._add(Op.SETTINGS, self._register(None), note, number=implied)
 
     def _finish(self) -> Guards:
         while self.ready or self.put_off:
@@ -321,7 +321,7 @@ class Compiler:
         if isinstance(facet, facets.Namespace):
             self._compile_namespace(record, part, facet, note)
         elif isinstance(facet, facets.Listed):
-            self._add(Op.LISTED, register, note, first=facet.getter)
+            self._add(Op.LISTED if facet.runs_python else Op.MEMBERS, register, note, first=facet.getter)
         elif part.keys or isinstance(facet, facets.Items):
             self._add(Op.FIELDS if isinstance(facet, facets.Fields) else Op.ITEMS, register, note)
 

@@ -136,7 +136,7 @@ class Walk:
         self.snapshot.add_globals(namespace, [name for name in list(namespace) if not name.startswith("__")])
 
     def assume_all_code_ran(self) -> None:
-        """A compiler has folded away the names that functions read, so take every function that is in reach."""
+        """A compiler has folded away the names that functions read, so take every function in reach."""
         known = -1
         while known != len(self.reach.codes):
             known = len(self.reach.codes)

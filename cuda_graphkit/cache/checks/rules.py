@@ -22,7 +22,7 @@ from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._arrays import ArrayReader, describe_buffer
 from cuda_graphkit.cache.checks._layouts import has_buffer, native_base, struct_bytes, viewed
-from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, Listed
+from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, Listed, Namespace
 from cuda_graphkit.cache.checks.origins import Origin, origin_of, package_of
 from cuda_graphkit.graph._stream import stream_handle
 from cuda_graphkit.interop.base import (
@@ -51,7 +51,7 @@ class Rule:
     canonical: Callable[[Any], object] | None = None  # set for a constant
     by_identity: bool = False
     facets: tuple[Facet, ...] = ()  # all that these hold counts
-    namespace: facets.Namespace | None = None  # what it holds counts once named
+    namespace: Namespace | None = None  # what it holds counts once named
     fields: tuple[Field, ...] = ()
     properties: tuple[Field, ...] = ()  # like fields, but read by code that we know nothing about
     only_names: frozenset[str] | None = None
@@ -128,8 +128,8 @@ NATIVE_RULES: dict[type, Rule] = {
     ),
     list: Rule(facets=(facets.LIST_ITEMS,)),
     tuple: Rule(facets=(facets.TUPLE_ITEMS,)),
-    set: Rule(facets=(Listed(set.__iter__, _refill(set.clear, set.update)),)),
-    frozenset: Rule(facets=(Listed(frozenset.__iter__),)),
+    set: Rule(facets=(facets.Members(set.__iter__, _refill(set.clear, set.update)),)),
+    frozenset: Rule(facets=(facets.Members(frozenset.__iter__),)),
     deque: Rule(
         facets=(Listed(deque.__iter__, _refill(deque.clear, deque.extend)),), fields=_fields(deque, "maxlen")
     ),
@@ -162,7 +162,7 @@ NATIVE_RULES: dict[type, Rule] = {
     operator.itemgetter: Rule(facets=(Listed(_referents),)),
     **{
         type(view): Rule(fields=(Field("", viewed),))
-        for table in ({}, collections.OrderedDict())
+        for table in (dict[Any, Any](), collections.OrderedDict[Any, Any]())
         for view in (table.keys(), table.values(), table.items(), types.MappingProxyType(table))
     },
     **dict.fromkeys((complex, range), Rule(canonical=repr)),
@@ -206,7 +206,7 @@ def _numpy_rule(cls: type) -> Rule | None:
     if "dtype" in names:
         return Rule(canonical=repr)
     generator = next((NUMPY_GENERATORS[name] for name in names if name in NUMPY_GENERATORS), None)
-    return generator and Rule(by_identity=True, generator=generator)
+    return None if generator is None else Rule(by_identity=True, generator=generator)
 
 
 def _foreign_rule(base: type) -> Rule:
@@ -297,10 +297,8 @@ def _classify(value: object) -> Rule:
     else:
         rule = _adapters_rule(cls) or _numpy_rule(cls) or _native_rule(value, base)
 
-    if rule.canonical is not None and cls is not base and cls.__dictoffset__:
-        rule = replace(
-            rule, canonical=None, facets=(_itself(lambda each, of=rule.canonical: repr(of(each))),)
-        )  # type: ignore[misc]
+    if (canonical := rule.canonical) is not None and cls is not base and cls.__dictoffset__:
+        rule = replace(rule, canonical=None, facets=(_itself(lambda each: repr(canonical(each))),))
     if rule.only_names != frozenset() and rule.canonical is None:
         if rule.namespace is None and cls.__dictoffset__:
             rule = replace(

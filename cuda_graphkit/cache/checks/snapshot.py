@@ -18,7 +18,7 @@ from typing import Any
 from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._arrays import info_of
-from cuda_graphkit.cache.checks._layouts import native_base, struct_bytes
+from cuda_graphkit.cache.checks._layouts import native_base, own_dict, struct_bytes
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, member_label
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, package_of
@@ -50,10 +50,21 @@ def is_definition(value: object) -> bool:
     return issubclass(type(value), type | ModuleType)
 
 
+def _may_hold_data(value: object) -> bool:
+    is_code = is_definition(value) or type(value) is FunctionType
+    return not is_code and type(value) not in SCALARS and rule_of(value).reader is None
+
+
+def _was_made_for_user(cls: type) -> bool:
+    """A class can be said to come from the module that made it, such as `abc` or `types`."""
+    home = sys.modules.get(cls.__module__)
+    return "." not in cls.__qualname__ and (home is None or vars(home).get(cls.__name__) is not cls)
+
+
 def _module_of(value: Any) -> object:
     """The name of the module that defines a module, a class, a function, or else the object's class."""
     if issubclass(type(value), ModuleType):
-        return facets.own_dict(value).get("__name__")
+        return own_dict(value).get("__name__")
     if type(value) is FunctionType:
         return value.__globals__.get("__name__")
     is_compiled = type(value) is BuiltinFunctionType or "cython_function" in type(value).__name__
@@ -151,15 +162,9 @@ class Snapshot:
         if (record := self.record_of(value)) is not None:
             self._expose(record)
             self._drain()
-        elif (
-            depth
-            and type(value) not in SCALARS
-            and id(value) not in self.unvisited
-            and not is_definition(value)
-        ):
-            if type(value) is not FunctionType and rule_of(value).reader is None:
-                for each in gc.get_referents(value):
-                    self.expose(each, depth - 1)
+        elif depth and id(value) not in self.unvisited and _may_hold_data(value):
+            for each in gc.get_referents(value):
+                self.expose(each, depth - 1)
 
     def expose_under(self, names: Iterable[str]) -> None:
         for name in set(names) - self.exposing_names:
@@ -356,7 +361,7 @@ class Snapshot:
         if not is_definition(record.value):
             return True
         # Of a module or a class only the data, or one module would lead to all the others.
-        value = facets.own_dict(record.value).get(key)
+        value = own_dict(record.value).get(key)
         return not (
             str(key).startswith("__")
             or callable(value)
@@ -370,9 +375,10 @@ class Snapshot:
         part.waiting.remove(key)
         self._count(1, record.path)
         (value,) = part.facet.read(record.value, [key])[1]
-        if part.facet is facets.PROPERTIES and not (is_constant(value) or type(value) in (list, tuple, dict)):
-            if rule_of(value).reader is None:
-                return  # a getter that wraps compiled state anew each time
+        if part.facet is facets.PROPERTIES and not (
+            is_constant(value) or type(value) in (list, tuple, dict) or rule_of(value).reader
+        ):
+            return  # a getter that wraps compiled state anew each time
         part.keys.append(key)
         part.values.append(value)
         if type(value) in SCALARS or value is ABSENT:
@@ -420,6 +426,8 @@ class Snapshot:
         record.is_root = True
         module = _module_of(value)
         origin, is_class = origin_of(module), issubclass(type(value), type)
+        if is_class and origin is Origin.STANDARD and _was_made_for_user(value):
+            origin = Origin.USER
         self.packages.add(package_of(module))
         if origin is not Origin.USER:
             record.is_exposed = False
@@ -480,11 +488,15 @@ class Snapshot:
             ):
                 continue
             record.is_exposed = True
-            if record.rule.namespace is not None or record.rule.fields:
-                if not is_definition(record.value) and record.rule.only_names is None:
-                    if record.rule.base is not record.rule.cls and record.array is None:
-                        self.exposed_types.add(record.rule.cls)
-                    self._read_classes(record.rule.cls, True)
+            rule = record.rule
+            if (
+                (rule.namespace or rule.fields)
+                and rule.only_names is None
+                and not is_definition(record.value)
+            ):
+                if rule.base is not rule.cls and record.array is None:
+                    self.exposed_types.add(rule.cls)
+                self._read_classes(rule.cls, True)
             for part in record.parts:
                 for key in [key for key in part.waiting if self._exposes(record, key)]:
                     self._follow(record, part, key)

@@ -114,9 +114,8 @@ class Watch:
             )
         for record in self.snapshot.records.values():
             if record.rule.base is partial and type(called := record.value.func) is BuiltinFunctionType:
-                if (refusal := host.refusal_for_builtin(called, self.snapshot)) and not self._vouches_for(
-                    called
-                ):
+                refusal = host.refusal_for_builtin(called, self.snapshot)
+                if refusal and not self._vouches_for(called):
                     self.refusals.append(refusal)
         if self.asks_about_capture():
             # Such code leaves its reads out of a capture.
@@ -226,12 +225,12 @@ class Watch:
         return True
 
     def _ask_adapters(self, frame: FrameType, called: Any) -> None:
+        is_users_call = type(called) is not CodeType and origin_of_namespace(frame.f_globals) is Origin.USER
         for library in self.libraries:
             if (objection := library.reseeding(called, frame)) is not None:
                 self._refuse(Refusal.of(Kind.IRREVERSIBLE, objection), frame)
-            elif type(called) is not CodeType and (operation := library.host_read(called)):
-                if origin_of_namespace(frame.f_globals) is Origin.USER:
-                    self.refusals.append(host.host_read(operation, self._place(frame)))
+            elif is_users_call and (operation := library.host_read(called)):
+                self.refusals.append(host.host_read(operation, self._place(frame)))
 
     def _look_up(self, frame: FrameType) -> None:
         """Learn the name that a getattr is about to use. If it is computed, it could be any."""

@@ -47,7 +47,8 @@ class Candidate:
             False  # the call was new, or has been captured since: no waste if it goes unused
         )
         self.variant: Callable[[], Variant | None] = lambda: None
-        self.setbacks, self.wait = earlier.setbacks if earlier else 0, 0
+        self.setbacks: int = earlier.setbacks if earlier else 0
+        self.wait = 0
         if self.refusal is not None and (earlier is not None or not self.refusal.kind.may_be_set_up):
             self.setbacks += 1
             self.postpone(self.refusal)

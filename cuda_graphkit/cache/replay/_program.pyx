@@ -69,7 +69,8 @@ cdef class Program:
         self.switches_stream, self.waits = steps.switches_stream, steps.waits
         self.copy_kernel = steps.copy_kernel
         self.is_plain = not (
-            self.preconditions or self.feeds or self.before_launch or self.outputs or self.finish or self.waits
+            self.preconditions or self.feeds or self.before_launch
+            or self.outputs or self.finish or self.waits
         )
 
     def launch_first(self, tuple operands):

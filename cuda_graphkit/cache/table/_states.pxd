@@ -43,7 +43,8 @@ cdef class Table:
     cdef object recent_key
     cdef KeyState recent_state
     cdef public uint64_t clock, fruitless
-    cdef public uint64_t eager, captures, updates, checked_replays, bypassed_replays, evictions, failures, audits
+    cdef public uint64_t eager, captures, updates, checked_replays, bypassed_replays
+    cdef public uint64_t evictions, failures, audits
 
     cdef KeyState find(self, object key)
     cdef void remember(self, object key, KeyState state) noexcept

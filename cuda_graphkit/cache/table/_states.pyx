@@ -34,7 +34,8 @@ cdef class KeyState:
         # A bypass looks at nothing, so all that the graph uses must outlive the promise.
         released = self.bound_operands, self.bound_objects
         if not variant.program.is_retired:
-            self.generation, self.bound, self.bound_operands, self.bound_objects = generation, variant, operands, objects
+            self.generation, self.bound = generation, variant
+            self.bound_operands, self.bound_objects = operands, objects
         del released  # last, since it can run any code
 
     cpdef void unbind(self) noexcept:

@@ -22,6 +22,7 @@ class History:
     refusal: Refusal | None = None
     change: str | None = None  # since the call before
     note: str | None = None
+    delay: str | None = None  # why its capture was last put off
     # The guards that describe the latest miss, and the table's clock at the time.
     latest: Guards | None = None
     latest_at = 0
@@ -44,6 +45,17 @@ class History:
                 "it was captured without the guard, so work sent to another stream would go unnoticed"
             )
         return "\n".join(lines)
+
+    def why_it_never_replays(self) -> Refusal:
+        if self.refusal is not None:
+            return self.refusal
+        if self.delay is not None:
+            return Refusal(Kind.NEVER_REPEATS, self.delay)
+        detail = f"no call has been like an earlier one ({self.change or 'its arguments change'})"
+        remedy = (
+            "Keep arrays in place or name them in copy_inputs, and pass changing numbers as device arrays"
+        )
+        return Refusal(Kind.NEVER_REPEATS, detail, remedy=remedy)
 
     def warn_once(self, key: object, refusal: Refusal) -> None:
         if refusal.kind in self.warned:

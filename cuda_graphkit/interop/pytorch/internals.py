@@ -64,7 +64,7 @@ def _fft_plans_live() -> Callable[[], bool]:
 
 
 class DropoutState(TorchDispatchMode):  # type: ignore[misc]
-    """Finds cuDNN's dropout state, by running an RNN of one layer, which takes the state and draws nothing."""
+    """Finds cuDNN's dropout state by running an RNN of one layer, which takes it and draws nothing."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -90,22 +90,24 @@ class DropoutState(TorchDispatchMode):  # type: ignore[misc]
         return None
 
 
-def _dropout_state_lives(words: Collection[int]) -> Callable[[], bool] | None:
-    finder = DropoutState()
-    state = finder.find()
-    if state is None or not any(0 <= word - state.data_ptr() < state.nbytes for word in words):
-        return None
-    return lambda: finder.find() is state
+class LibraryBuffers:
+    """Those that one graph may use: the `tests` that they live, and the `addresses` that are known."""
 
+    def __init__(self, usage: Usage) -> None:
+        self.tests: list[Callable[[], bool]] = []
+        self.addresses: list[int] = []
+        foreign = [name for name in usage.kernel_names if not OWN_KERNEL.match(name)]
+        if not foreign or "torch" not in usage.packages:
+            return
+        self.tests.append(_workspace_clearings().none_from_now())
+        if any("fft" in name.lower() for name in foreign) or not FFT_NAMES.isdisjoint(usage.code_names):
+            self.tests.append(_fft_plans_live())
+        if not RECURRENT_OPERATORS.isdisjoint(usage.code_names):
+            self._add_dropout_state(usage.words)
 
-def lifetime_tests(usage: Usage) -> list[Callable[[], bool]]:
-    foreign = [name for name in usage.kernel_names if not OWN_KERNEL.match(name)]
-    if not foreign:
-        return []
-    tests = [_workspace_clearings().none_from_now()]
-    uses_fft = any("fft" in name.lower() for name in foreign) or not FFT_NAMES.isdisjoint(usage.code_names)
-    if uses_fft:
-        tests.append(_fft_plans_live())
-    if not RECURRENT_OPERATORS.isdisjoint(usage.code_names) and (test := _dropout_state_lives(usage.words)):
-        tests.append(test)
-    return tests
+    def _add_dropout_state(self, words: Collection[int]) -> None:
+        finder = DropoutState()
+        state = finder.find()
+        if state is not None and any(0 <= word - state.data_ptr() < state.nbytes for word in words):
+            self.addresses.append(state.data_ptr())
+            self.tests.append(lambda: finder.find() is state)

@@ -77,16 +77,18 @@ class TorchScope(Scope):
         return [_region(each) for each in self.others]
 
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
+        buffers = internals.LibraryBuffers(usage)
+        accounted = [*usage.accounted, *buffers.addresses]
         if HOLDS_CONSTANTS.isdisjoint(usage.code_names) and any(
-            self._is_unaccounted(address, usage) for address in usage.strays
+            self._is_unaccounted(address, accounted) for address in usage.strays
         ):
             raise Uncacheable(
                 "it uses a tensor that only compiled code holds, which could be freed under the graph",
                 "Pass the tensor as an argument, or name it in keep_alive",
             )
-        return internals.lifetime_tests(usage) if "torch" in usage.packages else []
+        return buffers.tests
 
-    def _is_unaccounted(self, address: int, usage: Usage) -> bool:
+    def _is_unaccounted(self, address: int, accounted: list[int]) -> bool:
         for segment in self.others:
             first, end = _region(segment)
             # What lies in a graph's pool, or was made for our own stream, is PyTorch's own.
@@ -94,7 +96,7 @@ class TorchScope(Scope):
                 if segment["stream"] == self.stream:
                     return False
                 block = next(each for each in segment["blocks"] if address - each["address"] < each["size"])
-                return not any(0 <= each - block["address"] < block["size"] for each in usage.accounted)
+                return not any(0 <= each - block["address"] < block["size"] for each in accounted)
         return False
 
     def prepare_first_launch(self) -> Callable[[], object] | None:

@@ -9,24 +9,40 @@ from functools import partial
 import torch
 from torch.autograd import forward_ad
 
+from cuda_graphkit.interop._thread_memory import ThreadMemory
 from cuda_graphkit.interop.base import Setting, Uncacheable
 
 _C = torch._C
 
-ALWAYS = (
-    Setting("grad mode", torch.is_grad_enabled),
+MODES = (
     Setting("inference mode", torch.is_inference_mode_enabled),
     Setting("autocast", _C._is_any_autocast_enabled),
-    Setting("the number of function modes", _C._len_torch_function_stack),
     Setting("the number of dispatch modes", _C._len_torch_dispatch_stack),
     Setting("tracing", _C._is_tracing),
     Setting("a torch.func transform", _C._are_functorch_transforms_active),
-    Setting("the forward AD level", partial(getattr, forward_ad, "_current_level")),
+)
+
+
+def _summarised(modes: tuple[Setting, ...]) -> tuple[Setting, ...]:
+    """Each mode works by including or excluding dispatch keys, so those two words stand for all of them."""
+    try:
+        keys = ThreadMemory(b"libc10.so", b"_ZN3c104impl26raw_local_dispatch_key_setE", 16)
+    except LookupError:
+        return modes
+    implied = (each._replace(is_implied=True) for each in modes)
+    return *implied, Setting("PyTorch's set of dispatch keys", keys.read)
+
+
+ALWAYS = (
+    *_summarised(MODES),
+    Setting("grad mode", torch.is_grad_enabled),
+    Setting("the number of function modes", _C._len_torch_function_stack),
+    Setting("the forward AD level", partial(vars(forward_ad).get, "_current_level")),
     Setting("the default dtype", torch.get_default_dtype),
-    Setting("deterministic algorithms", _C._get_deterministic_algorithms),
 )
 # Releases differ in which of these they have.
 SWITCHES = {
+    "deterministic algorithms": "_get_deterministic_algorithms",
     "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction": "_get_cublas_allow_fp16_reduced_precision_reduction",  # noqa: E501
     "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction": "_get_cublas_allow_bf16_reduced_precision_reduction",  # noqa: E501
     "torch.backends.cuda.matmul.allow_fp16_accumulation": "_get_cublas_allow_fp16_accumulation",

@@ -39,7 +39,7 @@ SEED_METHODS = frozenset(
     {"manual_seed", "seed", "initial_seed", "get_state", "set_state", "get_offset", "set_offset"}
 )
 # These save and restore the generator within one call, which a graph repeats.
-REWINDING_MODULES = ("torch.utils.checkpoint", "torch._dynamo", "torch._functorch")
+REWINDING_MODULES = ("torch.utils.checkpoint", "torch._dynamo.utils", "torch._functorch")
 # It names all of a module's tables, and only makes them. Slicing a ModuleList runs it.
 BLANK_MODULE = torch.nn.Module.__init__.__code__
 DTYPE_LIKE = (torch.dtype, torch.layout, torch.memory_format)
@@ -144,7 +144,7 @@ class TorchWatching(Watching):
             and not _is_rewinding(frame)
         ):
             return Uncacheable(
-                f"it uses a PyTorch generator's state on the host (`{called.__name__}`), which a replay would not",
+                f"`{called.__name__}()` uses a generator's state on the host, which a replay would not",
                 "Seed outside the function",
             )
         return None

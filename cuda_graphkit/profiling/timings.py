@@ -1,0 +1,173 @@
+"""Where the time went, by label, node and graph. Times are in nanoseconds."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from typing import NamedTuple
+
+from cuda_graphkit._gc import collector_paused
+from cuda_graphkit.document._names import node_name, short_kernel_name
+from cuda_graphkit.profiling.join import join
+from cuda_graphkit.profiling.sites import PLAIN, UNRESOLVED, View
+from cuda_graphkit.profiling.trace import Trace
+
+
+class Counts(NamedTuple):
+    """`plain` records ran outside any graph, and `dropped` ones were lost by the recorder."""
+
+    matched: int
+    inferred: int
+    unresolved: int
+    plain: int
+    dropped: int
+
+
+class Row(NamedTuple):
+    """A node's samples are its runs. A label's are the sums over its nodes, one for each launch."""
+
+    name: str
+    label: tuple[str, ...]
+    tools_id: int | None
+    runs: int
+    total: int
+    median: float
+    p95: int
+    share: float
+
+
+class Gap(NamedTuple):
+    """The median time for which the launch had nothing running just before a node."""
+
+    tools_id: int
+    median: float
+
+
+class GraphTimes(NamedTuple):
+    """Medians over its launches. The critical path lists tools IDs, and is as long as their medians."""
+
+    id: int
+    launches: int
+    span: float
+    idle: float
+    critical_time: float
+    critical_path: tuple[int, ...]
+    gaps: tuple[Gap, ...]
+
+
+class Timings:
+    """The rows and counts of one trace, which every form of a report shows."""
+
+    def __init__(self, trace: Trace) -> None:
+        with collector_paused():
+            self._trace, self._joined = trace, join(trace)
+            self._total = sum(record[1] - record[0] for record in trace.records)
+            self._tabulate_records()
+            self._tabulate_launches()
+
+    def _row(self, name: str, label: tuple[str, ...], tools_id: int | None, samples: list[int]) -> Row:
+        samples.sort()
+        p95, total = samples[math.ceil(0.95 * len(samples)) - 1], sum(samples)
+        return Row(
+            name,
+            label,
+            tools_id,
+            len(samples),
+            total,
+            statistics.median(samples),
+            p95,
+            total / (self._total or 1),
+        )
+
+    def _tabulate_records(self) -> None:
+        trace, (sites, outcomes, _) = self._trace, self._joined
+        by_site, by_name = defaultdict(list), defaultdict(list)
+        for record, site in zip(trace.records, outcomes, strict=True):
+            if site == PLAIN:
+                by_name[record[2]].append(record[1] - record[0])
+            else:
+                by_site[site].append(record[1] - record[0])
+        unresolved, plain = len(by_site.pop(UNRESOLVED, ())), sum(map(len, by_name.values()))
+        found = len(outcomes) - unresolved - plain
+        matched, inferred = (found, 0) if trace.grids is None else (0, found)
+        self.counts = Counts(matched, inferred, unresolved, plain, trace.dropped)
+        self._rows = {
+            site: self._row(node_name(each.node), each.path, each.node.tools_id, by_site[site])
+            for site, each in enumerate(sites.nodes)
+            if site in by_site
+        }
+        self.nodes = list(self._rows.values())
+        self.plain = [
+            self._row(short_kernel_name(trace.names[name]), (), None, times)
+            for name, times in by_name.items()
+        ]
+
+    def _tabulate_launches(self) -> None:
+        records, (sites, outcomes, launches) = self._trace.records, self._joined
+        paths: dict[tuple[str, ...], int] = {}
+        # Each site's label and the labels around it, numbered in the order in which they first run.
+        around = [
+            [paths.setdefault(each.path[:depth], len(paths)) for depth in range(1, len(each.path) + 1)]
+            for each in sites.nodes
+        ]
+        view_of = {site: number for number, view in enumerate(sites.views) for site in view.sites}
+        by_label, gaps, timings = defaultdict(list), defaultdict(list), defaultdict(list)
+        for launch in launches:
+            sums: defaultdict[int, int] = defaultdict(int)
+            first = busy_until = records[launch[0]][0]
+            idle, view = 0, None
+            for index in launch:
+                (start, end, *_), site = records[index], outcomes[index]
+                gap = max(start - busy_until, 0)
+                idle, busy_until = idle + gap, max(busy_until, end)
+                if site >= 0:
+                    view = view_of.get(site)
+                    gaps[site].append(gap)
+                    for label in around[site]:
+                        sums[label] += end - start
+            for label, time in sums.items():
+                by_label[label].append(time)
+            timings[view].append((busy_until - first, idle))
+
+        in_tree_order = sorted(
+            paths, key=lambda path: [paths[path[: depth + 1]] for depth in range(len(path))]
+        )
+        self.labels = [
+            self._row(path[-1], path, None, by_label[paths[path]])
+            for path in in_tree_order
+            if paths[path] in by_label
+        ]
+        self.graphs = [
+            GraphTimes(
+                view.id,
+                len(timings[number]),
+                statistics.median(span for span, _ in timings[number]),
+                statistics.median(idle for _, idle in timings[number]),
+                *self._critical_path(view),
+                tuple(
+                    Gap(sites.nodes[site].node.tools_id, statistics.median(gaps[site]))
+                    for site in view.sites
+                    if site in gaps
+                ),
+            )
+            for number, view in enumerate(sites.views)
+            if number in timings
+        ]
+
+    def _critical_path(self, view: View) -> tuple[float, tuple[int, ...]]:
+        finish: list[float] = []
+        previous: list[int | None] = []
+        for each, site in zip(view.flat, view.sites, strict=True):
+            latest = max((position for position, _ in each.after), key=finish.__getitem__, default=None)
+            finish.append(
+                (0 if latest is None else finish[latest])
+                + (self._rows[site].median if site in self._rows else 0)
+            )
+            previous.append(latest)
+        path, position = [], max(range(len(finish)), key=finish.__getitem__, default=None)
+        while position is not None:
+            if view.sites[position] in self._rows:
+                path.append(view.flat[position].node.tools_id)
+            position = previous[position]
+        return max(finish, default=0), tuple(reversed(path))

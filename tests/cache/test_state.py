@@ -1,0 +1,330 @@
+"""Wherever a call reads a value from, a change to it is noticed, and the call replays before and after."""
+
+import abc
+import argparse
+import collections
+import contextvars
+import dataclasses
+import enum
+import functools
+import importlib
+import operator
+import os
+import sys
+import threading
+import types
+import weakref
+from functools import partial
+
+import numpy as np
+import pytest
+from kernels import Vector, add, scale
+from support import replays, until_replayed
+
+import cuda_graphkit as gk
+from cuda_graphkit.cache.checks.snapshot import MOST_ITEMS
+
+PLACES = {}
+GAIN = 2
+
+
+def place(make):
+    """`make()` returns a function that reads the value 2, and one that sets it."""
+    PLACES[make.__name__] = make
+    return make
+
+
+def attribute_of(holder, read=None):
+    holder.gain = 2
+    return partial(read or (lambda each: each.gain), holder), partial(setattr, holder, "gain")
+
+
+def subclass(*bases, **members):
+    return type("Holder", bases, members)
+
+
+HOLDERS = {
+    "object": lambda: subclass()(),
+    "slots": lambda: subclass(__slots__=("gain",))(),
+    "inherited_slots": lambda: subclass(subclass(__slots__=("gain",)), __slots__=("other",))(),
+    "class": subclass,
+    "module": lambda: types.ModuleType("settings"),
+    "function": lambda: lambda: None,
+    "namespace": argparse.Namespace,
+    "thread_local": threading.local,
+    "ordered_dict": collections.OrderedDict,
+    "user_dict": collections.UserDict,
+    "dataclass_without_that_field": lambda: dataclasses.make_dataclass("Data", ["size"])(1),
+    "enum_member": lambda: enum.Enum("Mode", "ON").ON,
+    "exception": ValueError,
+    "array": lambda: Vector([0]),
+    "numpy_subclass": lambda: np.zeros(1).view(subclass(np.ndarray)),
+    **{f"{base.__name__}_subclass": subclass(base) for base in (dict, list, tuple, set, int, str, float)},
+}
+PLACES |= {name: lambda make=make: attribute_of(make()) for name, make in HOLDERS.items()}
+
+NAME = "".join(["ga", "in"])
+REFLECTIONS = {
+    "getattr_of_a_variable": lambda each: getattr(each, NAME),
+    "getattr_of_a_computed_name": lambda each: getattr(each, NAME.upper().lower(), 0),
+    "getattr_of_a_computed_holder": lambda each: getattr([each][0], f"{NAME}"),
+    "getattr_of_a_chosen_holder": lambda each: getattr(each if NAME else None, NAME[:]),
+    "getattr_in_getattr": lambda each: getattr(each, getattr(each, "missing", NAME)),
+    "vars": lambda each: next(iter(vars(each).values())),
+    "own_dict": lambda each: sum(each.__dict__.values()),
+    "attrgetter": lambda each: operator.attrgetter(NAME)(each),
+    "format": lambda each: int(("{0." + NAME + "}").format(each)),
+    "mapped_getattr": lambda each: next(map(getattr, [each], [NAME])),
+}
+PLACES |= {name: lambda read=read: attribute_of(subclass()(), read) for name, read in REFLECTIONS.items()}
+
+
+@place
+def base_class():
+    base = subclass(gain=2)
+    instance = subclass(base)()
+    return lambda: instance.gain, partial(setattr, base, "gain")
+
+
+@place
+def metaclass():
+    meta = subclass(abc.ABCMeta, gain=2)
+    cls = meta("Holder", (), {})
+    return lambda: cls.gain, partial(setattr, meta, "gain")
+
+
+@place
+def instance_that_comes_to_hide_its_class():
+    instance = subclass(gain=2)()
+    return lambda: instance.gain, partial(setattr, instance, "gain")
+
+
+@place
+def attribute_that_appears():
+    instance = subclass()()
+    return lambda: getattr(instance, "gain", 2), partial(setattr, instance, "gain")
+
+
+@place
+def another_class():
+    instance = subclass(gain=2)()
+    return lambda: instance.gain, lambda value: setattr(instance, "__class__", subclass(gain=value))
+
+
+@place
+def another_dict():
+    instance = subclass()()
+    instance.gain = 2
+    return lambda: instance.gain, lambda value: setattr(instance, "__dict__", {"gain": value})
+
+
+@place
+def property_and_super():
+    class Base:
+        def read(this):
+            return this._hidden
+
+    class Derived(Base):
+        _hidden = 2
+
+        @property
+        def gain(me):
+            return super().read()
+
+    instance = Derived()
+    return lambda: instance.gain, partial(setattr, instance, "_hidden")
+
+
+@place
+def table_behind_getattr():
+    table = {"gain": 2}
+    instance = subclass(__getattr__=lambda self, name: table[name])()
+    return lambda: instance.gain, partial(table.__setitem__, "gain")
+
+
+@place
+def replaced_method():
+    instance = subclass(read=lambda self: 2)()
+    return lambda: instance.read(), lambda value: setattr(type(instance), "read", lambda self: value)
+
+
+@place
+def replaced_code():
+    def read():
+        return 2
+
+    return read, lambda value: setattr(read, "__code__", eval(f"lambda: {value}").__code__)
+
+
+@place
+def keyword_default():
+    def read(*, gain=2):
+        return gain
+
+    return read, partial(read.__kwdefaults__.__setitem__, "gain")
+
+
+@place
+def global_in_a_helper():
+    globals()["GAIN"] = 2
+    return subclass(__call__=lambda self: GAIN)(), partial(globals().__setitem__, "GAIN")
+
+
+@place
+def context_variable():
+    variable = contextvars.ContextVar("gain", default=2)
+    return lambda: variable.get(), variable.set
+
+
+@place
+def environment():
+    os.environ["TEST_GAIN"] = "2"
+    return lambda: int(os.getenv("TEST_GAIN")), lambda value: os.environ.update(TEST_GAIN=str(value))
+
+
+@place
+def weak_reference():
+    instance = subclass()()
+    instance.gain = 2
+    reference = weakref.ref(instance)
+    return lambda: reference().gain, partial(setattr, instance, "gain")
+
+
+@place
+def object_from_a_memo():
+    shared = functools.lru_cache(maxsize=2)(lambda: types.SimpleNamespace(gain=2))
+    return lambda: shared().gain, partial(setattr, shared(), "gain")
+
+
+@place
+def read_only_view():
+    table = {"gain": 2}
+    view = types.MappingProxyType(table)
+    return lambda: view["gain"], partial(table.__setitem__, "gain")
+
+
+@place
+def order_of_a_dict():
+    table = collections.OrderedDict.fromkeys([2, 5, 7])
+    return lambda: next(iter(table)), lambda value: table.move_to_end(value, last=False)
+
+
+@place
+def member_of_a_set():
+    members = {2}
+    return lambda: max(members), lambda value: (members.clear(), members.add(value))
+
+
+@place
+def end_of_a_deque():
+    recent = collections.deque([2], maxlen=1)
+    return lambda: recent[-1], recent.append
+
+
+@place
+def float_in_a_list_whose_address_comes_back():
+    items = [float("2")]
+
+    def write(value):
+        items[0] = None
+        items[0] = float(str(value))
+
+    return lambda: items[0], write
+
+
+@place
+def object_in_a_list_whose_address_comes_back():
+    cls, items = subclass(__slots__=("gain",)), [None]
+
+    def write(value):
+        items[0] = None
+        items[0] = cls()
+        items[0].gain = value
+
+    write(2)
+    return lambda: items[0].gain, write
+
+
+def scaled_by(read, stream):
+    out, one = Vector([0]), Vector([1])
+    return out, gk.graphed(lambda: scale(out, one, read(), stream), stream=stream)
+
+
+@pytest.mark.parametrize("name", PLACES)
+def test_a_change_is_noticed(stream, name):
+    read, write = PLACES[name]()
+    out, cached = scaled_by(read, stream)
+    for value in (2, 5, 7, 2):
+        if replays(cached):
+            write(value)
+        for _ in range(2):  # the second replay takes the guards' shortcuts
+            assert set(until_replayed(cached, lambda: cached() or out.read()[0])) == {value}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_two_objects_with_different_state_never_share_a_graph(stream, name):
+    out, one, holders = Vector([0]), Vector([1]), [HOLDERS[name]() for _ in range(2)]
+    holders[0].gain, holders[1].gain = 2, 5
+    cached = gk.graphed(lambda holder: scale(out, one, holder.gain, stream), stream=stream)
+    assert [cached(holder) or out.read()[0] for holder in holders * 5] == [2, 5] * 5
+    assert replays(cached) >= 4
+
+
+def test_an_installed_package(stream, tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "installed_gains.py").write_text("GAIN = 2\ndef read():\n    return GAIN\n")
+    monkeypatch.syspath_prepend(folder)
+
+    def read():
+        import installed_gains
+
+        return installed_gains.read()
+
+    out, cached = scaled_by(read, stream)
+    until_replayed(cached, cached)
+    importlib.import_module("installed_gains").GAIN = 5
+    assert set(until_replayed(cached, lambda: cached() or out.read()[0])) == {5}
+    del sys.modules["installed_gains"]
+
+
+def test_state_that_no_code_names_may_change(stream):
+    trainer, x = types.SimpleNamespace(amount=1, epoch=0), Vector([0])
+    cached = gk.graphed(lambda: add(x, trainer.amount, stream), stream=stream)
+    for trainer.epoch in range(6):
+        cached()
+    assert (x.read(), replays(cached)) == ([6], 4)
+
+
+def test_one_object_in_two_places_is_not_two_equal_objects(stream):
+    x, a, b = Vector([0]), types.SimpleNamespace(), types.SimpleNamespace()
+    cached = gk.graphed(lambda first, second: add(x, 1 if first is second else 100, stream), stream=stream)
+    for pair in [(a, b)] * 4 + [(a, a)] * 4 + [(a, b), (b, b)]:
+        cached(*pair)
+    assert x.read() == [505] and replays(cached) >= 5
+
+
+def test_a_dataset_on_self_is_within_the_limit(stream):
+    class Trainer:
+        def __init__(self):
+            self.x, self.rows = Vector([0]), [(index, str(index)) for index in range(200_000)]
+
+        @gk.graphed(stream=stream)
+        def step(self):
+            add(self.x, self.rows[-1][0], stream)
+
+    trainer = Trainer()
+    until_replayed(Trainer.step, trainer.step)
+    trainer.rows[-1] = (1, "")
+    trainer.x.write([0])
+    trainer.step()
+    assert trainer.x.read() == [1]
+
+
+def test_past_the_limit_a_call_runs_eagerly_and_says_so(stream):
+    x, rows = Vector([0]), [1] * (MOST_ITEMS + 1)
+    cached = gk.graphed(lambda: add(x, rows[0], stream), stream=stream)
+    with pytest.warns(gk.EagerFallbackWarning, match="over 4,000,000 items to compare, among them `rows`"):
+        for _ in range(4):
+            cached()
+    assert (x.read(), replays(cached)) == ([4], 0)

@@ -1,0 +1,99 @@
+"""A graphed module is a module."""
+
+import copy
+import io
+import pickle
+
+import pytest
+from support import gpu_library, replays, until_replayed
+
+import cuda_graphkit as gk
+
+torch = gpu_library("torch")
+nn = torch.nn
+pytestmark = pytest.mark.usefixtures("device")
+
+
+class Body(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        self.gain = 1
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+    def width(self):
+        return self[0].in_features
+
+
+def parent_of(wrap):
+    torch.manual_seed(0)
+    return nn.Sequential(wrap(Body()), nn.Linear(4, 2)).cuda().eval().requires_grad_(False)
+
+
+def agrees(parent, plain):
+    x = torch.linspace(-1, 1, 8, device="cuda", dtype=plain[1].weight.dtype).reshape(2, 4)
+    return all(torch.equal(each, plain(x)) for each in until_replayed(parent[0], lambda: parent(x)))
+
+
+def saved_and_loaded(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def test_it_registers_under_the_same_keys():
+    parent, plain = parent_of(gk.graphed), parent_of(lambda body: body)
+    assert list(parent.state_dict()) == list(plain.state_dict())
+    assert [name for name, _ in parent.named_modules()] == [name for name, _ in plain.named_modules()]
+    assert agrees(parent, plain)
+    state = {name: tensor + 1 for name, tensor in plain.state_dict().items()}
+    for each in (parent, plain):
+        each.load_state_dict(state, assign=True)
+    assert agrees(parent, plain)
+
+
+def test_attributes_and_methods_go_to_the_module():
+    parent, plain = parent_of(gk.graphed), parent_of(lambda body: body)
+    body = parent[0]
+    assert agrees(parent, plain) and (body.width(), len(body), body.training) == (4, 2, False)
+    body.gain = plain[0].gain = 3
+    assert body.__wrapped__.gain == 3 and agrees(parent, plain)
+    with pytest.raises(AttributeError, match="'Body' object has no attribute 'missing'"):
+        _ = body.missing
+
+
+def test_its_released_attributes():
+    parent, plain = parent_of(gk.graphed), parent_of(lambda body: body)
+    body = parent[0]
+    assert agrees(parent, plain) and body.stats == body.cache.stats and len(body.documents()) == 1
+    assert "warm-up" in body.explain()
+    body.clear()
+    assert body.stats.entries == 0
+
+
+def test_it_stays_graphed_through_to():
+    parent, plain = parent_of(gk.graphed), parent_of(lambda body: body)
+    assert agrees(parent, plain) and parent[0].to(torch.float64).eval() is parent[0]
+    assert agrees(parent.double(), plain.double()) and agrees(parent.cpu().cuda(), plain)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module)), saved_and_loaded]
+)
+def test_a_copy_has_its_own_weights_and_graphs(duplicate):
+    parent, plain = parent_of(gk.graphed), parent_of(lambda body: body)
+    assert agrees(parent, plain)
+    twin = duplicate(parent)
+    parent[0][0].weight.zero_()
+    assert replays(twin[0]) == 0 and agrees(twin, plain)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_graphed_forward_follows_the_copy(duplicate):
+    body, x = Body().cuda().eval().requires_grad_(False), torch.ones(2, 4, device="cuda")
+    body.forward = gk.graphed(body.forward)
+    wanted = until_replayed(body.forward, lambda: body(x))[-1]
+    twin = duplicate(body)
+    body.gain = 5
+    assert all(torch.equal(each, wanted) for each in until_replayed(twin.forward, lambda: twin(x)))

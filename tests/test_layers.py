@@ -1,0 +1,74 @@
+"""Imports go one way, in Python and in Cython."""
+
+import graphlib
+import re
+
+from backend import ROOT
+
+PACKAGE = ROOT / "cuda_graphkit"
+# Each may import only itself and those after it.
+CACHE_LAYERS = "__init__ api _dispatch miss policy capture table replay memory checks options reasons".split()  # noqa: SIM905
+FOLDERS = "cli repro profiling cache graph interop document _cupti _driver".split()  # noqa: SIM905
+IMPORT = re.compile(
+    r"^\s*from (cuda_graphkit[\w.]*) c?import (\([^)]*\)|.*)|^\s*c?import (cuda_graphkit[\w.]*)", re.M
+)
+
+
+def name_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts)
+
+
+SOURCES = [path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyx", ".pxd")]
+MODULES = set(map(name_of, SOURCES))
+
+
+def resolved(name):
+    return next((each for each in (name, f"{name}.__init__") if each in MODULES), None)
+
+
+def imports():
+    """Those inside functions and under TYPE_CHECKING count too."""
+    found = {name: set() for name in MODULES}
+    for path in SOURCES:
+        for origin, members, plain in IMPORT.findall(path.read_text()):
+            names = [f"{origin}.{each}" for each in re.findall(r"\w+", members.partition("#")[0])] or [plain]
+            found[name_of(path)] |= {resolved(each) or resolved(origin) for each in names} - {name_of(path)}
+    return found
+
+
+def upward(prefix, layers):
+    def rank(name):
+        layer = name.removeprefix(prefix).partition(".")[0]
+        return layers.index(layer) if name.startswith(prefix) and layer in layers else None
+
+    return [
+        (importer, imported)
+        for importer, names in imports().items()
+        for imported in names
+        if None not in (rank(importer), rank(imported)) and rank(imported) < rank(importer)
+    ]
+
+
+def test_the_reader_sees_cimports():
+    assert "cuda_graphkit.cache.checks._shortcuts" in imports()["cuda_graphkit.cache.checks._guards"]
+
+
+def test_no_cycles():
+    assert set(graphlib.TopologicalSorter(imports()).static_order()) == MODULES
+
+
+def test_the_layers_of_the_cache():
+    present = {name.split(".")[2] for name in MODULES if name.startswith("cuda_graphkit.cache.")}
+    assert present == set(CACHE_LAYERS)
+    assert upward("cuda_graphkit.cache.", CACHE_LAYERS) == []
+
+
+def test_the_folders_of_the_package():
+    assert upward("cuda_graphkit.", FOLDERS) == []
+
+
+def test_only_adapters_import_array_libraries():
+    library = re.compile(r"^\s*(from|import) (torch|cupy|numba|cuda\.core|cuda import core)\b", re.M)
+    assert {path.relative_to(PACKAGE).parts[0] for path in SOURCES if library.search(path.read_text())} == {
+        "interop"
+    }
