@@ -12,6 +12,7 @@ FOLDERS = "cli repro profiling cache graph interop document _cupti _driver".spli
 IMPORT = re.compile(
     r"^\s*from (cuda_graphkit[\w.]*) c?import (\([^)]*\)|.*)|^\s*c?import (cuda_graphkit[\w.]*)", re.M
 )
+ANNOTATIONS = re.compile(r"^if TYPE_CHECKING:\n(    .*\n)+", re.M)
 
 
 def name_of(path):
@@ -27,10 +28,10 @@ def resolved(name):
 
 
 def imports():
-    """Those inside functions and under TYPE_CHECKING count too."""
+    """Those inside functions count too, and those for annotations alone do not."""
     found = {name: set() for name in MODULES}
     for path in SOURCES:
-        for origin, members, plain in IMPORT.findall(path.read_text()):
+        for origin, members, plain in IMPORT.findall(ANNOTATIONS.sub("", path.read_text())):
             names = [f"{origin}.{each}" for each in re.findall(r"\w+", members.partition("#")[0])] or [plain]
             found[name_of(path)] |= {resolved(each) or resolved(origin) for each in names} - {name_of(path)}
     return found

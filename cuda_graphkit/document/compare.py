@@ -31,9 +31,11 @@ class Difference(NamedTuple):
         return f"{self.place}: {self.what}"
 
 
-def compare(old: GraphDocument, new: GraphDocument, same_address: SameAddress) -> list[Difference]:
-    """List how two graphs differ, apart from the IDs that a process gives them."""
-    comparison = Comparison(old, new, same_address)
+def compare(
+    old: GraphDocument, new: GraphDocument, same_address: SameAddress, is_noise: SameAddress | None = None
+) -> list[Difference]:
+    """List how two graphs differ, apart from their IDs and the one-word arguments that are noise."""
+    comparison = Comparison(old, new, same_address, is_noise)
     return [*comparison.graphs(old.graphs[0], new.graphs[0], ""), *comparison.tensors()]
 
 
@@ -65,8 +67,12 @@ def _shown(data: bytes) -> str:
 
 
 class Comparison:
-    def __init__(self, old: GraphDocument, new: GraphDocument, same_address: SameAddress) -> None:
-        self.old, self.new, self.same_address = old, new, same_address
+    """Walks two documents side by side."""
+
+    def __init__(
+        self, old: GraphDocument, new: GraphDocument, same_address: SameAddress, is_noise: SameAddress | None
+    ) -> None:
+        self.old, self.new, self.same_address, self.is_noise = old, new, same_address, is_noise
 
     def graphs(self, old: GraphBody, new: GraphBody, prefix: str) -> Iterator[Difference]:
         pairs = _align(old.nodes, new.nodes)
@@ -145,6 +151,8 @@ class Comparison:
     def argument(self, old: Argument, new: Argument, is_cpp: bool) -> tuple[str, bool] | None:
         start, stop = old.significant or (0, 0)
         a, b = old.data, bytearray(new.data)
+        if len(a) == 8 and self.is_noise and self.is_noise(word_at(a, 0), word_at(new.data, 0)):
+            return None
         # An address whose memory has since been freed is known as one on only one side.
         for offset in {*old.pointers, *new.pointers}:
             was, now = word_at(a, offset), word_at(new.data, offset)

@@ -104,6 +104,8 @@ class AsMembers:
     """A plain object that shows the entries of these dicts as its attributes."""
 
     tables: tuple[str, ...]
+    # Other dicts of its library's, on which nothing sets attributes. A model has thousands.
+    bare_tables: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,7 @@ class Setting(NamedTuple):
     read: Callable[[], object]
     chooses_kernels: bool = False  # it has no bearing on a graph that `Library.has_no_choice` accepts
     is_implied: bool = False  # another changes whenever it does, so it is read only to explain a miss
+    variable: tuple[dict[str, Any], str] | None = None  # the global that holds it, which is quicker to guard
 
 
 class Blind(NamedTuple):
@@ -246,6 +249,10 @@ class Watching:
         return None
 
     def fields(self, array: Any) -> Iterable[Field]:
+        return ()
+
+    def scattered_memory(self, array: Any) -> Iterable[int]:
+        """Host addresses that reading `array` is likely to touch. They are only ever prefetched."""
         return ()
 
     def version(self, array: Any) -> object:

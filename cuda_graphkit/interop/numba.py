@@ -101,7 +101,8 @@ class Adapter(Library):
         return AsIdentity()
 
     def is_housekeeping(self, code: CodeType) -> bool:
-        return code.co_name == "compile" and code.co_filename.endswith("cuda/dispatcher.py")
+        is_compiler = code.co_name == "compile" and code.co_filename.endswith("cuda/dispatcher.py")
+        return is_compiler or code.co_filename.endswith("core/errors.py")  # which colours its warnings
 
     def scope(self, stream: int, previous: Scope | None) -> Scope | None:
         return NumbaScope(stream) if cuda.is_available() else None

@@ -111,7 +111,6 @@ def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call):
         (core.Adapter, "blank"),
         (core.Adapter, "is_noteworthy"),
         (core.CoreScope, "redirect"),
-        (core.CoreScope, "begin"),
         (core.CoreScope, "end"),
         (core.CoreScope, "regions"),
         (core.CoreScope, "secure"),

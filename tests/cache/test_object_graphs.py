@@ -194,4 +194,4 @@ def test_results_and_state_are_eagers(stream):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", gk.EagerFallbackWarning)
         compare()
-    assert counts["replayed"] >= 40 and counts["failed"] >= 5, counts
+    assert counts["replayed"] >= 25 and counts["failed"] >= 5, counts

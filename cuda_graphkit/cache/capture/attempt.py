@@ -16,7 +16,7 @@ from cuda_graphkit.cache.capture.planning import Plan
 from cuda_graphkit.cache.capture.recording import record
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.effects import Effects
+from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings
 from cuda_graphkit.cache.checks.guards import place_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
@@ -174,6 +174,7 @@ class Attempt:
             detail = f"its temporaries take {size} bytes, over max_bytes ({most_bytes})"
             return Refusal(Kind.TOO_LARGE, detail, remedy="Raise max_bytes")
         refusals = findings.all_refusals(self.watch, self._effects())
+        refusals += filter(None, [refusal_for_settings(self.watch)])
         # What the warm-up took for a read to the host has not failed the capture.
         if stopping := [
             each for each in refusals if self.options.is_stopped_by(each) and each.kind is not Kind.HOST_READ

@@ -11,8 +11,9 @@ STACK_ADDRESSES = range(1 << 46, 1 << 48)
 REMEDY = "Take it out of `ignore=`, take a new generation when it changes, or use check='graph'."
 
 
-def _is_on_host(word: int) -> bool:
-    return word in STACK_ADDRESSES and not buffer_id(word)
+def _are_on_the_stack(*words: int) -> bool:
+    """cuBLAS passes its kernels the host's pointers to its scalars, beside their values."""
+    return all(word in STACK_ADDRESSES and not buffer_id(word) for word in words)
 
 
 def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | None) -> str:
@@ -25,15 +26,13 @@ def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | Non
 
     assert cached.graph is not None and fresh.graph is not None
 
-    def are_alike(old: int, new: int) -> bool:
-        if _is_on_host(old) and _is_on_host(new):  # cuBLAS passes its kernels stack addresses, unread
-            return True
+    def are_both_temporaries(old: int, new: int) -> bool:
         # A kernel may be given the end of an array.
         sides = (old, cached.temporaries), (new, fresh.temporaries)
         return all(address in regions or address - 1 in regions for address, regions in sides)
 
     graphs = outline(cached.graph), outline(fresh.graph)
-    found = compare(*graphs, are_alike)
+    found = compare(*graphs, are_both_temporaries, _are_on_the_stack)
     certain, doubtful = [each for each in found if each.certain], [each for each in found if not each.certain]
     if certain or (doubtful and change):
         lines = [*map(str, (certain or doubtful)[:MOST_REPORTED]), *filter(None, [change])]

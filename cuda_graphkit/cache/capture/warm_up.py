@@ -12,7 +12,7 @@ from cuda_graphkit.cache.capture import feeds, findings
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.checks.differences import difference
-from cuda_graphkit.cache.checks.effects import Change, Effects, refusal_for_change
+from cuda_graphkit.cache.checks.effects import Change, Effects, refusal_for_change, refusal_for_settings
 from cuda_graphkit.cache.checks.guards import Compiler, place_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
@@ -83,16 +83,19 @@ class WarmUp:
             return
         unseen = watch.tracer.unseen
         effects = unseen(Effects, watch.snapshot)
-        # Filling a memo is set-up, so the next call is compared with the state after it.
-        has_only_memoised = bool(effects.changes) and all(each.record.is_memo for each in effects.changes)
-        if has_only_memoised:
+        # A filled memo or a changed setting may be set-up, so the next call is compared with what follows.
+        lesson.drift = refusal_for_settings(watch)
+        has_only_set_up = bool(effects.changes or lesson.drift) and all(
+            each.record.is_memo for each in effects.changes
+        )
+        if has_only_set_up:
             effects.changes = []
         refusals = findings.all_refusals(watch, effects)
         moving = unseen(self._try_a_recipe, watch, effects, result, refusals)
         lesson.refusal = next((each for each in refusals if self.options.is_stopped_by(each)), None)
         if self.options.check == "graph":
             return
-        if has_only_memoised:
+        if has_only_set_up:
             afterwards = WarmUp(self.call, self.options, watch.ignored, lesson.reach)
             lesson.guards = afterwards.guards_beforehand([record.value for record in moving])
             return

@@ -53,6 +53,7 @@ class Guards:
     device: int
     fault: Fault
     notes: Any
+    prefetches: bytes | None
     def __new__(
         cls,
         guards: list[Any],

@@ -5,6 +5,7 @@ Calls that one variant serves have the same `structure`. They tend to have the s
 takes in what the arguments hold, and so tells a call that comes again from one that is merely alike.
 """
 
+from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.dict cimport PyDict_Next
 from cpython.object cimport Py_TYPE, PyObject, PyObject_Hash
 from libc.stdint cimport uint64_t, uintptr_t
@@ -71,7 +72,7 @@ cdef int add(uint64_t* hash, uint64_t* contents, object value, bint is_fed, int 
             for cell in <tuple>PyFunction_GET_CLOSURE(value):
                 mix(contents, <uintptr_t>PyCell_GET(cell))
     elif (reader := reader_of(value)) is None:
-        mix(contents, id(value))
+        mix(contents, 0 if PyObject_CheckBuffer(value) else id(value))  # host arrays come and go
     else:
         try:
             count = (<ArrayReader>reader).read(value, words)

@@ -191,7 +191,11 @@ def refusals_for(watch: Watch, effects: Effects) -> Iterator[Refusal]:
             yield refusal_for_change(
                 watch, change, kind, f"it changes `{change.path()}`, which a replay would not"
             )
+
+
+def refusal_for_settings(watch: Watch) -> Refusal | None:
     for library, setting, before in watch.settings:
         if watch.involves(library) and setting.read() != before:
             detail = f"it leaves {setting.name} changed, which a replay would not"
-            yield Refusal(Kind.IRREVERSIBLE, detail, remedy="Set it outside the function")
+            return Refusal(Kind.IRREVERSIBLE, detail, remedy="Set it outside the function")
+    return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -23,6 +24,7 @@ from cuda_graphkit.graph._stream import PER_THREAD_STREAM
 CONSTANT, ANYTHING = -1, -2  # in an edge, where its register would be
 # A function that sets or reads a generator's state can depend on it without moving it on.
 SEEDING_NAMES = frozenset({"seed", "get_state", "set_state", "getstate", "setstate", "bit_generator"})
+FEWEST_PREFETCHED = 64
 Label = Callable[[str, Any], str]
 
 
@@ -109,6 +111,12 @@ class Compiler:
         guards = self._finish()
         assert self.operands.keys() <= self.registers.keys(), "the guards do not lead to every operand"
         guards.checks_place = True
+        if len(arrays := self.snapshot.arrays) >= FEWEST_PREFETCHED:
+            libraries = ((each.rule.library, each.value) for each in arrays)
+            scattered = {
+                at for library, each in libraries if library for at in library.scattered_memory(each)
+            }
+            guards.prefetches = array("Q", sorted(scattered)).tobytes()
         guards.context, guards.stream, guards.libraries, guards.device = place
         guards.thread = threading.get_ident() if place.stream == PER_THREAD_STREAM else 0
         return guards

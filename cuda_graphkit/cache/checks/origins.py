@@ -7,6 +7,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from types import FrameType
@@ -68,7 +69,10 @@ def place(file: str, line: int | None) -> str:
 
 
 def place_of_definition(function: Any) -> str:
+    """For a library's function, which the user would not edit, the place of the call."""
     code = definition_of(function)
+    if code is not None and code.co_filename.startswith(INSTALLED_FOLDERS):
+        return users_place(traceback.walk_stack(None))
     return (
         "" if code is None or code.co_filename == "<string>" else place(code.co_filename, code.co_firstlineno)
     )

@@ -111,7 +111,7 @@ class Walk:
         for name in names:
             with suppress(ImportError):
                 full = importlib.util.resolve_name(name, namespace.get("__package__"))
-                for each in (full, package_of(full)):
+                for each in (full,) if name.startswith(".") else (full, package_of(full)):
                     self.snapshot.add(sys.modules.get(each), each)
 
     def add_unreached_closure(self, frame: FrameType) -> None:

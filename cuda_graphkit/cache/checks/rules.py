@@ -5,6 +5,7 @@ from __future__ import annotations
 import _random
 import collections
 import contextvars
+import dataclasses
 import functools
 import gc
 import inspect
@@ -56,6 +57,7 @@ class Rule:
     properties: tuple[Field, ...] = ()  # like fields, but read by code that we know nothing about
     only_names: frozenset[str] | None = None
     member_tables: tuple[str, ...] = ()
+    bare_tables: frozenset[str] = frozenset()
     reader: ArrayReader | None = None
     library: Library | None = None
     generator: AsGenerator | None = None
@@ -258,7 +260,7 @@ def _adapters_rule(cls: type) -> Rule | None:
     if isinstance(declared, AsFields):
         return Rule(fields=_fields(cls, *declared.names), only_names=frozenset())
     if isinstance(declared, AsMembers):
-        return Rule(member_tables=declared.tables)
+        return Rule(member_tables=declared.tables, bare_tables=declared.bare_tables)
     if isinstance(declared, AsGenerator):
         return Rule(by_identity=True, generator=declared)
     if isinstance(declared, AsIdentity):
@@ -330,6 +332,8 @@ def is_constant(value: Any, depth: int = 0) -> bool:
         return are_scalars(value) or (
             depth < DEEPEST_CONSTANT and all(is_constant(each, depth + 1) for each in value)
         )
+    if cls is dataclasses.Field:  # a definition, and a model's output classes have hundreds
+        return not value.metadata and (value.default is dataclasses.MISSING or type(value.default) in SCALARS)
     if cls is types.BuiltinFunctionType:
         return not holds_state(value.__self__)
     return rule_of(value).canonical is not None

@@ -61,6 +61,10 @@ def _was_made_for_user(cls: type) -> bool:
     return "." not in cls.__qualname__ and (home is None or vars(home).get(cls.__name__) is not cls)
 
 
+def _is_bare_table(record: Record) -> bool:
+    return record.parent is not None and record.path.rpartition(".")[2] in record.parent.rule.bare_tables
+
+
 def _module_of(value: Any) -> object:
     """The name of the module that defines a module, a class, a function, or else the object's class."""
     if issubclass(type(value), ModuleType):
@@ -260,7 +264,7 @@ class Snapshot:
             self._read_whole(record, facet)
         self._read_fields(record, facets.FIELDS, rule.fields)
         self._read_fields(record, facets.PROPERTIES, rule.properties)
-        if rule.namespace is not None:
+        if rule.namespace is not None and not _is_bare_table(record):
             self._read_namespace(record, rule.namespace)
         self._read_particulars(record)
 

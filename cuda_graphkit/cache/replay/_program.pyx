@@ -99,6 +99,9 @@ cdef class Program:
 
     cdef int report_writes(self, tuple operands) except -1:
         cdef Py_ssize_t position
+        if len(self.written) == len(operands):
+            PyObject_CallOneArg(self.note_writes, operands)
+            return 0
         cdef tuple arrays = PyTuple_New(len(self.written))
         for position in range(len(self.written)):
             array = operands[PyLong_AsSsize_t(self.written[position])]

@@ -37,7 +37,12 @@ ALWAYS = (
     *_summarised(MODES),
     Setting("grad mode", torch.is_grad_enabled),
     Setting("the number of function modes", _C._len_torch_function_stack),
-    Setting("the forward AD level", partial(vars(forward_ad).get, "_current_level")),
+    Setting(
+        "the forward AD level",
+        partial(getattr, forward_ad, "_current_level"),
+        is_implied=True,
+        variable=(vars(forward_ad), "_current_level"),
+    ),
     Setting("the default dtype", torch.get_default_dtype),
 )
 # Releases differ in which of these they have.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -59,6 +60,13 @@ def fields(tensor: Any) -> Iterator[Field]:
     # A lazily negated tensor is the imaginary part of a conjugate, so its stride gives it away.
     if tensor.is_complex() or tensor.is_neg() or (tensor.ndim and tensor.stride(-1) != 1):
         yield from LAZY_SIGNS
+
+
+def scattered_memory(tensor: Any) -> list[int]:
+    """The tensor's C++ object, and the two that it begins by pointing to: its storage and autograd's part."""
+    storage, autograd = (ctypes.c_size_t * 4).from_address(tensor._cdata)[2:]
+    parts = ((id(tensor), 32), (tensor._cdata, 176), (storage, 80), (autograd, 152))
+    return [address for first, size in parts if first for address in range(first & -64, first + size, 64)]
 
 
 def _in_mode_of(tensor: Any, make: Callable[..., Any]) -> Callable[..., Any]:

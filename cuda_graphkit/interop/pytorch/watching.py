@@ -42,6 +42,7 @@ SEED_METHODS = frozenset(
 REWINDING_MODULES = ("torch.utils.checkpoint", "torch._dynamo.utils", "torch._functorch")
 # It names all of a module's tables, and only makes them. Slicing a ModuleList runs it.
 BLANK_MODULE = torch.nn.Module.__init__.__code__
+MODULE_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "_hooks" in name)
 DTYPE_LIKE = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -82,7 +83,7 @@ class TorchWatching(Watching):
         if issubclass(cls, GraphedModule):
             return AsFields(("_cached",))
         if issubclass(cls, torch.nn.Module):
-            return AsMembers(("_modules", "_parameters", "_buffers"))
+            return AsMembers(("_modules", "_parameters", "_buffers"), MODULE_HOOKS)
         if issubclass(cls, torch.Generator):
             return AsGenerator(_host_state, _restore_host_state)
         if issubclass(cls, torch._C.ScriptModule):
@@ -93,6 +94,9 @@ class TorchWatching(Watching):
 
     def fields(self, array: Any) -> Iterable[Field]:
         return tensors.fields(array)
+
+    def scattered_memory(self, array: Any) -> Iterable[int]:
+        return tensors.scattered_memory(array)
 
     def version(self, array: Any) -> object:
         return None if array.is_inference() else array._version
