@@ -1,5 +1,7 @@
 """A checked hit with one copied result, beside torch.compile's graph mode on the same function."""
 
+import itertools
+
 import torch
 from timing import burst, interleaved, report
 
@@ -25,3 +27,15 @@ assert torch.equal(functions["cached"](*args), layer(*args))
 peer = '`torch.compile(mode="reduce-overhead")`', found["torch.compile"]
 report("Beside the peers", "checked hit, one copied result", found["cached"], "us", peer, "<= 0.2")
 report("Beside the peers", "checked hit, one borrowed result", found["borrowed"], "us", peer)
+
+# Made beforehand, so that neither side is charged for them. No call gets the addresses of the one before.
+fresh = itertools.cycle([[torch.randn(64, 64, device="cuda") for _ in range(4)] for _ in range(1000)])
+torch._dynamo.reset()
+functions = {"cached": gk.graphed(layer), "torch.compile": torch.compile(layer, mode="reduce-overhead")}
+found = interleaved(
+    {name: burst("f(*next(fresh))", {"f": f, "fresh": fresh}) for name, f in functions.items()}, 500
+)
+args = next(fresh)
+assert torch.equal(functions["cached"](*args), layer(*args)) and functions["cached"].stats.captures == 1
+peer = peer[0], found["torch.compile"]
+report("Beside the peers", "4 fresh tensors in, one new tensor out", found["cached"], "us", peer, "<= 0.15")

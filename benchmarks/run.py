@@ -30,6 +30,7 @@ BENCHMARKS = (
     "compiled",
     "workloads",
     "decode",
+    "ordinary",
     "churn",
     "eager",
     "scaling",

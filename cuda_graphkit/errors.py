@@ -45,7 +45,7 @@ class CaptureError(GraphKitError):
 
 
 class AuditError(GraphKitError):
-    """A fresh capture differs from the cached graph, so a replay would have been stale."""
+    """A fresh capture differs from the cached graph, or a padded call from the unpadded one."""
 
 
 class DocumentError(GraphKitError, ValueError):

@@ -12,7 +12,7 @@ import warnings
 import numpy as np
 from backend import ROOT
 from cuda.bindings import driver
-from cuda.core import Device
+from cuda.core import Buffer, Device
 from kernels import Vector, add, checked
 
 import cuda_graphkit as gk
@@ -117,8 +117,16 @@ def filled(stream, value, count=16):
     return buffer
 
 
-def first(buffer):
-    host = np.empty(1, np.float32)
+def window_on(buffer, offset, count=16):
+    return Buffer.from_handle(int(buffer.handle) + 4 * offset, 4 * count, owner=buffer)
+
+
+def values_of(buffer):
+    host = np.empty(buffer.size // 4, np.float32)
     checked(driver.cuCtxSynchronize())
-    checked(driver.cuMemcpyDtoH(host.ctypes.data, buffer.handle, 4))
-    return host[0]
+    checked(driver.cuMemcpyDtoH(host.ctypes.data, buffer.handle, host.nbytes))
+    return host.tolist()
+
+
+def first(buffer):
+    return values_of(buffer)[0]

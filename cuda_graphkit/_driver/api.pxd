@@ -106,6 +106,7 @@ cdef extern from "_driver/functions.h" nogil:
         CUresult (*cuGraphLaunch)(CUgraphExec, CUstream) nogil
         CUresult (*cuGraphUpload)(CUgraphExec, CUstream) nogil
         CUresult (*cuGraphExecUpdate)(CUgraphExec, CUgraph, CUgraphExecUpdateResultInfo*) nogil
+        CUresult (*cuGraphExecKernelNodeSetParams)(CUgraphExec, CUgraphNode, CUDA_KERNEL_NODE_PARAMS*) nogil
         CUresult (*cuGraphExecDestroy)(CUgraphExec) nogil
         CUresult (*cuGraphGetId)(CUgraph, unsigned int*) nogil
         CUresult (*cuGraphExecGetId)(CUgraphExec, unsigned int*) nogil

@@ -12,6 +12,7 @@ from cuda_graphkit._driver.api import error_for, load
 CAPTURE_MODES = {"global": 0, "thread_local": 1, "relaxed": 2}
 EVENT_WITHOUT_TIMING = 2
 DEVICE_MEMORY = 2
+NOT_READY = 600
 
 
 def bindings() -> Any:

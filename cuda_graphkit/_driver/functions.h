@@ -32,6 +32,7 @@
     X(cuGraphLaunch, 10000, (CUgraphExec, CUstream)) \
     X(cuGraphUpload, 11010, (CUgraphExec, CUstream)) \
     X(cuGraphExecUpdate, 12000, (CUgraphExec, CUgraph, CUgraphExecUpdateResultInfo *)) \
+    X(cuGraphExecKernelNodeSetParams, 12000, (CUgraphExec, CUgraphNode, const CUDA_KERNEL_NODE_PARAMS *)) \
     X(cuGraphExecDestroy, 10000, (CUgraphExec)) \
     X(cuGraphGetId, 13010, (CUgraph, unsigned int *)) \
     X(cuGraphExecGetId, 13010, (CUgraphExec, unsigned int *)) \

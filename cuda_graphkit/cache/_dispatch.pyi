@@ -4,6 +4,7 @@ from typing import Any, TypeVar, final
 from typing_extensions import disjoint_base
 
 from cuda_graphkit.cache.api import CacheStats, GraphCache
+from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.table._states import Table
 from cuda_graphkit.document import GraphDocument
@@ -14,6 +15,9 @@ _R = TypeVar("_R")
 class Dispatcher:
     _table: Table
     _misses: MissHandler
+    _front: Any
+    _named: frozenset[str]
+    _pads: bool
     _enabled: bool
     _audit_period: int
     def run(
@@ -26,6 +30,8 @@ class Dispatcher:
         stream: object = None,
         **kwargs: Any,
     ) -> _R: ...
+
+def dispatch_prepared(cache: Dispatcher, call: Call) -> Any: ...
 
 @final
 class Graphed:
@@ -42,5 +48,6 @@ class Graphed:
     @property
     def stats(self) -> CacheStats: ...
     def explain(self) -> str: ...
+    def capture_buckets(self, /, *args: Any, **kwargs: Any) -> None: ...
     def documents(self) -> list[GraphDocument]: ...
     def clear(self) -> None: ...

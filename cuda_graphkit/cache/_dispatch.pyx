@@ -8,11 +8,11 @@ from libc.stdint cimport uint64_t, uintptr_t
 
 from cuda_graphkit._driver.api cimport CUstream
 from cuda_graphkit.cache.checks._ambient cimport current_stream
-from cuda_graphkit.cache.checks._call cimport Arguments, PyTuple_GET_ITEM, invoke, make_call, parse
+from cuda_graphkit.cache.checks._call cimport Arguments, Call, PyTuple_GET_ITEM, invoke, make_call, parse
 from cuda_graphkit.cache.checks._guards cimport BUSY
 from cuda_graphkit.cache.checks._keys cimport Key, key_of
 from cuda_graphkit.cache.checks._tracer cimport is_watched
-from cuda_graphkit.cache.replay._program cimport NOT_LAUNCHED, run_program
+from cuda_graphkit.cache.replay._program cimport MISPLACED, NOT_LAUNCHED, run_program
 from cuda_graphkit.cache.replay._stream_lock cimport run_eagerly
 from cuda_graphkit.cache.table._states cimport KeyState, Table, Variant
 from cuda_graphkit.graph._stream cimport read_stream
@@ -64,13 +64,46 @@ cdef object NO_MATCH = object()
 cdef class Dispatcher:
     """The compiled half of a GraphCache: its table, and `run`."""
     cdef readonly Table _table
-    cdef public object _misses
+    cdef public object _misses, _front
+    cdef public frozenset _named
+    cdef public bint _pads
     cdef public bint _enabled
     cdef public uint64_t _audit_period
     cdef uint64_t dice
 
     def __cinit__(self):
         self._table = Table()
+
+
+cdef inline object enter(Dispatcher cache, object key, object function, Arguments* arguments):
+    if cache._front is not None and (cache._pads or may_name_a_number(cache, key, arguments)):
+        return cache._front.run(make_call(key, function, arguments))
+    return dispatch(cache, key, function, arguments)
+
+
+cdef inline bint is_number(object value) noexcept:
+    return isinstance(value, (float, int, complex))
+
+
+cdef bint may_name_a_number(Dispatcher cache, object key, Arguments* arguments) except -1:
+    cdef Py_ssize_t index
+    cdef KeyState state = cache._table.find(key)
+    cdef uint64_t unnamed = 0 if state is None else state.unnamed_positions
+    for index in range(min(arguments.count, 64)):
+        if not unnamed >> index & 1 and is_number(<object>arguments.values[index]):
+            return True
+    for index in range(arguments.keyword_count):
+        if is_number(<object>arguments.values[arguments.count + index]):
+            if <object>PyTuple_GET_ITEM(arguments.keywords, index) in cache._named:
+                return True
+    return False
+
+
+def dispatch_prepared(Dispatcher cache not None, Call call not None):
+    """For the front, once it has put the arguments in their final form."""
+    cdef Arguments arguments
+    call.unpack(&arguments)
+    return dispatch(cache, call.key, call.function, &arguments)
 
 
 cdef inline object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):
@@ -138,11 +171,11 @@ cdef inline object check_variants(Dispatcher cache, KeyState state, key, functio
             return result
     if not state.groups:
         return NO_MATCH
-    hashes = key_of(function, arguments, state.fed_positions, state.fed_names)
+    hashes = key_of(function, arguments)
     cdef tuple group = state.groups.get(hashes.structure, ())
     for is_likely in (True, False):
         for variant in group:
-            if variant is not recent and (variant.identity == hashes.identity) == is_likely:
+            if variant is not recent and (variant.location == hashes.location) == is_likely:
                 result = check_and_replay(cache, state, variant, key, function, arguments)
                 if result is not NO_MATCH:
                     return result
@@ -172,12 +205,16 @@ cdef inline object replay(
 ):
     cdef Table table = cache._table
     if cache._audit_period != 0 and (variant.replays + 1) % cache._audit_period == 0:
+        if not variant.program.fits(operands):
+            return misplaced(state, arguments)
         return cache._misses.audit(make_call(key, function, arguments), state, variant, is_bypass)
     refusal = None
     try:
         result = run_program(variant.program, operands)
     except NotLaunched as failure:
         result, refusal = NOT_LAUNCHED, failure.refusal
+    if result is MISPLACED:
+        return misplaced(state, arguments)
     # Outside the handler, so that the function's own exception does not get ours as its context.
     if result is NOT_LAUNCHED:
         return cache._misses.not_launched(make_call(key, function, arguments), state, variant, refusal)
@@ -190,6 +227,12 @@ cdef inline object replay(
     if table.clock % HITS_BETWEEN_SWEEPS == 0:
         release_queue.sweep()
     return result
+
+
+cdef object misplaced(KeyState state, Arguments* arguments):
+    if arguments.generation:
+        state.unbind()
+    return NO_MATCH
 
 
 cdef object miss(Dispatcher cache, KeyState state, key, function, Arguments* arguments):
@@ -224,7 +267,7 @@ cdef object run(Dispatcher cache, PyObject** values, Py_ssize_t count, PyObject*
     if count < 2:
         raise TypeError("run() takes a key and a function, then the function's arguments.")
     parse(&arguments, values + 2, count - 2, keywords)
-    return dispatch(cache, <object>values[0], <object>values[1], &arguments)
+    return enter(cache, <object>values[0], <object>values[1], &arguments)
 
 
 cdef PyMethodDef RUN = PyMethodDef(
@@ -286,6 +329,10 @@ cdef class Graphed:
         """Say why the last call that was not a replay was not."""
         return self.cache.explain(self.key)
 
+    def capture_buckets(self, /, *args, **kwargs):
+        """Capture every bucket now, from one example call. The function runs several times for each."""
+        self.cache.capture_buckets(self.key, self._function, *args, **{"stream": self._stream, **kwargs})
+
     def documents(self):
         return self.cache.documents(self.key)
 
@@ -298,7 +345,7 @@ cdef object call_graphed(Graphed graphed, PyObject** values, size_t count, PyObj
     parse(&arguments, values, PyVectorcall_NARGS(count), keywords)
     if arguments.stream == <PyObject*>None:
         arguments.stream = <PyObject*>graphed._stream
-    return dispatch(graphed.cache, graphed.key, graphed._function, &arguments)
+    return enter(graphed.cache, graphed.key, graphed._function, &arguments)
 
 
 cdef Graphed sample = Graphed(Dispatcher(), None, None, None)

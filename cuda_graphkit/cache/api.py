@@ -6,14 +6,16 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache._dispatch import Dispatcher, Graphed
+from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.rules import WRAPPERS
+from cuda_graphkit.cache.front.front import Front
 from cuda_graphkit.cache.memory.leases import release_queue
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.options import Options, ignored, objects, parameter_names
@@ -58,7 +60,8 @@ class GraphCache(Dispatcher):
     outputs
         "borrow" returns the graph's own arrays, which the next call overwrites, instead of copies.
     copy_inputs
-        Names of parameters whose arrays move on every call, and are copied to a fixed place.
+        Names of parameters whose arrays are always copied to a fixed place, whatever their size. A number
+        among them reaches the function as a 0-d device array.
     keep_alive
         Objects that the graphs use and that we cannot see. They outlive the last launch.
     audit
@@ -69,6 +72,8 @@ class GraphCache(Dispatcher):
     ignore
         Objects, and (object, name) pairs, that have no bearing on the work. They are not compared, and a
         replay does not change them.
+    buckets
+        The axes that vary and the sizes to pad them to, as in ``{"axes": "batch", "batch": [1, 8, 64]}``.
     """
 
     # With a __dict__, every `cache.run` would first be looked for in there.
@@ -87,14 +92,17 @@ class GraphCache(Dispatcher):
         audit: int = 0,
         guard: bool | None = None,
         ignore: list[object] | tuple[object, ...] = (),
+        buckets: Mapping[str, Any] | None = None,
     ) -> None:
         fed, kept = parameter_names(copy_inputs), objects(keep_alive)
         options = Options(
-            max_entries, max_bytes, check, strict, outputs, fed, kept, audit, guard, ignored(ignore)
+            max_entries, max_bytes, check, strict, outputs, fed, kept, audit, guard, ignored(ignore), buckets
         )
         self._misses = MissHandler(self._table, options)
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
         self._audit_period = audit
+        self._named, self._pads = fed, options.bucket_spec is not None
+        self._front = Front(self) if fed or self._pads else None
 
     @property
     def stats(self) -> CacheStats:
@@ -109,6 +117,17 @@ class GraphCache(Dispatcher):
             return f"graphs are turned off by {DISABLE_VARIABLE}"
         state = self._table.states.get(key)
         return state.history.explain() if state else "no call has been seen under this key"
+
+    def capture_buckets(
+        self, key: Hashable, function: Callable[..., Any], /, *args: Any, stream: object = None, **kwargs: Any
+    ) -> None:
+        """Capture every bucket now, on the example's arrays cut or repeated to fit.
+
+        The function runs a few times for each, with its effects. Raises CaptureError if one fails.
+        """
+        if not self._pads:
+            raise TypeError("capture_buckets needs a cache that was given buckets=.")
+        self._front.capture_buckets(Call.of(key, function, args, kwargs, stream))
 
     def documents(self, key: Hashable) -> list[GraphDocument]:
         """Export each graph under `key`, oldest first, with its inputs and results as tensors."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import weakref
 from collections.abc import Hashable
 from dataclasses import replace
 from enum import Enum, auto
@@ -12,9 +11,11 @@ from typing import Any
 
 from cuda_graphkit._driver.api import refuse_forked_child
 from cuda_graphkit._interrupts import without_collector
-from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp
+from cuda_graphkit.cache.capture.feeding import Wishes
+from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp, visitors_of
 from cuda_graphkit.cache.checks._ambient import where
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._keys import addresses_of
 from cuda_graphkit.cache.checks._keys import hashes as hashes_of
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.differences import difference
@@ -23,8 +24,10 @@ from cuda_graphkit.cache.checks.origins import place_of_definition
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.backoff import Backoff
 from cuda_graphkit.cache.policy.candidates import Candidate, Candidates, Hashes, Recurrence
-from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Outcome
+from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome
+from cuda_graphkit.cache.policy.placement import Choice
 from cuda_graphkit.cache.policy.residents import Residents
+from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.cache.table._states import KeyState, Table, Variant
@@ -47,6 +50,7 @@ class Next(Enum):
     """What to do with a miss."""
 
     PASS = auto()  # run it eagerly, and learn nothing
+    TIME = auto()  # the same, but for how long it takes
     WARM_UP = auto()
     CAPTURE = auto()
     REFUSE = auto()  # run it eagerly for a known reason, or raise if the cache is strict
@@ -58,6 +62,10 @@ class Miss:
     hashes = Hashes(0, 0, 0)
     candidate: Candidate | None = None
     recurrence = Recurrence(0)
+    stream = 0
+    arrays: tuple[Any, ...] = ()  # in the order of the candidate's placement
+    choice: Choice | None = None
+    complaint: str | None = None  # about copy_inputs
 
     def __init__(self, call: Call, state: KeyState) -> None:
         self.call, self.state, self.history = call, state, state.history
@@ -84,12 +92,13 @@ class MissHandler:
             stream_handle(call.stream)
         miss = Miss(call, state or self._new_state(call))
         if self.options.copy_inputs:
-            self._locate_named_inputs(miss)
+            self._check_named_inputs(miss)
         refusal = None
         try:
             step = self._decide(miss)
         except Exception as error:
             step, refusal = Next.REFUSE, Refusal.for_error(error)
+        self._complain(miss, miss.complaint)
         if step is Next.WARM_UP:
             # A snapshot's many short-lived records would set off full collections.
             return without_collector(self._warm_up, miss)
@@ -97,10 +106,15 @@ class MissHandler:
             return self._capture(miss)
         if step is Next.PASS:
             return self._run_eagerly(call)
+        if step is Next.TIME:
+            return self._time(miss)
         refuse_forked_child()
         miss.backoff.strike()
         self._rest_if_due(miss)
         return self._fall_back(miss, refusal or self._known_refusal(miss))
+
+    def state_of(self, call: Call) -> KeyState:
+        return self.table.states.get(call.key) or self._new_state(call)
 
     def _new_state(self, call: Call) -> KeyState:
         if not callable(call.function):
@@ -115,28 +129,27 @@ class MissHandler:
         state.backoff = Backoff()
         return states.setdefault(call.key, state)
 
-    def _locate_named_inputs(self, miss: Miss) -> None:
+    def _check_named_inputs(self, miss: Miss) -> None:
         names, convention = self.options.copy_inputs, convention_of(miss.call.function)
         unknown = names - convention.keywords - set(convention.positional)
         if unknown and not convention.takes_any_keyword:
             raise TypeError(
                 f"copy_inputs names {sorted(unknown)}, but {miss.call.key!r} has no such parameter."
             )
-        miss.state.fed_names = names
-        miss.state.fed_positions = sum(
-            1 << index for index, name in enumerate(convention.positional[:64]) if name in names
-        )
+        named = sum(1 << index for index, name in enumerate(convention.positional[:64]) if name in names)
+        miss.state.unnamed_positions = ~named % 2**64
 
     def _identify(self, miss: Miss) -> bool:
         """False if the call is part of somebody's own capture."""
-        call, state = miss.call, miss.state
+        call = miss.call
         context, stream = where(call.stream)
+        miss.stream = stream
         if not context:
             refuse_forked_child()
         if self.options.check == "graph":
             miss.hashes = Hashes(miss.history.serial, place := hash((context, stream)) % 2**64, place)
         else:
-            miss.hashes = Hashes(miss.history.serial, *hashes_of(call, state.fed_positions, state.fed_names))
+            miss.hashes = Hashes(miss.history.serial, *hashes_of(call)[:2])
         return not (stream and is_being_captured(stream))
 
     def _decide(self, miss: Miss) -> Next:
@@ -147,11 +160,16 @@ class MissHandler:
         history.misses += 1
         miss.backoff.note_miss(perf_counter())
         recurrence = self.candidates.recurrence(miss.hashes)
-        miss.recurrence = recurrence or self.candidates.note_first(miss.hashes, table.clock)
+        miss.recurrence = recurrence or self.candidates.note_first(miss.hashes, Recurrence(table.clock))
         with self.residents.lock:
-            candidate = miss.candidate = self.candidates.match(miss.hashes, miss.call)
+            miss.candidate, miss.arrays = self.candidates.match(miss.hashes, miss.call)
+        candidate = miss.candidate
         if candidate is not None and not candidate.is_due_for_a_try(self.options.strict):
             return Next.REFUSE
+        if candidate is not None and candidate.lesson.guards is not None and not candidate.lesson.refusal:
+            if (step := self._place(miss, candidate)) is not None:
+                return step
+            candidate = miss.candidate
         if candidate is None:
             self._note_change(miss)
             if self._rest_if_due(miss):
@@ -172,6 +190,41 @@ class MissHandler:
             return Next.WARM_UP
         history.misses, history.is_hopeless = 0, False  # even if another thread's capture is in the way
         return Next.CAPTURE
+
+    def _place(self, miss: Miss, candidate: Candidate) -> Next | None:
+        """Choose the arrays to feed. None if the others have been at these addresses before."""
+        history, placement, addresses = miss.history, candidate.placement, addresses_of(miss.arrays)
+        if placement.budget is None and candidate.stopwatch is not None:
+            placement.budget = candidate.stopwatch.affordable_bytes()
+        with self.residents.lock:
+            site = placement.observe(addresses, visitors_of(miss.call))
+            history.arguments_move |= placement.has_moving_argument(site)
+            choice = miss.choice = placement.choose(site, addresses, self._arguments_move(history))
+            if candidate.should_have_matched(choice):
+                self.candidates.remove(candidate)
+                miss.candidate = None
+                return None
+        if (recurrence := self.candidates.recurrence(candidate.hashes_of(choice))) is not None:
+            self._note_change(miss)
+            miss.recurrence = recurrence
+            return None
+        self.candidates.note_first(candidate.hashes_of(choice), Recurrence(self.table.clock))
+        history.change = placement.explain(choice) or "its arrays are aligned or overlap in a new way"
+        history.note, miss.complaint = None, placement.complaint(choice)
+        history.is_hopeless |= history.misses >= MISSES_BEFORE_A_WARNING
+        self.table.fruitless += 1
+        return Next.TIME if choice.is_over_budget and candidate.stopwatch is None else Next.PASS
+
+    def _arguments_move(self, history: History) -> bool:
+        return history.arguments_move or self.options.buckets is not None
+
+    def _time(self, miss: Miss) -> Any:
+        assert miss.candidate is not None
+        stopwatch = Stopwatch(miss.stream)
+        result = self._run_eagerly(miss.call)
+        stopwatch.stop()
+        miss.candidate.stopwatch = stopwatch
+        return result
 
     def _is_admitted(self, miss: Miss) -> bool:
         replaces = self.options.check == "graph" and miss.hashes.structure in miss.state.groups
@@ -248,7 +301,7 @@ class MissHandler:
 
     def _warm_up(self, miss: Miss) -> Any:
         started = perf_counter()
-        warm_up = WarmUp(miss.call, self.options, self.ignored)
+        warm_up = WarmUp(miss.call, self.options, self.ignored, miss.history.compared_paths)
         self.table.eager += 1
         miss.state.rests_until_a_return = True
         try:
@@ -258,12 +311,17 @@ class MissHandler:
             miss.backoff.strike()
             raise
         miss.state.rests_until_a_return = False
-        self._learn(miss, warm_up.lesson(result))
+        self._learn(miss, lesson := warm_up.lesson(result))
         miss.backoff.note_look(
             perf_counter() - started - warm_up.function_seconds(), warm_up.function_seconds()
         )
         self._judge(miss)
+        self._complain(miss, lesson.complaint)
         return result
+
+    def _complain(self, miss: Miss, complaint: str | None) -> None:
+        if complaint:
+            miss.history.warn_once(miss.call.key, Refusal(Kind.UNCOPYABLE, f"has in copy_inputs {complaint}"))
 
     def _learn(self, miss: Miss, lesson: Lesson) -> None:
         earlier, history = miss.candidate, miss.history
@@ -273,6 +331,9 @@ class MissHandler:
             if earlier is not None:
                 self.candidates.remove(earlier)
             self.candidates.add(candidate)
+            site = candidate.placement.observe(lesson.addresses, lesson.visitors)
+            choice = candidate.placement.choose(site, lesson.addresses, self._arguments_move(history))
+            self.candidates.note_first(candidate.hashes_of(choice), miss.recurrence)
         refusal = lesson.refusal or lesson.drift
         history.refusal = refusal and refusal.at(place_of_definition(miss.call.function))
         history.latest, history.latest_at = lesson.guards, self.table.clock
@@ -297,33 +358,64 @@ class MissHandler:
         """A strict cache raises before the call runs, and goes on doing so for as long as its state stays."""
         lesson, miss.recurrence.verdict = miss.recurrence.verdict, None
         assert lesson is not None
-        guards = WarmUp(miss.call, self.options, self.ignored, lesson.reach).guards_beforehand()
-        miss.candidate = Candidate(
-            miss.hashes, replace(lesson, guards=guards, refusal=lesson.refusal or lesson.drift)
-        )
+        lesson = replace(lesson, refusal=lesson.refusal or lesson.drift)
+        WarmUp(
+            miss.call, self.options, self.ignored, miss.history.compared_paths, lesson.reach
+        ).describe_state(lesson)
+        miss.candidate = Candidate(miss.hashes, lesson)
         miss.candidate.postpone(self._known_refusal(miss))
         with self.residents.lock:
             self.candidates.add(miss.candidate)
 
     def _capture(self, miss: Miss) -> Any:
-        candidate, call = miss.candidate, miss.call
+        candidate, choice, history = miss.candidate, miss.choice, miss.history
         assert candidate is not None
-        lesson, started = candidate.lesson, perf_counter()
-        moving = (lesson.guards and lesson.guards.operands_for(call)) or ()
-        mortals = [each for reference in lesson.visitors if (each := reference()) is not None]
-        outcome = self.capturer.capture(call, miss.state, miss.hashes, lesson.reach, moving, mortals)
-        del moving
+        started, paths = perf_counter(), (history.compared_paths, history.unsealed_paths)
+        visitors = [
+            each for visitor in (choice.site.visitors if choice else ()) if (each := visitor()) is not None
+        ]
+        job = Job(miss.call, miss.state, miss.hashes, candidate.lesson.reach, self._wishes(miss), visitors)
+        outcome, miss.arrays = self.capturer.capture(job), ()
+        del job
+        is_outdated = (history.compared_paths, history.unsealed_paths) != paths
+        if is_outdated:  # its guards take these host arrays' contents to have no bearing
+            with self.residents.lock:
+                self.candidates.remove(candidate)
         if outcome.variant is not None:
-            miss.state.backoff, miss.recurrence.warm_ups, miss.recurrence.streak = Backoff(), 0, 0
-            candidate.refusal, candidate.setbacks = None, 0
-            candidate.variant, candidate.is_speculative = weakref.ref(outcome.variant), True
-            self.novelties = max(0, self.novelties - NOVELTIES_PER_CAPTURE)
+            self._note_capture(miss, candidate, outcome.variant)
         elif outcome.refusal is not None:
+            was_misplaced = outcome.refusal.kind is Kind.MISPLACED and is_outdated
+            if (
+                outcome.ending is Ending.UNDONE
+                and choice
+                and (was_misplaced or candidate.placement.learn(outcome.refusal))
+            ):
+                return self._run_eagerly(miss.call)
             candidate.postpone(outcome.refusal)
             candidate.is_reported = False
             miss.backoff.note_look(perf_counter() - started, 0)
             miss.backoff.strike()
         return self._conclude(miss, outcome)
+
+    def _wishes(self, miss: Miss) -> Wishes:
+        if miss.candidate is None or miss.choice is None:
+            return Wishes()
+        placement, fed = miss.candidate.placement, sorted(miss.choice.fed)
+        return Wishes(
+            [miss.arrays[position] for position in fed],
+            [miss.arrays[position] for position in fed if placement.arrays[position].is_replaced],
+            None if placement.counts_replaced else placement.allowance(),
+            miss.history.unsealed_paths,
+        )
+
+    def _note_capture(self, miss: Miss, candidate: Candidate, variant: Variant) -> None:
+        miss.state.backoff, miss.recurrence.warm_ups, miss.recurrence.streak = Backoff(), 0, 0
+        candidate.refusal, candidate.setbacks, candidate.is_speculative = None, 0, True
+        self.novelties = max(0, self.novelties - NOVELTIES_PER_CAPTURE)
+        if miss.choice is not None:
+            if (superseded := candidate.variant_at(miss.choice)) is not None:
+                self.residents.drop(superseded)
+            candidate.note_capture(miss.choice, variant)
 
     def _conclude(self, miss: Miss, outcome: Outcome) -> Any:
         call, refusal = miss.call, outcome.refusal
@@ -368,11 +460,15 @@ class MissHandler:
         miss = Miss(call, state)
         if not self._identify(miss):
             return self._run_eagerly(call)
-        moving = (variant.guards and variant.guards.operands_for(call)) or ()
-        mortals = [each for reference in variant.watchers if (each := reference()) is not None]
-        origin = variant.origin
+        origin, visitors = (
+            variant.origin,
+            [each for watcher in variant.watchers if (each := watcher()) is not None],
+        )
+        moving = ((variant.guards and variant.guards.operands_for(call)) or ())[: origin.moving]
+        replaced = [each for position, each in enumerate(moving) if position in origin.replaced]
+        wishes = Wishes(moving, replaced, None, state.history.unsealed_paths if variant.guards else None)
         outcome = self.capturer.capture(
-            call, state, miss.hashes, origin.reach, moving[: origin.moving], mortals, variant
+            Job(call, state, miss.hashes, origin.reach, wishes, visitors, variant)
         )
         if outcome.ending is Ending.KEPT:
             self.table.audits += 1

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Literal
 
+from cuda_graphkit.cache.bucket_spec import BucketSpec
 from cuda_graphkit.cache.reasons import Kind, Refusal
 
 
@@ -23,6 +25,7 @@ class Options:
     audit: int
     guard: bool | None
     ignore: tuple[object, ...]
+    buckets: Mapping[str, Any] | None
 
     def __post_init__(self) -> None:
         _check_count("max_entries", self.max_entries, 1)
@@ -37,6 +40,10 @@ class Options:
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")
 
+    @cached_property
+    def bucket_spec(self) -> BucketSpec | None:
+        return None if self.buckets is None else BucketSpec(self.buckets)
+
     def is_stopped_by(self, refusal: Refusal) -> bool:
         """A capture on every call reads the clock and draws its random numbers on every call."""
         return self.check == "arguments" or refusal.kind is not Kind.HOST_SOURCE
@@ -48,7 +55,7 @@ class Options:
             return tuple(map(follow, entry)) if type(entry) is tuple else copies.get(id(entry), entry)
 
         return {
-            **vars(self),
+            **{each.name: getattr(self, each.name) for each in fields(self)},
             "keep_alive": list(follow(self.keep_alive)),
             "ignore": list(follow(self.ignore)),
         }

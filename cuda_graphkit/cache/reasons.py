@@ -23,6 +23,10 @@ class Kind(Enum):
     DRIVER = auto()  # a failure that says nothing about the function
     OUT_OF_MEMORY = auto()
     FREED = auto()  # a library has let go of something that the graph uses
+    MISPLACED = auto()  # a stand-in was a mistake, and the next capture will do without it
+    TOO_COSTLY = auto()  # the same, because of its size
+    UNCOPYABLE = auto()  # something in copy_inputs
+    UNPADDABLE = auto()
     HOST_SOURCE = auto()  # the clock or random numbers: a capture is right, once
     IRREVERSIBLE = auto()  # an effect that could not be taken back if a capture failed
     UNSTORABLE = auto()  # an effect or a result that a replay cannot make again

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 from cuda_graphkit.errors import UnavailableError
-from cuda_graphkit.graph._graph import Graph
+from cuda_graphkit.graph._graph import Graph, GraphNode
 from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
 from cuda_graphkit.graph.params import CopyParams, FillParams, KernelParams, MemoryParams, NodeType
 from cuda_graphkit.interop.base import Region
@@ -15,22 +16,28 @@ from cuda_graphkit.interop.base import Region
 LOWEST_ADDRESS, HIGHEST_ADDRESS = 1 << 16, 1 << 57
 
 
-def _all_params(graph: Graph) -> Iterator[Any]:
+def _all_params(graph: Graph) -> Iterator[tuple[GraphNode, Any]]:
     for node in graph.nodes:
         try:
-            yield node.params
+            yield node, node.params
             if node.type in (NodeType.GRAPH, NodeType.CONDITIONAL):
                 for child in node.child_graphs:
                     yield from _all_params(child)
         except UnavailableError:  # an older driver does not show a conditional's bodies
-            yield None
+            yield node, None
 
 
 class Contents:
-    """The parameters of all of a graph's nodes, at any depth."""
+    """The parameters of all of a graph's nodes, at any depth, but for those that run `own_kernel`."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.params = list(_all_params(graph))
+    def __init__(self, graph: Graph, own_kernel: str | None = None) -> None:
+        self.params: list[Any] = []
+        self.own_nodes: list[int] = []
+        for node, params in _all_params(graph):
+            if isinstance(params, KernelParams) and params.name == own_kernel:
+                self.own_nodes.append(int(node.handle))
+            else:
+                self.params.append(params)
         self.kernels = [each for each in self.params if isinstance(each, KernelParams)]
         self.allocations: list[Region] = [
             (each.address, each.address + each.size)
@@ -44,6 +51,22 @@ class Contents:
             for side in (each.source, each.destination)
             if side.memory != "array"
         }
+
+    def may_use(self, first: int, end: int) -> bool:
+        index = bisect.bisect_left(self.sorted_words, first)
+        return index < len(self.sorted_words) and self.sorted_words[index] < end
+
+    @functools.cached_property
+    def sorted_words(self) -> list[int]:
+        return sorted(self.possible_addresses)
+
+    @functools.cached_property
+    def only_copied_from(self) -> set[int]:
+        written = {each.destination.address for each in self.params if isinstance(each, CopyParams)}
+        arguments = {
+            word for kernel in self.kernels for data in kernel.arguments for word in aligned_words(data)
+        }
+        return self.copied - written - arguments
 
     @functools.cached_property
     def addresses(self) -> set[int]:

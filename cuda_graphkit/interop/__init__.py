@@ -15,7 +15,7 @@ from cuda_graphkit.interop.bindings import Bindings, handle_type
 
 __all__ = ["Library", "handle_type"]
 
-ADAPTERS = {"torch": "pytorch", "cupy": "cupy", "numba.cuda": "numba", "cuda.core": "core"}
+ADAPTERS = {"torch": "pytorch", "cupy": "cupy", "numba.cuda": "numba", "cuda.core": "core", "numpy": "numpy"}
 
 
 class Broken(Library):

@@ -159,6 +159,54 @@ class Blank(NamedTuple):
     is_twin: bool
 
 
+class DeviceMemory:
+    """Bytes on the device, which last for as long as `owner` does."""
+
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.address, self.size, self.owner = address, size, owner
+
+    def span(self) -> Region:
+        return self.address, self.address + self.size
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 2}
+
+
+# Given a host array that is being fed, the device memory that will mirror its span. Otherwise None.
+Stage = Callable[[ArrayInfo], DeviceMemory | None]
+
+
+def corner(shape: Sequence[int]) -> tuple[Any, ...]:
+    return (*map(slice, shape), ...)
+
+
+class Padding:
+    """What buckets do to one library's arrays."""
+
+    def layout(self, array: Any) -> tuple[tuple[int, ...], object]:
+        return tuple(array.shape), array.dtype
+
+    def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
+        """A new array of `value`, with `array` in its first corner."""
+        raise NotImplementedError
+
+    def copy_back(self, array: Any, padded: Any) -> None:
+        raise NotImplementedError
+
+    def cut(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """Its first corner, which is row-major if `array` is."""
+        raise NotImplementedError
+
+    def repeated(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """A new array, filled by cutting or repeating `array` along each axis."""
+        raise NotImplementedError
+
+    def deviation(self, wanted: Any, found: Any) -> tuple[float, float]:
+        """The largest difference over the largest value, and the type's epsilon: 0 for an exact one."""
+        raise NotImplementedError
+
+
 class Usage(NamedTuple):
     """What a captured graph refers to, for an adapter to find its library's hidden buffers in."""
 
@@ -192,6 +240,13 @@ class Scope:
         """Memory that the library's allocator hands out in pieces, which the driver cannot tell apart."""
         return []
 
+    def has_memory_to_share(self) -> bool:
+        return bool(self.regions())
+
+    def has_survivors(self) -> bool:
+        """After the first launch: whether an array of this capture's lives on where earlier graphs write."""
+        return False
+
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
         """Hold what the graph uses of the library's own, or return tests of whether it still lives.
 
@@ -210,6 +265,10 @@ class Scope:
 class Allocating:
     """An adapter's duty to make its library's arrays, and to account for their memory."""
 
+    # Code that mentions one of these could tell an array from a copy of its bytes.
+    storage_names: tuple[str, ...] = ()
+    makes_scalars = False
+
     def storage_of(self, array: Any) -> Region:
         """The whole allocation that `array` is a view of."""
         raise NotImplementedError
@@ -225,6 +284,30 @@ class Allocating:
     def can_stand_in_for(self, array: Any) -> bool:
         """Whether a copy of its bytes is all that a function could want of `array`."""
         return True
+
+    def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
+        """An array that holds `memory` and covers it, and on which `viewer` can make one like `array`."""
+        raise NotImplementedError
+
+    def can_stand_in_for_host(self, array: Any) -> bool:
+        return False
+
+    def host_twin(self, array: Any, pages: Any, offset: int) -> Any:
+        """A host array like `array`, `offset` bytes into the buffer `pages`."""
+        raise NotImplementedError
+
+    def divert_uploads(self, stack: ExitStack, stage: Stage) -> None:
+        """Until `stack` closes, make this thread's copies to the device read what `stage` gives."""
+
+    def scalar(self, value: complex, dtype: str, stream: int) -> Any:
+        """A 0-d device array. A library with a current stream is on `stream` already."""
+        raise NotImplementedError
+
+    def padding(self, array: Any) -> Padding | None:
+        return None
+
+    def call_on_shortage(self, give_back: Callable[[], object]) -> None:
+        """From now on, call `give_back` when the library finds the device full."""
 
     def headroom(self) -> int | None:
         """The bytes that it may still allocate, if it has a limit of its own."""
@@ -251,10 +334,6 @@ class Watching:
     def fields(self, array: Any) -> Iterable[Field]:
         return ()
 
-    def scattered_memory(self, array: Any) -> Iterable[int]:
-        """Host addresses that reading `array` is likely to touch. They are only ever prefetched."""
-        return ()
-
     def version(self, array: Any) -> object:
         """A value that changes when the library writes to `array`."""
         return None
@@ -273,6 +352,14 @@ class Watching:
     def generators(self) -> Iterable[tuple[str, Any]]:
         """The generators that the library draws from when it is given none, with their names."""
         return ()
+
+    def lowers_precision(self, code_names: Collection[str]) -> bool:
+        """Whether a call may have computed in a coarser type than any of its arrays has."""
+        return False
+
+    def random_state_restorer(self) -> Callable[[], object]:
+        """What puts the library's own generator on the device back to where it is now."""
+        return lambda: None
 
     def blinds(self) -> Iterable[Blind]:
         return ()
@@ -369,7 +456,7 @@ class Library(Allocating, Watching):
         return nullcontext()
 
     def scope(self, stream: int, previous: Scope | None) -> Scope | None:
-        """Prepare for a capture on `stream`. Memory may be shared with `previous`, which is being retired."""
+        """Prepare for a capture on `stream`. It shares its memory with `previous`."""
         return None
 
     def meaningful_bytes(self, type_name: str, size: int) -> slice | None:

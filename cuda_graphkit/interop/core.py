@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,6 +18,7 @@ from cuda_graphkit.interop.base import (
     AsFields,
     AsIdentity,
     Blank,
+    DeviceMemory,
     Handles,
     Library,
     Region,
@@ -24,6 +26,15 @@ from cuda_graphkit.interop.base import (
     Scope,
 )
 
+ANY_STREAM = -1
+SCALAR_FORMATS = {
+    "bool": "?",
+    "int64": "q",
+    "float32": "f",
+    "float64": "d",
+    "complex64": "ff",
+    "complex128": "dd",
+}
 LAUNCH_FIELDS = (
     "grid",
     "cluster",
@@ -53,9 +64,10 @@ class Arena(core.MemoryResource):  # type: ignore[misc]
     def __init__(self, device_id: int) -> None:
         self._device_id = device_id
         self.blocks: dict[int, int] = {}
-        self._unused: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        self._unused: defaultdict[int, list[int]] = defaultdict(list)
         self._streams: dict[int, int] = {}
-        self._in_use: set[int] = set()
+        self.in_use: set[int] = set()
+        self.sharers = 0
         self._retired = False
 
     @property
@@ -64,26 +76,38 @@ class Arena(core.MemoryResource):  # type: ignore[misc]
 
     def allocate(self, size: int, *, stream: Any) -> Any:
         handle = int(stream.__cuda_stream__()[1])
-        if unused := self._unused[size, handle]:
-            address = unused.pop()
+        unused = (
+            (self.blocks[each], each, key) for key in (handle, ANY_STREAM) for each in self._unused[key]
+        )
+        if best := min((each for each in unused if each[0] >= size), default=None):
+            _, address, key = best
+            self._unused[key].remove(address)
         else:
             with calls.relaxed_capture_mode():
                 address = int(calls.call("cuMemAlloc", max(size, 1)))
-            self.blocks[address], self._streams[address] = size, handle
-        self._in_use.add(address)
+            self.blocks[address] = size
+        self._streams[address] = handle
+        self.in_use.add(address)
         return core.Buffer.from_handle(address, size, mr=self, stream=stream)
 
     def deallocate(self, ptr: Any, size: int, *, stream: Any = None) -> None:
         address = int(ptr)
-        self._in_use.discard(address)
+        self.in_use.discard(address)
         if self._retired:
             self._free(address)
         elif stream is not None and int(stream.__cuda_stream__()[1]) == self._streams[address]:
-            self._unused[size, self._streams[address]].append(address)
+            self._unused[self._streams[address]].append(address)
+
+    def begin_capture(self) -> set[int]:
+        """Earlier graphs have ended by the time this one starts, so any stream may take their blocks."""
+        idle = self.blocks.keys() - self.in_use
+        self._unused.clear()
+        self._unused[ANY_STREAM] = list(idle)
+        return idle
 
     def retire(self) -> None:
         self._retired = True
-        for address in self.blocks.keys() - self._in_use:
+        for address in self.blocks.keys() - self.in_use:
             self._free(address)
 
     def _free(self, address: int) -> None:
@@ -95,9 +119,14 @@ class Arena(core.MemoryResource):  # type: ignore[misc]
 class CoreScope(Scope):
     """Owns the buffers that a function takes from its Device during a capture."""
 
-    def __init__(self) -> None:
+    def __init__(self, previous: CoreScope | None) -> None:
         self.device = core.Device()
-        self.arena = Arena(self.device.device_id)
+        self.arena: Arena = previous.arena if previous else Arena(self.device.device_id)
+        self.arena.sharers += 1
+        self._idle_before = self.arena.begin_capture()
+
+    def has_survivors(self) -> bool:
+        return not self.arena.in_use.isdisjoint(self._idle_before)
 
     def redirect(self, stack: ExitStack) -> None:
         # A Device object belongs to one thread, so other threads keep their resource.
@@ -108,7 +137,9 @@ class CoreScope(Scope):
         return [(address, address + size) for address, size in self.arena.blocks.items()]
 
     def release(self) -> None:
-        self.arena.retire()
+        self.arena.sharers -= 1
+        if not self.arena.sharers:
+            self.arena.retire()
 
 
 class Adapter(Library):
@@ -118,6 +149,7 @@ class Adapter(Library):
     packages = ("cuda",)
     default_stream_names = ("default_stream", "legacy_default", "LEGACY_DEFAULT_STREAM")
     kernel_loading_names = ("get_kernel",)
+    makes_scalars = True
     passed_stream_types = (core.Stream, getattr(core, "graph", core).GraphBuilder)
 
     def graph_handles(self, obj: Any) -> Handles | None:
@@ -146,7 +178,7 @@ class Adapter(Library):
 
     def scope(self, stream: int, previous: Scope | None) -> Scope | None:
         with calls.relaxed_capture_mode():
-            return CoreScope()
+            return CoreScope(previous if isinstance(previous, CoreScope) else None)
 
     def storage_of(self, array: Any) -> Region:
         return _describe(array).span()
@@ -158,3 +190,17 @@ class Adapter(Library):
     def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
         size = array.size
         return lambda base: core.Buffer.from_handle(int(base.handle) + offset, size, owner=base)
+
+    def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
+        return core.Buffer.from_handle(memory.address, memory.size, owner=memory)
+
+    def scalar(self, value: complex, dtype: str, stream: int) -> Any:
+        parts = (value.real, value.imag) if isinstance(value, complex) else (value,)
+        data = struct.pack(SCALAR_FORMATS[dtype], *parts)
+        buffer = core.Device().allocate(len(data), stream=core.Stream.from_handle(stream))
+        # By fills, which unlike a copy from the host can be part of a caller's own capture.
+        for offset in range(0, len(data), 4):
+            word = data[offset : offset + 4]
+            fill = "cuMemsetD32Async" if len(word) == 4 else "cuMemsetD8Async"
+            calls.call(fill, int(buffer.handle) + offset, int.from_bytes(word, "little"), 1, stream)
+        return buffer

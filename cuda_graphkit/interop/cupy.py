@@ -6,6 +6,7 @@ import functools
 import gc
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -13,23 +14,31 @@ from types import CodeType, FrameType
 from typing import Any
 
 import cupy
+import numpy
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import (
+    HOST,
     ArrayInfo,
     AsArray,
     Blank,
+    DeviceMemory,
     Handles,
     Library,
+    Padding,
     Region,
     Rule,
     Scope,
+    Stage,
     StreamHandle,
     Uncacheable,
     Usage,
 )
+from cuda_graphkit.interop.ndarrays import NdarrayPadding
 
 STREAM_TYPES = (cupy.cuda.Stream, cupy.cuda.ExternalStream)
+OUT_OF_MEMORY = 2
 CURAND_HOST_KERNELS = ("gen_sequenced", "gen_mtgp", "gen_quasi", "gen_mt19937")
 HOST_SEEDED = Uncacheable(
     "it draws from cupy.random's host-side state, which a replay would not advance",
@@ -56,25 +65,65 @@ def _memos(modules_loaded: int) -> list[dict[Any, Any]]:
     return [each for each in gc.get_referents(*closures) if type(each) is dict]
 
 
-def _grow(blocks: list[Region], size: int) -> Any:
+def _grow(blocks: list[Any], size: int) -> Any:
     with calls.relaxed_capture_mode():
-        memory = cupy.cuda.Memory(size)
-    blocks.append((memory.ptr, memory.ptr + size))
-    return cupy.cuda.MemoryPointer(memory, 0)
+        blocks.append(cupy.cuda.Memory(size))  # held here, since a pool frees idle blocks when it runs short
+    return cupy.cuda.MemoryPointer(blocks[-1], 0)
+
+
+def _pointer_to(memory: DeviceMemory) -> Any:
+    unowned = cupy.cuda.UnownedMemory(memory.address, memory.size, memory, cupy.cuda.get_device_id())
+    return cupy.cuda.MemoryPointer(unowned, 0)
+
+
+def _upload(stage: Stage, construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """What ``cupy.asarray`` makes of a NumPy array, but from its mirror on the device."""
+    source = args[0] if args else None
+    is_plain = type(source) is numpy.ndarray and source.dtype.isnative and len(args) <= 2
+    if source is not None and is_plain and kwargs.keys() <= {"dtype", "order", "blocking"}:
+        info = ArrayInfo(source.ctypes.data, source.shape, source.strides, None, source.itemsize, HOST)
+        if (memory := stage(info)) is not None:
+            start = _pointer_to(memory) + (info.address - info.span()[0])
+            is_columnar = source.flags.f_contiguous and not source.flags.c_contiguous
+            order = kwargs.get("order") if kwargs.get("order") in ("C", "F") else "CF"[is_columnar]
+            dtype = args[1] if len(args) == 2 else kwargs.get("dtype")
+            mirror = cupy.ndarray(source.shape, source.dtype, start, source.strides)
+            return mirror.astype(source.dtype if dtype is None else dtype, order)
+    return construct(*args, **kwargs)
+
+
+def _on_collection(give_back: Callable[[], object], phase: str, details: dict[str, int]) -> None:
+    """Before CuPy's pool gives up, it collects garbage while it handles the runtime's error."""
+    if details["generation"] == 2 and phase == "start":
+        error = sys.exc_info()[1]
+        if isinstance(error, cupy.cuda.runtime.CUDARuntimeError) and error.status == OUT_OF_MEMORY:
+            give_back()
 
 
 class CupyScope(Scope):
-    """A private pool. In the shared one, later arrays would take memory that the graph still writes."""
+    """A pool for graphs alone. In the usual one, later arrays would take memory that a graph writes."""
 
     def __init__(self, previous: CupyScope | None) -> None:
-        self.blocks: list[Region] = previous.blocks if previous else []
+        self.blocks: list[Any] = previous.blocks if previous else []
         self.pool: Any = previous.pool if previous else cupy.cuda.MemoryPool(partial(_grow, self.blocks))
         self.sharers: set[int] = previous.sharers if previous else set()
         self.sharers.add(id(self))
         self.borrowed: list[object] = []
+        self._earlier = self.regions()
+        self._in_use: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
 
     def redirect(self, stack: ExitStack) -> None:
-        stack.enter_context(cupy.cuda.using_allocator(self.pool.malloc))
+        stack.enter_context(cupy.cuda.using_allocator(self._allocate))
+
+    def _allocate(self, size: int) -> Any:
+        pointer = self.pool.malloc(size)
+        if not size:
+            return pointer
+        self._in_use.add(memory := DeviceMemory(pointer.ptr, size, pointer))
+        return _pointer_to(memory)
+
+    def has_survivors(self) -> bool:
+        return any(first <= each.address < end for each in self._in_use for first, end in self._earlier)
 
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
         if any(part in name for name in usage.kernel_names for part in CURAND_HOST_KERNELS):
@@ -85,12 +134,13 @@ class CupyScope(Scope):
         return []
 
     def regions(self) -> list[Region]:
-        return list(self.blocks)
+        return [(block.ptr, block.ptr + block.size) for block in self.blocks]
 
     def release(self) -> None:
         self.borrowed = []
         self.sharers.discard(id(self))
         if not self.sharers:  # a dropped pool would keep its blocks until the collector finds it
+            self.blocks.clear()
             self.pool.free_all_blocks()
 
 
@@ -100,7 +150,9 @@ class Adapter(Library):
     name = "CuPy"
     packages = ("cupy", "cupyx", "cupy_backends")
     default_stream_names = ("null",)
-    has_current_stream = True
+    storage_names = ("base", "owndata", "OWNDATA", "mem", "as_strided")
+    has_current_stream = makes_scalars = True
+    _hears_of_shortage = False
 
     def __init__(self) -> None:
         self.current_stream = cupy.cuda.get_current_stream  # type: ignore[method-assign]
@@ -162,3 +214,21 @@ class Adapter(Library):
 
     def can_stand_in_for(self, array: Any) -> bool:
         return type(array) is cupy.ndarray
+
+    def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
+        return cupy.ndarray((memory.size,), "uint8", _pointer_to(memory))
+
+    def divert_uploads(self, stack: ExitStack, stage: Stage) -> None:
+        for name in ("array", "asanyarray", "asarray"):
+            intercept(stack, cupy, name, partial(_upload, stage))
+
+    def scalar(self, value: complex, dtype: str, stream: int) -> Any:
+        return cupy.full((), value, dtype)
+
+    def padding(self, array: Any) -> Padding | None:
+        return NdarrayPadding(cupy) if type(array) is cupy.ndarray else None
+
+    def call_on_shortage(self, give_back: Callable[[], object]) -> None:
+        if not self._hears_of_shortage:
+            self._hears_of_shortage = True
+            gc.callbacks.append(lambda phase, details: _on_collection(give_back, phase, details))

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from types import CodeType
 from typing import Any
 
+import numpy
 from numba import cuda
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import (
     UNKNOWN_DEVICE,
     ArrayInfo,
     AsArray,
     AsIdentity,
     Blank,
+    DeviceMemory,
     Library,
     Region,
     Rule,
@@ -32,42 +34,42 @@ def _describe(array: Any) -> ArrayInfo:
     return ArrayInfo(address, array.shape, array.strides, array.dtype, array.dtype.itemsize, UNKNOWN_DEVICE)
 
 
-def _intercept(stack: ExitStack, target: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Until `stack` closes, this thread's calls of `target.name` go to `replacement(original, ...)`."""
-    original, thread = getattr(target, name), threading.get_ident()
-
-    def route(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
-            return replacement(original, *args, **kwargs)
-        return original(*args, **kwargs)
-
-    if name in vars(target):
-        stack.callback(setattr, target, name, original)
-    else:
-        stack.callback(delattr, target, name)
-    setattr(target, name, route)
+def _is_idle(memory: Any) -> bool:
+    """Numba counts the views of an allocation, and we hold one."""
+    return bool(memory.owner.refct == 1)
 
 
 class NumbaScope(Scope):
     """Owns the arrays that a capture allocates, and the kernels that it launches."""
 
-    def __init__(self, stream: int) -> None:
+    def __init__(self, stream: int, previous: NumbaScope | None) -> None:
         self.stream = stream
-        self.allocations: list[Any] = []
+        self.allocations: list[Any] = list(previous.allocations) if previous else []
+        self._idle = sorted(filter(_is_idle, self.allocations), key=lambda each: each.size)
+        self._reused: list[Any] = []
         self.kernels: set[object] = set()
 
     def redirect(self, stack: ExitStack) -> None:
         # Numba frees in batches, at moments of its own choosing.
         stack.enter_context(cuda.defer_cleanup())
-        _intercept(stack, cuda.current_context(), "memalloc", self._allocate)
-        _intercept(stack, cuda.cudadrv.driver, "device_to_device", self._copy)
+        intercept(stack, cuda.current_context(), "memalloc", self._allocate)
+        intercept(stack, cuda.cudadrv.driver, "device_to_device", self._copy)
+        intercept(stack, cuda.cudadrv.driver, "host_to_device", self._copy)
         if hasattr(cuda.dispatcher, "launch"):
-            _intercept(stack, cuda.dispatcher, "launch", self._launch)
+            intercept(stack, cuda.dispatcher, "launch", self._launch)
 
     def _allocate(self, memalloc: Callable[[int], Any], size: int) -> Any:
-        with calls.relaxed_capture_mode():
-            self.allocations.append(memalloc(size))
-        return self.allocations[-1]
+        memory = next((each for each in self._idle if each.size >= size), None)
+        if memory is None:
+            with calls.relaxed_capture_mode():
+                self.allocations.append(memory := memalloc(size))
+        else:
+            self._idle.remove(memory)
+            self._reused.append(memory)
+        return memory.view(0, size)
+
+    def has_survivors(self) -> bool:
+        return not all(map(_is_idle, self._reused))
 
     def _copy(self, copy: Callable[..., None], target: Any, source: Any, size: int, stream: Any = 0) -> None:
         copy(target, source, size, stream=stream or cuda.external_stream(self.stream))
@@ -83,7 +85,7 @@ class NumbaScope(Scope):
         return [(start, start + memory.size) for start, memory in zip(starts, self.allocations, strict=True)]
 
     def release(self) -> None:
-        self.allocations, self.kernels = [], set()
+        self.allocations, self._idle, self._reused, self.kernels = [], [], [], set()
 
 
 class Adapter(Library):
@@ -91,6 +93,7 @@ class Adapter(Library):
 
     name = "Numba"
     packages = ("numba", "numba_cuda", "llvmlite")
+    makes_scalars = True
 
     def rule(self, cls: type) -> Rule | None:
         if getattr(cls, "__cuda_ndarray__", False):
@@ -105,7 +108,11 @@ class Adapter(Library):
         return is_compiler or code.co_filename.endswith("core/errors.py")  # which colours its warnings
 
     def scope(self, stream: int, previous: Scope | None) -> Scope | None:
-        return NumbaScope(stream) if cuda.is_available() else None
+        return (
+            NumbaScope(stream, previous if isinstance(previous, NumbaScope) else None)
+            if cuda.is_available()
+            else None
+        )
 
     def storage_of(self, array: Any) -> Region:
         return _describe(array).span()  # nothing leads from a view to its base
@@ -121,3 +128,11 @@ class Adapter(Library):
     def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
         cls, (_, shape, strides, dtype, *_), size = type(array), _describe(array), array.alloc_size
         return lambda base: cls(shape, strides, dtype, base.stream, base.gpu_data.view(offset, offset + size))
+
+    def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
+        whole = cuda.from_cuda_array_interface(memory.__cuda_array_interface__, memory, sync=False)
+        whole.stream = cuda.external_stream(stream) if stream else 0
+        return whole
+
+    def scalar(self, value: complex, dtype: str, stream: int) -> Any:
+        return cuda.to_device(numpy.array(value, dtype), stream=cuda.external_stream(stream) if stream else 0)

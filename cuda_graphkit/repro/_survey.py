@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from cuda_graphkit._cupti.images import loaded_images
 from cuda_graphkit._driver import calls
+from cuda_graphkit.cache.replay import copy_kernel
 from cuda_graphkit.document import GraphDocument
 from cuda_graphkit.document._flat import Flat
 from cuda_graphkit.graph import GraphNode
@@ -18,6 +19,8 @@ HOST_MEMORY = 1
 
 def _image_of(each: Flat, node: GraphNode, images: list[tuple[int, memoryview]]) -> memoryview:
     driver, name = calls.bindings(), node.params.name
+    if name == copy_kernel.NAME:  # which the cache may have loaded long before
+        return memoryview(copy_kernel.ptx())
     params = calls.call("cuGraphKernelNodeGetParams", node.handle)
     origins = {int(driver.cuFuncGetModule(node.params.function)[1] or 0)}
     if int(params.kern):

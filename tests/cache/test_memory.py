@@ -136,7 +136,7 @@ def test_evicting_a_slow_graph_in_flight(device, stream):
 
 
 def test_bytes_are_bounded(stream):
-    cache, x = gk.GraphCache(max_bytes=300), filled(stream, 3)
+    cache, x = gk.GraphCache(max_bytes=300, outputs="borrow"), filled(stream, 3)  # so that none share
     for key in range(5):
         assert (
             first(until_replayed(cache, lambda key=key: cache.run(key, negated_square, x, stream=stream))[-1])
@@ -159,7 +159,7 @@ def test_ten_thousand_keys_level_off(stream):
                 used.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert replays(cache) and cache.stats.entries == 8 and cache.stats.bytes == 8 * 128
+    assert replays(cache) and cache.stats.entries == 8 and cache.stats.bytes == 128
     assert max(used[50:]) < 1.2 * max(used[:50])
 
 
@@ -192,14 +192,14 @@ def test_copy_inputs_replays_over_moving_addresses_and_writes_back(stream):
     assert cached.stats[:5] == (1, 1, 0, 2, 2)
 
 
-def test_a_staged_input_that_aliases_another_runs_eagerly(stream):
-    def step(x, y, stream):
+def test_a_named_input_that_aliases_another_is_used_in_place(stream):
+    def step(x, state, stream):
         enqueue("add", stream, x, np.float32(1), np.int32(16))
-        enqueue("add", stream, y, np.float32(1), np.int32(16))
+        enqueue("add", stream, state[0], np.float32(1), np.int32(16))
 
     cached, x, y = gk.graphed(step, stream=stream, copy_inputs="x"), filled(stream, 0), filled(stream, 0)
-    until_replayed(cached, lambda: cached(x, y))
+    until_replayed(cached, lambda: cached(x, [y]))
     with pytest.warns(gk.EagerFallbackWarning, match="overlaps"):
-        cached(Buffer.from_handle(int(y.handle), y.size), y)
+        cached(Buffer.from_handle(int(y.handle), y.size), [y])
     assert first(y) == 5
-    assert len(until_replayed(cached, lambda: cached(y, y))) == 3 and first(y) == 11
+    assert len(until_replayed(cached, lambda: cached(y, [y]))) == 3 and first(y) == 11

@@ -5,6 +5,7 @@ One plan builds two worlds. One is called through the cache, and they must stay 
 
 import collections
 import dataclasses
+import itertools
 import threading
 import types
 import warnings
@@ -14,7 +15,7 @@ from cuda.core import Buffer, Device
 from hypothesis import given
 from hypothesis import strategies as st
 from kernels import enqueue
-from support import filled, first, replays
+from support import filled, replays, values_of, window_on
 
 import cuda_graphkit as gk
 
@@ -53,6 +54,7 @@ KINDS = {
     "deque": (lambda: collections.deque([None, None]), INDEX),
 }
 NODES = 4
+OFFSETS = (0, 16, 32, 4, 1, 48, 20, 16, 17)  # apart, overlapping, equal and misaligned
 NUMBERS = st.integers(0, 3)
 # A holder's two places each have a number, an array, or a holder. That may be itself, or shared.
 LEAF = st.tuples(st.sampled_from(["number", "array", "array", "node"]), st.integers(0, NODES - 1))
@@ -81,6 +83,10 @@ CHANGES = {
     "swap": "{x}, {y} = {y}, {x}",
     "alias": "{x} = {y}",
     "hold": "held.append({x})",
+    "move": "held.append({x}); {x} = filled(stream, {value})",
+    "view": "{x} = window({value})",
+    "slide": "{x} = window(next(offsets))",
+    "slide both": "{x}, {y} = window(next(offsets)), window(next(offsets))",
 }
 
 
@@ -101,6 +107,11 @@ class World:
         arrays = [filled(stream, index) for index in range(NODES)]
         self.names = {"stream": stream, "filled": filled, "add": add, "negated": negated, "__name__": "world"}
         self.names |= {"held": [], "root": nodes[0], "number": 0, "array": filled(stream, 9)}
+        self.shared = filled(stream, 5, count=64)
+        self.names |= {
+            "window": lambda offset: window_on(self.shared, offset),
+            "offsets": itertools.cycle(OFFSETS),
+        }
         for node, (kind, *leaves) in zip(nodes, plan, strict=True):
             for accessor, (sort, index) in zip(KINDS[kind][1], leaves, strict=True):
                 value = {"number": index, "array": arrays[index], "node": nodes[index]}[sort]
@@ -147,11 +158,14 @@ class World:
             if isinstance(value, list):
                 return list(map(describe, value))
             return (
-                (seen.setdefault(id(value), len(seen)), first(value)) if isinstance(value, Buffer) else value
+                (seen.setdefault(id(value), len(seen)), values_of(value))
+                if isinstance(value, Buffer)
+                else value
             )
 
         return describe(
             [eval(path, self.names) for path in (*self.places["array"], *self.places["number"], "held")]
+            + [self.shared]
         )
 
 
@@ -172,7 +186,9 @@ def test_results_and_state_are_eagers(stream):
         plan=st.lists(NODE, min_size=NODES, max_size=NODES),
         statements=st.lists(lines_from(STATEMENTS), min_size=1, max_size=4),
         rounds=st.lists(
-            st.tuples(lines_from(CHANGES), st.sampled_from([5, 8, 3, 1])), min_size=2, max_size=4
+            st.tuples(lines_from(CHANGES), st.sampled_from([5, 8, 3, 1]), st.booleans()),
+            min_size=2,
+            max_size=4,
         ),
         takes_root=st.booleans(),
         options=st.sampled_from([{}, {}, {}, {"check": "graph"}, {"audit": 3}, {"max_entries": 1}]),
@@ -181,11 +197,11 @@ def test_results_and_state_are_eagers(stream):
         worlds = World(plan, stream), World(plan, stream)
         plain, other = (world.function(statements, takes_root) for world in worlds)
         cached = gk.graphed(other, stream=stream, **options)
-        for change, calls in rounds:
-            for world in worlds:
-                exec(world.source(CHANGES, *change), world.names)
-            for _ in range(calls):
+        for change, calls, is_repeated in rounds:
+            for index in range(calls):
                 for world, function in zip(worlds, (plain, cached), strict=True):
+                    if is_repeated or index == 0:
+                        exec(world.source(CHANGES, *change), world.names)
                     world.call(function, takes_root)
                 assert worlds[1].state() == worlds[0].state()
         counts.update(replayed=bool(replays(cached)), failed=bool(cached.stats.failures))

@@ -123,7 +123,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     SINCE(12030, cuStreamGetCaptureInfo)
     F(cuStreamBeginCaptureToGraph) F(cuStreamUpdateCaptureDependencies) F(cuThreadExchangeStreamCaptureMode)
     F(cuLaunchHostFunc)
-    F(cuEventCreate) F(cuEventDestroy) F(cuEventRecord) F(cuEventQuery) F(cuEventSynchronize)
+    F(cuEventCreate) F(cuEventDestroy) F(cuEventRecord) F(cuEventQuery) F(cuEventSynchronize) F(cuEventElapsedTime)
     F(cuMemAlloc) F(cuMemFree) F(cuMemHostAlloc) F(cuMemAllocHost) F(cuMemFreeHost) F(cuMemAllocAsync)
     F(cuMemAllocFromPoolAsync) F(cuMemFreeAsync) F(cuDeviceGetMemPool) F(cuMemPoolGetAttribute)
     F(cuMemPoolSetAttribute) F(cuPointerGetAttribute) F(cuPointerGetAttributes) F(cuMemcpyAsync) F(cuMemcpyHtoD)
@@ -142,7 +142,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuGraphChildGraphNodeGetGraph) F(cuUserObjectCreate) F(cuUserObjectRelease) F(cuGraphRetainUserObject)
     F(cuGraphReleaseUserObject)
     F(cuGraphInstantiateWithFlags) F(cuGraphInstantiateWithParams) F(cuGraphLaunch) F(cuGraphUpload)
-    F(cuGraphExecUpdate) F(cuGraphExecDestroy)
+    F(cuGraphExecUpdate) F(cuGraphExecKernelNodeSetParams) F(cuGraphExecDestroy)
     SINCE(13010, cuGraphGetId) SINCE(13010, cuGraphExecGetId) SINCE(13010, cuGraphNodeGetLocalId)
     SINCE(13010, cuGraphNodeGetToolsId) SINCE(13010, cuGraphNodeGetContainingGraph) SINCE(13020, cuGraphNodeGetParams)
     /* cuda.core refuses a driver that lacks any of these. */

@@ -63,7 +63,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
     TRY(unsafe_call());
     if (graph->executables++ && holds(graph, CU_GRAPH_NODE_TYPE_MEM_ALLOC)) return CUDA_ERROR_NOT_SUPPORTED;
     *executable = new_handle(EXECUTABLES, sizeof **executable);
-    (*executable)->id = next_graph_id(), (*executable)->graph = copy_graph(graph);
+    (*executable)->id = next_graph_id(), (*executable)->graph = copy_graph(graph), (*executable)->source_id = graph->id;
     return number_nested((*executable)->graph, &(unsigned){graph->next_local_id}), 0;
 }
 
@@ -76,6 +76,18 @@ CUresult cuGraphInstantiateWithParams(CUgraphExec *executable, CUgraph graph, CU
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream) ?: run_graph(executable->graph, (Launch){executable->id, ++last_correlation}); }
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream); }
+
+CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *params) {
+    ON_EXECUTABLE;
+    NEED(node, NODES);
+    if (node->graph->id != executable->source_id) return CUDA_ERROR_INVALID_VALUE;
+    Work *work = &executable->graph->nodes.items[node->position]->work;
+    free(work->copies);
+    work->copies = NULL;
+    TRY(kernel_work(work, params));
+    if (!work->kernel.func->run) work->copies = memcpy(malloc(COPIES_SIZE), params->kernelParams[0], COPIES_SIZE);
+    return 0;
+}
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
     ENTER_CLEANUP;

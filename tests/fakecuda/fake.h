@@ -8,6 +8,7 @@
 #define CONTROL __attribute__((visibility("default")))
 #define MOST_ARGUMENTS 4
 #define MOST_BODIES 4
+#define COPIES_SIZE 1280
 
 typedef enum { GRAPHS, EXECUTABLES, EVENTS, ALLOCATIONS, CAPTURES, STREAMS, NODES, KINDS } Kind;
 
@@ -23,13 +24,14 @@ typedef LIST(CUgraphNode) Nodes;
 struct CUfunc_st {
     const char *name;
     void (*run)(void **arguments);
-    const char *parameters; /* one letter each: p is a pointer, l has 8 bytes, and the rest have 4 */
+    const char *parameters; /* one letter each: p is a pointer, l has 8 bytes, c is the copies, and the rest have 4 */
 };
 
 typedef struct {
     CUgraphNodeType type;
     CUDA_KERNEL_NODE_PARAMS kernel;
     unsigned long long arguments[MOST_ARGUMENTS];
+    void *copies; /* the argument of the cache's kernel, which only an executable's node is ever given */
     CUkernelNodeAttrValue cluster;
     CUDA_MEMCPY3D copy;
     CUDA_MEMSET_NODE_PARAMS fill;
@@ -60,7 +62,7 @@ struct CUgraph_st {
 };
 
 /* The local IDs in an executable's copy of its graph are the numbers that profilers show. */
-struct CUgraphExec_st { Handle handle; unsigned id; CUgraph graph; };
+struct CUgraphExec_st { Handle handle; unsigned id, source_id; CUgraph graph; };
 
 /* Set by the simulated CUPTI. */
 typedef struct {

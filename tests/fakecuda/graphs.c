@@ -38,6 +38,7 @@ CUgraph copy_graph(CUgraph graph) {
 
 static void free_node(CUgraphNode node) {
     for (int i = 0; i < MOST_BODIES && node->work.bodies[i]; i++) free_graph(node->work.bodies[i]);
+    free(node->work.copies);
     free_handle(node);
 }
 
@@ -197,6 +198,8 @@ CUresult cuGraphMemAllocNodeGetParams(CUgraphNode node, CUDA_MEM_ALLOC_NODE_PARA
 CUresult cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS *params) {
     ON_NODE_OF(KERNEL);
     for (int i = 0; i < MOST_ARGUMENTS; i++) node->argument_pointers[i] = &node->work.arguments[i];
+    static char no_copies[COPIES_SIZE];
+    if (!node->work.kernel.func->run) node->argument_pointers[0] = no_copies;
     return *params = node->work.kernel, params->kernelParams = node->argument_pointers, 0;
 }
 

@@ -19,23 +19,43 @@ static void run_nothing(void **a) {}
 static struct CUfunc_st KERNELS[] = {
     {"negate", run_negate, "ppi"}, {"square", run_square, "ppi"}, {"scale", run_scale, "ppfi"},
     {"add", run_add, "pfi"}, {"total", run_total, "ppii"}, {"spin", run_spin, "l"},
-    {"graphkit_copy", NULL, ""},
+    {"graphkit_copy", NULL, "c"},
 };
 
-static size_t size_of(char parameter) { return strchr("pl", parameter) ? 8 : 4; }
+static size_t size_of(char parameter) { return parameter == 'c' ? COPIES_SIZE : strchr("pl", parameter) ? 8 : 4; }
 
 CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params) {
     CUfunction function = params->func ?: (CUfunction)params->kern;
     if (!params->gridDimX || !params->blockDimX) return CUDA_ERROR_INVALID_VALUE;
     *work = (Work){CU_GRAPH_NODE_TYPE_KERNEL, .kernel = *params};
     work->kernel.func = function, work->kernel.kern = (CUkernel)function;
-    for (size_t i = 0; function->parameters[i]; i++)
+    for (size_t i = 0; function->run && function->parameters[i]; i++)
         memcpy(&work->arguments[i], params->kernelParams[i], size_of(function->parameters[i]));
+    return 0;
+}
+
+/* The cache's own kernel. */
+typedef struct { char *to, *from, *shadow; unsigned size, width, pitch; unsigned short way, unit; } Copy;
+enum { PLAIN, INWARD, BACK };
+
+static CUresult copy_each(const Copy *copies, unsigned count) {
+    for (const Copy *c = copies; c < copies + count && c->size; c++) {
+        size_t span = (size_t)(c->size / c->width - 1) * c->pitch + c->width;
+        TRY(check_range((CUdeviceptr)c->to, span) ?: check_range((CUdeviceptr)c->from, span));
+        if (c->way != PLAIN) TRY(check_range((CUdeviceptr)c->shadow, c->size));
+        if (((size_t)c->to | (size_t)c->from | (size_t)c->shadow | c->width | c->pitch) % c->unit) return misuse("a misaligned copy");
+        for (size_t at = 0; at < c->size; at += c->unit) {
+            size_t offset = at / c->width * c->pitch + at % c->width;
+            if (c->way == INWARD) memcpy(c->shadow + at, c->from + offset, c->unit);
+            if (c->way != BACK || memcmp(c->shadow + at, c->from + offset, c->unit)) memcpy(c->to + offset, c->from + offset, c->unit);
+        }
+    }
     return 0;
 }
 
 CUresult run_kernel(Work *work) {
     void *arguments[MOST_ARGUMENTS];
+    if (!work->kernel.func->run) return work->copies ? copy_each(work->copies, work->kernel.gridDimY) : 0;
     for (size_t i = 0; work->kernel.func->parameters[i]; i++) {
         if (work->kernel.func->parameters[i] == 'p') {
             if (work->arguments[i] < 4096) return device_fault = CUDA_ERROR_ILLEGAL_ADDRESS, 0;
@@ -91,15 +111,8 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
     return *value = function->run != run_spin, 0;
 }
 
-/* The cache's own kernel, which is never captured. */
-static CUresult copy_each(const CUdeviceptr (*copies)[3], unsigned count, CUstream stream) {
-    for (unsigned i = 0; i < count; i++) TRY(cuMemcpyAsync(copies[i][0], copies[i][1], copies[i][2], stream));
-    return 0;
-}
-
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                         unsigned shared, CUstream stream, void **arguments, void **extra) {
-    if (!function->run) return copy_each(arguments[0], gy, stream);
     return cuLaunchKernelEx(&(CUlaunchConfig){gx, gy, gz, bx, by, bz, shared, stream}, function, arguments, extra);
 }
 
@@ -110,5 +123,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **a
                                                       c->blockDimY, c->blockDimZ, c->sharedMemBytes, arguments}));
     for (unsigned i = 0; i < c->numAttrs; i++)
         if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) work.cluster = c->attrs[i].value;
+    if (!function->run && !is_capturing(c->hStream)) work.copies = arguments[0];
     return enqueue(c->hStream, &work);
 }

@@ -1,5 +1,6 @@
 /* Streams, events and capture. */
 #include <pthread.h>
+#include <time.h>
 
 #include "fake.h"
 
@@ -13,7 +14,7 @@ typedef struct {
 } Capture;
 
 struct CUstream_st { Handle handle; unsigned flags; Capture *capture; Nodes tips; };
-struct CUevent_st { Handle handle; unsigned graph_id; Nodes tips; };
+struct CUevent_st { Handle handle; unsigned graph_id; Nodes tips; double milliseconds; };
 
 static LIST(CUstream) capturing;
 static struct CUstream_st legacy_stream = {{.kind = STREAMS, .alive = true}};
@@ -199,12 +200,20 @@ CUresult cuEventDestroy(CUevent event) { ENTER_CLEANUP; NEED(event, EVENTS); ret
 CUresult cuEventQuery(CUevent event) { ENTER; return unsafe_call() ?: device_is_busy ? CUDA_ERROR_NOT_READY : 0; }
 CUresult cuEventSynchronize(CUevent event) { ENTER; return device_is_busy = false, unsafe_call(); }
 
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    ENTER;
+    return device_is_busy ? CUDA_ERROR_NOT_READY : (*milliseconds = end->milliseconds - start->milliseconds, 0);
+}
+
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     ENTER;
     NEED(event, EVENTS);
     TRY(resolve_for_work(&stream));
     event->graph_id = stream->capture ? stream->capture->graph->id : 0;
     event->tips.count = 0;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    event->milliseconds = now.tv_sec * 1e3 + now.tv_nsec / 1e6;
     return merge(&event->tips, &stream->tips), 0;
 }
 

@@ -261,3 +261,46 @@ def test_a_refused_capture_leaves_no_uncomputed_array():
         return [step() for _ in range(8)]
 
     assert "reads a value to the host" in against_eager(program)[1][0]
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[::-1, 2], lambda x: x[1:, ::-3]])
+def test_a_view_that_moves_and_is_written(view):
+    def program(wrap):
+        def step(x):
+            x += 1
+            return x * 2
+
+        step, wholes = wrap(step), [cupy.arange(64.0).reshape(8, 8) + value for value in range(5)]
+        return [step(view(whole)).tolist() for whole in wholes], [each.tolist() for each in wholes]
+
+    assert replays(against_eager(program)[0]) == 3
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[::-1, ::2]])
+def test_a_numpy_array_and_a_number_are_fed(view):
+    cached = gk.graphed(lambda host, t: cupy.asarray(host, dtype="f") * t, copy_inputs="t")
+    for value in range(5):
+        host = view(np.arange(40_000.0).reshape(200, 200) + value)
+        found, wanted = cached(host, value / 2), cupy.asarray(host, dtype="f") * (value / 2)
+        assert (found == wanted).all() and (found.dtype, found.strides) == (wanted.dtype, wanted.strides)
+    assert replays(cached) == 3
+
+
+def test_shapes_share_a_pool_and_buckets_pad():
+    cached = gk.graphed(polynomial, buckets={"axes": "n", "n": [1 << 18, 1 << 19, 1 << 20]})
+    cached.capture_buckets(cupy.ones(5, "f"))
+    largest = gk.graphed(polynomial, copy_inputs="x", max_bytes=1 << 30)
+    until_replayed(largest, lambda: largest(cupy.ones(1 << 20, "f")))
+    for size in (3, 300_000, 1 << 20):
+        x = cupy.arange(size, dtype="f")
+        assert (cached(x) == polynomial(x)).all()
+    assert replays(cached) >= 2 and cached.stats.evictions == 0 and cached.stats.bytes <= largest.stats.bytes
+
+
+def test_graphs_are_given_back_before_an_allocation_fails():
+    cached, x = gk.graphed(polynomial), cupy.ones(1 << 20, "f")
+    until_replayed(cached, lambda: cached(x))
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.empty(1 << 42, "b")
+    assert cached.stats.bytes == 0 and "short of memory" in cached.explain()
+    assert (until_replayed(cached, lambda: cached(x))[-1] == polynomial(x)).all()

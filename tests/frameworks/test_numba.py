@@ -58,3 +58,30 @@ def test_a_host_array_is_never_replayed_stale(function):
             x.copy_to_device(np.zeros(32))
             cached(x, host)
             assert x[0] == 2 * value
+
+
+def test_arrays_that_move_and_a_pool_for_two_sizes():
+    cached, inputs = (
+        gk.graphed(twice),
+        [cuda.to_device(np.full(size, 1.0 + n)) for size in (32, 16) for n in range(5)],
+    )
+    results = [cached(x[::2], 2) for x in inputs]
+    assert [set(each.copy_to_host()) for each in results] == [{4.0 + 4 * n} for n in range(5)] * 2
+    assert (cached.stats.captures, cached.stats.evictions, replays(cached)) == (2, 0, 6)
+
+
+def test_a_host_array_that_is_only_copied_is_fed():
+    cached = gk.graphed(lambda host: twice(cuda.to_device(host), 2))
+    assert [cached(np.full(32, float(value)))[31] for value in range(5)] == [0, 4, 8, 12, 16]
+    assert replays(cached) == 3
+
+
+def test_a_named_number():
+    @cuda.jit
+    def shift(x, t):
+        x[cuda.grid(1)] += t[()]
+
+    cached, x = gk.graphed(lambda x, t: shift[1, 32](x, t), copy_inputs="t"), cuda.to_device(np.zeros(32))
+    for t in range(5):
+        cached(x, t + 0.1)
+    assert x[0] == pytest.approx(10.5, abs=1e-12) and replays(cached) == 3

@@ -9,7 +9,7 @@ import numpy as np
 from cuda.bindings import driver
 from cuda.core import Device
 from kernels import Vector, add, checked, compiled, enqueue, negate, scale, square
-from support import host_callback
+from support import filled, host_callback
 
 import cuda_graphkit as gk
 
@@ -46,6 +46,17 @@ def cached(stream):
         x.fill(np.float32(value).tobytes(), stream=stream)
         step(x, generation=1)
     assert step.stats.bypassed_replays == 2
+
+
+def cached_on_moving_arrays(stream):
+    def step(x, stream):
+        enqueue("negate", stream, out := Device().allocate(64, stream=stream), x, np.int32(16))
+        return out
+
+    step = gk.graphed(step, stream=stream)
+    for x in [filled(stream, value) for value in range(4)]:
+        step(x)
+    assert step.stats.checked_replays == 2
 
 
 def nested(stream):

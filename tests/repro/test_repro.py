@@ -78,6 +78,10 @@ def test_the_cache_is_recorded_with_its_bypassed_hits(tmp_path):
     assert succeeds("run", recorded(tmp_path, "cached")).count("2 tensors and all") == 3
 
 
+def test_a_graph_that_feeds_its_inputs_is_recorded(tmp_path):
+    assert succeeds("run", recorded(tmp_path, "cached_on_moving_arrays")).count("2 tensors and all") == 3
+
+
 def test_allocation_nodes_and_child_graphs(tmp_path):
     assert succeeds("run", recorded(tmp_path, "nested")).count("bit for bit") == 2
 

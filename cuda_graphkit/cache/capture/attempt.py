@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+import gc
+from collections.abc import Hashable
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._interrupts import InterruptsDeferred
-from cuda_graphkit.cache.capture import failures, feeds, findings
+from cuda_graphkit.cache.capture import failures, findings
+from cuda_graphkit.cache.capture.feeding import Feeding, Wishes
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
 from cuda_graphkit.cache.capture.recording import record
@@ -21,14 +23,17 @@ from cuda_graphkit.cache.checks.guards import place_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.memory.arena import Pieces
 from cuda_graphkit.cache.memory.leases import Lease, LeaseHolder
+from cuda_graphkit.cache.memory.pools import Pool, shared_pool
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.memory.streams import SideStream
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay import copy_kernel
+from cuda_graphkit.cache.replay._copies import add_idle_node
 from cuda_graphkit.cache.replay._program import NotLaunched, Program
 from cuda_graphkit.cache.replay._stream_lock import lock_for
-from cuda_graphkit.cache.replay.arrays import describe
 from cuda_graphkit.cache.replay.steps import Steps
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.errors import CudaError
@@ -46,6 +51,9 @@ NAMES_DEFAULT_STREAM = Refusal(
     "it mentions the default stream, and beside a busy thread work sent there cannot be caught",
     remedy="Use the current stream, or pass guard=False if it sends none",
 )
+COULD_BE_SEEN = Refusal(
+    Kind.SURROUNDINGS, "a busy thread could come across the copies that stand in for its moving arrays"
+)
 
 
 class Attempt:
@@ -56,11 +64,11 @@ class Attempt:
     """
 
     plan: Plan
+    lease: Lease
+    feeding: Feeding | None = None
 
-    def __init__(
-        self, call: Call, options: Options, ignored: Ignored, reach: Reach, moving: Sequence[Any]
-    ) -> None:
-        self.call, self.options = call, options
+    def __init__(self, call: Call, options: Options, ignored: Ignored, reach: Reach, wishes: Wishes) -> None:
+        self.call, self.options, self.wishes = call, options, wishes
         watch = self.watch = Watch(call, ignored, options.check == "graph", reach)
         watch.read_surroundings()
         self._unseen = watch.tracer.unseen
@@ -71,27 +79,27 @@ class Attempt:
         ]
         if hindrances:
             raise Refused(hindrances[0])
-        wanted = [
-            *feeds.named_arrays(watch.snapshot, call, options.copy_inputs),
-            *map(watch.snapshot.record_of, moving),
-        ]
-        self.moving = self._unseen(feeds.feedable, watch.snapshot, filter(None, wanted))
         self.place = place_of(watch)
         self.lock = lock_for(self.place.context, self.place.stream)
         if self.lock.side_stream is None:
             with calls.relaxed_capture_mode():
                 self.lock.side_stream = SideStream(self.place.context)
-        self.lease = Lease(self.lock.side_stream)
-        self.holder = LeaseHolder(self.lease)
-        self.guard = StreamGuard(options.guard, lambda: watch.tracer.events)
-        self.stand_ins: feeds.StandIns | None = None
+        tracer = watch.tracer
+        self.guard = StreamGuard(options.guard, lambda: tracer.events)
         self.effects: Effects | None = None
         self.has_run = self.has_launched = False
         self.result: Any = None
         self.raised: Exception | None = None
 
-    def record(self, interrupts: InterruptsDeferred, previous: Lease | None) -> None:
-        """Raises unless the graph can run at least once. It may share the memory of `previous`."""
+    def pool_of(self, owner: Hashable) -> Pool:
+        """The one that `owner`'s graphs on this call's stream share."""
+        return shared_pool((self.lock, owner))
+
+    def record(self, interrupts: InterruptsDeferred, pool: Pool) -> None:
+        """Raises unless the graph can run at least once."""
+        assert self.lock.side_stream is not None
+        self.lease, self._pieces = Lease(self.lock.side_stream, pool), Pieces(pool.arena)
+        self.holder = LeaseHolder(self.lease)
         lease, watch, launch_stream = self.lease, self.watch, self.place.stream
         named = set()
         for each in watch.snapshot.records.values():
@@ -100,64 +108,82 @@ class Attempt:
         is_named = self.call.stream is not None or launch_stream in named
         stream = launch_stream if launch_stream and is_named else lease.side_stream.handle
         with calls.relaxed_capture_mode():
-            stand_ins = self.stand_ins = self._unseen(
-                feeds.StandIns, watch.snapshot, self.moving, launch_stream
+            feeding = self.feeding = self._unseen(
+                Feeding, watch, self.wishes, self.options.copy_inputs, self._pieces, launch_stream
             )
-            lease.kept += stand_ins.arrays.values()
             for library in interop.libraries():
-                if scope := library.scope(stream, previous.scopes.get(library) if previous else None):
+                if scope := library.scope(stream, pool.latest_scope(library)):
                     lease.scopes[library] = scope
+        pool.members[lease] = None
+        # A graph that is launched only once is better off updating its predecessor's executable.
+        has_copy_nodes = feeding.is_certain() and self.options.check == "arguments"
+        self._copy_kernel = copy_kernel.copy_kernel(self.place.context) if has_copy_nodes else 0
         # A library may set up device state as the capture begins, and earlier replays may still read it.
         if stream != launch_stream:
             calls.order_streams(launch_stream, stream)
         begin_guard = partial(self._begin_guard, stream, launch_stream, named)
-        self.result, self.raised = record(
-            partial(self._run, interrupts, stand_ins), stream, lease, self.guard, begin_guard
-        )
+        body = partial(self._run, interrupts, feeding, stream)
+        try:
+            self.result, self.raised = record(body, stream, lease, self.guard, begin_guard)
+        finally:
+            pool.note_growth(lease)
         if stream != launch_stream:
             calls.order_streams(stream, launch_stream)
-        self._unseen(self._inspect, stand_ins)
+        self._unseen(self._inspect, feeding)
 
     def _begin_guard(self, stream: int, launch_stream: int, named: set[int]) -> None:
+        self._add_copy_node(stream)  # before other streams join
         self.guard.begin(stream, launch_stream, named)
+        if (
+            self.feeding
+            and self.feeding.substitution.changes_objects()
+            and not self.guard.hold_other_threads()
+        ):
+            raise Refused(COULD_BE_SEEN)
         if self.options.guard is None and not self.guard.has_held:
             names = self.watch.walk.reach.users_names
             if any(not names.isdisjoint(library.default_stream_names) for library in self.watch.libraries):
                 raise Refused(NAMES_DEFAULT_STREAM)
 
-    def _run(self, interrupts: InterruptsDeferred, stand_ins: feeds.StandIns) -> Any:
-        call = self.call
-        try:
-            self._unseen(stand_ins.put_in_place)
-            args = tuple(map(stand_ins.instead_of, call.args))
-            kwargs = {name: stand_ins.instead_of(value) for name, value in call.kwargs.items()}
-            self.has_run = True
-            return interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
-        finally:
-            self._unseen(stand_ins.take_away)
+    def _add_copy_node(self, stream: int) -> None:
+        if self._copy_kernel:
+            with suppress(CudaError):  # the function has broken the capture, whose end will say so
+                add_idle_node(stream, self._copy_kernel)
 
-    def _inspect(self, stand_ins: feeds.StandIns) -> None:
+    def _run(self, interrupts: InterruptsDeferred, feeding: Feeding, stream: int) -> Any:
+        call, substitution = self.call, feeding.substitution
+        with ExitStack() as stack:
+            stack.callback(self._unseen, substitution.take_away)
+            self._unseen(substitution.put_in_place)
+            args = tuple(map(substitution.instead_of, call.args))
+            kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
+            feeding.host.watch(stack, self.watch.libraries)
+            self.has_run = True
+            result = interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
+        self._add_copy_node(stream)
+        return result
+
+    def _inspect(self, feeding: Feeding) -> None:
         lease = self.lease
         assert lease.graph is not None
-        contents = self.contents = Contents(lease.graph)
+        contents = self.contents = Contents(lease.graph, copy_kernel.NAME)
         lease.launch_attributes = [
             (each.cluster, each.cooperative, each.priority) for each in contents.kernels
         ]
-        regions = [
-            *contents.allocations,
-            *(region for scope in lease.scopes.values() for region in scope.regions()),
-        ]
-        lease.temporaries = Regions(
-            [*regions, *(describe(each).span() for each in stand_ins.arrays.values())]
-        )
+        pooled = [region for scope in lease.scopes.values() for region in scope.regions()]
+        lease.temporaries = Regions([*contents.allocations, *pooled])
+        feeding.settle(contents, lease)
+        lease.temporaries = Regions([*lease.temporaries, *lease.pieces])
         ownership, steps = Ownership(self.watch, contents, lease, self.options.keep_alive), Steps()
         try:
             ownership.secure(steps)
         except Uncacheable as objection:
             raise Refused(Refusal.of(Kind.CAPTURE_FAILED, objection)) from None
         self.plan = Plan(
-            self.watch, self._effects(), self.options, self.place, lease, ownership, stand_ins, steps
+            self.watch, self._effects(), self.options, self.place, lease, ownership, feeding, steps
         )
+        used = (region for region in pooled if contents.may_use(*region))
+        lease.footprint = Regions([*contents.allocations, *used, *lease.pieces])
 
     def _effects(self) -> Effects:
         if self.effects is None:
@@ -170,7 +196,7 @@ class Attempt:
             return Refusal(Kind.RAISED, f"the last capture ended with {type(self.raised).__name__}")
         if not self.contents.params:
             return NOTHING_ENQUEUED
-        if (size := self.lease.temporaries.size()) > most_bytes:
+        if (size := self.lease.footprint.size()) > most_bytes:
             detail = f"its temporaries take {size} bytes, over max_bytes ({most_bytes})"
             return Refusal(Kind.TOO_LARGE, detail, remedy="Raise max_bytes")
         refusals = findings.all_refusals(self.watch, self._effects())
@@ -191,7 +217,7 @@ class Attempt:
         may_be_the_captures_doing = self.raised is not None and (
             not failures.is_raised_by_user(self.raised) or self.watch.asks_about_capture()
         )
-        has_stand_ins = bool(self.moving and self.contents.params)
+        has_stand_ins = bool(self.feeding and self.feeding.substitution.is_needed() and self.contents.params)
         return (may_be_the_captures_doing or has_stand_ins) and self.can_be_undone()
 
     def can_be_undone(self) -> bool:
@@ -216,7 +242,7 @@ class Attempt:
             # An update can report success and keep the old attributes.
             if donor and donor.executable and donor.launch_attributes == lease.launch_attributes:
                 with suppress(CudaError):
-                    if not self.contents.allocations:
+                    if not (self.contents.allocations or self.contents.own_nodes):
                         donor.set_fence()
                         donor.executable.update(graph)
                         lease.executable, donor.executable = donor.executable, None
@@ -229,7 +255,10 @@ class Attempt:
         self.make_executable(None)
         self._prepare_launch()
         steps = self.plan.steps
-        self._launch(Program(self.lock, self.holder, Steps(feeds=steps.feeds, waits=steps.waits)))
+        once = Steps(
+            feeds=steps.feeds, uploads=steps.uploads, copy_kernel=steps.copy_kernel, waits=steps.waits
+        )
+        self._launch(Program(self.lock, self.holder, once))
         return self.result
 
     def launch(self) -> tuple[Variant, Any]:
@@ -241,6 +270,21 @@ class Attempt:
         result = self._launch(variant.program)
         variant.is_bindable = self.plan.is_bindable(variant)
         return variant, result
+
+    def has_survivors(self) -> bool:
+        """Whether something still holds an array that lies where the pool's other graphs write.
+
+        We have to let go of the call's arrays to find out, so nothing else can be asked afterwards.
+        """
+        pieces, scopes = self._pieces, self.lease.scopes.values()
+        self.result = self.raised = self.effects = self.feeding = None
+        del self.plan, self.watch
+
+        def are_any_left() -> bool:
+            return any([pieces.has_survivors(), *(scope.has_survivors() for scope in scopes)])
+
+        # All that the capture made is young, since the collector has been paused.
+        return are_any_left() and (gc.collect(0), are_any_left())[1]
 
     def _prepare_launch(self) -> None:
         for library, scope in self.lease.scopes.items():

@@ -1,22 +1,39 @@
-"""Arrays that move from call to call, and the stand-ins that a graph uses in their place."""
+"""Finds the arrays that could be fed: replaced by stand-ins in the capture, and copied at each replay."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from typing import Any
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from cuda_graphkit.cache.checks import facets
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._layouts import own_dict
+from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES, refusal_for_size
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.rules import are_scalars
-from cuda_graphkit.cache.checks.snapshot import Snapshot
+from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.memory.regions import Regions
-from cuda_graphkit.interop.base import Field, Region
+from cuda_graphkit.cache.reasons import Refusal
+from cuda_graphkit.cache.replay.steps import Extent
+from cuda_graphkit.interop.base import ArrayInfo, Field, Library, Region
+
+LARGEST_SPAN_OF_ROWS = 256 << 20
+WIDEST_UNIT = 16
 
 Holding = tuple[Record, Part, int]  # the holder, and where among its values
+
+
+class Mobility(NamedTuple):
+    """What a warm-up found out about one of its arrays. It holds for any call that meets the same guards."""
+
+    path: str
+    below: int  # from the start of its span to its address
+    span: int
+    cost: int  # the bytes that feeding it would copy
+    obstacle: str | None  # to feeding it
+    is_named: bool  # in copy_inputs
+    is_argument: bool
+    is_replaced: bool  # the call drops it from its state
 
 
 def span_of(record: Record) -> Region:
@@ -24,64 +41,38 @@ def span_of(record: Record) -> Region:
     return record.array.span()
 
 
-def named_arrays(snapshot: Snapshot, call: Call, names: Collection[str]) -> list[Record]:
-    """The device arrays in these arguments."""
-    if not names:
-        return []
-    values = zip(argument_names(call), (*call.args, *call.kwargs.values()), strict=True)
-    pending = [value for name, value in values if name in names]
-    found: dict[Record, None] = {}
-    while pending:
-        record = snapshot.record_of(pending.pop())
-        if record is not None and record not in found and not record.is_root:
-            found[record] = None
-            if record.array is None:
-                pending += [value for part in record.parts for value in part.values]
-    return [record for record in found if record.words]
+def is_empty(record: Record) -> bool:
+    return record.array is not None and 0 in record.array.shape
 
 
-def _holdings(snapshot: Snapshot) -> dict[int, list[Holding]]:
-    found: defaultdict[int, list[Holding]] = defaultdict(list)
-    for holder in snapshot.all_records():
-        for part in holder.parts:
-            for index, value in enumerate(() if are_scalars(part.values) else part.held()):
-                if id(value) in snapshot.records:
-                    found[id(value)].append((holder, part, index))
-    return found
+def extent_of(arrays: Sequence[ArrayInfo]) -> Extent:
+    """What has to be copied of arrays that overlap. One with wide gaps, such as a column, goes by rows."""
+    spans = [each.span() for each in arrays]
+    size = max(end for _, end in spans) - min(first for first, _ in spans)
+    unit = WIDEST_UNIT if all(each.is_dense() for each in arrays) else min(each.itemsize for each in arrays)
+    if len(arrays) == 1 and size <= LARGEST_SPAN_OF_ROWS:
+        axes = zip(arrays[0].byte_strides(), arrays[0].shape, strict=True)
+        pitch, rows = max(((abs(stride), length) for stride, length in axes if length > 1), default=(0, 1))
+        if (width := size - (rows - 1) * pitch) < pitch:
+            return Extent(rows, width, pitch, unit)
+    return Extent(1, size, 0, unit)
 
 
-def _is_plain_tuple(record: Record) -> bool:
+def overlapping(spans: Sequence[Region]) -> list[list[int]]:
+    """The indices of the spans, grouped by the memory that they share. None may be empty."""
+    merged, groups = Regions(spans), defaultdict(list)
+    for index, (first, _) in enumerate(spans):
+        groups[merged.around(first)].append(index)
+    return list(groups.values())
+
+
+def uncopyable(path: str, obstacle: str | None) -> str:
+    return f"`{path}`, which cannot be copied: {obstacle or 'it overlaps an array that stays in place'}"
+
+
+def is_plain_tuple(record: Record) -> bool:
     return (
         record.rule.base is tuple and not record.is_root and not any(part.keys for part in record.parts[1:])
-    )
-
-
-def feedable(snapshot: Snapshot, arrays: Iterable[Record]) -> list[Record]:
-    """Those of `arrays` that a copy can replace wherever the call could find them."""
-    wanted = [
-        record
-        for record in dict.fromkeys(arrays)
-        if record.rule.library and record.array and not record.is_root and record.array.is_dense()
-        if record.rule.library.can_stand_in_for(record.value)
-    ]
-    if not wanted:
-        return []
-    holdings = _holdings(snapshot)
-
-    spans = [span_of(record) for record in snapshot.arrays if record.words]
-    merged = Regions(spans)
-    sharers = Counter(merged.around(first) for first, end in spans if first < end)
-    return [
-        record
-        for record in wanted
-        if sharers[merged.around(span_of(record)[0])] == 1 and _can_be_replaced(record, holdings)
-    ]
-
-
-def _can_be_replaced(record: Record, holdings: dict[int, list[Holding]]) -> bool:
-    return all(
-        _can_be_replaced(holder, holdings) if _is_plain_tuple(holder) else _can_put(holder, part, index)
-        for holder, part, index in holdings.get(id(record.value), ())
     )
 
 
@@ -92,65 +83,129 @@ def _can_put(holder: Record, part: Part, index: int) -> bool:
     return key.is_writable if isinstance(key, Field) else True
 
 
-class StandIns:
-    """Owns an array at a fixed address for each that moves, and puts it where the call will look."""
+class Feedability:
+    """Answers for one snapshot, as far as it has been walked."""
 
-    def __init__(self, snapshot: Snapshot, moving: list[Record], stream: int) -> None:
-        self.snapshot = snapshot
-        self.arrays = {record: _twin_of(record, stream) for record in moving}
-        self._replacements: dict[Record, Any] = dict(self.arrays)
-        self._placed: list[tuple[Record, Part, int, Any]] = []
+    def __init__(self, watch: Watch) -> None:
+        self.watch, self.snapshot = watch, watch.snapshot
 
-    def put_in_place(self) -> None:
-        holdings = _holdings(self.snapshot) if self.arrays else {}
-        pending = list(self.arrays)
-        replaced = set(pending)
-        for record in pending:  # a tuple has to be replaced itself
-            tuples = {
-                holder for holder, _, _ in holdings.get(id(record.value), ()) if _is_plain_tuple(holder)
-            }
-            pending += tuples - replaced
-            replaced |= tuples
-        for record in pending:
-            replacement = self._replacement(record, replaced)
-            self.snapshot.stand_ins[id(replacement)] = record
-            for holder, part, index in holdings.get(id(record.value), ()):
-                if not _is_plain_tuple(holder):
-                    self._placed.append((holder, part, index, replacement))
-                    part.facet.put(holder.value, part.keys[index], replacement)
+    @functools.cached_property
+    def holdings(self) -> dict[int, list[Holding]]:
+        found: defaultdict[int, list[Holding]] = defaultdict(list)
+        for holder in self.snapshot.all_records():
+            for part in holder.parts:
+                for index, value in enumerate(() if are_scalars(part.values) else part.held()):
+                    if id(value) in self.snapshot.records:
+                        found[id(value)].append((holder, part, index))
+        return found
 
-    def _replacement(self, record: Record, replaced: set[Record]) -> Any:
-        if record not in self._replacements:
-            inner = [(self.snapshot.record_of(item), item) for item in record.parts[0].values]
-            items = [
-                self._replacement(each, replaced) if each and each in replaced else item
-                for each, item in inner
-            ]
-            self._replacements[record] = tuple.__new__(record.rule.cls, items)
-        return self._replacements[record]
+    def arguments(self, names: Collection[str] | None = None) -> dict[str, object]:
+        call = self.watch.call
+        values = zip(argument_names(call), (*call.args, *call.kwargs.values()), strict=True)
+        return {name: value for name, value in values if names is None or name in names}
 
-    def instead_of(self, value: Any) -> Any:
-        record = self.snapshot.record_of(value)
-        return value if record is None else self._replacements.get(record, value)
+    def arrays_in(self, values: Iterable[object]) -> list[Record]:
+        """On the device or the host."""
+        pending, found = list(values), dict[Record, None]()
+        while pending:
+            record = self.snapshot.record_of(pending.pop())
+            if record is not None and record not in found and not record.is_root:
+                found[record] = None
+                if record.array is None:
+                    pending += [value for part in record.parts for value in part.values]
+        return [record for record in found if record.array is not None]
 
-    def take_away(self) -> None:
-        """From where they still are. One that the call has moved counts as its original."""
-        placed, self._placed = self._placed, []
-        for holder, part, index, replacement in placed:
-            key = part.keys[index]
-            keys, values = part.facet.read(holder.value, [key])
-            if any(
-                value is replacement and (each is key or each == key)
-                for each, value in zip(keys, values, strict=True)
-            ):
-                part.facet.put(holder.value, key, part.values[index])
+    def device_arrays(self) -> list[Record]:
+        return [each for each in self.snapshot.arrays if each.words and not is_empty(each)]
 
+    def named_arrays(self, names: Collection[str]) -> list[Record]:
+        """The device arrays in these arguments."""
+        return [
+            each for each in self.arrays_in(self.arguments(names).values() if names else ()) if each.words
+        ]
 
-def _twin_of(record: Record, stream: int) -> Any:
-    library, array, (first, end) = record.rule.library, record.value, span_of(record)
-    assert library is not None
-    blank = library.blank(array, end - first, stream)
-    twin = blank.allocate() if blank.is_twin else library.viewer(array, 0)(blank.allocate())
-    if record.rule.namespace is facets.ATTRIBUTES:
-        twin.__dict__ = own_dict(array)
-    return twin
+    def obstacle(self, record: Record, is_named: bool = False) -> str | None:
+        """Why no copy could stand in for this device array. Of a named one, only the contents count."""
+        library = record.rule.library
+        if library is None:
+            return f"we cannot make a {record.rule.cls.__name__}"
+        if not library.can_stand_in_for(record.value):
+            return "a copy would lack its class or its gradient"
+        if not is_named and self._is_looked_behind(library):
+            return "the code looks at the storage or the identity of arrays"
+        return None if self._can_be_replaced(record) else "it is held where it cannot be replaced"
+
+    def feedable(self, wanted: Iterable[Record], named: Collection[Record]) -> list[Record]:
+        """Those that have no obstacle, and overlap no array that stays in place."""
+        chosen = dict.fromkeys(
+            each for each in wanted if not is_empty(each) and not self.obstacle(each, each in named)
+        )
+        arrays = self.device_arrays() if chosen else []
+        for group in overlapping([span_of(each) for each in arrays]):
+            if not all(arrays[index] in chosen for index in group):
+                for index in group:
+                    chosen.pop(arrays[index], None)
+        return list(chosen)
+
+    def host_arrays(self, excepted: Collection[str]) -> dict[Record, Library]:
+        """Those that a capture can tell to be only copied, but for those at some paths."""
+        return {
+            record: library
+            for record in self.snapshot.arrays
+            if not record.words and not is_empty(record) and record.path not in excepted
+            for library in self.watch.libraries
+            if library.can_stand_in_for_host(record.value)
+            if not self._is_looked_behind(library) and self._can_be_replaced(record)
+        }
+
+    def refusal_for_large_ones(self, fed: Collection[Record]) -> Refusal | None:
+        """A large host array is not compared, so it has to be fed."""
+        for record in self.snapshot.arrays:
+            first, end = span_of(record)
+            if not record.words and end - first > MOST_HOST_BYTES and record not in fed:
+                return refusal_for_size(record.path, end - first)
+        return None
+
+    def mobility(
+        self, arrays: Iterable[Record], names: Collection[str], replaced: Collection[Record]
+    ) -> list[Mobility]:
+        named, arguments = set(self.named_arrays(names)), set(map(id, self.arguments().values()))
+        found = []
+        for record in arrays:
+            assert record.array is not None
+            (first, end), extent = span_of(record), extent_of([record.array])
+            found.append(
+                Mobility(
+                    record.path,
+                    record.array.address - first,
+                    end - first,
+                    extent.rows * extent.width,
+                    self.obstacle(record, record in named),
+                    record in named,
+                    id(record.value) in arguments,
+                    record in replaced,
+                )
+            )
+        return found
+
+    def complaint_about(self, names: Collection[str]) -> str | None:
+        """The first thing that ``copy_inputs`` names and cannot copy."""
+        for name, value in self.arguments(names).items():
+            arrays = self.arrays_in([value])
+            if not arrays and value is not None:
+                return f"`{name}`, which holds no array and is no number"
+            named = [each for each in arrays if each.words and not is_empty(each)]
+            feedable = self.feedable(self.named_arrays(names), self.named_arrays(names))
+            for record in (each for each in named if each not in feedable):
+                return uncopyable(record.path, self.obstacle(record, is_named=True))
+        return None
+
+    def _is_looked_behind(self, library: Library) -> bool:
+        reach = self.watch.walk.reach
+        return reach.takes_identities or not reach.users_names.isdisjoint(library.storage_names)
+
+    def _can_be_replaced(self, record: Record) -> bool:
+        return not record.is_root and all(
+            self._can_be_replaced(holder) if is_plain_tuple(holder) else _can_put(holder, part, index)
+            for holder, part, index in self.holdings.get(id(record.value), ())
+        )

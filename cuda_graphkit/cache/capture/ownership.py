@@ -6,7 +6,6 @@ each launch, or else the graph is refused.
 
 from __future__ import annotations
 
-import bisect
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -52,12 +51,8 @@ class Ownership:
         self.snapshots: list[Snapshot] = [watch.snapshot, watch.vouched, snapshot_of(list(keep_alive))]
         self.arrays = [(record, _reach_of(record)) for each in self.snapshots for record in each.arrays]
         self.pinned: list[Record] = []  # the host arrays whose address the graph has
-        self._words = sorted(contents.possible_addresses)
+        self._words = contents.sorted_words
         lease.kept += keep_alive
-
-    def may_use(self, first: int, end: int) -> bool:
-        index = bisect.bisect_left(self._words, first)
-        return index < len(self._words) and self._words[index] < end
 
     @functools.cached_property
     def _held_integers(self) -> set[int]:
@@ -75,7 +70,7 @@ class Ownership:
         snapshot, lease = self.watch.snapshot, self.lease
         for record, region in self.arrays:
             is_guarded = snapshot.record_of(record.value) is record
-            if not (is_guarded and record.words) and self.may_use(*region):
+            if not (is_guarded and record.words) and self.contents.may_use(*region):
                 lease.kept.append(record.value)
                 self.pinned += [record] * is_guarded
         known = Regions([*lease.temporaries, *(region for _, region in self.arrays)])

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from cuda_graphkit.cache.capture import findings
-from cuda_graphkit.cache.capture.feeds import StandIns, named_arrays, span_of
+from cuda_graphkit.cache.capture.feeding import Feeding
+from cuda_graphkit.cache.capture.feeds import Feedability, span_of
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.checks._ambient import library_bit
 from cuda_graphkit.cache.checks._guards import Guards
@@ -15,12 +16,11 @@ from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.memory.leases import Lease
-from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.replay._program import Program
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.copy_kernel import copy_kernel
-from cuda_graphkit.cache.replay.steps import FeedStep, Operands, Steps
+from cuda_graphkit.cache.replay.steps import Operands, Steps
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.cache.table.origin import Origin
 from cuda_graphkit.interop.base import ArrayInfo, Library
@@ -37,42 +37,21 @@ class Plan:
         place: Place,
         lease: Lease,
         ownership: Ownership,
-        stand_ins: StandIns,
+        feeding: Feeding,
         steps: Steps,
     ) -> None:
         self.watch, self.effects, self.options, self.place = watch, effects, options, place
-        self.lease, self.ownership, self.steps = lease, ownership, steps
-        self.stand_ins = stand_ins.arrays
+        self.lease, self.ownership, self.feeding, self.steps = lease, ownership, feeding, steps
+        self.stand_ins, self.fed = feeding.stand_ins.arrays, feeding.fed()
         self.operands = Operands(list(self.stand_ins))
-        self.named = set(named_arrays(watch.snapshot, watch.call, options.copy_inputs))
-        self.fed: set[Record] = set()
         self._guards: Guards | None = None
         self._bypass_guards: Guards | None = None
         self._depends_on_its_effects = True
-        self._plan_feeds()
-
-    def _plan_feeds(self) -> None:
-        unused = set()
-        for record, stand_in in self.stand_ins.items():
-            first, end = describe(stand_in).span()
-            # State that is only replaced, as gradients are, is not worth a copy.
-            if record in self.named or self.ownership.may_use(first, end):
-                assert record.rule.reader is not None
-                self.fed.add(record)
-                self.steps.feeds.append(
-                    FeedStep(self.operands.position_of(record), record.rule.reader, first, end - first)
-                )
-            else:
-                unused.add(id(stand_in))
-                self.lease.temporaries = self.lease.temporaries.without((first, end))
-        self.lease.kept = [each for each in self.lease.kept if id(each) not in unused]
-        if self.fed:
-            fixed = [
-                span_of(each)
-                for each in self.watch.snapshot.arrays
-                if each.words and each not in self.stand_ins
-            ]
-            self.steps.fixed_memory = Regions([*fixed, *self.lease.temporaries])
+        feeding.plan(steps, self.operands, ownership.contents, lease)
+        if steps.feeds:
+            steps.copy_kernel = copy_kernel(place.context)
+        if len(ownership.contents.own_nodes) == 2:
+            steps.copy_nodes = ownership.contents.own_nodes
 
     def complete(self, result: Any, is_repeatable: bool) -> None:
         """Raises Refused if the result or an effect cannot be made again."""
@@ -91,7 +70,7 @@ class Plan:
         ]
         for library in arrays.libraries:
             self.uses_stream_of(library)
-        if len(steps.feeds) + len(steps.outputs) > 1:
+        if steps.outputs:
             steps.copy_kernel = copy_kernel(self.place.context)
         self._plan_writes()
         self._name_tensors(arrays.described[arrays.stored :])
@@ -100,18 +79,23 @@ class Plan:
         self._depends_on_its_effects = not is_repeatable or any(
             each in self.fed or each in recipe.used or self._is_read_in_place(each) for each in displaced
         )
-        moving, operands = self.stand_ins.keys(), self.operands.records()
+        moving, operands = [*self.stand_ins, *self.feeding.uncompared()], self.operands.records()
         if self.options.check == "arguments":
             kernel_names = {kernel.name for kernel in self.ownership.contents.kernels}
             self._guards = Compiler(watch, moving, operands, self.ownership.pinned).whole_call(
                 self.place, kernel_names
             )
-        if self.named:
+        if self.feeding.named:
             self._bypass_guards = Compiler(watch, moving, operands).some_arguments(self.options.copy_inputs)
+
+    def only_holds_moving_arrays(self, visitor: object) -> bool:
+        """If so, the graph can serve another object of its kind once this one has gone."""
+        arrays = [each for each in Feedability(self.watch).arrays_in([visitor]) if each.words]
+        return bool(arrays) and all(each in self.stand_ins for each in arrays)
 
     def _is_read_in_place(self, record: Record) -> bool:
         if not record.words or record in self.stand_ins:
-            return False
+            return record.array is not None and not record.words
         first, end = span_of(record)
         return any(first <= address < end for address in self.ownership.contents.addresses)
 
@@ -119,13 +103,8 @@ class Plan:
         for record in self.watch.snapshot.arrays:
             library = record.rule.library
             if library is not None and library.note_writes is not None and record.words:
-                # A stand-in is new, and so starts at no writes.
-                stand_in = self.stand_ins.get(record)
-                if (
-                    library.version(record.value) != record.version
-                    if stand_in is None
-                    else library.version(stand_in)
-                ):
+                before = self.feeding.stand_ins.versions.get(record, record.version)
+                if library.version(self.stand_ins.get(record, record.value)) != before:
                     self.steps.note_writes = library.note_writes
                     self.steps.written.append(self.operands.position_of(record))
 
@@ -151,14 +130,10 @@ class Plan:
         return tuple(record.value for record in self.operands.records())
 
     def variant(self, program: Program) -> Variant:
-        variant = Variant(
-            program, self._guards, self._bypass_guards, Origin(self.watch.walk.finish(), len(self.stand_ins))
-        )
-        variant.size, variant.libraries, variant.device = (
-            self.lease.temporaries.size(),
-            self.place.libraries,
-            self.place.device,
-        )
+        replaced = tuple(at for at, each in enumerate(self.stand_ins) if each in self.feeding.replaced)
+        origin = Origin(self.watch.walk.finish(), len(self.stand_ins), replaced)
+        variant = Variant(program, self._guards, self._bypass_guards, origin)
+        variant.libraries, variant.device = self.place.libraries, self.place.device
         return variant
 
     def is_bindable(self, variant: Variant) -> bool:

@@ -24,17 +24,14 @@ class StreamGuard:
         self.has_held = self.has_caught = False
         self._progress = progress
         self._parking: Parking | None = None
+        self._are_held = True
         self._decoy = 0
         self._lock = threading.Lock()
 
     def begin(self, capturing: int, launch_stream: int, named: set[int]) -> None:
         """The `named` streams join the real capture, which the call may fork into them and must rejoin."""
-        if self.chosen is False:
+        if self.chosen is False or not (self.chosen or self.hold_other_threads()):
             return
-        if not (self.chosen or is_alone()):
-            self._parking = Parking(self._progress, self._give_up)
-            if not self._parking.begin():
-                return
         with self._lock, calls.relaxed_capture_mode():
             self._decoy = int(calls.call("cuStreamCreate", 0))
             calls.begin_capture(self._decoy, "relaxed")
@@ -46,6 +43,13 @@ class StreamGuard:
                 else:
                     calls.order_streams(self._decoy, stream)
             self.has_held = True
+
+    def hold_other_threads(self) -> bool:
+        """Until `end`. False if one cannot be held."""
+        if self._parking is None and not is_alone():
+            self._parking = Parking(self._progress, self._give_up)
+            self._are_held = self._parking.begin()
+        return self._are_held
 
     def end(self) -> None:
         try:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from cuda_graphkit.cache.capture import feeds, findings
+from cuda_graphkit.cache.capture import findings
+from cuda_graphkit.cache.capture.feeds import Feedability, Mobility, span_of
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.checks.differences import difference
@@ -16,7 +17,6 @@ from cuda_graphkit.cache.checks.effects import Change, Effects, refusal_for_chan
 from cuda_graphkit.cache.checks.guards import Compiler, place_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
-from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import is_constant, rule_of
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.options import Options
@@ -24,6 +24,7 @@ from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.cache.replay.arrays import NewArrays
 from cuda_graphkit.cache.replay.steps import Operands
+from cuda_graphkit.interop.base import Region
 
 
 @dataclass
@@ -31,8 +32,13 @@ class Lesson:
     """What a warm-up showed. It holds none of the call's data."""
 
     reach: Reach
-    # On the state that the call met, with the arrays that move as operands. None if it could not be read.
+    # On the state that the call met, or None if it could not be read. The libraries' arrays are its operands,
+    # and may have any address.
     guards: Guards | None = None
+    arrays: Sequence[Mobility] = ()
+    addresses: Sequence[int] = ()
+    fixed_memory: Sequence[Region] = ()  # that of the other arrays
+    complaint: str | None = None  # about copy_inputs
     refusal: Refusal | None = None
     drift: Refusal | None = None  # how it left that state, if the same call would not match now
     visitors: list[weakref.ref[Any]] = field(default_factory=list)  # the plain objects that it was given
@@ -41,8 +47,15 @@ class Lesson:
 class WarmUp:
     """One eager run under watch. Nothing that goes wrong with the watching reaches the caller."""
 
-    def __init__(self, call: Call, options: Options, ignored: Ignored, earlier: Reach | None = None) -> None:
-        self.call, self.options = call, options
+    def __init__(
+        self,
+        call: Call,
+        options: Options,
+        ignored: Ignored,
+        compared_paths: Collection[str],
+        earlier: Reach | None = None,
+    ) -> None:
+        self.call, self.options, self.compared_paths = call, options, compared_paths
         self.watch: Watch | None = None
         self._failure: Refusal | None = None
         try:
@@ -55,13 +68,22 @@ class WarmUp:
     def run(self) -> Any:
         return eagerly(self.call, self.watch.run if self.watch else None)
 
-    def guards_beforehand(self, moving: Sequence[Any] = ()) -> Guards | None:
-        """On the state that the call would meet, without running it."""
-        watch = self.watch
-        if watch is None or not watch.is_complete:
-            return None
-        records = list(filter(None, map(watch.snapshot.record_of, moving)))
-        return watch.tracer.unseen(Compiler(watch, records, records).whole_call, place_of(watch), None)
+    def describe_state(self, lesson: Lesson, replaced: Sequence[Any] = ()) -> None:
+        """Give `lesson` the guards and the arrays of the state that the call met, or would meet."""
+        lesson.guards = None
+        if (watch := self.watch) is not None and watch.is_complete:
+            watch.tracer.unseen(self._describe_state, watch, lesson, replaced)
+
+    def _describe_state(self, watch: Watch, lesson: Lesson, replaced: Sequence[Any]) -> None:
+        feedability = Feedability(watch)
+        on_device, on_host = feedability.device_arrays(), feedability.host_arrays(self.compared_paths)
+        loose = [each for each in on_device if each.rule.library and not each.is_root]
+        replaced_records = set(filter(None, map(watch.snapshot.record_of, replaced)))
+        lesson.arrays = feedability.mobility(loose, self.options.copy_inputs, replaced_records)
+        lesson.addresses = [each.array.address for each in loose if each.array]
+        lesson.fixed_memory = [span_of(each) for each in set(on_device).difference(loose)]
+        lesson.refusal = feedability.refusal_for_large_ones(on_host) or lesson.refusal
+        lesson.guards = Compiler(watch, [*loose, *on_host], loose).whole_call(place_of(watch), None)
 
     def function_seconds(self) -> float:
         return self.watch.tracer.function_seconds if self.watch else 0.0
@@ -70,7 +92,7 @@ class WarmUp:
         watch = self.watch
         if watch is None:
             return Lesson(Reach(), refusal=self._failure)
-        lesson = Lesson(watch.walk.finish(), visitors=_visitors(self.call))
+        lesson = Lesson(watch.walk.finish(), visitors=visitors_of(self.call))
         try:
             self._learn(watch, result, lesson)
         except Exception as error:
@@ -91,15 +113,17 @@ class WarmUp:
         if has_only_set_up:
             effects.changes = []
         refusals = findings.all_refusals(watch, effects)
-        moving = unseen(self._try_a_recipe, watch, effects, result, refusals)
+        replaced = unseen(self._try_a_recipe, watch, effects, result, refusals)
         lesson.refusal = next((each for each in refusals if self.options.is_stopped_by(each)), None)
+        lesson.complaint = unseen(Feedability(watch).complaint_about, self.options.copy_inputs)
         if self.options.check == "graph":
             return
         if has_only_set_up:
-            afterwards = WarmUp(self.call, self.options, watch.ignored, lesson.reach)
-            lesson.guards = afterwards.guards_beforehand([record.value for record in moving])
+            afterwards = WarmUp(self.call, self.options, watch.ignored, self.compared_paths, lesson.reach)
+            afterwards.describe_state(lesson, replaced)
             return
-        lesson.guards = unseen(Compiler(watch, moving, moving).whole_call, place_of(watch), None)
+        self.describe_state(lesson, replaced)
+        assert lesson.guards is not None
         if effects.changes and lesson.refusal is None and (change := difference(lesson.guards, self.call)):
             detail = f"it changes its own state on every call ({change})"
             lesson.drift = refusal_for_change(
@@ -108,25 +132,23 @@ class WarmUp:
 
     def _try_a_recipe(
         self, watch: Watch, effects: Effects, result: Any, refusals: list[Refusal]
-    ) -> list[Record]:
-        """Add to `refusals`, and return the arrays that will be other ones at the next call."""
-        snapshot, arrays = watch.snapshot, NewArrays(watch.snapshot)
+    ) -> list[Any]:
+        """Add to `refusals`, and return the arrays that will have given way to new ones by the next call."""
+        arrays = NewArrays(watch.snapshot)
         refusals += findings.objections_to_inputs(watch)
         try:
             findings.write_recipe(watch, effects, result, Operands(), arrays)
         except Refused as refused:
             refusals.append(refused.refusal)
-        moving = feeds.named_arrays(snapshot, self.call, self.options.copy_inputs)
-        if arrays.stored:  # otherwise it only permutes its arrays, and each order gets a variant
-            moving += [record for record in findings.displaced_records(watch, effects) if record.words]
-        return feeds.feedable(snapshot, moving)
+        displaced = findings.displaced_records(watch, effects) if arrays.stored else []
+        return [record.value for record in displaced if record.words]
 
 
 def _likeliest(changes: list[Change], description: str) -> Change:
     return max(changes, key=lambda each: (each.path() in description, any(map(is_constant, each.values))))
 
 
-def _visitors(call: Call) -> list[weakref.ref[Any]]:
+def visitors_of(call: Call) -> list[weakref.ref[Any]]:
     references = []
     for value in (getattr(call.function, "__self__", call.function), *call.args, *call.kwargs.values()):
         if (rule := rule_of(value)).base is object and rule.reader is None:

@@ -3,6 +3,8 @@ from typing import Any, final
 
 from cuda_graphkit.interop.base import ArrayInfo, AsArray
 
+HOST: int
+
 @final
 class ArrayReader:
     def __init__(self, cls: type, rule: AsArray) -> None: ...

@@ -9,4 +9,13 @@ class Call:
     generation: int
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    @staticmethod
+    def of(
+        key: Any,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        stream: object,
+        generation: int = 0,
+    ) -> Call: ...
     def with_stream(self, kwargs: dict[str, Any]) -> dict[str, Any]: ...

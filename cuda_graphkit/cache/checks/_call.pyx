@@ -81,6 +81,15 @@ cdef inline object apply(runner, function, tuple args, dict kwargs):
 cdef class Call:
     """A call that left the hit path."""
 
+    @staticmethod
+    def of(key, function, tuple args, dict kwargs, stream, generation=0):
+        cdef Call call = Call.__new__(Call)
+        call.key, call.function, call.args, call.kwargs = key, function, args, kwargs
+        call.stream, call.generation = stream, generation
+        keywords = {**kwargs, GENERATION: generation} if generation else kwargs
+        call.keywords, call.vector = tuple(keywords), (*args, *keywords.values())
+        return call
+
     cpdef dict with_stream(self, dict kwargs):
         """The function gets the named stream if it has a parameter for it."""
         if self.stream is not None and convention_of(self.function).wants_stream(len(self.args)):

@@ -84,7 +84,6 @@ cdef class Guards:
     cdef Py_ssize_t failed_guard, failed_edge
     cdef object found
     cdef public object notes
-    cdef public bytes prefetches
 
     cdef tuple check(self, object function, Arguments* arguments, list everything)
     cdef bint is_in_place(self, Arguments* arguments) except -1

@@ -53,7 +53,6 @@ class Guards:
     device: int
     fault: Fault
     notes: Any
-    prefetches: bytes | None
     def __new__(
         cls,
         guards: list[Any],

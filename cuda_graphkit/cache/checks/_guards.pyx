@@ -52,7 +52,6 @@ cdef extern from "cache/checks/objects.h":
     PyObject* gk_read_field(PyObject*, PyObject*)
     PyObject* gk_read_setting(PyObject*) except NULL
     int gk_compare(PyObject*, PyObject*)
-    void __builtin_prefetch(void*, int, int)
     int reraise "gk_reraise" () except -1
 
     # On bare pointers, which Cython does not count references for.
@@ -154,8 +153,6 @@ cdef class Guards:
         if self.is_busy:
             self.fault = BUSY
             return None
-        if self.prefetches is not None:
-            prefetch(<void**>PyBytes_AS_STRING(self.prefetches), len(self.prefetches) // sizeof(void*))
         operands = self.operands = PyTuple_New(self.operand_count)
         self.is_busy, self.everything, self.fault = True, everything, NONE
         try:
@@ -187,12 +184,6 @@ cdef class Guards:
             found = <object><uintptr_t>stream
             return fail(self, STREAM, -1, -1, <PyObject*>found)
         return current_context() == self.context or fail(self, CONTEXT, -1, -1, ABSENT)
-
-
-cdef inline void prefetch(void** addresses, Py_ssize_t count) noexcept:
-    """A decode loop finds the caches cold, and a library reads each array in a chain of misses."""
-    for address in addresses[:count]:
-        __builtin_prefetch(address, 0, 2)
 
 
 cdef bint fail(Guards self, Fault fault, Py_ssize_t guard, Py_ssize_t edge, PyObject* found) noexcept:

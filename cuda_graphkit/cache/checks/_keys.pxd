@@ -6,6 +6,7 @@ from cuda_graphkit.cache.checks._call cimport Arguments
 cdef struct Key:
     uint64_t structure
     uint64_t identity
+    uint64_t location
 
 
-cdef Key key_of(object function, Arguments* arguments, uint64_t fed_positions, frozenset fed_names) except *
+cdef Key key_of(object function, Arguments* arguments) except *

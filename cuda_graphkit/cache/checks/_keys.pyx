@@ -3,6 +3,7 @@
 
 Calls that one variant serves have the same `structure`. They tend to have the same `identity` too, which
 takes in what the arguments hold, and so tells a call that comes again from one that is merely alike.
+The `location` adds the addresses of the arrays that could be fed.
 """
 
 from cpython.buffer cimport PyObject_CheckBuffer
@@ -11,7 +12,7 @@ from cpython.object cimport Py_TYPE, PyObject, PyObject_Hash
 from libc.stdint cimport uint64_t, uintptr_t
 
 from cuda_graphkit.cache.checks._arrays cimport ADDRESS_WORD, MOST_WORDS, ArrayReader
-from cuda_graphkit.cache.checks._call cimport Arguments, Call, PyTuple_GET_ITEM, is_ours
+from cuda_graphkit.cache.checks._call cimport Arguments, Call, is_ours
 
 from types import FunctionType, MethodType
 
@@ -30,6 +31,7 @@ cdef enum:
 
 cdef object recent_type = None
 cdef ArrayReader recent_reader = None
+cdef bint recent_may_move = False
 
 
 cdef inline void mix(uint64_t* hash, uint64_t word) noexcept:
@@ -38,20 +40,20 @@ cdef inline void mix(uint64_t* hash, uint64_t word) noexcept:
 
 
 cdef inline ArrayReader reader_of(object value):
-    global recent_type, recent_reader
+    global recent_type, recent_reader, recent_may_move
     if type(value) is not recent_type:
-        reader = rule_of(value).reader
-        if reader is None:
+        rule = rule_of(value)
+        if rule.reader is None:
             return None
-        recent_type, recent_reader = type(value), reader
+        recent_type, recent_reader, recent_may_move = type(value), rule.reader, rule.library is not None
     return recent_reader
 
 
-cdef int add(uint64_t* hash, uint64_t* contents, object value, bint is_fed, int depth) except -1:
-    """Numbers and arrays go to `hash`, and what an object is or holds to `contents`."""
+cdef int add(Key* key, uint64_t* hash, object value, int depth) except -1:
+    """Numbers and arrays go to `hash`, and what an object is or holds to the identity."""
     cdef uint64_t words[MOST_WORDS]
     cdef Py_ssize_t index, count, position = 0
-    cdef PyObject* key
+    cdef PyObject* name
     cdef PyObject* item
     cls = type(value)
     mix(hash, <uintptr_t>Py_TYPE(value))
@@ -59,49 +61,51 @@ cdef int add(uint64_t* hash, uint64_t* contents, object value, bint is_fed, int 
         mix(hash, <uint64_t>PyObject_Hash(value))
     elif cls is tuple or cls is list:
         for each in value[:WIDEST] if depth else ():
-            add(contents, contents, each, is_fed, depth - 1)
+            add(key, &key.identity, each, depth - 1)
     elif cls is dict:
-        while depth and position < WIDEST and PyDict_Next(value, &position, &key, &item):
-            add(contents, contents, <object>item, is_fed, depth - 1)
+        while depth and position < WIDEST and PyDict_Next(value, &position, &name, &item):
+            add(key, &key.identity, <object>item, depth - 1)
     elif cls is MethodType:
-        add(hash, contents, value.__func__, False, depth)
-        mix(contents, id(value.__self__))
+        add(key, hash, value.__func__, depth)
+        mix(&key.identity, id(value.__self__))
     elif cls is FunctionType:
         mix(hash, <uintptr_t>PyFunction_GET_CODE(value))
         if depth and PyFunction_GET_CLOSURE(value) != NULL:
             for cell in <tuple>PyFunction_GET_CLOSURE(value):
-                mix(contents, <uintptr_t>PyCell_GET(cell))
+                mix(&key.identity, <uintptr_t>PyCell_GET(cell))
     elif (reader := reader_of(value)) is None:
-        mix(contents, 0 if PyObject_CheckBuffer(value) else id(value))  # host arrays come and go
+        mix(&key.identity, 0 if PyObject_CheckBuffer(value) else id(value))  # host arrays come and go
     else:
+        may_move = recent_may_move
         try:
             count = (<ArrayReader>reader).read(value, words)
         except Exception:  # the walk will say what is wrong with it
             return 0
-        is_fed |= words[2] & ON_THE_HOST == ON_THE_HOST
-        for index in range(ADDRESS_WORD + is_fed, count):
+        if words[2] & ON_THE_HOST != ON_THE_HOST:
+            mix(&key.location if may_move else hash, words[ADDRESS_WORD])
+        for index in range(ADDRESS_WORD + 1, count):
             mix(hash, words[index])
     return 0
 
 
-cdef Key key_of(object function, Arguments* arguments, uint64_t fed_positions, frozenset fed_names) except *:
-    cdef Key key = Key(0, 0)
+cdef Key key_of(object function, Arguments* arguments) except *:
+    cdef Key key = Key(0, 0, 0)
     cdef Py_ssize_t index
-    add(&key.structure, &key.identity, function, False, DEEPEST)
-    for index in range(arguments.count):
-        is_fed = index < 64 and fed_positions >> index & 1
-        add(&key.structure, &key.identity, <object>arguments.values[index], is_fed, DEEPEST)
-    for index in range(arguments.keyword_count):
-        if not is_ours(arguments, index):
-            name = <object>PyTuple_GET_ITEM(arguments.keywords, index)
-            value = <object>arguments.values[arguments.count + index]
-            add(&key.structure, &key.identity, value, name in fed_names, DEEPEST)
+    add(&key, &key.structure, function, DEEPEST)
+    for index in range(arguments.count + arguments.keyword_count):
+        if index < arguments.count or not is_ours(arguments, index - arguments.count):
+            add(&key, &key.structure, <object>arguments.values[index], DEEPEST)
     mix(&key.identity, key.structure)
+    mix(&key.location, key.identity)
     return key
 
 
-def hashes(Call call, uint64_t fed_positions, frozenset fed_names):
+def hashes(Call call):
     cdef Arguments arguments
     call.unpack(&arguments)
-    cdef Key key = key_of(call.function, &arguments, fed_positions, fed_names)
-    return key.structure, key.identity
+    cdef Key key = key_of(call.function, &arguments)
+    return key.structure, key.identity, key.location
+
+
+def addresses_of(tuple arrays):
+    return [reader_of(each).address_of(each) for each in arrays]

@@ -50,6 +50,10 @@ cdef bint is_this_thread_watched() noexcept:
     return GK_PROFILER == on_event
 
 
+def is_inside_a_cached_call():
+    return is_this_thread_watched()
+
+
 @cython.final
 cdef class Tracer:
     """Tells a listener of `first_entry(frame)`, `every_frame(frame, result)` and `builtin(frame, function)`.

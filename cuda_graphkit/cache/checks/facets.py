@@ -9,7 +9,8 @@ from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from cuda_graphkit.cache.checks._layouts import has_own_dict, own_dict
-from cuda_graphkit.interop.base import ArrayInfo, Uncacheable
+from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.interop.base import ArrayInfo
 
 MOST_HOST_BYTES = 65536
 LONGEST_KEY = 40
@@ -219,7 +220,7 @@ class Members(Listed):
 
 
 class HostContents(Listed):
-    """The layout and the bytes of an array in host memory."""
+    """The layout and the bytes of an array in host memory. No guard may rest on a large one's."""
 
     def __init__(self, describe: Callable[[Any], ArrayInfo]) -> None:
         super().__init__(self._list, self._restore, (".dtype", ".shape", ".strides", "'s contents"))
@@ -228,17 +229,25 @@ class HostContents(Listed):
     def _list(self, array: Any) -> tuple[Any, ...]:
         info = self.describe(array)
         first, end = info.span()
-        if end - first > MOST_HOST_BYTES:
-            raise Uncacheable(
-                f"it is a host array of {end - first} bytes, and at most {MOST_HOST_BYTES} are compared",
-                "Copy it to the device first, or name it in `ignore=` if it has no bearing on the work",
-            )
-        return info.dtype, info.shape, info.strides, ctypes.string_at(first, end - first)
+        contents = ctypes.string_at(first, end - first) if end - first <= MOST_HOST_BYTES else b""
+        return info.dtype, info.shape, info.strides, contents
+
+    def layout(self, array: Any) -> tuple[Any, ...]:
+        info = self.describe(array)
+        return info.dtype, info.shape, info.strides, info.device
 
     def _restore(self, array: Any, values: Sequence[Any]) -> None:
         first, end = self.describe(array).span()
         if end - first == len(values[-1]):
             ctypes.memmove(first, values[-1], end - first)
+
+
+def refusal_for_size(path: str, size: int) -> Refusal:
+    return Refusal(
+        Kind.INPUT,
+        f"`{path}` is a host array of {size} bytes, and at most {MOST_HOST_BYTES} are compared",
+        remedy="Only copy it to the device, or name it in `ignore=` if it has no bearing on the work",
+    )
 
 
 NAMESPACE, ATTRIBUTES, CLASS_ATTRIBUTES = Namespace(), Attributes(), ClassAttributes()

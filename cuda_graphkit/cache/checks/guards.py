@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -20,11 +19,11 @@ from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.rules import are_scalars, is_constant
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
+from cuda_graphkit.interop.base import HOST
 
 CONSTANT, ANYTHING = -1, -2  # in an edge, where its register would be
 # A function that sets or reads a generator's state can depend on it without moving it on.
 SEEDING_NAMES = frozenset({"seed", "get_state", "set_state", "getstate", "setstate", "bit_generator"})
-FEWEST_PREFETCHED = 64
 Label = Callable[[str, Any], str]
 
 
@@ -73,7 +72,7 @@ def _member_label(path: str, key: Any) -> str:
 class Compiler:
     """Lays out registers and guards in the order that _guards.pyx requires.
 
-    `moving` arrays may have any address, and `pinned` host arrays must keep theirs.
+    `moving` arrays may have any address, and on the host any contents. `pinned` host arrays may not move.
     """
 
     def __init__(
@@ -111,12 +110,6 @@ class Compiler:
         guards = self._finish()
         assert self.operands.keys() <= self.registers.keys(), "the guards do not lead to every operand"
         guards.checks_place = True
-        if len(arrays := self.snapshot.arrays) >= FEWEST_PREFETCHED:
-            libraries = ((each.rule.library, each.value) for each in arrays)
-            scattered = {
-                at for library, each in libraries if library for at in library.scattered_memory(each)
-            }
-            guards.prefetches = array("Q", sorted(scattered)).tobytes()
         guards.context, guards.stream, guards.libraries, guards.device = place
         guards.thread = threading.get_ident() if place.stream == PER_THREAD_STREAM else 0
         return guards
@@ -247,7 +240,8 @@ class Compiler:
 
         slow: list[Callable[[], None]] = []
         if record.words:
-            flags = Flag.QUICK * record.is_quick | Flag.ANY_ADDRESS * (record in self.moving)
+            is_empty = rule.library is not None and record.array is not None and 0 in record.array.shape
+            flags = Flag.QUICK * record.is_quick | Flag.ANY_ADDRESS * (is_empty or record in self.moving)
 
             def compile_array() -> None:
                 self._add(
@@ -261,7 +255,7 @@ class Compiler:
                 )
 
             compile_array() if record.is_quick else slow.append(compile_array)
-        for part in [*record.parts, *self._further_parts(record)]:
+        for part in [*map(partial(self._loosened, record), record.parts), *self._further_parts(record)]:
             is_ordered = part.facet is facets.ORDERED_ENTRIES and len(part.keys) > 1
             is_slow = part.facet.runs_python or is_ordered
             # An array's own properties explain a change better than the attributes behind them.
@@ -287,6 +281,12 @@ class Compiler:
                 note._replace(expected="the object that it was"),
                 number=self._register(record.value),
             )
+
+    def _loosened(self, record: Record, part: Part) -> Part:
+        if record not in self.moving or not isinstance(part.facet, facets.HostContents):
+            return part
+        layout = facets.Listed(part.facet.layout, names=[".dtype", ".shape", ".strides", ".device"])
+        return Part(layout, range(4), [*part.values[:3], HOST])
 
     def _further_parts(self, record: Record) -> list[Part]:
         parts, value, generator = [], record.value, record.rule.generator

@@ -11,7 +11,7 @@ import gc
 import os
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -86,6 +86,7 @@ class Snapshot:
         self.records: dict[int, Record] = {}
         self.namespaces: dict[int, Record] = {}  # of globals, by the dict's identity
         self.arrays: list[Record] = []  # on the device or the host
+        self.on_array: Callable[[Record], object] | None = None  # hears of each before code can change it
         self.probes: dict[int, Probe] = {}
         self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
         self.stand_ins: dict[int, Record] = {}
@@ -291,16 +292,21 @@ class Snapshot:
             self._read_whole(record, HostContents(reader.describe))
         else:
             record.words = words
-            self.arrays.append(record)
+            self._add_array(record)
         if library is not None:
             record.version = library.version(record.value)
             self._read_fields(record, facets.FIELDS, tuple(library.fields(record.value)))
+
+    def _add_array(self, record: Record) -> None:
+        self.arrays.append(record)
+        if self.on_array is not None:
+            self.on_array(record)
 
     def _read_whole(self, record: Record, facet: Facet) -> None:
         value = record.value
         if isinstance(facet, HostContents):
             record.array = facet.describe(value)
-            self.arrays.append(record)
+            self._add_array(record)
         elif isinstance(facet, facets.Entries) and self.ignored.keys_of(value):
             record.is_exposed = True
             self._read_namespace(record, SOME_ENTRIES)

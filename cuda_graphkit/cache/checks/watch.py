@@ -26,6 +26,7 @@ from cuda_graphkit.cache.checks.origins import (
     users_place,
 )
 from cuda_graphkit.cache.checks.reach import Reach, Walk
+from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
@@ -48,9 +49,17 @@ def snapshot_of(values: list[Any]) -> Snapshot:
 class Watch:
     """One observed run. It owns the snapshot, and collects the refusals in the order of their causes."""
 
-    def __init__(self, call: Call, ignored: Ignored, is_lenient: bool, earlier: Reach | None = None) -> None:
+    def __init__(
+        self,
+        call: Call,
+        ignored: Ignored,
+        is_lenient: bool,
+        earlier: Reach | None = None,
+        on_array: Callable[[Record], object] | None = None,
+    ) -> None:
         self.call, self.ignored, self.libraries = call, ignored, interop.libraries()
         self.snapshot = Snapshot(ignored, is_lenient)
+        self.snapshot.on_array = on_array
         self.walk = Walk(self.snapshot)
         self.vouched = Snapshot(Ignored())
         self.settings: list[tuple[Library, Setting, object]] = []

@@ -12,7 +12,7 @@ from typing import Any
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._interrupts import InterruptsDeferred
-from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.memory.pools import Pool, Share
 from cuda_graphkit.cache.memory.streams import SideStream
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph import Graph, GraphExec
@@ -20,26 +20,24 @@ from cuda_graphkit.graph._annotations import annotations_of
 from cuda_graphkit.graph._capture import open_captures
 from cuda_graphkit.graph._stream import capturing_graph, stream_handle
 from cuda_graphkit.graph._tensors import declare
-from cuda_graphkit.interop.base import ArrayInfo, Library, Scope
+from cuda_graphkit.interop.base import ArrayInfo, Region
 
 log = logging.getLogger("cuda_graphkit")
-
-NOT_READY = 600
 
 # Held for a whole capture, since PyTorch allows one at a time, and for a sweep, which frees memory.
 capture_lock = threading.Lock()
 
 
-class Lease:
+class Lease(Share):
     """One graph and its executable, with the temporaries and the other objects that they use."""
 
-    def __init__(self, side_stream: SideStream) -> None:
-        self.side_stream = side_stream
+    def __init__(self, side_stream: SideStream, pool: Pool) -> None:
+        super().__init__()
+        self.side_stream, self.pool = side_stream, pool
         self.graph: Graph | None = None
         self.executable: GraphExec | None = None
-        self.scopes: dict[Library, Scope] = {}
         self.kept: list[object] = []
-        self.temporaries = Regions()
+        self.pieces: list[Region] = []  # of the pool's arena
         self.launch_attributes: list[object] = []
         self.undeclared_tensors: list[tuple[ArrayInfo, str]] = []
         self._fence: Any = None
@@ -69,7 +67,7 @@ class Lease:
             if self._fence is not None:
                 calls.call("cuEventSynchronize" if wait else "cuEventQuery", self._fence)
         except CudaError as error:
-            if error.code == NOT_READY:
+            if error.code == calls.NOT_READY:
                 return False
             with suppress(CudaError):  # no fence to be had, so wait for everything
                 calls.call("cuCtxSynchronize")
@@ -82,6 +80,7 @@ class Lease:
             if handle is not None:
                 handle.close()
         self.kept.clear()
+        self.pool.remove(self)
         for scope in self.scopes.values():
             scope.release()
 
@@ -109,11 +108,14 @@ class ReleaseQueue:
                 capture_lock.release()
 
     def _release_idle(self, wait: bool, is_urgent: bool) -> None:
-        for lease in self.waiting[:]:
-            with calls.relaxed_capture_mode():
-                if lease.is_idle(wait):
-                    self.waiting.remove(lease)
-                    lease.release()
+        seen: set[Lease] = set()
+        while leases := [each for each in self.waiting if each not in seen]:  # one can take others with it
+            seen.update(leases)
+            for lease in leases:
+                with calls.relaxed_capture_mode():
+                    if lease.is_idle(wait):
+                        self.waiting.remove(lease)
+                        lease.release()
         for library in interop.libraries() if wait else ():
             library.trim(is_urgent)
 

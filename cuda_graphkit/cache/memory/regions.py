@@ -37,8 +37,5 @@ class Regions:
         index = bisect.bisect_left(self._firsts, end) - 1
         return first < end and index >= 0 and first < self._ends[index]
 
-    def without(self, region: Region) -> Regions:
-        return Regions(each for each in self if each != region)
-
     def size(self) -> int:
         return sum(self._ends) - sum(self._firsts)

@@ -5,15 +5,22 @@ from __future__ import annotations
 import heapq
 import itertools
 import weakref
+from collections import Counter
 from collections.abc import Callable
 
+from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.policy.candidates import Recurrence
 from cuda_graphkit.cache.table._states import Variant
+from cuda_graphkit.interop.base import Region
 
 # A capture, its executable and its memory pool cost as much as several eager runs.
 REPLAYS_TO_REPAY = 16
 TOLERATED_WASTE = 8
 MOST_PATIENCE = 256
+
+
+def footprint_of(variant: Variant) -> Regions:
+    return variant.program.holder.lease.footprint
 
 
 class Admission:
@@ -22,22 +29,30 @@ class Admission:
     def __init__(self, max_entries: int) -> None:
         self.max_entries = max_entries
         self.variants: set[Variant] = set()
-        self.bytes = self.wasted = self.latest_size = 0
-        self._latest: Callable[[], Variant | None] = lambda: None
+        self.bytes = self.wasted = self.latest_growth = 0
+        self._users: Counter[Region] = Counter()
+        self.latest: Callable[[], Variant | None] = lambda: None
         self._by_age: list[tuple[int, int, weakref.ref[Variant]]] = []
         self._order = itertools.count()
 
     def add(self, variant: Variant) -> None:
         self.variants.add(variant)
-        self.bytes += variant.size
-        self._latest, self.latest_size = weakref.ref(variant), variant.size
+        before, self.bytes = self.bytes, self.bytes_with(footprint_of(variant))
+        self._users.update(footprint_of(variant))
+        self.latest, self.latest_growth = weakref.ref(variant), self.bytes - before
         if len(self._by_age) > 2 * len(self.variants) + 64:
             self._by_age = sorted(item for item in self._by_age if item[2]() in self.variants)
         heapq.heappush(self._by_age, (variant.last_used, next(self._order), weakref.ref(variant)))
 
     def remove(self, variant: Variant) -> None:
         self.variants.remove(variant)
-        self.bytes -= variant.size
+        self._users -= Counter(footprint_of(variant))
+        self.bytes = Regions(self._users).size()
+
+    def bytes_with(self, footprint: Regions) -> int:
+        """Shared bytes count once."""
+        is_known = all(region in self._users for region in footprint)
+        return self.bytes if is_known else Regions([*self._users, *footprint]).size()
 
     def note_loss(self, variant: Variant) -> None:
         self.wasted = self.wasted + 1 if variant.replays < REPLAYS_TO_REPAY else self.wasted // 2
@@ -61,22 +76,20 @@ class Admission:
     def delay(self, recurrence: Recurrence, max_bytes: int | None) -> str | None:
         """Why not to spend anything on this call yet."""
         is_full = len(self.variants) >= self.max_entries or (
-            max_bytes is not None and self.bytes + self.latest_size > max_bytes
+            max_bytes is not None and self.bytes + self.latest_growth > max_bytes
         )
         victim = self.oldest() if is_full else None
         # Plain LRU would evict each member of a long cycle just before its next use.
         if victim is not None and victim.last_used > recurrence.last_seen:
             recurrence.streak = 0
-            return (
-                "the cache is full of entries that are used more often. Raise its bounds, or use copy_inputs"
-            )
-        latest = self._latest()
+            return "the cache is full of entries that are used more often. Raise its bounds, or use buckets"
+        latest = self.latest()
         if latest is not None and latest.replays >= REPLAYS_TO_REPAY:
-            self.wasted, self._latest = 0, lambda: None
+            self.wasted, self.latest = 0, lambda: None
         recurrence.streak += 1
         if (
             recurrence.streak < MOST_PATIENCE
             and recurrence.streak.bit_length() <= self.wasted - TOLERATED_WASTE
         ):
-            return "recent captures were dropped before they had repaid their cost. See copy_inputs"
+            return "recent captures were dropped before they had repaid their cost"
         return None

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.capture.warm_up import Lesson
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.policy.placement import Choice, Placement
+from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.table._states import Variant
 
@@ -15,6 +18,8 @@ MOST_ALIKE = 8
 MOST_PATIENCE = 4096
 # A failure of these kinds says nothing about the function.
 ACCIDENTS = (Kind.DRIVER, Kind.OUT_OF_MEMORY, Kind.RAISED, Kind.FREED)
+
+_serials = itertools.count()
 
 
 class Hashes(NamedTuple):
@@ -46,12 +51,30 @@ class Candidate:
         self.is_speculative = (
             False  # the call was new, or has been captured since: no waste if it goes unused
         )
-        self.variant: Callable[[], Variant | None] = lambda: None
+        self.serial, self.placement = next(_serials), Placement(lesson.arrays, lesson.fixed_memory)
+        self.stopwatch: Stopwatch | None = None
+        self._captured: dict[int, tuple[weakref.ref[Variant], frozenset[int]]] = {}  # by spot
         self.setbacks: int = earlier.setbacks if earlier else 0
         self.wait = 0
         if self.refusal is not None and (earlier is not None or not self.refusal.kind.may_be_set_up):
             self.setbacks += 1
             self.postpone(self.refusal)
+
+    def hashes_of(self, choice: Choice) -> Hashes:
+        """Those under which the calls of one spot recur."""
+        return Hashes(self.hashes.key, self.serial, choice.spot)
+
+    def note_capture(self, choice: Choice, variant: Variant) -> None:
+        self._captured = {spot: each for spot, each in self._captured.items() if each[0]() is not None}
+        self._captured[choice.spot] = weakref.ref(variant), choice.fed
+
+    def variant_at(self, choice: Choice) -> Variant | None:
+        variant = self._captured[choice.spot][0]() if choice.spot in self._captured else None
+        return None if variant is None or variant.program.is_retired else variant
+
+    def should_have_matched(self, choice: Choice) -> bool:
+        """Whether it has a variant for this very call. If so, the capture saw more than the warm-up did."""
+        return self.variant_at(choice) is not None and choice.fed <= self._captured[choice.spot][1]
 
     def postpone(self, refusal: Refusal) -> None:
         """Let more and more matching calls pass before the next try."""
@@ -86,23 +109,23 @@ class Candidates:
     def recurrence(self, hashes: Hashes) -> Recurrence | None:
         return self._recurrences.get(hashes)
 
-    def note_first(self, hashes: Hashes, clock: int) -> Recurrence:
+    def note_first(self, hashes: Hashes, recurrence: Recurrence) -> Recurrence:
         if len(self._recurrences) >= self.most_recurrences:
             items = list(self._recurrences.items())
             self._recurrences = dict(itertools.islice(items, len(items) // 2, None))
-        return self._recurrences.setdefault(hashes, Recurrence(clock))
+        return self._recurrences.setdefault(hashes, recurrence)
 
-    def match(self, hashes: Hashes, call: Call) -> Candidate | None:
+    def match(self, hashes: Hashes, call: Call) -> tuple[Candidate | None, tuple[Any, ...]]:
+        """With the call's arrays, in the order of its placement's."""
         group = self._groups.get(hashes[:2], [])[::-1]
         same = [each for each in group if each.hashes == hashes]
         for candidate in same + [each for each in group if each.hashes != hashes][:MOST_ALIKE]:
             guards = candidate.lesson.guards
-            if candidate.hashes == hashes if guards is None else guards.hold_for(call):
-                if guards is None or (variant := candidate.variant()) is None or variant.program.is_retired:
-                    return candidate
-                # Its variant has just failed to match, so the capture saw more than the warm-up did.
-                self.remove(candidate)
-        return None
+            if guards is None and candidate.hashes == hashes:
+                return candidate, ()
+            if guards is not None and (arrays := guards.operands_for(call)) is not None:
+                return candidate, arrays
+        return None, ()
 
     def add(self, candidate: Candidate) -> None:
         same = [

@@ -13,11 +13,14 @@ from cuda_graphkit._interrupts import InterruptsDeferred, without_collector
 from cuda_graphkit.cache.capture import failures
 from cuda_graphkit.cache.capture.attempt import Attempt
 from cuda_graphkit.cache.capture.audit import compare_captures
+from cuda_graphkit.cache.capture.feeding import Wishes
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._keys import hashes as hashes_of
 from cuda_graphkit.cache.checks.differences import difference
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.memory.leases import capture_lock, release_queue
+from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.candidates import Hashes
 from cuda_graphkit.cache.policy.residents import Residents
@@ -26,6 +29,9 @@ from cuda_graphkit.cache.table._states import KeyState, Variant
 from cuda_graphkit.errors import AuditError
 
 log = logging.getLogger("cuda_graphkit")
+
+# Once may be a library that sets itself up.
+SURVIVALS_OF_A_HABIT = 2
 
 
 class Ending(Enum):
@@ -57,13 +63,15 @@ class Outcome:
 
 @dataclass
 class Job:
-    """A call that is being captured, and where its variant will go."""
+    """A call that is to be captured, and where its variant will go."""
 
     call: Call
     state: KeyState
     hashes: Hashes
-    mortals: Sequence[object]
-    audited: Variant | None
+    reach: Reach
+    wishes: Wishes
+    visitors: Sequence[object]  # the objects that it was given before, too
+    audited: Variant | None = None
     change: str | None = None  # from what the audited variant's guards expect
 
 
@@ -73,25 +81,15 @@ class Capturer:
     def __init__(self, residents: Residents, options: Options, ignored: Ignored) -> None:
         self.residents, self.options, self.ignored = residents, options, ignored
 
-    def capture(
-        self,
-        call: Call,
-        state: KeyState,
-        hashes: Hashes,
-        reach: Reach,
-        moving: Sequence[Any],
-        mortals: Sequence[object],
-        audited: Variant | None = None,
-    ) -> Outcome:
-        job = Job(call, state, hashes, mortals, audited)
-        if audited is not None and audited.guards is not None:
-            job.change = difference(audited.guards, call)
+    def capture(self, job: Job) -> Outcome:
+        if job.audited is not None and job.audited.guards is not None:
+            job.change = difference(job.audited.guards, job.call)
         with InterruptsDeferred() as interrupts:
             # Waiting could deadlock with whatever the other thread's function is waiting for.
             if not capture_lock.acquire(blocking=False):
                 return Outcome(Ending.POSTPONED)
             try:
-                outcome = without_collector(self._attempt, job, reach, moving, interrupts)
+                outcome = without_collector(self._attempt, job, interrupts)
             finally:
                 capture_lock.release()
             release_queue.sweep()
@@ -103,18 +101,17 @@ class Capturer:
                 log.warning("could not make room on the device", exc_info=True)
         return outcome
 
-    def _attempt(
-        self, job: Job, reach: Reach, moving: Sequence[Any], interrupts: InterruptsDeferred
-    ) -> Outcome:
+    def _attempt(self, job: Job, interrupts: InterruptsDeferred) -> Outcome:
         attempt = None
         try:
-            attempt = Attempt(job.call, self.options, self.ignored, reach, moving)
+            attempt = Attempt(job.call, self.options, self.ignored, job.reach, job.wishes)
             with attempt.lock as is_free, interop.on_stream(attempt.lock.stream):
-                return (
-                    self._capture_and_launch(job, attempt, interrupts)
-                    if is_free
-                    else Outcome(Ending.POSTPONED)
-                )
+                if not is_free:
+                    return Outcome(Ending.POSTPONED)
+                outcome = self._capture_and_launch(job, attempt, interrupts)
+                if attempt.has_launched:
+                    self._protect_survivors(job, attempt)
+                return outcome
         except BaseException as error:
             if job.audited is not None:
                 self.residents.drop(job.audited)
@@ -123,6 +120,7 @@ class Capturer:
             can_rerun = attempt is None or attempt.can_be_undone()
             if attempt is not None:
                 attempt.undo()
+                self._note_host_reads(job, attempt, has_failed=True)
             if isinstance(error, AuditError) or not isinstance(error, Exception):
                 raise
             # Its traceback holds the capture's temporaries, which an eager run may need the room of.
@@ -133,13 +131,15 @@ class Capturer:
 
     def _capture_and_launch(self, job: Job, attempt: Attempt, interrupts: InterruptsDeferred) -> Outcome:
         residents, history, audited = self.residents, job.state.history, job.audited
-        replaced = audited
+        replaced, pool = audited, self._pool_for(job, attempt)
         if self.options.check == "graph" and audited is None:
             replaced = next(iter(job.state.groups.get(job.hashes.structure, ())), None)
-        is_recapture = replaced is not None and audited is None
-        if replaced is not None and is_recapture:
-            residents.drop(replaced)
-        attempt.record(interrupts, replaced.program.holder.lease if replaced and is_recapture else None)
+            if replaced is not None:
+                residents.drop(replaced)
+                if replaced.program.lock is attempt.lock and replaced.program.holder.lease.pool.is_open:
+                    pool = replaced.program.holder.lease.pool
+        attempt.record(interrupts, pool)
+        has_new_reads = self._note_host_reads(job, attempt, has_failed=False)
         history.was_unguarded = not attempt.guard.has_held
         if audited is not None and attempt.raised is None:
             history.note = compare_captures(
@@ -151,7 +151,7 @@ class Capturer:
         if refusal is not None:
             return self._without_keeping(attempt, refusal)
 
-        evicted = residents.make_room(attempt.lease.temporaries.size())
+        evicted = residents.make_room(attempt.lease.footprint)
         donor = next(
             (each for each in (replaced, *evicted) if each and each.program.lock is attempt.lock), None
         )
@@ -160,7 +160,35 @@ class Capturer:
         residents.table.captures += 1
         residents.table.updates += is_update
         self._install(job, attempt, variant)
+        history.has_captured |= not has_new_reads  # whose contents may never come again
         return Outcome(Ending.KEPT, result, variant=variant)
+
+    def _pool_for(self, job: Job, attempt: Attempt) -> Pool:
+        if self.options.outputs == "borrow" or job.state.history.survivals >= SURVIVALS_OF_A_HABIT:
+            return Pool()
+        # A cache with a bound of its own must not be charged for another's large blocks.
+        return attempt.pool_of(None if self.options.max_bytes is None else id(self))
+
+    def _protect_survivors(self, job: Job, attempt: Attempt) -> None:
+        """A temporary may live on, in ignored state or as the result of a graph that ran once."""
+        lease = attempt.lease
+        try:
+            if not attempt.has_survivors():
+                return
+        except Exception:  # the call has had its effect
+            log.warning("could not tell whether a capture's arrays live on", exc_info=True)
+        job.state.history.survivals += 1
+        lease.pool.close("its graph was evicted, because an array outlived a capture in the same pool", lease)
+
+    def _note_host_reads(self, job: Job, attempt: Attempt, has_failed: bool) -> bool:
+        history, feeding = job.state.history, attempt.feeding
+        if feeding is None:
+            return False
+        history.unsealed_paths |= feeding.paths_to_unseal(has_failed)
+        paths = (feeding.paths_read() | history.unsealed_paths) - history.compared_paths
+        if paths:
+            history.compared_paths |= paths
+        return bool(paths)
 
     def _without_keeping(self, attempt: Attempt, refusal: Refusal) -> Outcome:
         raised, is_rerun = attempt.raised, attempt.is_better_rerun()
@@ -175,12 +203,13 @@ class Capturer:
 
     def _install(self, job: Job, attempt: Attempt, variant: Variant) -> None:
         call, state, records = job.call, job.state, attempt.watch.snapshot.records.values()
-        variant.structure, variant.identity = job.hashes.structure, job.hashes.identity
+        variant.structure, variant.location = job.hashes.structure, hashes_of(call)[2]
         variant.replays = job.audited.replays + 1 if job.audited else 0
         unique = [each.value for each in records if each.rule.by_identity and not each.is_root]
-        self.residents.install(call.key, state, variant, [*job.mortals, *unique] if variant.guards else ())
-        state.history.has_captured, state.history.refusal = True, None
+        mortals = [each for each in job.visitors if not attempt.plan.only_holds_moving_arrays(each)]
+        self.residents.install(call.key, state, variant, [*mortals, *unique] if variant.guards else ())
+        state.history.refusal = None
         if call.generation and variant.is_bindable:
             objects = [each.value for each in records], call
             state.bind(call.generation, variant, attempt.plan.operand_values(), objects)
-        log.debug("%r captured, with %d bytes of temporaries", call.key, variant.size)
+        log.debug("%r captured, with %d bytes of temporaries", call.key, attempt.lease.footprint.size())

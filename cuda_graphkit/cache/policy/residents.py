@@ -10,14 +10,17 @@ from contextlib import suppress
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
-from cuda_graphkit.cache.memory.leases import release_queue
+from cuda_graphkit.cache.memory.leases import capture_lock, release_queue
+from cuda_graphkit.cache.memory.pools import bytes_in_pools
+from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.options import Options
-from cuda_graphkit.cache.policy.admission import Admission
+from cuda_graphkit.cache.policy.admission import Admission, footprint_of
 from cuda_graphkit.cache.table._states import KeyState, Table, Variant
 
 log = logging.getLogger("cuda_graphkit")
 
 NEGLIGIBLE_BYTES = 64 << 20
+SHORTAGE = "its graph was evicted, because the device ran short of memory"
 
 _all_residents: weakref.WeakSet[Residents] = weakref.WeakSet()
 
@@ -36,10 +39,10 @@ class Residents:
             self.max_bytes = calls.call("cuDeviceTotalMem", calls.call("cuCtxGetDevice")) // 2
         return self.max_bytes
 
-    def make_room(self, size: int) -> list[Variant]:
+    def make_room(self, footprint: Regions) -> list[Variant]:
         admission, evicted, limit = self.admission, [], self.byte_limit()
         with self.lock:
-            while len(admission.variants) >= admission.max_entries or admission.bytes + size > limit:
+            while len(admission.variants) >= admission.max_entries or admission.bytes_with(footprint) > limit:
                 if (victim := admission.oldest()) is None:
                     break
                 self.lose(victim, "its graph was evicted. Raise max_entries or max_bytes")
@@ -50,10 +53,16 @@ class Residents:
         """The variant goes when one of the `mortals` does."""
         owner, watched = weakref.ref(self), weakref.ref(variant)
 
-        def on_death(_: object) -> None:
-            if (residents := owner()) is not None and (orphan := watched()) is not None:
-                residents.lose(orphan, "an object that its graph was captured with has been collected")
+        def evict(reason: str) -> None:
+            if (residents := owner()) is not None and (victim := watched()) is not None:
+                residents.lose(victim, reason)
 
+        def on_death(_: object) -> None:
+            evict("an object that its graph was captured with has been collected")
+
+        variant.program.holder.lease.evict = evict
+        for library in interop.libraries():
+            library.call_on_shortage(give_back_memory)
         variant.key, variant.watchers = key, []
         for mortal in mortals:
             with suppress(TypeError):
@@ -88,16 +97,23 @@ class Residents:
     def relieve_pressure(self, is_urgent: bool) -> None:
         """Evict until all caches together hold no more than is left for the user's own arrays."""
         caches = sorted(_all_residents, key=lambda each: each is not self)
-        held = sum(each.admission.bytes for each in caches)
+        held = bytes_in_pools()
         if held < NEGLIGIBLE_BYTES and not is_urgent:
             return
         limits = (library.headroom() for library in interop.libraries())
         free = min([calls.call("cuMemGetInfo")[0], *(each for each in limits if each is not None)])
         wanted = held // 2 if is_urgent else (held - free) // 2
+        if not is_urgent and (latest := self.admission.latest()) is not None:
+            wanted = min(wanted, held - footprint_of(latest).size() - NEGLIGIBLE_BYTES)
         if wanted > 0 or is_urgent:
             for residents in caches:
                 wanted -= residents._evict_bytes(wanted, spares=residents is self and not is_urgent)
             release_queue.sweep(wait=True, is_urgent=is_urgent)
+
+    def evict_all_that_hold_memory(self) -> None:
+        for variant in list(self.admission.variants):
+            if variant.program.holder.lease.temporaries.size():
+                self.lose(variant, SHORTAGE)
 
     def _evict_bytes(self, wanted: int, spares: bool) -> int:
         """With `spares`, the most recent variant stays."""
@@ -106,5 +122,14 @@ class Residents:
             while before - admission.bytes < wanted and admission.bytes and len(admission.variants) > spares:
                 if (victim := admission.oldest()) is None:
                     break
-                self.lose(victim, "its graph was evicted, because the device ran short of memory")
+                self.lose(victim, SHORTAGE)
         return before - admission.bytes
+
+
+def give_back_memory() -> None:
+    """A library has failed to allocate for the user. A graph can be captured again, and their work cannot."""
+    if capture_lock.locked():  # a capture that runs short relieves the pressure itself
+        return
+    for residents in list(_all_residents):
+        residents.evict_all_that_hold_memory()
+    release_queue.sweep(wait=True)

@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from cuda_graphkit._driver.api cimport CUstream, cu
+from cuda_graphkit.cache.replay._feeds cimport Feeds
 from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
 from cuda_graphkit.graph._exec cimport GraphExec, is_recording
 
@@ -12,17 +13,19 @@ cdef class Program:
     cdef GraphExec executable
     cdef readonly bint is_retired
     cdef bint is_plain, switches_stream, waits, returns_its_output
-    cdef uint64_t copy_kernel
-    cdef tuple preconditions, feeds, before_launch, written, outputs
-    cdef object fixed_memory, note_writes, finish, constant_result
+    cdef uint64_t copy_kernel, first_node, last_node
+    cdef tuple preconditions, uploads, before_launch, written, outputs
+    cdef Feeds feeds
+    cdef object note_writes, finish, constant_result
     # Last, because fields are cleared in order and borrowed results lie in its memory.
     cdef readonly object holder
 
     cdef object run(self, tuple operands)
+    cdef bint fits(self, tuple operands) except -1
     cdef int report_writes(self, tuple operands) except -1
 
 
-cdef object NOT_LAUNCHED
+cdef object NOT_LAUNCHED, MISPLACED
 
 
 cdef inline bint launch_plainly(Program program) noexcept:

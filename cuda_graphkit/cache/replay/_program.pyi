@@ -11,9 +11,6 @@ OVERLAP: Refusal
 class NotLaunched(Refused): ...
 
 @final
-class Feed: ...
-
-@final
 class Output: ...
 
 @final

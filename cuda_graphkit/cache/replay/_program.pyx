@@ -7,14 +7,16 @@ from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport uint64_t
 
-from cuda_graphkit._driver.api cimport CUresult, CUstream, check, cu
+from cuda_graphkit._driver.api cimport CUresult, CUstream, check, copy_on_stream, cu
 from cuda_graphkit.cache.checks._arrays cimport ArrayReader
-from cuda_graphkit.cache.replay._copies cimport Copies
+from cuda_graphkit.cache.replay._copies cimport PLAIN, Copies
+from cuda_graphkit.cache.replay._feeds cimport Feeds
 from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
 from cuda_graphkit.graph._exec cimport is_recording, recorders
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import buffer_id
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 
@@ -22,25 +24,14 @@ from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 cdef extern from "Python.h":
     object PyObject_CallOneArg(object, object)
 
-NOT_LAUNCHED = object()
+NOT_LAUNCHED, MISPLACED = object(), object()
 
 FREED = Refusal(Kind.FREED, "memory or code that its graph used has been freed")
-OVERLAP = Refusal(Kind.INPUT, "an array that is copied in overlaps another array", remedy="Pass a copy")
+OVERLAP = Refusal(Kind.MISPLACED, "an array that moves overlaps memory that it uses in place")
 
 
 class NotLaunched(Refused):
     """The graph did not run, so the call has had no effect yet."""
-
-
-@cython.final
-cdef class Feed:
-    """An operand that moves. The graph uses a stand-in at `address`, which is copied in and back."""
-    cdef Py_ssize_t operand
-    cdef ArrayReader reader
-    cdef uint64_t address, size
-
-    def __cinit__(self, Py_ssize_t operand, ArrayReader reader not None, uint64_t address, uint64_t size):
-        self.operand, self.reader, self.address, self.size = operand, reader, address, size
 
 
 @cython.final
@@ -61,28 +52,36 @@ cdef class Program:
     def __cinit__(self, StreamLock lock not None, holder, steps):
         self.lock, self.holder, self.executable = lock, holder, holder.lease.executable
         self.preconditions, self.before_launch = tuple(steps.preconditions), tuple(steps.before_launch)
-        self.feeds, self.fixed_memory = tuple([Feed(*each) for each in steps.feeds]), steps.fixed_memory
+        self.feeds = Feeds(steps.feeds, steps.fixed_memory) if steps.feeds else None
+        self.uploads = tuple(steps.uploads)
         self.written, self.note_writes = tuple(steps.written) or None, steps.note_writes
         self.outputs = tuple([Output(*each) for each in steps.outputs])
         self.finish, self.constant_result = steps.finish, steps.constant_result
         self.returns_its_output = self.finish is None and len(self.outputs) == 1
         self.switches_stream, self.waits = steps.switches_stream, steps.waits
         self.copy_kernel = steps.copy_kernel
+        self.first_node, self.last_node = steps.copy_nodes or (0, 0)
         self.is_plain = not (
-            self.preconditions or self.feeds or self.before_launch
+            self.preconditions or steps.feeds or self.uploads or self.before_launch
             or self.outputs or self.finish or self.waits
         )
 
     def launch_first(self, tuple operands):
         """The capture has prepared this launch, and still holds the stream."""
-        return launch(self, operands, ())
+        result = launch(self, operands, ())
+        if result is MISPLACED:
+            raise NotLaunched(OVERLAP)
+        return result
 
     def retire(self):
         """Its executable may now go to another graph."""
         self.is_retired = True
 
     cdef object run(self, tuple operands):
-        """The result, or NOT_LAUNCHED if the program is retired or its stream is being captured."""
+        """The result, or why nothing ran.
+
+        NOT_LAUNCHED: the program is retired, or its stream is being captured. MISPLACED: it does not fit.
+        """
         cdef int capturing = 0
         self.lock.enter()
         try:
@@ -96,6 +95,10 @@ cdef class Program:
             return check_and_launch(self, operands)
         finally:
             self.lock.leave()
+
+    cdef bint fits(self, tuple operands) except -1:
+        """Whether the arrays that it feeds are aligned and overlap as they did in the capture."""
+        return self.feeds is None or self.feeds.plan(operands, Copies.__new__(Copies), Copies.__new__(Copies))
 
     cdef int report_writes(self, tuple operands) except -1:
         cdef Py_ssize_t position
@@ -123,18 +126,19 @@ cdef object check_and_launch(Program self, tuple operands):
 
 
 cdef object launch(Program self, tuple operands, tuple preparations):
-    cdef Copies inward = None, outward = None
+    cdef Copies inward = Copies.__new__(Copies), outward = Copies.__new__(Copies)
     cdef list arrays = []
     # All that can fail comes first, while the call can still run eagerly instead.
     try:
-        if self.feeds or self.outputs:
-            outward = Copies.__new__(Copies, len(self.feeds) + len(self.outputs))
-        if self.feeds:
-            inward = plan_feeds(self, operands, outward)
+        if self.feeds is not None and not self.feeds.plan(operands, inward, outward):
+            return MISPLACED
         for output in self.outputs:
             arrays.append(allocate_output(<Output>output, outward))
-        if inward is not None:
-            inward.enqueue(self.lock.stream, self.copy_kernel)
+        if self.uploads:
+            upload(self, operands)
+        if self.first_node:
+            hand_to_nodes(self, inward, outward)
+        inward.enqueue(self.lock.stream, self.copy_kernel)
         for prepare in preparations:
             prepare()
         launch_graph(self)
@@ -143,8 +147,7 @@ cdef object launch(Program self, tuple operands, tuple preparations):
     except Exception as error:
         raise NotLaunched(Refusal.for_error(error)) from error
 
-    if outward is not None:
-        outward.enqueue(self.lock.stream, self.copy_kernel)
+    outward.enqueue(self.lock.stream, self.copy_kernel)
     if self.waits:
         calls.call("cuStreamSynchronize", self.lock.stream)
     if self.written is not None:
@@ -154,17 +157,23 @@ cdef object launch(Program self, tuple operands, tuple preparations):
     return arrays[0] if self.returns_its_output else self.constant_result
 
 
-cdef Copies plan_feeds(Program self, tuple operands, Copies outward):
-    cdef Copies inward = Copies.__new__(Copies, len(self.feeds))
-    cdef Feed feed
-    cdef uint64_t address
-    for feed in self.feeds:
-        address = feed.reader.address_of(operands[feed.operand])
-        if inward.reads(address, feed.size) or self.fixed_memory.overlaps(address, address + feed.size):
-            raise NotLaunched(OVERLAP)
-        inward.add(feed.address, address, feed.size)
-        outward.add(address, feed.address, feed.size)  # nothing tells us whether a kernel wrote to it
-    return inward
+cdef int hand_to_nodes(Program self, Copies inward, Copies outward) except -1:
+    if is_recording():  # a repro starts from the stand-ins' memory, and has the graph's own idle nodes
+        inward = outward = Copies.__new__(Copies)
+    inward.hand_to_node(self.executable.pointer, self.first_node, self.copy_kernel)
+    return outward.hand_to_node(self.executable.pointer, self.last_node, self.copy_kernel)
+
+
+cdef int upload(Program self, tuple operands) except -1:
+    cdef bint is_pinned = False
+    for operand, describe, offset, address, size in self.uploads:
+        source = describe(operands[operand]).address + offset
+        copy_on_stream(address, source, size, self.lock.stream)
+        is_pinned |= <bint>buffer_id(source)
+    # The driver has taken pageable bytes by now. Pinned ones it reads later, when they may have changed.
+    if is_pinned:
+        calls.call("cuStreamSynchronize", self.lock.stream)
+    return 0
 
 
 cdef object allocate_output(Output output, Copies outward):
@@ -172,7 +181,7 @@ cdef object allocate_output(Output output, Copies outward):
     if output.size:
         if output.reader is None:
             output.reader = rule_of(array).reader
-        outward.add(output.reader.address_of(array), output.address, output.size)
+        outward.add_flat(output.reader.address_of(array), output.address, 0, output.size, PLAIN, 16)
     return array
 
 

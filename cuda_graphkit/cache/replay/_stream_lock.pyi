@@ -4,6 +4,8 @@ from typing import Any, final
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.memory.streams import SideStream
 
+PER_THREAD_STREAM: int
+
 @final
 class StreamLock:
     side_stream: SideStream | None

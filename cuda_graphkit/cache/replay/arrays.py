@@ -86,6 +86,14 @@ class NewArrays:
         base = self.stand_ins.get(source, source.value)
         return _library_of(array).viewer(array, describe(array).address - describe(base).address)
 
+    def is_graphs_address(self, constant: Any) -> bool:
+        if type(constant) in (tuple, frozenset):
+            return any(map(self.is_graphs_address, constant))
+        if type(constant) is not int:
+            return False
+        stand_ins = (span for span, _, record in self._inputs if record in self.stand_ins)
+        return constant in self.temporaries or any(first <= constant < end for first, end in stand_ins)
+
     def is_borrowed(self, array: Any) -> bool:
         return self.borrows and describe(array).address in self.temporaries
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 
 from cuda_graphkit._driver import calls
@@ -9,58 +10,82 @@ from cuda_graphkit.errors import CudaError
 
 log = logging.getLogger("cuda_graphkit")
 
-# The parameter is 32 triples of destination, source and size. Row y of the grid makes copy y, in the widest
-# units that all three allow.
+NAME = "graphkit_copy"
+# The parameter is 32 of the `Copy` in _copies.pxd. Row y of the grid makes copy y.
 SOURCE = """
 .version 6.0
 .target sm_50
 .address_size 64
-.visible .entry graphkit_copy(.param .align 8 .b8 copies[768]) {
-    .reg .pred %p;
-    .reg .b32 %row, %block, %width, %thread, %blocks, %w<4>;
-    .reg .b64 %entry, %to, %from, %size, %bits, %low, %at, %stride, %source, %target;
+.visible .entry graphkit_copy(.param .align 8 .b8 copies[1280]) {
+    .reg .pred %p, %is_inward, %is_back;
+    .reg .b32 %block, %threads, %thread, %blocks, %size, %width, %pitch, %way, %unit;
+    .reg .b32 %at, %stride, %row, %rest, %new<4>, %old<4>;
+    .reg .b64 %entry, %to, %from, %shadow, %offset, %source, %target, %kept;
     mov.u32 %row, %ctaid.y;
     mov.u64 %entry, copies;
-    mad.wide.u32 %entry, %row, 24, %entry;
+    mad.wide.u32 %entry, %row, 40, %entry;
     ld.param.u64 %to, [%entry];
     ld.param.u64 %from, [%entry+8];
-    ld.param.u64 %size, [%entry+16];
+    ld.param.u64 %shadow, [%entry+16];
+    ld.param.u32 %size, [%entry+24];
+    ld.param.u32 %width, [%entry+28];
+    ld.param.u32 %pitch, [%entry+32];
+    ld.param.u16 %way, [%entry+36];
+    ld.param.u16 %unit, [%entry+38];
+    setp.eq.u32 %is_inward, %way, 1;
+    setp.eq.u32 %is_back, %way, 2;
     mov.u32 %block, %ctaid.x;
-    mov.u32 %width, %ntid.x;
+    mov.u32 %threads, %ntid.x;
     mov.u32 %thread, %tid.x;
     mov.u32 %blocks, %nctaid.x;
-    mad.lo.u32 %thread, %block, %width, %thread;
-    mul.lo.u32 %blocks, %blocks, %width;
-    or.b64 %bits, %to, %from;
-    or.b64 %bits, %bits, %size;
+    mad.lo.u32 %at, %block, %threads, %thread;
+    mul.lo.u32 %at, %at, %unit;
+    mul.lo.u32 %stride, %blocks, %threads;
+    mul.lo.u32 %stride, %stride, %unit;
 LOOPS
 }
 """
 LOOP = """
-    and.b64 %low, %bits, {mask};
-    setp.ne.u64 %p, %low, 0;
+    setp.ne.u32 %p, %unit, {unit};
     @%p bra NOT_{unit};
-    mul.wide.u32 %at, %thread, {unit};
-    mul.wide.u32 %stride, %blocks, {unit};
 BY_{unit}:
-    setp.ge.u64 %p, %at, %size;
+    setp.ge.u32 %p, %at, %size;
     @%p ret;
-    add.u64 %source, %from, %at;
-    add.u64 %target, %to, %at;
-    ld.global.{kind} {registers}, [%source];
-    st.global.{kind} [%target], {registers};
-    add.u64 %at, %at, %stride;
+    div.u32 %row, %at, %width;
+    mul.lo.u32 %rest, %row, %width;
+    sub.u32 %rest, %at, %rest;
+    mad.lo.u32 %rest, %row, %pitch, %rest;
+    cvt.u64.u32 %offset, %rest;
+    add.u64 %source, %from, %offset;
+    add.u64 %target, %to, %offset;
+    cvt.u64.u32 %offset, %at;
+    add.u64 %kept, %shadow, %offset;
+    add.u32 %at, %at, %stride;
+    ld.global.{kind} {new}, [%source];
+    @%is_inward st.global.{kind} [%kept], {new};
+    @!%is_back bra STORE_{unit};
+    ld.global.{kind} {old}, [%kept];
+    setp.eq.u32 %p, %new0, %old0;{more_words}
+    @%p bra BY_{unit};
+STORE_{unit}:
+    st.global.{kind} [%target], {new};
     bra BY_{unit};
 NOT_{unit}:
 """
-UNITS = (16, "v4.u32", "{%w0, %w1, %w2, %w3}"), (4, "u32", "%w0"), (1, "u8", "%w0")
+UNITS = (16, "v4.u32", 4), (4, "u32", 1), (1, "u8", 1)  # bytes, their type, and the registers that hold it
 
 _loaded: dict[int, int] = {}
 
 
+def _loop(unit: int, kind: str, words: int) -> str:
+    new, old = ("{" + ", ".join(f"%{name}{index}" for index in range(words)) + "}" for name in ("new", "old"))
+    more_words = "".join(f"\n    setp.eq.and.u32 %p, %new{at}, %old{at}, %p;" for at in range(1, words))
+    return LOOP.format(unit=unit, kind=kind, new=new, old=old, more_words=more_words)
+
+
+@functools.cache
 def ptx() -> bytes:
-    loops = (LOOP.format(unit=unit, mask=unit - 1, kind=kind, registers=names) for unit, kind, names in UNITS)
-    return SOURCE.replace("LOOPS", "".join(loops) + "    ret;").encode() + b"\0"
+    return SOURCE.replace("LOOPS", "".join(_loop(*each) for each in UNITS) + "    ret;").encode() + b"\0"
 
 
 def copy_kernel(context: int) -> int:
@@ -69,7 +94,7 @@ def copy_kernel(context: int) -> int:
         try:
             with calls.relaxed_capture_mode():
                 module = calls.call("cuModuleLoadData", ptx())
-                _loaded[context] = int(calls.call("cuModuleGetFunction", module, b"graphkit_copy"))
+                _loaded[context] = int(calls.call("cuModuleGetFunction", module, NAME.encode()))
         except CudaError as error:
             log.info("arrays will be copied one by one: %s", error)
             _loaded[context] = 0

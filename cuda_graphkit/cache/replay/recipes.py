@@ -119,6 +119,8 @@ class Recipe:
             self._operand_slots.append((slot := self._slot_for(value), self.operands.position_of(record)))
             return slot
         if self._stays_itself(value):
+            if self.arrays.is_graphs_address(value):
+                raise Uncacheable("an address that only the graph has", "Use the array itself")
             return self._slot_for(value, value)
         if depth > DEEPEST:
             raise Uncacheable(f"objects that are nested over {DEEPEST} deep", "Flatten them")

@@ -9,13 +9,36 @@ from typing import Any, NamedTuple
 from cuda_graphkit.cache.checks._arrays import ArrayReader
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.interop.base import ArrayInfo
+
+# Libraries choose kernels by alignment up to this, so a stand-in serves only arrays that are aligned like it.
+ALIGNMENT = 16
+
+
+class Extent(NamedTuple):
+    """Rows of `width` bytes that lie `pitch` apart. No write to them may be wider than `unit`."""
+
+    rows: int
+    width: int
+    pitch: int
+    unit: int
 
 
 class FeedStep(NamedTuple):
-    """Copy an operand to its stand-in before the launch, and back after it."""
+    """Copy overlapping operands to their stand-ins before the launch, and what has changed back after it."""
+
+    members: list[tuple[int, ArrayReader, int]]  # each operand, its reader, and its address within the extent
+    stand_in: int
+    shadow: int
+    extent: Extent
+
+
+class UploadStep(NamedTuple):
+    """Copy `size` bytes, from `offset` past the address of an operand on the host."""
 
     operand: int
-    reader: ArrayReader
+    describe: Callable[[Any], ArrayInfo]
+    offset: int
     address: int
     size: int
 
@@ -36,9 +59,11 @@ class Steps:
     preconditions: list[Callable[[], bool]] = field(default_factory=list)
     feeds: list[FeedStep] = field(default_factory=list)
     fixed_memory: Regions = field(default_factory=Regions)  # which no fed array may overlap
+    uploads: list[UploadStep] = field(default_factory=list)
     before_launch: list[Callable[[], object]] = field(default_factory=list)
     outputs: list[OutputStep] = field(default_factory=list)
     copy_kernel: int = 0  # makes the copies of feeds and outputs in one launch
+    copy_nodes: Sequence[int] = ()  # the graph's first and last node, if they run that kernel
     waits: bool = False  # as an eager copy to or from pageable memory does
     written: list[int] = field(default_factory=list)
     note_writes: Callable[[tuple[Any, ...]], object] | None = None

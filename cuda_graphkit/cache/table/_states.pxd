@@ -11,7 +11,7 @@ cdef class Variant:
     cdef readonly Guards guards, bypass_guards
     cdef readonly object origin
     cdef public object key, watchers
-    cdef public uint64_t structure, identity, last_used, replays, size
+    cdef public uint64_t structure, location, last_used, replays
     cdef public uint64_t libraries
     cdef public int device
     cdef public bint is_bindable
@@ -26,8 +26,7 @@ cdef class KeyState:
     cdef object bound_objects
     cdef public Variant recent
     cdef readonly dict groups
-    cdef public uint64_t fed_positions
-    cdef public frozenset fed_names
+    cdef public uint64_t unnamed_positions
     cdef public uint64_t rest
     cdef public bint rests_until_a_return
     cdef readonly object history

@@ -12,10 +12,9 @@ class Variant:
     key: Hashable
     watchers: list[weakref.ref[Any]]
     structure: int
-    identity: int
+    location: int
     last_used: int
     replays: int
-    size: int
     libraries: int
     device: int
     is_bindable: bool
@@ -34,8 +33,7 @@ class Variant:
 @final
 class KeyState:
     recent: Variant | None
-    fed_positions: int
-    fed_names: frozenset[str]
+    unnamed_positions: int
     rest: int
     rests_until_a_return: bool
     backoff: Any

@@ -25,10 +25,11 @@ cdef class KeyState:
     """One key: its variants by the hash of their structure, and the generation that is bound to one.
 
     While `rest` counts down, a call that no variant matches runs eagerly and is not looked at.
+    `unnamed_positions` has a bit for each positional argument that ``copy_inputs`` is known not to name.
     """
 
     def __cinit__(self, history):
-        self.groups, self.fed_names, self.history = {}, frozenset(), history
+        self.groups, self.history = {}, history
 
     cpdef void bind(self, uint64_t generation, Variant variant, tuple operands, object objects) noexcept:
         # A bypass looks at nothing, so all that the graph uses must outlive the promise.

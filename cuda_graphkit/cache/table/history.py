@@ -29,6 +29,11 @@ class History:
     misses = 0
     has_captured = was_unguarded = is_hopeless = False
     warned: frozenset[Kind] = frozenset()
+    # What earlier calls have taught about this key's arrays.
+    arguments_move = False
+    compared_paths: frozenset[str] = frozenset()  # the host arrays that it reads
+    unsealed_paths: frozenset[str] = frozenset()  # those of them that no stand-in can serve for
+    survivals = 0  # the captures whose temporaries outlived them
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -52,17 +57,16 @@ class History:
         if self.delay is not None:
             return Refusal(Kind.NEVER_REPEATS, self.delay)
         detail = f"no call has been like an earlier one ({self.change or 'its arguments change'})"
-        remedy = (
-            "Keep arrays in place or name them in copy_inputs, and pass changing numbers as device arrays"
-        )
+        remedy = "Name changing numbers in copy_inputs, pad shapes with buckets, keep large arrays in place"
         return Refusal(Kind.NEVER_REPEATS, detail, remedy=remedy)
 
     def warn_once(self, key: object, refusal: Refusal) -> None:
         if refusal.kind in self.warned:
             return
         self.warned |= {refusal.kind}
-        log.info("%r runs eagerly: %s", key, refusal)
+        text = f"{refusal}." if refusal.kind is Kind.UNCOPYABLE else f"runs eagerly: {refusal}."
+        log.info("%r %s", key, text)
         frame, level = sys._getframe(), 1
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("cuda_graphkit."):
             frame, level = frame.f_back, level + 1
-        warnings.warn(f"{key!r} runs eagerly: {refusal}.", EagerFallbackWarning, stacklevel=level)
+        warnings.warn(f"{key!r} {text}", EagerFallbackWarning, stacklevel=level)

@@ -16,4 +16,5 @@ class Origin:
 
     reach: Reach
     moving: int
+    replaced: tuple[int, ...]  # the positions of those that the call drops from its state
     serial: int = field(default_factory=_serials.__next__)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.base import Handles, Library, Scope
+from cuda_graphkit.interop.base import Handles, Library, Scope, Stage
 from cuda_graphkit.interop.pytorch import module, scope, settings
 from cuda_graphkit.interop.pytorch.tensors import Tensors
+from cuda_graphkit.interop.pytorch.uploads import Uploads
 from cuda_graphkit.interop.pytorch.watching import EXCHANGE_API, TorchWatching
 
 CURRENT_DEVICE = -1
@@ -89,6 +90,9 @@ class Adapter(Tensors, TorchWatching, Library):
         if not torch.cuda.is_initialized() or not settings.has_native_allocator():
             return None
         return scope.TorchScope(self, stream, previous if isinstance(previous, scope.TorchScope) else None)
+
+    def divert_uploads(self, stack: ExitStack, stage: Stage) -> None:
+        Uploads(self, stage).divert(stack)
 
     def meaningful_bytes(self, type_name: str, size: int) -> slice | None:
         if WHOLE_FUNCTORS.fullmatch(type_name):

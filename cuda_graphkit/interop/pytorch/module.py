@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-RELEASED_ATTRIBUTES = frozenset({"cache", "clear", "documents", "explain", "stats", "__wrapped__"})
+CACHE_ATTRIBUTES = frozenset(
+    {"cache", "capture_buckets", "clear", "documents", "explain", "stats", "__wrapped__"}
+)
 # These return their module, and ``model = graphed(model).eval()`` has to stay graphed.
 CHAINING_METHODS = frozenset(
     {"apply", "eval", "requires_grad_", "share_memory", "train"}
@@ -34,7 +36,7 @@ class GraphedModule(torch.nn.Module):  # type: ignore[misc]
 
     def __getattribute__(self, name: str) -> Any:
         cached = _cached_of(self)
-        if name in RELEASED_ATTRIBUTES:
+        if name in CACHE_ATTRIBUTES:
             return getattr(cached, name)
         if name in ("__call__", "__deepcopy__", "__copy__", "__reduce_ex__", "__reduce__"):
             return object.__getattribute__(self, name)
@@ -54,7 +56,7 @@ class GraphedModule(torch.nn.Module):  # type: ignore[misc]
         delattr(self.__wrapped__, name)
 
     def __dir__(self) -> list[str]:
-        return [*dir(self.__wrapped__), *RELEASED_ATTRIBUTES]
+        return [*dir(self.__wrapped__), *CACHE_ATTRIBUTES]
 
     def __repr__(self) -> str:
         return f"graphed({self.__wrapped__!r})"

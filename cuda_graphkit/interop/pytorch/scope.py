@@ -31,6 +31,18 @@ def _region(segment: dict[str, Any]) -> Region:
     return segment["address"], segment["address"] + segment["total_size"]
 
 
+def _segments() -> list[dict[str, Any]]:
+    # Given a pool, PyTorch 2.11's snapshot drops a reference to its ID, and corrupts the heap.
+    segments: list[dict[str, Any]] = torch.cuda.memory_snapshot(include_traces=False)
+    return segments
+
+
+class PoolTally:
+    """The scopes that share one of PyTorch's pools, and its bytes."""
+
+    sharers = size = 0
+
+
 class TorchScope(Scope):
     """A PyTorch graph that holds the pool and the random-number state, but none of the work.
 
@@ -40,7 +52,13 @@ class TorchScope(Scope):
 
     def __init__(self, tensors: Tensors, stream: int, previous: TorchScope | None) -> None:
         self.tensors, self.stream = tensors, stream
-        self.pool: Any = (previous and previous.pool) or torch.cuda.graph_pool_handle()
+        self.pool: Any = previous.pool if previous else torch.cuda.graph_pool_handle()
+        self.tally: PoolTally = previous.tally if previous else PoolTally()
+        self.tally.sharers += 1
+        self.earlier: list[Region] = previous.own if previous else []
+        self.lasting: set[tuple[int, int]] = (
+            previous.lasting if previous else set()
+        )  # blocks that stay in use
         self.shell: Any = torch.cuda.CUDAGraph(keep_graph=True)
         self.began = False
         self.own: list[Region] = []
@@ -65,9 +83,9 @@ class TorchScope(Scope):
         with warnings.catch_warnings(), on_stream(self.stream):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             self.shell.capture_end()
-        # Given a pool, PyTorch 2.11's snapshot drops a reference to its ID, and corrupts the heap.
-        segments = torch.cuda.memory_snapshot(include_traces=False)
+        segments = _segments()
         self.own = [_region(each) for each in segments if each["segment_pool_id"] == self.pool]
+        self.tally.size = sum(end - first for first, end in self.own)
         self.others = [each for each in segments if each["segment_pool_id"] != self.pool]
 
     def regions(self) -> list[Region]:
@@ -75,6 +93,20 @@ class TorchScope(Scope):
 
     def cached_regions(self) -> list[Region]:
         return [_region(each) for each in self.others]
+
+    def has_survivors(self) -> bool:
+        segments = [each for each in _segments() if each["segment_pool_id"] == self.pool] if self.own else []
+        blocks = (
+            block for each in segments for block in each["blocks"] if block["state"] == "active_allocated"
+        )
+        in_use = {(block["address"], block["requested_size"]) for block in blocks}
+        new = in_use - self.lasting
+        if any(
+            first < address + size and address < end for address, size in new for first, end in self.earlier
+        ):
+            return True
+        self.lasting = in_use
+        return False
 
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
         buffers = internals.LibraryBuffers(usage)
@@ -115,6 +147,8 @@ class TorchScope(Scope):
     def release(self) -> None:
         if self.shell is not None:
             self.shell.reset()
-        self.tensors.released_bytes += sum(end - start for start, end in self.own)
+        self.tally.sharers -= 1
+        if not self.tally.sharers:
+            self.tensors.released_bytes += self.tally.size
         if self.tensors.released_bytes >= TRIM_THRESHOLD:
             self.tensors.trim(is_urgent=False)

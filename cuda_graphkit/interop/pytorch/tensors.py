@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,7 +9,19 @@ from typing import Any
 import torch
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.interop.base import HOST, Allocating, ArrayInfo, Blank, Field, Region, Uncacheable
+from cuda_graphkit.interop.base import (
+    HOST,
+    Allocating,
+    ArrayInfo,
+    Blank,
+    DeviceMemory,
+    Field,
+    Padding,
+    Region,
+    Uncacheable,
+)
+from cuda_graphkit.interop.pytorch.padding import TensorPadding
+from cuda_graphkit.interop.pytorch.settings import has_native_allocator
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # What torch.compile's code allocates with: it skips the dispatcher, and takes the current device.
@@ -62,13 +73,6 @@ def fields(tensor: Any) -> Iterator[Field]:
         yield from LAZY_SIGNS
 
 
-def scattered_memory(tensor: Any) -> list[int]:
-    """The tensor's C++ object, and the two that it begins by pointing to: its storage and autograd's part."""
-    storage, autograd = (ctypes.c_size_t * 4).from_address(tensor._cdata)[2:]
-    parts = ((id(tensor), 32), (tensor._cdata, 176), (storage, 80), (autograd, 152))
-    return [address for first, size in parts if first for address in range(first & -64, first + size, 64)]
-
-
 def _in_mode_of(tensor: Any, make: Callable[..., Any]) -> Callable[..., Any]:
     """The function may have entered or left inference mode by itself."""
     mode = tensor.is_inference()
@@ -78,7 +82,13 @@ def _in_mode_of(tensor: Any, make: Callable[..., Any]) -> Callable[..., Any]:
 class Tensors(Allocating):
     """Allocates for the adapter, and counts the released graph pools that PyTorch still holds."""
 
+    storage_names = (
+        *("storage", "untyped_storage", "storage_offset", "as_strided", "as_strided_", "is_set_to"),
+        *("_base", "_is_view", "_version", "is_pinned", "is_shared"),
+    )
+    makes_scalars = True
     released_bytes = 0
+    _hears_of_shortage = False
 
     def storage_of(self, array: Any) -> Region:
         storage = array.untyped_storage()
@@ -121,6 +131,27 @@ class Tensors(Allocating):
 
     def can_stand_in_for(self, array: Any) -> bool:
         return type(array) is torch.Tensor and not array.requires_grad and array.grad is None
+
+    def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
+        return _in_mode_of(array, torch.as_tensor)(memory, device="cuda")
+
+    def can_stand_in_for_host(self, array: Any) -> bool:
+        return self.can_stand_in_for(array) and not (array.is_conj() or array.is_neg())
+
+    def host_twin(self, array: Any, pages: Any, offset: int) -> Any:
+        return self.viewer(array, offset)(_in_mode_of(array, torch.frombuffer)(pages, dtype=torch.uint8))
+
+    def scalar(self, value: complex, dtype: str, stream: int) -> Any:
+        return torch.full((), value, dtype=getattr(torch, dtype), device="cuda")
+
+    def padding(self, array: Any) -> Padding | None:
+        return TensorPadding() if type(array) in PLAIN_TYPES and array.layout == torch.strided else None
+
+    def call_on_shortage(self, give_back: Callable[[], object]) -> None:
+        # PyTorch tells of a failure only once it has given up, so it is the next try that finds room.
+        if not self._hears_of_shortage and torch.cuda.is_initialized() and has_native_allocator():
+            self._hears_of_shortage = True
+            torch._C._cuda_attach_out_of_memory_observer(lambda *_: give_back())
 
     def headroom(self) -> int | None:
         if not torch.cuda.is_initialized() or (fraction := torch.cuda.get_per_process_memory_fraction()) >= 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
@@ -95,9 +95,6 @@ class TorchWatching(Watching):
     def fields(self, array: Any) -> Iterable[Field]:
         return tensors.fields(array)
 
-    def scattered_memory(self, array: Any) -> Iterable[int]:
-        return tensors.scattered_memory(array)
-
     def version(self, array: Any) -> object:
         return None if array.is_inference() else array._version
 
@@ -112,6 +109,17 @@ class TorchWatching(Watching):
 
     def generators(self) -> Iterable[tuple[str, Any]]:
         return [("PyTorch's CPU generator", torch.default_generator)]
+
+    def lowers_precision(self, code_names: Collection[str]) -> bool:
+        return bool(torch._C._is_any_autocast_enabled()) or "autocast" in code_names
+
+    def random_state_restorer(self) -> Callable[[], object]:
+        if not torch.cuda.is_initialized():
+            return super().random_state_restorer()
+        # Not set_state(), which counts as reseeding.
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        offset = generator.get_offset()
+        return lambda: generator.get_offset() == offset or generator.set_offset(offset)
 
     def blinds(self) -> Iterable[Blind]:
         no_overrides, set_compiler = (

@@ -1,0 +1,151 @@
+"""All that one capture feeds, on the device and from the host, and the steps that do it at a replay."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cuda_graphkit._driver.api import buffer_id
+from cuda_graphkit.cache.capture.feeds import Feedability, span_of
+from cuda_graphkit.cache.capture.host_data import HostData, SealedArray, contents_facet
+from cuda_graphkit.cache.capture.stand_ins import Group, StandIns, Substitution
+from cuda_graphkit.cache.checks.facets import refusal_for_size
+from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.memory.arena import Pieces
+from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay.steps import FeedStep, Operands, Steps, UploadStep
+from cuda_graphkit.graph._contents import Contents
+from cuda_graphkit.interop.base import DeviceMemory, Region
+
+TOO_COSTLY = Refusal(Kind.TOO_COSTLY, "the state that it replaces is too large to be copied on every call")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the policy would like to be fed. A capture does so only where that is right."""
+
+    moving: Sequence[Any] = ()
+    replaced: Sequence[Any] = ()  # those of them that are worth no copy if the graph does not use them
+    allowance: int | None = None  # the bytes that copies of those may take
+    unsealed_paths: Collection[str] | None = None  # of the host arrays that get no stand-in. None: all
+
+
+def _any_within(addresses: Collection[int], region: Region) -> bool:
+    return any(region[0] <= address < region[1] for address in addresses)
+
+
+class Feeding:
+    """Owns the stand-ins. The lease gets the memory of those that turn out to be needed."""
+
+    def __init__(
+        self, watch: Watch, wishes: Wishes, names: Collection[str], pieces: Pieces, stream: int
+    ) -> None:
+        self.snapshot, self.wishes, self.pieces = watch.snapshot, wishes, pieces
+        feedability, record_of = Feedability(watch), watch.snapshot.record_of
+        self.named = set(feedability.named_arrays(names))
+        wanted = {*self.named, *map(record_of, wishes.moving)}
+        moving = feedability.feedable([each for each in self.snapshot.arrays if each in wanted], self.named)
+        self.replaced = set(map(record_of, wishes.replaced)) - self.named
+        host_arrays = {} if wishes.unsealed_paths is None else feedability.host_arrays(wishes.unsealed_paths)
+        if wishes.unsealed_paths is not None and (refusal := feedability.refusal_for_large_ones(host_arrays)):
+            raise Refused(refusal)
+        self.stand_ins, self.host = StandIns(moving, pieces, stream), HostData(host_arrays, pieces)
+        self.substitution = Substitution(feedability, self.stand_ins.arrays | self.host.twins())
+        self.groups: list[Group] = []  # those that are copied
+        self._copied_by_graph: list[SealedArray] = []
+        self._addressed_by_graph: list[SealedArray] = []
+
+    def is_certain(self) -> bool:
+        """Whether some device array will be fed, whatever the graph turns out to use."""
+        return not self.replaced.issuperset(self.stand_ins.arrays)
+
+    def fed(self) -> set[Record]:
+        return {record for group in self.groups for record in group.records}
+
+    def uncompared(self) -> list[Record]:
+        """The host arrays whose contents have had no bearing on the capture."""
+        return [each.record for each in self.host.sealed if not each.was_read]
+
+    def paths_read(self) -> set[str]:
+        return {each.record.path for each in self.host.sealed if each.was_read}
+
+    def paths_to_unseal(self, has_failed: bool) -> set[str]:
+        """Of the host arrays that should get no stand-in again. Unlike them, a stand-in is never pinned."""
+        return {
+            each.record.path
+            for each in self.host.sealed
+            if (each.was_read and each.is_large)
+            or each in self._addressed_by_graph
+            or (has_failed and buffer_id(each.source))
+        }
+
+    def settle(self, contents: Contents, lease: Lease) -> None:
+        """After the capture. Raises Refused if the stand-ins have made the graph wrong or too slow."""
+        self._settle_host_arrays(contents)
+        for group in self.stand_ins.groups:
+            if not self.replaced.issuperset(group.records) or contents.may_use(*group.memory.span()):
+                self.groups.append(group)
+        originals = Regions(map(span_of, self.stand_ins.arrays))
+        if self.stand_ins.arrays and any(address in originals for address in contents.addresses):
+            detail = "it also reaches an array that moves by its bare address"
+            raise Refused(Refusal(Kind.MISPLACED, detail, remedy="Use the array itself"))
+        replaced = (each.extent for each in self.groups if self.replaced.issuperset(each.records))
+        if (limit := self.wishes.allowance) is not None and sum(
+            each.rows * each.width for each in replaced
+        ) > limit:
+            raise Refused(TOO_COSTLY)
+        staged = (memory for each in self.host.sealed for _, memory in each.staged)
+        for memory in (*(group.memory for group in self.groups), *staged):
+            self._keep(memory, lease)
+        lease.kept += [each.pages for each in self._copied_by_graph]
+        lease.temporaries = Regions([*lease.temporaries, *(each.span() for each in self._copied_by_graph)])
+
+    def _settle_host_arrays(self, contents: Contents) -> None:
+        for each in self.host.sealed:
+            path = each.record.path
+            if each.was_read and each.is_large:
+                raise Refused(refusal_for_size(path, each.size))
+            if each.was_read and each.was_changed():
+                raise Refused(Refusal(Kind.UNSTORABLE, f"it changes `{path}`, which a replay would not"))
+            # Only pinned memory can be a kernel's argument, and stale words lie about in structs.
+            words = contents.possible_addresses if buffer_id(each.source) else contents.addresses
+            if _any_within(words - contents.only_copied_from, each.span()):
+                self._addressed_by_graph.append(each)
+            elif _any_within(contents.only_copied_from, each.span()):
+                self._copied_by_graph.append(each)
+        if self._addressed_by_graph:
+            raise Refused(Refusal(Kind.MISPLACED, "its graph has the address of a host array"))
+
+    def _keep(self, memory: DeviceMemory, lease: Lease) -> int:
+        lease.kept.append(memory.owner)
+        lease.pieces.append(memory.span())
+        return memory.address
+
+    def plan(self, steps: Steps, operands: Operands, contents: Contents, lease: Lease) -> None:
+        for group in self.groups:
+            members = [
+                (operands.position_of(each), each.rule.reader, each.array.address - group.first)
+                for each in group.records
+                if each.rule.reader and each.array
+            ]
+            shadow = self._keep(self.pieces.take(group.extent.rows * group.extent.width), lease)
+            steps.feeds.append(FeedStep(members, group.stand_in, shadow, group.extent))
+        for sealed in self.host.sealed:
+            copies = [(offset, memory.address, memory.size) for offset, memory in sealed.staged]
+            if sealed in self._copied_by_graph:
+                copies.append((-sealed.below, sealed.first, sealed.size))
+                steps.waits = True  # so that the graph has read these pages before the next call fills them
+            describe = contents_facet(sealed.record).describe
+            steps.uploads += [
+                UploadStep(operands.position_of(sealed.record), describe, *each) for each in copies
+            ]
+        if self.groups:
+            in_place = [
+                each for each in self.snapshot.arrays if each.words and each not in self.stand_ins.arrays
+            ]
+            bare = [(address, address + 1) for address in contents.addresses]
+            steps.fixed_memory = Regions([*map(span_of, in_place), *lease.temporaries, *bare])

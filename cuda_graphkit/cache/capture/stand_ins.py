@@ -1,0 +1,115 @@
+"""The arrays that a capture sees in place of those that move."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from cuda_graphkit.cache.capture.feeds import Feedability, extent_of, is_plain_tuple, overlapping, span_of
+from cuda_graphkit.cache.checks import facets
+from cuda_graphkit.cache.checks._layouts import own_dict
+from cuda_graphkit.cache.checks.records import Part, Record
+from cuda_graphkit.cache.memory.arena import Pieces
+from cuda_graphkit.cache.replay.steps import ALIGNMENT, Extent
+from cuda_graphkit.interop.base import DeviceMemory
+
+
+class Group(NamedTuple):
+    """Arrays that overlap. Their stand-ins overlap in the same way, and are aligned as they are."""
+
+    records: list[Record]
+    first: int  # of the arrays
+    stand_in: int
+    extent: Extent
+    memory: DeviceMemory
+
+
+def share_attributes(record: Record, twin: Any) -> Any:
+    if record.rule.namespace is facets.ATTRIBUTES:
+        twin.__dict__ = own_dict(record.value)
+    return twin
+
+
+class StandIns:
+    """Owns a device array at a fixed address for each that moves."""
+
+    def __init__(self, moving: list[Record], pieces: Pieces, stream: int) -> None:
+        self.arrays: dict[Record, Any] = dict.fromkeys(moving)
+        self.versions: dict[Record, object] = {}
+        self.groups = [
+            self._add_group([moving[index] for index in group], pieces, stream)
+            for group in overlapping([span_of(each) for each in moving])
+        ]
+
+    def _add_group(self, records: list[Record], pieces: Pieces, stream: int) -> Group:
+        spans = [span_of(each) for each in records]
+        first, end = min(spans)[0], max(end for _, end in spans)
+        origin = first - first % ALIGNMENT
+        memory = pieces.take(end - origin + -(end - origin) % ALIGNMENT)
+        bases: dict[object, Any] = {}
+        for record in records:
+            library, array = record.rule.library, record.value
+            assert library is not None and record.array is not None
+            if library not in bases:
+                bases[library] = library.bytes_over(memory, array, stream)
+            twin = library.viewer(array, record.array.address - origin)(bases[library])
+            self.arrays[record], self.versions[record] = share_attributes(record, twin), library.version(twin)
+        extent = extent_of([each.array for each in records if each.array])
+        return Group(records, first, memory.address + first - origin, extent, memory)
+
+
+class Substitution:
+    """Puts stand-ins wherever the call could find their originals, and takes them away again."""
+
+    def __init__(self, feedability: Feedability, stand_ins: dict[Record, Any]) -> None:
+        self.snapshot, self._replacements = feedability.snapshot, dict(stand_ins)
+        self._holdings = feedability.holdings if stand_ins else {}
+        self._placed: list[tuple[Record, Part, int, Any]] = []
+
+    def put_in_place(self) -> None:
+        pending = list(self._replacements)
+        replaced = set(pending)
+        for record in pending:  # a tuple has to be replaced itself
+            holders = (holder for holder, _, _ in self._holdings.get(id(record.value), ()))
+            tuples = set(filter(is_plain_tuple, holders))
+            pending += tuples - replaced
+            replaced |= tuples
+        for record in pending:
+            replacement = self._replacement(record, replaced)
+            self.snapshot.stand_ins[id(replacement)] = record
+            for holder, part, index in self._holdings.get(id(record.value), ()):
+                if not is_plain_tuple(holder):
+                    self._placed.append((holder, part, index, replacement))
+                    part.facet.put(holder.value, part.keys[index], replacement)
+
+    def is_needed(self) -> bool:
+        return bool(self._replacements)
+
+    def changes_objects(self) -> bool:
+        """Whether another thread could come across a stand-in."""
+        return any(id(record.value) in self._holdings for record in self._replacements)
+
+    def _replacement(self, record: Record, replaced: set[Record]) -> Any:
+        if record not in self._replacements:
+            inner = [(self.snapshot.record_of(item), item) for item in record.parts[0].values]
+            items = [
+                self._replacement(each, replaced) if each and each in replaced else item
+                for each, item in inner
+            ]
+            self._replacements[record] = tuple.__new__(record.rule.cls, items)
+        return self._replacements[record]
+
+    def instead_of(self, value: Any) -> Any:
+        record = self.snapshot.record_of(value)
+        return value if record is None else self._replacements.get(record, value)
+
+    def take_away(self) -> None:
+        """From where they still are. One that the call has moved counts as its original."""
+        placed, self._placed = self._placed, []
+        for holder, part, index, replacement in placed:
+            key = part.keys[index]
+            keys, values = part.facet.read(holder.value, [key])
+            if any(
+                value is replacement and (each is key or each == key)
+                for each, value in zip(keys, values, strict=True)
+            ):
+                part.facet.put(holder.value, key, part.values[index])

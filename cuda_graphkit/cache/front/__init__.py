@@ -1,0 +1,1 @@
+"""Puts a call's arguments in the form that the options ask for, before the cache sees them."""

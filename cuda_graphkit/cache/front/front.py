@@ -1,0 +1,43 @@
+"""What the dispatcher hands a call to if its arguments may have to change."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from cuda_graphkit import interop
+from cuda_graphkit.cache._dispatch import Dispatcher, dispatch_prepared
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.front.buckets import Buckets
+from cuda_graphkit.cache.front.numbers import Numbers
+from cuda_graphkit.graph._stream import stream_handle
+
+
+def _on_stream_of(call: Call) -> AbstractContextManager[object]:
+    return nullcontext() if call.stream is None else interop.on_stream(stream_handle(call.stream))
+
+
+class Front:
+    """One cache's numbers and buckets. With graphs turned off, numbers still become arrays."""
+
+    def __init__(self, cache: Dispatcher) -> None:
+        options = cache._misses.options
+        self._cache: Callable[[], Any] = weakref.ref(cache)
+        self._numbers = Numbers(options.copy_inputs)
+        self._buckets = options.bucket_spec and cache._enabled and Buckets(options.bucket_spec, cache._misses)
+
+    def _dispatch(self, call: Call) -> Any:
+        return dispatch_prepared(self._cache(), call)
+
+    def run(self, call: Call) -> Any:
+        with _on_stream_of(call):
+            if self._numbers.names:
+                call = self._numbers.on_device(call)
+            return self._buckets.run(call, self._dispatch) if self._buckets else self._dispatch(call)
+
+    def capture_buckets(self, example: Call) -> None:
+        if self._buckets:
+            with _on_stream_of(example):
+                self._buckets.capture_all(self._numbers.on_device(example), self._dispatch)

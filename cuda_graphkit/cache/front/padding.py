@@ -1,0 +1,117 @@
+"""Pads one call's arguments to a bucket, and cuts its result back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+from cuda_graphkit.cache.bucket_spec import FIXED, Axes, BucketSpec
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks.reach import argument_names
+from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.front.trees import Path, mapped, padding_of, text_of
+from cuda_graphkit.interop.base import Padding
+
+Change = Callable[[str, Axes, Path, Any], Any]
+
+
+def with_arguments(call: Call, spec: BucketSpec, change: Change) -> Call:
+    """The call with `change` applied to each leaf of the arguments that have axes. It has no generation."""
+    values = []
+    for name, value in zip(argument_names(call), (*call.args, *call.kwargs.values()), strict=True):
+        axes = spec.arguments.get(name, spec.arguments.get(None))
+        # An object that is passed, such as `self`, has state of its own, which a copy would not be.
+        is_open = name in spec.arguments or isinstance(value, tuple | list | dict)
+        opaque = () if is_open else (id(value),)
+        values.append(mapped(value, partial(change, name, axes), opaque) if axes else value)
+    count = len(call.args)
+    kwargs = dict(zip(call.kwargs, values[count:], strict=True))
+    return Call.of(call.key, call.function, tuple(values[:count]), kwargs, call.stream)
+
+
+def resized(shape: tuple[int, ...], axes: Axes, sizes: dict[str, int]) -> tuple[int, ...]:
+    return (*(sizes.get(axis, size) for axis, size in zip(axes, shape, strict=False)), *shape[len(axes) :])
+
+
+class PaddedCall:
+    """One call's sizes, and its bucket. `pad` makes new arrays each time, so no padding is ever stale."""
+
+    def __init__(self, call: Call, spec: BucketSpec) -> None:
+        self.call, self.spec = call, spec
+        self.sizes: dict[str, int] = {}
+        self._kind: list[Hashable] = []
+        self._sized_by: dict[str, str] = {}
+        self._padded: dict[int, tuple[Padding, Any, Any]] = {}  # by the original's identity
+        with_arguments(call, spec, self._measure)
+        self.bucket = {axis: spec.padded_size(axis, size) for axis, size in self.sizes.items()}
+        self.padded_axes = frozenset(axis for axis, size in self.sizes.items() if size != self.bucket[axis])
+
+    def kind(self) -> Hashable:
+        """Equal for calls that one comparison with eager can speak for."""
+        switches = [
+            each
+            for each in (*self.call.args, *self.call.kwargs.values())
+            if each is None or type(each) in (bool, str)
+        ]
+        return self.call.key, tuple(self.call.kwargs), *self._kind, *switches
+
+    def _measure(self, name: str, axes: Axes, path: Path, leaf: Any) -> Any:
+        if (padding := padding_of(leaf)) is None:
+            if rule_of(leaf).reader is not None:
+                raise TypeError(
+                    f"buckets cannot pad `{text_of(name, path)}`, a {type(leaf).__name__}. "
+                    'Pass a plain array, or name only the other arguments in "axes".'
+                )
+            return leaf
+        shape, dtype = padding.layout(leaf)
+        for axis, size in zip(axes, shape, strict=False):
+            if axis != FIXED and self.sizes.setdefault(axis, size) != size:
+                raise ValueError(
+                    f"The axis {axis!r} is {self.sizes[axis]} in `{self._sized_by[axis]}` and {size} in "
+                    f'`{text_of(name, path)}`. Give "axes" as a dict, with the axes of each argument.'
+                )
+            self._sized_by.setdefault(axis, name)
+        bucket = {axis: self.spec.padded_size(axis, size) for axis, size in self.sizes.items()}
+        self._kind.append((name, resized(shape, axes, bucket), dtype))
+        return leaf
+
+    def pad(self) -> Call:
+        return with_arguments(self.call, self.spec, self._pad)
+
+    def _pad(self, name: str, axes: Axes, path: Path, leaf: Any) -> Any:
+        if (padding := padding_of(leaf)) is None:
+            return leaf
+        shape = padding.layout(leaf)[0]
+        if (larger := resized(shape, axes, self.bucket)) == shape:
+            return leaf
+        if id(leaf) not in self._padded:
+            value = self.spec.pads.get(name, self.spec.pads[None])
+            self._padded[id(leaf)] = padding, leaf, padding.padded(leaf, larger, value)
+        return self._padded[id(leaf)][2]
+
+    def copy_back(self) -> None:
+        """The function may have written to its arguments."""
+        for padding, original, padded in self._padded.values():
+            padding.copy_back(original, padded)
+
+    def cut(self, padded_call: Call, result: Any) -> Any:
+        """An argument comes back as itself. An axis is cut only if it has its bucket's size."""
+        given, passed = ((*each.args, *each.kwargs.values()) for each in (self.call, padded_call))
+        originals = {id(padded): original for _, original, padded in self._padded.values()}
+        originals |= {id(new): old for new, old in zip(passed, given, strict=True)}
+
+        def cut_leaf(path: Path, leaf: Any) -> Any:
+            if id(leaf) in originals or (padding := padding_of(leaf)) is None:
+                return originals.get(id(leaf), leaf)
+            named = (self.spec.results.get(step.name()) for step in reversed(path))
+            axes = next((each for each in named if each is not None), self.spec.results.get(None, ()))
+            shape = padding.layout(leaf)[0]
+            axes = tuple(
+                axis if self.bucket.get(axis) == size else FIXED
+                for axis, size in zip(axes, shape, strict=False)
+            )
+            smaller = resized(shape, axes, self.sizes)
+            return leaf if smaller == shape else padding.cut(leaf, smaller)
+
+        return mapped(result, cut_leaf, originals)

@@ -1,0 +1,63 @@
+"""Device memory for stand-ins. Nothing lasts in it from call to call, so a stream's graphs all share it."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+
+from cuda_graphkit._driver import calls
+from cuda_graphkit.errors import GraphKitError
+from cuda_graphkit.interop.base import DeviceMemory
+
+SMALLEST_BLOCK = 1 << 20
+GRAIN = 256
+
+
+def _free(address: int) -> None:
+    with suppress(GraphKitError), calls.relaxed_capture_mode():  # a forked child has no driver
+        calls.call("cuMemFree", address)
+
+
+class Block:
+    """One allocation. It lives for as long as a lease or an array uses a piece of it."""
+
+    def __init__(self, size: int) -> None:
+        with calls.relaxed_capture_mode():
+            self.address, self.size = int(calls.call("cuMemAlloc", size)), size
+        weakref.finalize(self, _free, self.address).atexit = False
+
+
+class Arena:
+    """The blocks that a pool's graphs use."""
+
+    def __init__(self) -> None:
+        self.blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+
+    def size(self) -> int:
+        return sum(block.size for block in self.blocks)
+
+
+class Pieces:
+    """Deals out an arena's memory to one capture, from the start again."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        self._used: dict[Block, int] = {}
+        self._dealt: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
+
+    def take(self, size: int) -> DeviceMemory:
+        fitting = (each for each in self.arena.blocks if self._used.get(each, 0) + size <= each.size)
+        block = min(fitting, key=lambda each: (each.size, each.address), default=None)
+        if block is None:
+            # With room to spare, so that sizes which keep rising do not take a block each.
+            block = Block(max(size, SMALLEST_BLOCK, min(self.arena.size(), 2 * size)))
+            self.arena.blocks.add(block)
+        offset = self._used.get(block, 0)
+        self._used[block] = offset + -(-size // GRAIN) * GRAIN
+        piece = DeviceMemory(block.address + offset, size, block)
+        self._dealt.add(piece)
+        return piece
+
+    def has_survivors(self) -> bool:
+        """Whether an array over one of the pieces still lives."""
+        return bool(self._dealt)

@@ -1,0 +1,87 @@
+"""The memory that the graphs of one stream share.
+
+They run one at a time, and a call's results are copied out before the next can start. So a graph may use any
+memory that the others only use for temporaries.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+
+from cuda_graphkit.cache.memory.arena import Arena
+from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.interop.base import Library, Scope
+
+TOLERATED_WASTE = 64 << 20
+SMALL_FOOTPRINT = 4 << 20
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+_shared: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
+
+
+class Share:
+    """One graph's part in a pool: the libraries' scopes, and what it uses of their memory."""
+
+    def __init__(self) -> None:
+        self.scopes: dict[Library, Scope] = {}
+        self.temporaries = Regions()  # all that it could use
+        self.footprint = Regions()  # what it does
+        self.has_grown_the_pool = False
+        self.evict: Callable[[str], object] = lambda reason: None
+
+
+class Pool:
+    """Libraries give a pool's memory back only as a whole, once its last graph has gone.
+
+    Its members change only under the capture lock.
+    """
+
+    def __init__(self) -> None:
+        self.arena = Arena()
+        self.members: dict[Share, None] = {}  # oldest first
+        self.is_open = True
+        self._held = Regions()
+        _pools.add(self)
+
+    def latest_scope(self, library: Library) -> Scope | None:
+        scopes = (member.scopes.get(library) for member in reversed(self.members))
+        return next((scope for scope in scopes if scope is not None and scope.has_memory_to_share()), None)
+
+    def size(self) -> int:
+        return self._held.size() + self.arena.size()
+
+    def note_growth(self, member: Share) -> None:
+        """After its capture, whether or not that succeeded."""
+        regions = [region for scope in member.scopes.values() for region in scope.regions()]
+        before, self._held = self._held.size(), Regions([*self._held, *regions])
+        member.has_grown_the_pool = self._held.size() > before
+
+    def close(self, reason: str, spared: Share | None = None) -> None:
+        """Later captures get a new pool."""
+        self.is_open = False
+        for member in [each for each in self.members if each is not spared]:
+            member.evict(reason)
+
+    def remove(self, member: Share) -> None:
+        """A few small graphs must not hold on to the room of a large one that has gone."""
+        self.members.pop(member, None)
+        if not self.members:
+            self._held = Regions()
+        elif (size := self.size()) > TOLERATED_WASTE and (
+            member.has_grown_the_pool or member.footprint.size() > SMALL_FOOTPRINT
+        ):
+            needed = Regions(region for each in self.members for region in each.footprint).size()
+            if size > 2 * needed + TOLERATED_WASTE:
+                self.close("its graph was evicted, so that the memory of a larger one could be given back")
+
+
+def shared_pool(owner: Hashable) -> Pool:
+    pool = _shared.get(owner)
+    if pool is None or not pool.is_open:
+        pool = _shared[owner] = Pool()
+    return pool
+
+
+def bytes_in_pools() -> int:
+    return sum(pool.size() for pool in list(_pools))

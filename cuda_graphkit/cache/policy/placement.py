@@ -1,0 +1,147 @@
+"""Learns which of a call's arrays stay put, and chooses what to do about those that move.
+
+One that moves is *fed* if it can be and the copy is affordable. Otherwise a graph is *tied* to its address,
+and is captured only once that address has come again.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cuda_graphkit.cache.capture.feeds import Mobility, overlapping, uncopyable
+from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.replay.steps import ALIGNMENT
+from cuda_graphkit.interop.base import Region
+
+ALWAYS_AFFORDABLE = 4 << 20
+# Allocators hand out the same address often enough to hide that an argument is new. Small ones cost nothing.
+SMALL_ARGUMENT = 64 << 10
+MOST_SITES = 256
+
+
+@dataclass
+class Site:
+    """The calls that share their unfeedable arrays, such as one model's weights."""
+
+    addresses: Sequence[int]
+    visitors: list[weakref.ref[Any]]  # the plain objects that its first call was given
+    moved: set[int] = field(default_factory=set)
+
+
+class Choice(NamedTuple):
+    """The positions of the arrays to feed. Calls with one `spot` could be served by one graph."""
+
+    fed: frozenset[int]
+    spot: int
+    site: Site
+    is_over_budget: bool
+
+
+class Placement:
+    """One candidate's arrays, by their positions among its operands. It needs no driver."""
+
+    def __init__(self, arrays: Sequence[Mobility], fixed_memory: Sequence[Region] = ()) -> None:
+        self.arrays, self.fixed_memory = arrays, fixed_memory
+        self.budget: int | None = None  # until a call has been timed
+        # State that is replaced, as gradients are, is often not read, and then costs no copy.
+        self.counts_replaced = False
+        self.only_feeds_named = False
+        self._unfeedable = [position for position, each in enumerate(arrays) if each.obstacle]
+        self._sites: dict[int, Site] = {}
+        self._previous: Sequence[int] = ()
+        self._latest: Sequence[int] = ()
+
+    def allowance(self) -> int:
+        return max(ALWAYS_AFFORDABLE, self.budget or 0)
+
+    def observe(self, addresses: Sequence[int], visitors: list[weakref.ref[Any]]) -> Site:
+        self._previous, self._latest = self._latest, addresses
+        name = hash(tuple([addresses[position] for position in self._unfeedable]))
+        site = self._sites.pop(name, None) or Site(addresses, visitors)
+        if len(self._sites) >= MOST_SITES:
+            del self._sites[next(iter(self._sites))]
+        self._sites[name] = site
+        if addresses != site.addresses:
+            site.moved.update(at for at, was in enumerate(site.addresses) if was != addresses[at])
+        return site
+
+    def has_moving_argument(self, site: Site) -> bool:
+        return any(self.arrays[position].is_argument for position in site.moved)
+
+    def choose(self, site: Site, addresses: Sequence[int], arguments_move: bool) -> Choice:
+        wanted = {
+            position
+            for position, each in enumerate(self.arrays)
+            if not each.obstacle
+            if each.is_named or (not self.only_feeds_named and self._may_move(position, site, arguments_move))
+        }
+        fed: set[int] = set()
+        layout: list[tuple[int, ...]] = []
+        spent, is_over_budget = 0, False
+        for cost, group in sorted((self._cost(each), each) for each in self._groups(wanted, addresses)):
+            if cost and spent + cost > self.allowance():
+                is_over_budget = True
+                continue
+            spent += cost
+            fed.update(group)
+            first = min(addresses[position] - self.arrays[position].below for position in group)
+            if len(group) > 1 or first % ALIGNMENT:
+                layout.append(
+                    (*group, first % ALIGNMENT, *(addresses[position] - first for position in group))
+                )
+        tied = [addresses[position] for position in self._unfeedable]
+        layout += [(at, addresses[at]) for at in site.moved - fed if addresses[at] != site.addresses[at]]
+        return Choice(frozenset(fed), hash((*tied, *sorted(layout))) % 2**64, site, is_over_budget)
+
+    def learn(self, refusal: Refusal) -> bool:
+        """Whether another choice could avoid this refusal."""
+        if refusal.kind is Kind.TOO_COSTLY and not self.counts_replaced:
+            self.counts_replaced = True
+        elif refusal.kind is Kind.MISPLACED and not self.only_feeds_named:
+            self.only_feeds_named = True
+        else:
+            return False
+        return True
+
+    def explain(self, choice: Choice) -> str | None:
+        """Why the latest call cannot share a graph with the one before."""
+        for position, (was, now) in enumerate(zip(self._previous, self._latest, strict=False)):
+            if was != now and position not in choice.fed:
+                array = self.arrays[position]
+                cause = array.obstacle or (
+                    "that would cost more than a graph saves"
+                    if choice.is_over_budget
+                    else "it shares memory that is used in place"
+                )
+                return (
+                    f"{array.path}.address changed from {was:#x} to {now:#x}, and it is not copied: {cause}"
+                )
+        return None
+
+    def complaint(self, choice: Choice) -> str | None:
+        named = (each for at, each in enumerate(self.arrays) if each.is_named and at not in choice.fed)
+        return next((uncopyable(each.path, each.obstacle) for each in named), None)
+
+    def _may_move(self, position: int, site: Site, arguments_move: bool) -> bool:
+        array = self.arrays[position]
+        is_small_argument = array.is_argument and array.span <= SMALL_ARGUMENT
+        return position in site.moved or array.is_replaced or (arguments_move and is_small_argument)
+
+    def _groups(self, wanted: set[int], addresses: Sequence[int]) -> list[list[int]]:
+        """An array that overlaps one that stays put has to be used in place as well."""
+        if not wanted:
+            return []
+        spans = [
+            (address - each.below, address - each.below + each.span)
+            for address, each in zip(addresses, self.arrays, strict=True)
+        ]
+        return [group for group in overlapping([*spans, *self.fixed_memory]) if wanted.issuperset(group)]
+
+    def _cost(self, group: list[int]) -> int:
+        arrays = [self.arrays[position] for position in group]
+        if any(each.is_named for each in arrays):
+            return 0
+        return sum(each.cost for each in arrays if self.counts_replaced or not each.is_replaced)

@@ -1,0 +1,58 @@
+"""Times one eager call, to tell how many bytes a replay of it can afford to copy."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from time import perf_counter
+
+from cuda_graphkit._driver import calls
+from cuda_graphkit.errors import CudaError, GraphKitError
+
+# Each byte is read or written five times on its way in and back, at a low 1 TB/s.
+SECONDS_PER_FED_BYTE = 5e-12
+# Where the device keeps up with the host, a graph saves much. Where it does not, next to nothing.
+SHARE_OF_HOST_TIME, SHARE_OF_DEVICE_TIME = 0.1, 0.02
+KEEPING_UP = 1.3
+
+
+def affordable_bytes(host_seconds: float, device_seconds: float) -> int:
+    keeps_up = device_seconds <= KEEPING_UP * host_seconds
+    seconds = SHARE_OF_HOST_TIME * host_seconds if keeps_up else SHARE_OF_DEVICE_TIME * device_seconds
+    return int(seconds / SECONDS_PER_FED_BYTE)
+
+
+def _destroy(events: list[object]) -> None:
+    with suppress(GraphKitError):  # a forked child has no driver
+        for event in events:
+            calls.call("cuEventDestroy", event)
+
+
+class Stopwatch:
+    """Owns two events. It never waits for the device, and after a driver's failure it affords nothing."""
+
+    def __init__(self, stream: int) -> None:
+        self.stream, self._events = stream, list[object]()
+        weakref.finalize(self, _destroy, self._events).atexit = False
+        self._mark()
+        self._started, self._host_seconds = perf_counter(), 0.0
+
+    def _mark(self) -> None:
+        with suppress(CudaError):
+            self._events.append(calls.call("cuEventCreate", 0))
+            calls.call("cuEventRecord", self._events[-1], self.stream)
+
+    def stop(self) -> None:
+        self._host_seconds = perf_counter() - self._started
+        self._mark()
+
+    def affordable_bytes(self) -> int | None:
+        """None while the device has not finished the call."""
+        if len(self._events) < 2:
+            return 0
+        try:
+            with calls.relaxed_capture_mode():
+                milliseconds = calls.call("cuEventElapsedTime", *self._events)
+        except CudaError as error:
+            return None if error.code == calls.NOT_READY else 0
+        return affordable_bytes(self._host_seconds, milliseconds / 1e3)

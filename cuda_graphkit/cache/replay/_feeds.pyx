@@ -1,0 +1,118 @@
+# cython: boundscheck=False, wraparound=False
+"""Finds where a call's moving arrays lie, and whether the graph's stand-ins can serve for them."""
+
+cimport cython
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport uint16_t, uint64_t
+from libc.stdlib cimport qsort
+
+from cuda_graphkit.cache.checks._arrays cimport ArrayReader
+from cuda_graphkit.cache.replay._copies cimport BACK, INWARD, Copies, Copy
+
+from cuda_graphkit.cache.replay import steps
+
+cdef uint64_t ALIGNMENT = steps.ALIGNMENT
+
+
+@cython.final
+@cython.internal
+cdef class Member:
+    """An operand whose address lies `offset` bytes into its group."""
+    cdef Py_ssize_t operand
+    cdef ArrayReader reader
+    cdef uint64_t offset
+
+    def __cinit__(self, Py_ssize_t operand, ArrayReader reader not None, uint64_t offset):
+        self.operand, self.reader, self.offset = operand, reader, offset
+
+
+@cython.final
+@cython.internal
+cdef class Group:
+    """A FeedStep."""
+    cdef tuple members
+    cdef uint64_t stand_in, shadow, rows, width, pitch
+    cdef uint16_t unit
+
+    def __cinit__(self, step):
+        self.members = tuple([Member(*each) for each in step.members])
+        self.stand_in, self.shadow = step.stand_in, step.shadow
+        self.rows, self.width, self.pitch, self.unit = step.extent
+
+    cdef inline bint locate(self, tuple operands, Span* span) except -1:
+        """False if its members have drifted apart, or are aligned in another way."""
+        cdef Member member
+        span.first = 0
+        for member in self.members:
+            first = member.reader.address_of(operands[member.operand]) - member.offset
+            if span.first and first != span.first:
+                return False
+            span.first = first
+        span.end = span.first + (self.rows - 1) * self.pitch + self.width
+        return (span.first ^ self.stand_in) & (ALIGNMENT - 1) == 0
+
+    cdef inline int add_copies(self, uint64_t first, Copies inward, Copies outward) except -1:
+        if self.rows == 1:
+            inward.add_flat(self.stand_in, first, self.shadow, self.width, INWARD, 16)
+            return outward.add_flat(first, self.stand_in, self.shadow, self.width, BACK, self.unit)
+        size = self.rows * self.width
+        inward.add(Copy(self.stand_in, first, self.shadow, size, self.width, self.pitch, INWARD, 16))
+        outward.add(Copy(first, self.stand_in, self.shadow, size, self.width, self.pitch, BACK, self.unit))
+        return 0
+
+
+@cython.final
+cdef class Feeds:
+    """A program's groups of moving arrays. None may overlap another, or memory that the graph uses in place.
+
+    Nothing tells us which of them the graph writes. So each has a shadow of what was copied in, and only what
+    differs from that is copied back: another stream may be filling a part that the call leaves alone.
+    """
+
+    def __cinit__(self, feeds, fixed_memory):
+        regions = list(fixed_memory)
+        self.groups = tuple([Group(each) for each in feeds])
+        self.fixed = <Span*>PyMem_Malloc((len(regions) + 1) * sizeof(Span))
+        if self.fixed == NULL:
+            raise MemoryError
+        for first, end in regions:
+            self.fixed[self.fixed_count] = Span(first, end)
+            self.fixed_count += 1
+
+    def __dealloc__(self):
+        PyMem_Free(self.fixed)
+
+    cdef bint plan(self, tuple operands, Copies inward, Copies outward) except -1:
+        """Add the copies, or return False if these arrays lie in a way that the graph was not made for."""
+        cdef Py_ssize_t index, count = len(self.groups)
+        cdef Span* spans = <Span*>PyMem_Malloc(count * sizeof(Span))
+        if spans == NULL:
+            raise MemoryError
+        try:
+            for index in range(count):
+                group = <Group>self.groups[index]
+                if not group.locate(operands, spans + index) or overlaps_fixed(self, spans[index]):
+                    return False
+                group.add_copies(spans[index].first, inward, outward)
+            qsort(spans, count, sizeof(Span), by_address)
+            for index in range(1, count):
+                if spans[index].first < spans[index - 1].end:
+                    return False
+            return True
+        finally:
+            PyMem_Free(spans)
+
+
+cdef int by_address(const void* one, const void* other) noexcept nogil:
+    return ((<Span*>one).first > (<Span*>other).first) - ((<Span*>one).first < (<Span*>other).first)
+
+
+cdef inline bint overlaps_fixed(Feeds self, Span span) noexcept:
+    cdef Py_ssize_t middle, low = 0, high = self.fixed_count
+    while low < high:
+        middle = (low + high) >> 1
+        if self.fixed[middle].end <= span.first:
+            low = middle + 1
+        else:
+            high = middle
+    return low < self.fixed_count and self.fixed[low].first < span.end

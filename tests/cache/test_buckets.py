@@ -1,0 +1,172 @@
+"""Buckets on NumPy arrays, which need no GPU. tests/frameworks has them on the device."""
+
+import collections
+import dataclasses
+import types
+
+import numpy as np
+import pytest
+from cuda.bindings import driver
+from kernels import Vector, add, checked
+from support import replays
+
+import cuda_graphkit as gk
+
+pytestmark = [
+    pytest.mark.usefixtures("device"),
+    pytest.mark.filterwarnings("ignore:.*runs eagerly:cuda_graphkit.errors.EagerFallbackWarning"),
+]
+ROWS = {"axes": "rows", "rows": [4, 8]}
+GRID = {"axes": "rows columns", "rows": [4, 8], "columns": [4]}
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclasses.dataclass
+class Result:
+    values: object
+    totals: object
+
+
+def test_results_are_cut_back_wherever_they_are():
+    cached = gk.graphed(
+        lambda batch: {"a": [Result(batch["x"] * 2, Pair(batch["x"].sum(1), 3))], "b": batch}, buckets=GRID
+    )
+    for rows, columns in [(3, 2), (4, 4), (5, 4), (8, 1), (9, 3), (0, 2), (3, 3)]:
+        batch = {"x": np.arange(rows * columns, dtype=float).reshape(rows, columns)}
+        found = cached(batch)
+        (result,) = found["a"]
+        assert found["b"] is batch and result.values.flags.c_contiguous and result.totals.second == 3
+        assert result.values.tolist() == (batch["x"] * 2).tolist()
+        assert result.totals.first.tolist() == batch["x"].sum(1).tolist()
+
+
+def test_each_argument_has_its_axes_and_its_pad():
+    spec = {**GRID, "axes": {"x": "rows columns", "y": "_ rows"}, "pad": {"x": -np.inf}, "results": "rows"}
+    cached = gk.graphed(lambda x, y, scale: x.max(1) * scale[0] + y[0], buckets=spec)
+    for rows in (3, 2, 7):
+        assert cached(-np.ones((rows, 3)), np.ones((2, rows)), np.full(5, 3.0)).tolist() == [-2] * rows
+
+
+@pytest.mark.parametrize(
+    ("function", "text"),
+    [
+        (lambda x: {"mean": x.mean(0)[:1]}, r"`result\['mean'\]` differs by"),
+        (lambda x: Result(x, x.T), r"`result.totals` has the shape"),
+        (lambda x: len(x), "`result` is 4 instead of 3"),
+        (lambda x: np.log(x + 1e-300).min(0, keepdims=True), "`result` differs"),
+    ],
+)
+def test_a_difference_is_an_error_every_time(function, text):
+    cached = gk.graphed(function, buckets=ROWS)
+    for _ in range(2):
+        with pytest.raises(gk.AuditError, match=text):
+            cached(np.full((3, 2), 2.0))
+
+
+def test_a_tolerance_of_ones_own():
+    assert (
+        gk.graphed(lambda x: x + x.mean(), buckets={**ROWS, "tolerance": 0.2})(np.ones(3)).tolist()
+        == [1.75] * 3
+    )
+
+
+def test_a_bucket_is_compared_again_when_another_axis_is_padded():
+    cached = gk.graphed(lambda x: x.mean(1), buckets=GRID)
+    assert cached(np.ones((3, 4))).tolist() == [1] * 3
+    with pytest.raises(gk.AuditError):
+        cached(np.ones((3, 3)))
+
+
+def test_the_comparison_does_not_double_effects(stream):
+    state, total, random = types.SimpleNamespace(calls=0, log=[]), Vector([0]), np.random.default_rng(0)
+
+    def step(x, stream):
+        state.calls += 1
+        state.log.append(random.random())
+        add(total, 1, stream)
+        x += 1
+        return x
+
+    cached, x = gk.graphed(step, stream=stream, buckets=ROWS), np.zeros(3)
+    assert cached(x) is x and cached(x) is x
+    assert (state.calls, total.read(), x.tolist()) == (2, [2], [2, 2, 2])
+    assert state.log == np.random.default_rng(0).random(2).tolist()
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_state_that_padding_changes_is_an_error(is_in_place):
+    state = types.SimpleNamespace(mean=np.zeros(1))
+
+    def step(x):
+        if is_in_place:
+            state.mean[:] = x.mean()
+        else:
+            state.mean = x.mean(keepdims=True)
+
+    with pytest.raises(gk.AuditError, match=r"`state\.mean"):
+        gk.graphed(step, buckets=ROWS)(np.ones(3))
+
+
+def test_a_function_that_cannot_run_twice_is_not_padded(capsys):
+    cached = gk.graphed(lambda x: print(len(x)), buckets=ROWS)
+    with pytest.warns(gk.EagerFallbackWarning, match="it is not padded"):
+        for _ in range(4):
+            cached(np.ones(3))
+    assert capsys.readouterr().out == "3\n" * 4
+
+
+def test_buckets_that_are_captured_at_start_up_replay_at_once(stream):
+    out = Vector([0] * 8)
+
+    def step(x, stream):
+        checked(driver.cuMemsetD32Async(out.address, 0, 8, stream.handle))
+        checked(driver.cuMemcpyAsync(out.address, x.ctypes.data, x.nbytes, stream.handle))
+
+    cached = gk.graphed(step, stream=stream, buckets=ROWS)
+    cached.capture_buckets(np.ones(2, np.float32))
+    before = cached.stats
+    for size in (8, 1, 5, 4, 3, 7):
+        cached(np.full(size, size, np.float32))
+        assert out.read() == [size] * size + [0] * (8 - size)
+    assert (cached.stats.eager, cached.stats.captures, replays(cached)) == (before.eager, 2, 6)
+
+
+@pytest.mark.parametrize(
+    ("spec", "text"),
+    [
+        ([4, 8], "takes a dict"),
+        ({"rows": [4]}, "takes a dict"),
+        ({"axes": "rows"}, "no sizes for"),
+        ({"axes": "_"}, "no argument's axes"),
+        ({**ROWS, "colums": [2]}, "colums"),
+        ({"axes": "rows", "rows": [0]}, "positive sizes"),
+        ({"axes": "rows", "rows": 4}, "positive sizes"),
+        ({"axes": 0, "rows": [4]}, "takes a text"),
+        ({**ROWS, "tolerance": -1}, "tolerance"),
+        ({**ROWS, "pad": float("nan")}, "other than NaN"),
+        ({**ROWS, "axes": {"x": "rows", "y": "_ rows"}}, '"results"'),
+    ],
+)
+def test_a_bad_spec(spec, text):
+    with pytest.raises((TypeError, ValueError), match=text):
+        gk.graphed(len, buckets=spec)
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda: gk.graphed(lambda x, y: x, buckets=ROWS)(np.ones(2), np.ones(3)), "2 in `x` and 3 in `y`"),
+        (lambda: gk.graphed(lambda x: x, buckets=ROWS)(Vector([1])), "cannot pad `x`, a Vector"),
+        (lambda: gk.graphed(lambda x: x, buckets={**ROWS, "pad": {"z": 1}})(np.ones(2)), "no such parameter"),
+        (lambda: gk.graphed(lambda x: x).capture_buckets(np.ones(2)), "buckets="),
+        (lambda: gk.graphed(lambda x: x, buckets=ROWS).capture_buckets(3), "an example call"),
+        (
+            lambda: gk.graphed(lambda x: x, buckets=ROWS, max_entries=1).capture_buckets(np.ones(2)),
+            "max_entries",
+        ),
+        (lambda: gk.graphed(lambda x: x * 2, buckets=ROWS).capture_buckets(np.ones(2)), "was not captured"),
+    ],
+)
+def test_a_bad_call(call, text):
+    with pytest.raises((TypeError, ValueError, gk.CaptureError), match=text):
+        call()

@@ -1,0 +1,256 @@
+"""Arrays that are other ones at each call, with no help from the user."""
+
+import threading
+import types
+
+import numpy as np
+import pytest
+from cuda.bindings import driver
+from cuda.core import Device
+from kernels import Vector, add, checked, enqueue
+from support import against_eager, filled, first, replays, until_replayed, values_of, window_on
+
+import cuda_graphkit as gk
+
+
+def bump(x, stream, amount=1):
+    enqueue("add", stream, x, np.float32(amount), np.int32(16))
+
+
+def negated(x, stream):
+    out = Device().allocate(64, stream=stream)
+    enqueue("negate", stream, out, x, np.int32(16))
+    return out
+
+
+HOLDERS = {
+    "an argument": (lambda x: x, lambda held: held),
+    "a tuple in a dict": (lambda x: {"batch": (1, x)}, lambda held: held["batch"][1]),
+    "an object": (lambda x: types.SimpleNamespace(items=[x]), lambda held: held.items[0]),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_an_array_that_never_comes_again(stream, holder):
+    pack, unpack = HOLDERS[holder]
+
+    def step(held, stream):
+        bump(unpack(held), stream)
+        return negated(unpack(held), stream)
+
+    cached, inputs = gk.graphed(step, stream=stream), [filled(stream, value) for value in range(10)]
+    packed = list(map(pack, inputs))
+    results = list(map(cached, packed))
+    assert [first(each) for each in results] == [-value for value in range(1, 11)]
+    assert [first(each) for each in inputs] == list(range(1, 11))
+    assert all(unpack(held) is x for held, x in zip(packed, inputs, strict=True))
+    assert (cached.stats.captures, replays(cached)) == (1, 8)
+
+
+def test_state_that_stays_put_is_used_in_place(stream):
+    weight = filled(stream, 2)
+    cached = gk.graphed(lambda x, stream: (negated(weight, stream), negated(x, stream)), stream=stream)
+    inputs = [filled(stream, value) for value in range(4)]
+    assert [first(cached(x)[1]) for x in inputs] == [0, -1, -2, -3]
+    (variant,) = next(iter(cached.cache._table.states.values())).variants()
+    assert variant.origin.moving == 1
+
+
+def test_a_graph_that_feeds_replaces_the_one_that_did_not(stream):
+    cached, inputs = gk.graphed(negated, stream=stream), [filled(stream, value) for value in range(5)]
+    until_replayed(cached, lambda: cached(inputs[0]))
+    assert [first(cached(x)) for x in inputs[::-1]] == [-4, -3, -2, -1, 0]
+    assert (cached.stats.eager, cached.stats.captures, cached.stats.entries) == (1, 2, 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"audit": 2}])
+def test_overlap_and_alignment_are_eagers(stream, options):
+    def program(wrap):
+        def step(x, y, stream):
+            bump(x, stream)
+            return negated(y, stream), int(x.handle) % 16, int(y.handle) - int(x.handle) == 16
+
+        step, seen = wrap(step), []
+        for start, distance in (
+            [(0, 16)] * 4 + [(0, 4)] * 4 + [(1, 16)] * 4 + [(4, 0)] * 4 + [(0, 16), (0, 4)]
+        ):
+            whole = filled(stream, len(seen), count=64)
+            out, *facts = step(window_on(whole, start), window_on(whole, start + distance), stream=stream)
+            seen.append((values_of(out), facts, values_of(whole), whole))
+        return [each[:3] for each in seen]
+
+    cached, warned = against_eager(program, **options)
+    assert replays(cached) >= 8 and not warned
+
+
+def test_a_view_of_state_that_stays_put(stream):
+    def program(wrap):
+        state = filled(stream, 1, count=64)
+        step = wrap(lambda x, stream: (bump(state, stream), negated(x, stream))[1])
+        inputs = [filled(stream, value) for value in range(4)] + [window_on(state, 4)] * 4
+        return [values_of(step(x, stream=stream)) for x in inputs]
+
+    assert replays(against_eager(program)[0]) == 4
+
+
+def test_an_array_that_is_also_reached_by_its_address(stream):
+    def program(wrap):
+        inputs = [filled(stream, value) for value in range(3)]
+        address = int(inputs[1].handle)
+        step = wrap(lambda x, stream: (bump(address, stream), negated(x, stream))[1])
+        return [first(step(inputs[index], stream=stream)) for index in (0, 1, 2, 1, 0, 2, 1, 1, 1, 2)]
+
+    cached, warned = against_eager(program)
+    assert replays(cached) and not warned
+
+
+def test_a_returned_address_is_the_callers(stream):
+    cached = gk.graphed(lambda x, stream: bump(x, stream) or [int(x.handle)], stream=stream)
+    inputs = [filled(stream, 0) for _ in range(5)]
+    with pytest.warns(gk.EagerFallbackWarning, match="an address that only the graph has"):
+        assert [cached(x) for x in inputs] == [[int(x.handle)] for x in inputs]
+    assert [first(x) for x in inputs] == [1] * 5
+
+
+def test_code_that_takes_identities_gets_the_array_itself(stream):
+    inputs = [filled(stream, 0) for _ in range(2)]
+    amounts = {id(inputs[0]): 1, id(inputs[1]): 10}
+    cached = gk.graphed(lambda x, stream: bump(x, stream, amounts[id(x)]), stream=stream)
+    for x in inputs * 5:
+        cached(x)
+    assert [first(x) for x in inputs] == [5, 50]
+
+
+def test_large_arrays_get_a_graph_for_each_address_that_comes_again(stream):
+    cached, inputs = gk.graphed(bump, stream=stream), [filled(stream, 0, count=1 << 24) for _ in range(4)]
+    for x in inputs:
+        cached(x)
+    assert cached.stats.captures == 0 and "x.address changed" in cached.explain()
+    assert "cost more than a graph saves" in cached.explain()
+    for x in inputs[:2] * 3:
+        cached(x)
+    assert [first(window_on(x, 0)) for x in inputs] == [4, 4, 1, 1]
+    assert (cached.stats.captures, replays(cached), cached.stats.bytes) == (2, 4, 0)
+
+
+def test_another_object_of_the_same_shape_needs_no_capture(stream):
+    class State:
+        def __init__(self):
+            self.total = filled(stream, 0)
+
+    cached, totals = gk.graphed(lambda state, stream: bump(state.total, stream), stream=stream), []
+    for _ in range(6):
+        state = State()
+        for _ in range(4):
+            cached(state)
+        totals.append(state.total)
+    assert [first(each) for each in totals] == [4] * 6
+    assert (cached.stats.eager, cached.stats.captures) == (1, 2)
+
+
+def test_no_other_thread_meets_a_stand_in(stream):
+    state, met, is_over = types.SimpleNamespace(x=None), set(), threading.Event()
+    inputs = [filled(stream, value) for value in range(6)]
+    state.x = inputs[0]
+
+    def look():
+        while not is_over.is_set():
+            met.add(id(state.x))
+
+    cached = gk.graphed(lambda stream: negated(state.x, stream), stream=stream, guard=False)
+    (thread := threading.Thread(target=look)).start()
+    try:
+        results = [cached() for state.x in inputs]
+    finally:
+        is_over.set()
+        thread.join()
+    assert [first(each) for each in results] == [0, -1, -2, -3, -4, -5]
+    assert met <= set(map(id, inputs)) and replays(cached) == 4
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ("text", "`extra`, which holds no array"),
+        (None, "`x`, which cannot be copied: we cannot make a Vector"),
+    ],
+)
+def test_copy_inputs_says_what_it_cannot_copy(stream, value, text):
+    names, x = "extra" if value else ("x", "extra"), Vector([0])
+    cached = gk.graphed(lambda x, extra, stream: add(x, 1, stream), stream=stream, copy_inputs=names)
+    with pytest.warns(gk.EagerFallbackWarning, match=text) as caught:
+        for _ in range(4):
+            cached(x, value)
+    assert (len(caught), x.read(), replays(cached)) == (1, [4], 2)
+
+
+@pytest.mark.parametrize("generation", [0, 7])
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_named_number_is_an_array(stream, by_keyword, generation):
+    def step(out, t, stream):
+        enqueue("negate", stream, out, t, np.int32(1))
+
+    cached, out, seen = gk.graphed(step, stream=stream, copy_inputs="t"), filled(stream, 0), []
+    for t in np.arange(8).tolist():
+        args, kwargs = ((), {"t": t / 2}) if by_keyword else ((t / 2,), {})
+        cached(out, *args, **kwargs, generation=generation)
+        seen.append(first(out))
+    assert seen == [-t / 2 for t in range(8)] and (cached.stats.captures, replays(cached)) == (1, 6)
+
+
+def upload(out, host, stream):
+    checked(driver.cuMemcpyAsync(out.handle, host.ctypes.data, out.size, stream.handle))
+
+
+@pytest.mark.parametrize("size", [16, 1 << 18])
+def test_a_host_array_that_is_only_copied_is_fed(stream, size):
+    cached, out = gk.graphed(upload, stream=stream), filled(stream, 0, count=size)
+    for value in range(6):
+        cached(out, np.full(size, value, np.float32))
+        assert set(values_of(out)) == {value}
+    assert (cached.stats.captures, replays(cached)) == (1, 4)
+
+
+@pytest.mark.parametrize("size", [16, 1 << 20])
+def test_a_host_array_that_is_also_read_is_compared(stream, size):
+    def program(wrap):
+        def step(out, host, stream):
+            upload(out, host[:16], stream)
+            bump(out, stream, host[-1])
+
+        step, out = wrap(step), filled(stream, 0)
+        inputs = [np.full(size, value, np.float32) for value in (1, 2, 3, 3, 3, 3, 4)]
+        return [step(out, host, stream=stream) or first(out) for host in inputs]
+
+    cached, warned = against_eager(program)
+    assert replays(cached) == 2 if size == 16 else "`host` is a host array of 4194304 bytes" in warned[0]
+
+
+def test_a_large_host_array_that_is_changed(stream):
+    def program(wrap):
+        def step(out, host, stream):
+            host[-1] += 1
+            upload(out, host[-16:], stream)
+
+        step, out, host = wrap(step), filled(stream, 0), np.zeros(1 << 20, np.float32)
+        return [step(out, host, stream=stream) or values_of(out)[-1] for _ in range(6)], host[-1]
+
+    assert replays(against_eager(program)[0]) == 0
+
+
+def test_a_profile_and_a_document_of_a_graph_that_feeds(stream):
+    def step(x, stream):
+        with gk.label("flip"):
+            return negated(x, stream)
+
+    cached, inputs = gk.graphed(step, stream=stream), [filled(stream, value) for value in range(7)]
+    results = list(map(cached, inputs[:4]))
+    with gk.profile() as prof:
+        results += map(cached, inputs[4:])
+    assert [first(each) for each in results] == [-value for value in range(7)]
+    assert sorted((row.name, row.label, row.runs) for row in prof.report().nodes) == [
+        *[("graphkit_copy", (), 3)] * 2,
+        ("negate", ("flip",), 3),
+    ]
+    (document,) = cached.documents()
+    assert {each.name for each in document.tensors} == {"x", "result"}

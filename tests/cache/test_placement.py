@@ -1,0 +1,66 @@
+"""Which arrays are fed. None of this needs a driver."""
+
+import pytest
+
+from cuda_graphkit.cache.capture.feeds import Mobility, extent_of
+from cuda_graphkit.cache.policy.placement import Placement
+from cuda_graphkit.cache.policy.stopwatch import affordable_bytes
+from cuda_graphkit.interop.base import ArrayInfo
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def array(size, **facts):
+    return Mobility("x", 0, size, size, None, False, False, False)._replace(**facts)
+
+
+def choices(placement, *calls):
+    calls = [[GIB * each if each < 100 else each for each in call] for call in calls]
+    return [placement.choose(placement.observe(call, []), call, False) for call in calls]
+
+
+def test_only_what_has_moved_is_fed():
+    before, after = choices(Placement([array(MIB), array(MIB)]), (1, 2), (1, 3))
+    assert (before.fed, after.fed) == (set(), {1}) and before.spot == after.spot
+
+
+def test_each_models_buffers_stay_with_its_weights():
+    placement = Placement([array(MIB, obstacle="it has a gradient"), array(64)])
+    one, other, again = choices(placement, (1, 2), (3, 4), (1, 2))
+    assert one.fed == other.fed == again.fed == set() and again.spot == one.spot != other.spot
+
+
+@pytest.mark.parametrize(("budget", "fed"), [(None, {0}), (200 * MIB, {0, 1})])
+def test_a_large_array_is_fed_only_within_the_budget(budget, fed):
+    placement = Placement([array(64), array(100 * MIB)])
+    placement.budget = budget
+    before, after = choices(placement, (1, 2), (3, 4))
+    assert after.fed == fed and after.is_over_budget == (after.spot != before.spot) == (budget is None)
+
+
+def test_a_named_array_is_fed_at_any_size():
+    assert choices(Placement([array(GIB, is_named=True)]), (1,))[0].fed == {0}
+
+
+def test_a_slice_of_an_array_that_stays_put_is_not_fed():
+    assert choices(Placement([array(MIB), array(64)]), (1, GIB + 64), (1, GIB + 128))[1].fed == set()
+
+
+def test_a_call_that_the_device_bounds_affords_less():
+    assert affordable_bytes(0.03, 0.03) > 500 * MIB and affordable_bytes(0.001, 0.005) < 32 * MIB
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "extent"),
+    [
+        ((4, 8), (32, 4), (1, 128, 0, 16)),
+        ((8, 4), (4, 32), (1, 128, 0, 16)),
+        ((100,), (4000,), (100, 4, 4000, 4)),
+        ((3, 2), (-40, 8), (3, 12, 40, 4)),
+        ((5, 4), (0, 4), (1, 16, 0, 4)),
+        ((5, 4), (4, 4), (1, 32, 0, 4)),
+    ],
+)
+def test_what_is_copied_of_a_view(shape, strides, extent):
+    assert extent_of([ArrayInfo(GIB, shape, strides, "float32", 4, 0)]) == extent

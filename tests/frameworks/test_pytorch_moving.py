@@ -1,0 +1,262 @@
+"""Ordinary PyTorch code: new tensors at each call, data from the host, many shapes."""
+
+import random
+import types
+
+import numpy as np
+import pytest
+from support import against_eager, gpu_library, replays, run_python, until_replayed
+
+import cuda_graphkit as gk
+
+torch = gpu_library("torch")
+nn = torch.nn
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def numbers(*shape, dtype=torch.float32):
+    return (torch.randn(*shape, device="cuda") * 9).to(dtype)
+
+
+VIEWS = {
+    "whole": lambda x: x,
+    "transposed": lambda x: x.T,
+    "a column": lambda x: x[:, 3],
+    "a block": lambda x: x[1:5, 2:9],
+    "every other": lambda x: x[::2, ::3],
+    "misaligned": lambda x: x.flatten()[1:50],
+    "no axes": lambda x: x[2, 3],
+    "empty": lambda x: x[:0],
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half, torch.int8, torch.complex128])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_that_moves_and_is_written(view, dtype):
+    def program(wrap):
+        torch.manual_seed(0)
+        total = torch.zeros((), device="cuda")
+        step = wrap(lambda x: (total.add_(1), x.add_(1) * 2, x[..., None]))
+        wholes = [numbers(8, 16, dtype=dtype) for _ in range(5)]
+        results = [(step(x := VIEWS[view](whole)), x) for whole in wholes]
+        assert all(same.data_ptr() == x.data_ptr() for (_, _, same), x in results)
+        return [(out.tolist(), out.stride(), x._version) for (_, out, _), x in results], [
+            each.tolist() for each in wholes
+        ]
+
+    assert replays(against_eager(program)[0]) == 3
+
+
+def test_views_of_one_tensor_in_two_types():
+    def program(wrap):
+        torch.manual_seed(0)
+        step = wrap(lambda x, bits, wide: (bits.add_(1), x * wide)[1])
+        wholes = [numbers(16) for _ in range(5)]
+        return [step(x, x.view(torch.int16)[2:6:2], x[3].expand(16)).tolist() for x in wholes]
+
+    assert replays(against_eager(program)[0]) == 3
+
+
+def test_what_another_stream_writes_meanwhile_is_kept():
+    def step(x):
+        torch.cuda._sleep(20_000_000)
+        x[0] += 1
+
+    cached, side, inputs = (
+        gk.graphed(step),
+        torch.cuda.Stream(),
+        [torch.zeros(2, 64, device="cuda") for _ in range(5)],
+    )
+    for x in inputs:
+        torch.cuda.synchronize()
+        cached(x)
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(5_000_000)
+            x[1] = 7
+    torch.cuda.synchronize()
+    assert [x[:, 0].tolist() for x in inputs] == [[1, 7]] * 5 and replays(cached) == 3
+
+
+def test_code_that_looks_behind_a_view():
+    def program(wrap):
+        step = wrap(lambda x: x.as_strided((8,), (1,), 0) + 1)
+        wholes = [torch.arange(8.0, device="cuda") + value for value in range(4)]
+        return [step(whole[4:]).tolist() for whole in wholes * 3]
+
+    assert replays(against_eager(program)[0]) >= 4
+
+
+def test_gradients_that_are_none_and_then_accumulate():
+    def program(wrap):
+        torch.manual_seed(0)
+        model, seen = nn.Linear(8, 8).cuda(), []
+        micro = wrap(lambda x: model(x).square().mean().backward())
+        for _ in range(6):
+            for _ in range(3):
+                micro(numbers(4, 8))
+            seen.append(model.weight.grad)
+            model.zero_grad()
+        return [each.tolist() for each in seen]
+
+    cached, _ = against_eager(program)
+    assert replays(cached) >= 11 and cached.stats.captures <= 4
+
+
+def test_a_rotation_and_a_recurrent_state():
+    def program(wrap):
+        torch.manual_seed(0)
+        state, held = types.SimpleNamespace(past=[numbers(4) for _ in range(3)], h=numbers(4)), []
+
+        def step(x):
+            state.past[0].add_(x)
+            state.past = [*state.past[1:], state.past[0]]
+            state.h = (state.h + state.past[0]).tanh()
+
+        step = wrap(step)
+        for _ in range(10):
+            step(numbers(4))
+            held.append(state.h)
+        return [each.tolist() for each in (*held, *state.past)]
+
+    assert replays(against_eager(program)[0]) >= 7
+
+
+UPLOADS = {
+    "as_tensor": lambda host: torch.as_tensor(host, device="cuda"),
+    "tensor": lambda host: torch.tensor(host, dtype=torch.half, device="cuda"),
+    "from_numpy": lambda host: torch.from_numpy(host).to("cuda", non_blocking=True),
+    "cuda": lambda host: torch.as_tensor(host).T.cuda(),
+    "a part": lambda host: torch.from_numpy(host[1:, ::2]).to(torch.device("cuda"), torch.double),
+    "copy_": lambda host: torch.empty(host.shape, device="cuda").copy_(torch.from_numpy(host)),
+}
+
+
+@pytest.mark.parametrize("width", [4, 1 << 17])
+@pytest.mark.parametrize("upload", UPLOADS)
+def test_a_numpy_array_is_fed(upload, width):
+    function = UPLOADS[upload]
+    cached, host = gk.graphed(lambda host: function(host) * 2), np.empty((3, width), "f")
+    results = []
+    for value in range(5):
+        host[:] = np.arange(width) % 7 + value
+        results.append((cached(host), function(host) * 2))
+    assert all(torch.equal(found, wanted) and found.stride() == wanted.stride() for found, wanted in results)
+    assert replays(cached) == 3 and "to" not in vars(torch.Tensor)
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_a_cpu_tensor_may_be_refilled_as_soon_as_the_call_returns(pin_memory):
+    cached, host = (
+        gk.graphed(lambda batch: batch["x"].cuda() + 1),
+        torch.zeros(1 << 16, pin_memory=pin_memory),
+    )
+    results = []
+    for value in range(6):
+        torch.cuda._sleep(5_000_000)
+        results.append(cached({"x": host.fill_(value)}))
+    assert [each.unique().tolist() for each in results] == [[value + 1] for value in range(6)]
+    assert replays(cached) == 4
+
+
+def test_a_host_tensor_that_is_copied_and_read():
+    def program(wrap):
+        step = wrap(lambda host: host.cuda() * host.max())
+        return [step(torch.full((4,), value)).tolist() for value in (1.0, 2.0, 3.0, 3.0, 3.0, 4.0)]
+
+    assert replays(against_eager(program)[0]) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_learning_rate_that_changes(dtype):
+    weight, wanted = torch.ones(4, dtype=dtype, device="cuda"), torch.ones(4, dtype=dtype, device="cuda")
+    cached = gk.graphed(lambda rate: weight.mul_(rate), copy_inputs="rate")
+    for step in range(6):
+        cached(0.1 + step)
+        wanted.mul_(0.1 + step)
+    assert torch.equal(weight, wanted) and (cached.stats.captures, replays(cached)) == (1, 4)
+
+
+def test_shapes_and_functions_share_their_memory():
+    code = """
+    import torch, cuda_graphkit as gk
+    torch.set_grad_enabled(False)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 8192), torch.nn.GELU(), torch.nn.Linear(8192, 64)).cuda()
+    cached = gk.graphed(model)
+    inputs = [torch.randn(64 * rows, 64, device="cuda") for rows in range(16, 0, -1)]
+    functions = [gk.graphed(lambda x, n=n: x * n + 1) for n in range(40)]
+    results = [cached(x) for x in inputs * 3] + [each(inputs[-1]) for each in functions * 3]
+    wanted = [model(x) for x in inputs * 3] + [inputs[-1] * n + 1 for n in range(40)] * 3
+    assert all(map(torch.equal, results, wanted))
+    assert cached.stats[:6] == (16, 16, 0, 16, 0, 0), cached.stats
+    def pooled():
+        segments = torch.cuda.memory_snapshot()
+        return sum(each["total_size"] for each in segments if any(each["segment_pool_id"]))
+    assert 64 << 20 <= cached.stats.bytes <= pooled() <= 128 << 20, (cached.stats, pooled())
+    cached.clear()
+    assert pooled() <= 40 << 20, pooled()
+    assert torch.equal(functions[3](inputs[-1]), inputs[-1] * 3 + 1)
+    """
+    assert (done := run_python(code=code)).returncode == 0, done.stderr
+
+
+def test_after_a_failed_allocation_the_next_finds_the_graphs_room():
+    code = """
+    import contextlib, torch, cuda_graphkit as gk
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
+    cached, x = gk.graphed(lambda x: x.repeat(75 << 20).sum()), torch.ones(1, device="cuda")
+    assert len({float(cached(x)) for _ in range(3)}) == 1 and cached.stats.checked_replays
+    with contextlib.suppress(torch.OutOfMemoryError):
+        torch.empty(900 << 20, dtype=torch.uint8, device="cuda")
+    torch.empty(900 << 20, dtype=torch.uint8, device="cuda")
+    assert "short of memory" in cached.explain() and float(cached(x)) == 75 << 20
+    """
+    assert (done := run_python(code=code)).returncode == 0, done.stderr
+
+
+def test_a_tensor_that_ignored_state_keeps_is_not_overwritten_by_other_graphs():
+    x, meter = torch.ones(64, device="cuda"), types.SimpleNamespace()
+    other, cached = (
+        gk.graphed(lambda x: x * 5 + 1),
+        gk.graphed(lambda x: setattr(meter, "last", x * 2), ignore=[meter]),
+    )
+    for each in (other, cached, other):
+        until_replayed(each, lambda each=each: each(x))
+    assert meter.last.tolist() == [2] * 64
+
+
+def bert():
+    transformers = pytest.importorskip("transformers")
+    size = {"hidden_size": 96, "intermediate_size": 64, "num_attention_heads": 2, "vocab_size": 100}
+    return transformers.BertModel(transformers.BertConfig(num_hidden_layers=2, **size)).cuda().eval()
+
+
+@torch.no_grad()
+def test_a_bert_with_buckets():
+    model, chance = bert(), random.Random(0)
+    cached = gk.graphed(model, buckets={"axes": "batch length", "batch": [1, 4], "length": [16, 32]})
+    ids = torch.randint(0, 100, (2, 10), device="cuda")
+    cached.capture_buckets(input_ids=ids, attention_mask=torch.ones_like(ids))
+    before = cached.stats
+    for _ in range(20):
+        ids = torch.randint(0, 100, (chance.randint(1, 4), chance.randint(1, 32)), device="cuda")
+        found, wanted = (each(input_ids=ids, attention_mask=torch.ones_like(ids)) for each in (cached, model))
+        assert type(found) is type(wanted) and found.last_hidden_state.is_contiguous()
+        torch.testing.assert_close(dict(found), dict(wanted), atol=1e-4, rtol=0)
+    assert (cached.stats.captures, replays(cached) - before.checked_replays) == (4, 20)
+    with pytest.raises(gk.AuditError, match="last_hidden_state"):
+        cached(input_ids=ids[:1, :1].repeat(1, 3))
+
+
+def test_the_comparison_with_eager_takes_back_draws_and_statistics():
+    def program(wrap):
+        torch.manual_seed(0)
+        calls = torch.zeros((), device="cuda")
+
+        def step(x):
+            calls.add_(1)
+            return x.mul_(2) + torch.rand((), device="cuda")
+
+        step, inputs = wrap(step), [numbers(size) for size in (3, 5, 2, 3, 4, 1, 3)]
+        return [(step(x).tolist(), x.tolist()) for x in inputs], calls.item()
+
+    assert replays(against_eager(program, buckets={"axes": "n", "n": [4, 8]})[0]) >= 3
