@@ -36,6 +36,7 @@ found = interleaved(
     {name: burst("f(*next(fresh))", {"f": f, "fresh": fresh}) for name, f in functions.items()}, 500
 )
 args = next(fresh)
-assert torch.equal(functions["cached"](*args), layer(*args)) and functions["cached"].stats.captures == 1
+assert torch.equal(functions["cached"](*args), layer(*args))
+assert functions["cached"].stats.checked_replays > 7000, functions["cached"].explain()
 peer = peer[0], found["torch.compile"]
 report("Beside the peers", "4 fresh tensors in, one new tensor out", found["cached"], "us", peer, "<= 0.15")

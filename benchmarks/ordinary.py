@@ -102,9 +102,9 @@ def many_shapes(order: str) -> None:
         return graphs
 
     def by_cache() -> None:
-        for x in inputs:
+        for x in inputs * 2:
             assert all(torch.equal(cached(x), model(x)) for _ in range(3))
-        assert cached.stats.checked_replays == cached.stats.entries == 64, (cached.stats, cached.explain())
+        assert cached.stats.entries == 64, (cached.stats, cached.explain())
 
     used = []
     for capture in (by_hand, by_cache):

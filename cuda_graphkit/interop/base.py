@@ -128,6 +128,14 @@ class Field(NamedTuple):
     named_by: tuple[str, ...] = ()  # if any, it counts only once code that mentions one of them has run
 
 
+class Witness(NamedTuple):
+    """A word of memory, `offset` bytes into an object, or into whatever an earlier witness points to."""
+
+    parent: int | None
+    offset: int
+    required: int = 0  # unless it has this value, the witnesses cannot speak for the object
+
+
 class Setting(NamedTuple):
     """Ambient state that changes what a library enqueues."""
 
@@ -222,6 +230,8 @@ class Usage(NamedTuple):
 class Scope:
     """One library's part in one capture, and afterwards the owner of that capture's temporaries."""
 
+    splits_blocks = False  # so that it can `reserve`
+
     def redirect(self, stack: ExitStack) -> None:
         """Send this thread's allocations here until `stack` closes."""
 
@@ -239,6 +249,10 @@ class Scope:
     def cached_regions(self) -> list[Region]:
         """Memory that the library's allocator hands out in pieces, which the driver cannot tell apart."""
         return []
+
+    def reserve(self, size: int) -> None:
+        """As the capture begins, put one free block of this size in the pool."""
+        raise NotImplementedError
 
     def has_memory_to_share(self) -> bool:
         return bool(self.regions())
@@ -332,6 +346,10 @@ class Watching:
         return None
 
     def fields(self, array: Any) -> Iterable[Field]:
+        return ()
+
+    def witnesses(self, array: Any, field_names: Collection[str] | None) -> Sequence[Witness]:
+        """Words that change whenever these fields do. For None: whenever its address, layout or type does."""
         return ()
 
     def version(self, array: Any) -> object:

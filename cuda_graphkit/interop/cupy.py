@@ -8,7 +8,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
@@ -103,6 +103,8 @@ def _on_collection(give_back: Callable[[], object], phase: str, details: dict[st
 class CupyScope(Scope):
     """A pool for graphs alone. In the usual one, later arrays would take memory that a graph writes."""
 
+    splits_blocks = True
+
     def __init__(self, previous: CupyScope | None) -> None:
         self.blocks: list[Any] = previous.blocks if previous else []
         self.pool: Any = previous.pool if previous else cupy.cuda.MemoryPool(partial(_grow, self.blocks))
@@ -121,6 +123,10 @@ class CupyScope(Scope):
             return pointer
         self._in_use.add(memory := DeviceMemory(pointer.ptr, size, pointer))
         return _pointer_to(memory)
+
+    def reserve(self, size: int) -> None:
+        with suppress(MemoryError):
+            self.pool.malloc(size)
 
     def has_survivors(self) -> bool:
         return any(first <= each.address < end for each in self._in_use for first, end in self._earlier)

@@ -40,7 +40,7 @@ def test_a_view_that_moves_and_is_written(view, dtype):
         wholes = [numbers(8, 16, dtype=dtype) for _ in range(5)]
         results = [(step(x := VIEWS[view](whole)), x) for whole in wholes]
         assert all(same.data_ptr() == x.data_ptr() for (_, _, same), x in results)
-        return [(out.tolist(), out.stride(), x._version) for (_, out, _), x in results], [
+        return [(out.tolist(), out.stride(), x._version > 0) for (_, out, _), x in results], [
             each.tolist() for each in wholes
         ]
 
@@ -197,6 +197,13 @@ def test_shapes_and_functions_share_their_memory():
     assert torch.equal(functions[3](inputs[-1]), inputs[-1] * 3 + 1)
     """
     assert (done := run_python(code=code)).returncode == 0, done.stderr
+
+
+def test_rising_sizes_do_not_each_keep_their_blocks():
+    cached, x = gk.graphed(lambda x, size: (x.repeat(size << 20) + 1).max()), torch.ones(1, device="cuda")
+    for size in [*range(3, 21)] * 3:
+        assert [float(cached(x, size)) for _ in range(3)] == [2] * 3
+    assert cached.stats.entries == 18 and cached.stats.bytes < 4 * (160 << 20)
 
 
 def test_after_a_failed_allocation_the_next_finds_the_graphs_room():

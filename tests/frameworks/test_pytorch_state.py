@@ -80,6 +80,43 @@ def test_a_changed_setting(setting):
     assert (replays(cached), warned) == (8, [])
 
 
+def needing_gradients(tensor):
+    tensor.add_(torch.ones((), device="cuda", requires_grad=True))
+
+
+IN_PLACE = {
+    "data": lambda x: setattr(x, "data", x * 2),
+    "set_": lambda x: x.set_(x * 2),
+    "offset": lambda x: x.as_strided_((2, 2), (2, 1), 1),
+    "strides": lambda x: x.t_(),
+    "sizes": lambda x: x.resize_(1, 2),
+    "axes": lambda x: x.unsqueeze_(2),
+    "dtype": lambda x: setattr(x, "data", x.view(torch.int32)),
+    "storage": lambda x: x.untyped_storage().resize_(4096) and x.mul_(2),
+    "swap": lambda x: torch.utils.swap_tensors(x, x * 2),
+    "requires_grad": lambda x: x.requires_grad_(),
+    "grad_fn": needing_gradients,
+    "a base that needs gradients": lambda x: (x if x._base is None else x._base).requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("is_view", [False, True])
+@pytest.mark.parametrize("change", IN_PLACE)
+def test_a_tensor_that_stays_the_same_object(change, is_view):
+    def program(wrap):
+        x = (
+            numbers(8)[:4].view(2, 2)
+            if is_view
+            else numbers(8).resize_(2, 2).requires_grad_().requires_grad_(False)
+        )
+        step = wrap(lambda x: x * 3)
+        results = [step(x) for _ in range(5)]
+        IN_PLACE[change](x)
+        return [(each.tolist(), each.dtype, each.requires_grad) for each in (*results, step(x))]
+
+    assert replays(against_eager(program)[0]) == 3
+
+
 def test_pytorch_is_left_as_it_was():
     cached, x = gk.graphed(lambda x: x * 2), numbers(4)
     until_replayed(cached, lambda: cached(x))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -39,7 +39,7 @@ from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.graph._stream import stream_handle
-from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.base import Library, Uncacheable
 
 NOTHING_ENQUEUED = Refusal(
     Kind.CAPTURE_FAILED,
@@ -95,7 +95,7 @@ class Attempt:
         """The one that `owner`'s graphs on this call's stream share."""
         return shared_pool((self.lock, owner))
 
-    def record(self, interrupts: InterruptsDeferred, pool: Pool) -> None:
+    def record(self, interrupts: InterruptsDeferred, pool: Pool, reserves: Mapping[Library, int]) -> None:
         """Raises unless the graph can run at least once."""
         assert self.lock.side_stream is not None
         self.lease, self._pieces = Lease(self.lock.side_stream, pool), Pieces(pool.arena)
@@ -121,7 +121,7 @@ class Attempt:
         # A library may set up device state as the capture begins, and earlier replays may still read it.
         if stream != launch_stream:
             calls.order_streams(launch_stream, stream)
-        begin_guard = partial(self._begin_guard, stream, launch_stream, named)
+        begin_guard = partial(self._begin, stream, named, reserves)
         body = partial(self._run, interrupts, feeding, stream)
         try:
             self.result, self.raised = record(body, stream, lease, self.guard, begin_guard)
@@ -131,9 +131,11 @@ class Attempt:
             calls.order_streams(stream, launch_stream)
         self._unseen(self._inspect, feeding)
 
-    def _begin_guard(self, stream: int, launch_stream: int, named: set[int]) -> None:
+    def _begin(self, stream: int, named: set[int], reserves: Mapping[Library, int]) -> None:
+        for library in reserves.keys() & self.lease.scopes.keys():
+            self.lease.scopes[library].reserve(reserves[library])
         self._add_copy_node(stream)  # before other streams join
-        self.guard.begin(stream, launch_stream, named)
+        self.guard.begin(stream, self.place.stream, named)
         if (
             self.feeding
             and self.feeding.substitution.changes_objects()

@@ -52,6 +52,11 @@ cdef struct Edge:
     int32_t offset      # of a field that is a plain pointer in its holder, or 0
 
 
+cdef struct Witness:
+    int32_t parent, offset  # of the object itself, if `parent` is negative
+    uint64_t required
+
+
 cdef struct Guard:
     uint8_t op, flags, has_shortcut
     int32_t register, edge_count, first_edge
@@ -60,6 +65,7 @@ cdef struct Guard:
     Py_ssize_t size
     PyObject* first
     PyObject* second
+    PyObject* witnesses  # bytes, or NULL
 
 
 @cython.final

@@ -77,7 +77,7 @@ cdef PyObject* ABSENT = <PyObject*>absent
 cdef class Guards:
     """Built from plain lists by guards.py, which also keeps the `notes` that explain a failure.
 
-    A guard is (op, flags, register, class, edge count, number, first, second), and an edge is
+    A guard is (op, flags, register, class, edge count, number, first, second, witnesses), and an edge is
     (key, constant, register). The first edges take the callable and its arguments.
     """
 
@@ -97,15 +97,18 @@ cdef class Guards:
         self.twins, self.names, self.blinds = twins, names, blinds
         self.owned, self.held, self.undecided, self.unsettled_twins = list(roots), [], [], set()
 
-        for index, (op, flags, register, cls, edge_count, number, first, second) in enumerate(guards):
+        for index, fields in enumerate(guards):
+            op, flags, register, cls, edge_count, number, first, second, witnesses = fields
             self.guards[index] = Guard(
                 op, flags, False, register, edge_count, first_edge, NULL, number, -1,
-                <PyObject*>first, <PyObject*>second,
+                <PyObject*>first, <PyObject*>second, NULL,
             )
+            if witnesses is not None:
+                self.guards[index].witnesses = <PyObject*>witnesses
             if cls is not None:
                 self.guards[index].cls = <PyTypeObject*><void*>cls
             first_edge += edge_count
-            self.owned += [each for each in (cls, first, second) if each is not None]
+            self.owned += [each for each in (cls, first, second, witnesses) if each is not None]
         for index, (key, constant, register) in enumerate(edges):
             self.edges[index] = Edge(<PyObject*>key, NULL, register, 0)
             if register == -1:
@@ -288,6 +291,8 @@ cdef bint run(Guards self, Py_ssize_t start=0, Py_ssize_t stop=-1) except -1:
 cdef Py_ssize_t count_words(Guards self, Guard* guard) noexcept:
     """As many as `note_words` writes, or 0 for a guard that always has to run."""
     cdef Py_ssize_t index, of_class = guard.cls != NULL
+    if guard.witnesses != NULL:
+        return of_class + count_witnesses(guard)
     if guard.op == ITEMS:
         return of_class + 2 + guard.edge_count if guard.edge_count <= MOST_SHORTCUT_ITEMS else 0
     if guard.op == FIELDS:
@@ -308,6 +313,8 @@ cdef inline bint note_words(Guards self, Guard* guard, PyObject* value, Word* wo
     cdef PyObject** table
     if guard.cls != NULL:
         word = expect(word, GK_TYPE_AT(value))
+    if guard.witnesses != NULL:
+        return note_witnesses(guard, value, word)
     if guard.op == ENTRIES or guard.op == GLOBALS:
         expect(word, GK_VERSION_AT(value))
         return guard.number != 0
@@ -322,6 +329,26 @@ cdef inline bint note_words(Guards self, Guard* guard, PyObject* value, Word* wo
     elif guard.op == ITEMS:
         return note_pointers(self, guard, value, expect(expect(word, GK_SIZE_AT(value)), GK_ITEMS_AT(value)))
     return guard.op != FIELDS or note_pointers(self, guard, value, word)
+
+
+cdef inline Py_ssize_t count_witnesses(Guard* guard) noexcept:
+    return PyBytes_GET_SIZE(<object>guard.witnesses) // sizeof(Witness)
+
+
+cdef bint note_witnesses(Guard* guard, PyObject* value, Word* words) noexcept:
+    cdef Witness* witness = <Witness*>PyBytes_AS_STRING(<object>guard.witnesses)
+    cdef Py_ssize_t index
+    cdef char* holder
+    for index in range(count_witnesses(guard)):
+        holder = <char*>value if witness.parent < 0 else <char*>words[witness.parent].expected
+        if holder == NULL:
+            words[index] = words[witness.parent]
+        else:
+            expect(words + index, holder + witness.offset)
+            if witness.required and words[index].expected != witness.required:
+                return False
+        witness += 1
+    return True
 
 
 cdef bint note_pointers(Guards self, Guard* guard, PyObject* holder, Word* word) noexcept:

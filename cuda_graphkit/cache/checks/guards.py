@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import struct
 import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks import facets
@@ -19,7 +20,7 @@ from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.rules import are_scalars, is_constant
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
-from cuda_graphkit.interop.base import HOST
+from cuda_graphkit.interop.base import HOST, Witness
 
 CONSTANT, ANYTHING = -1, -2  # in an edge, where its register would be
 # A function that sets or reads a generator's state can depend on it without moving it on.
@@ -212,11 +213,12 @@ class Compiler:
         number: int = 0,
         first: Any = None,
         second: Any = None,
+        witnesses: bytes | None = None,
     ) -> None:
         """The guard gets the edges that were added since the last one."""
         cls, self._unchecked_class = self._unchecked_class, None
         self.guards.append(
-            (op, flags, register, cls, len(self.edges) - self._first_edge, number, first, second)
+            (op, flags, register, cls, len(self.edges) - self._first_edge, number, first, second, witnesses)
         )
         self.notes.append(note if note.expected or cls is None else Note(*note[:-1], cls))
         self._first_edge = len(self.edges)
@@ -252,6 +254,7 @@ class Compiler:
                     0,
                     rule.reader,
                     record.words,
+                    self._witnesses(record, None),
                 )
 
             compile_array() if record.is_quick else slow.append(compile_array)
@@ -331,7 +334,15 @@ class Compiler:
         elif isinstance(facet, facets.Listed):
             self._add(Op.LISTED if facet.runs_python else Op.MEMBERS, register, note, first=facet.getter)
         elif part.keys or isinstance(facet, facets.Items):
-            self._add(Op.FIELDS if isinstance(facet, facets.Fields) else Op.ITEMS, register, note)
+            is_fields = isinstance(facet, facets.Fields)
+            witnesses = self._witnesses(record, [key.name for key in part.keys]) if is_fields else None
+            self._add(Op.FIELDS if is_fields else Op.ITEMS, register, note, witnesses=witnesses)
+
+    def _witnesses(self, record: Record, field_names: list[str] | None) -> bytes | None:
+        library = record.rule.library
+        if library is None or not record.is_quick or record in self.moving:
+            return None
+        return _packed(tuple(library.witnesses(record.value, field_names)))
 
     def _compile_namespace(self, record: Record, part: Part, facet: facets.Namespace, note: Note) -> None:
         register, known = self.registers[record], None
@@ -354,6 +365,15 @@ class Compiler:
                 flags,
                 first=known,
             )
+
+
+@cache
+def _packed(witnesses: tuple[Witness, ...]) -> bytes | None:
+    """As the `Witness` of _guards.pxd."""
+    return (
+        b"".join(struct.pack("iiQ", -1 if parent is None else parent, *rest) for parent, *rest in witnesses)
+        or None
+    )
 
 
 def _in_order(table: Any) -> list[Any]:

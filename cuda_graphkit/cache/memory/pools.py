@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 
 from cuda_graphkit.cache.memory.arena import Arena
 from cuda_graphkit.cache.memory.regions import Regions
-from cuda_graphkit.interop.base import Library, Scope
+from cuda_graphkit.interop.base import Library, Region, Scope
 
 TOLERATED_WASTE = 64 << 20
 SMALL_FOOTPRINT = 4 << 20
@@ -57,6 +57,18 @@ class Pool:
         before, self._held = self._held.size(), Regions([*self._held, *regions])
         member.has_grown_the_pool = self._held.size() > before
 
+    def wanted_reserves(self, latest: Share) -> dict[Library, int]:
+        """If rising sizes have left many blocks that are too small, the size of one that would do for all."""
+        if not latest.has_grown_the_pool:
+            return {}
+        reserves = {}
+        for library, scope in latest.scopes.items():
+            blocks = scope.regions() if scope.splits_blocks else []
+            most = max(_bytes_touched(member, blocks) for member in self.members)
+            if Regions(blocks).size() > 2 * most + TOLERATED_WASTE:
+                reserves[library] = most
+        return reserves
+
     def close(self, reason: str, spared: Share | None = None) -> None:
         """Later captures get a new pool."""
         self.is_open = False
@@ -74,6 +86,10 @@ class Pool:
             needed = Regions(region for each in self.members for region in each.footprint).size()
             if size > 2 * needed + TOLERATED_WASTE:
                 self.close("its graph was evicted, so that the memory of a larger one could be given back")
+
+
+def _bytes_touched(member: Share, blocks: list[Region]) -> int:
+    return sum(end - first for first, end in blocks if first in member.footprint)
 
 
 def shared_pool(owner: Hashable) -> Pool:

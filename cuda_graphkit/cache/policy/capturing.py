@@ -19,7 +19,7 @@ from cuda_graphkit.cache.checks._keys import hashes as hashes_of
 from cuda_graphkit.cache.checks.differences import difference
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
-from cuda_graphkit.cache.memory.leases import capture_lock, release_queue
+from cuda_graphkit.cache.memory.leases import Lease, capture_lock, release_queue
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.candidates import Hashes
@@ -111,6 +111,7 @@ class Capturer:
                 outcome = self._capture_and_launch(job, attempt, interrupts)
                 if attempt.has_launched:
                     self._protect_survivors(job, attempt)
+                    self._compact(job, attempt.lease)
                 return outcome
         except BaseException as error:
             if job.audited is not None:
@@ -138,7 +139,8 @@ class Capturer:
                 residents.drop(replaced)
                 if replaced.program.lock is attempt.lock and replaced.program.holder.lease.pool.is_open:
                     pool = replaced.program.holder.lease.pool
-        attempt.record(interrupts, pool)
+        reserves, history.reserves = history.reserves, {}
+        attempt.record(interrupts, pool, reserves)
         has_new_reads = self._note_host_reads(job, attempt, has_failed=False)
         history.was_unguarded = not attempt.guard.has_held
         if audited is not None and attempt.raised is None:
@@ -179,6 +181,11 @@ class Capturer:
             log.warning("could not tell whether a capture's arrays live on", exc_info=True)
         job.state.history.survivals += 1
         lease.pool.close("its graph was evicted, because an array outlived a capture in the same pool", lease)
+
+    def _compact(self, job: Job, lease: Lease) -> None:
+        if reserves := lease.pool.wanted_reserves(lease):
+            job.state.history.reserves = reserves
+            lease.pool.close("its graph was evicted, so that its pool could start again with one large block")
 
     def _note_host_reads(self, job: Job, attempt: Attempt, has_failed: bool) -> bool:
         history, feeding = job.state.history, attempt.feeding

@@ -7,7 +7,7 @@ and is captured only once that address has come again.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -79,7 +79,6 @@ class Placement:
             if each.is_named or (not self.only_feeds_named and self._may_move(position, site, arguments_move))
         }
         fed: set[int] = set()
-        layout: list[tuple[int, ...]] = []
         spent, is_over_budget = 0, False
         for cost, group in sorted((self._cost(each), each) for each in self._groups(wanted, addresses)):
             if cost and spent + cost > self.allowance():
@@ -87,14 +86,26 @@ class Placement:
                 continue
             spent += cost
             fed.update(group)
-            first = min(addresses[position] - self.arrays[position].below for position in group)
-            if len(group) > 1 or first % ALIGNMENT:
-                layout.append(
-                    (*group, first % ALIGNMENT, *(addresses[position] - first for position in group))
-                )
-        tied = [addresses[position] for position in self._unfeedable]
-        layout += [(at, addresses[at]) for at in site.moved - fed if addresses[at] != site.addresses[at]]
-        return Choice(frozenset(fed), hash((*tied, *sorted(layout))) % 2**64, site, is_over_budget)
+        # Only what differs from the site's first call counts, so that the warm-up speaks for its like.
+        spot: list[object] = [addresses[position] for position in self._unfeedable]
+        spot += [
+            (at, addresses[at]) for at in sorted(site.moved - fed) if addresses[at] != site.addresses[at]
+        ]
+        if (layout := self._layout(fed, addresses)) != self._layout(fed, site.addresses):
+            spot.append(layout)
+        return Choice(frozenset(fed), hash(tuple(spot)) % 2**64, site, is_over_budget)
+
+    def _spans(self, positions: Iterable[int], addresses: Sequence[int]) -> list[Region]:
+        starts = ((addresses[at] - self.arrays[at].below, self.arrays[at].span) for at in positions)
+        return [(first, first + size) for first, size in starts]
+
+    def _layout(self, fed: set[int], addresses: Sequence[int]) -> tuple[object, ...]:
+        """How the fed arrays are aligned, and where they overlap."""
+        spans, layout = self._spans(sorted(fed), addresses), []
+        for group in overlapping(spans):
+            first = min(spans[index][0] for index in group)
+            layout.append((first % ALIGNMENT, *((index, spans[index][0] - first) for index in group)))
+        return tuple(layout)
 
     def learn(self, refusal: Refusal) -> bool:
         """Whether another choice could avoid this refusal."""
@@ -134,10 +145,7 @@ class Placement:
         """An array that overlaps one that stays put has to be used in place as well."""
         if not wanted:
             return []
-        spans = [
-            (address - each.below, address - each.below + each.span)
-            for address, each in zip(addresses, self.arrays, strict=True)
-        ]
+        spans = self._spans(range(len(addresses)), addresses)
         return [group for group in overlapping([*spans, *self.fixed_memory]) if wanted.issuperset(group)]
 
     def _cost(self, group: list[int]) -> int:

@@ -53,12 +53,12 @@ class Residents:
         """The variant goes when one of the `mortals` does."""
         owner, watched = weakref.ref(self), weakref.ref(variant)
 
-        def evict(reason: str) -> None:
+        def evict(reason: str, is_waste: bool = False) -> None:
             if (residents := owner()) is not None and (victim := watched()) is not None:
-                residents.lose(victim, reason)
+                residents.lose(victim, reason, is_waste)
 
         def on_death(_: object) -> None:
-            evict("an object that its graph was captured with has been collected")
+            evict("an object that its graph was captured with has been collected", is_waste=True)
 
         variant.program.holder.lease.evict = evict
         for library in interop.libraries():
@@ -76,12 +76,14 @@ class Residents:
             state.add(variant)
             self.admission.add(variant)
 
-    def lose(self, variant: Variant, reason: str) -> None:
+    def lose(self, variant: Variant, reason: str, is_waste: bool = True) -> None:
+        """Without `is_waste` it goes for its pool's sake, which says nothing against capturing its like."""
         with self.lock:
             if variant in self.admission.variants:
                 log.debug("%r: %s", variant.key, reason)
                 self.table.evictions += 1
-                self.admission.note_loss(variant)
+                if is_waste:
+                    self.admission.note_loss(variant)
                 self.table.states[variant.key].history.note = reason
                 self.drop(variant)
 

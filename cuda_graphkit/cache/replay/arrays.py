@@ -102,7 +102,8 @@ class NewArrays:
 
     def plan_outputs(self) -> list[list[Piece]]:
         """Fill `outputs`, and return the arrays in each."""
-        storages = [storage_of(array) for array, _ in self.copied]
+        # An empty view may be of an input that will have gone.
+        storages = [(0, 0) if 0 in describe(array).shape else storage_of(array) for array, _ in self.copied]
         merged = Regions(storages)
         groups: defaultdict[tuple[int, ...], list[tuple[Any, int]]] = defaultdict(list)
         for (array, slot), (first, end) in zip(self.copied, storages, strict=True):
@@ -118,7 +119,7 @@ class NewArrays:
         self.libraries.add(library)
         self.outputs.append(OutputStep(blank.allocate, first, end - first))
         pieces = [
-            Piece(slot, library.viewer(array, max(describe(array).address - first, 0)))
+            Piece(slot, library.viewer(array, describe(array).address - first if first else 0))
             for array, slot in members
         ]
         return [Piece(pieces[0].slot, None), *pieces[1:]] if blank.is_twin else pieces

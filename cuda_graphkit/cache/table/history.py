@@ -10,6 +10,7 @@ import warnings
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.errors import EagerFallbackWarning
+from cuda_graphkit.interop.base import Library
 
 log = logging.getLogger("cuda_graphkit")
 
@@ -37,6 +38,7 @@ class History:
 
     def __init__(self) -> None:
         self.serial = next(_serials)
+        self.reserves: dict[Library, int] = {}  # for its next capture to start a pool with
 
     def explain(self) -> str:
         lines = [

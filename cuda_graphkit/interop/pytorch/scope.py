@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import torch
@@ -50,6 +50,8 @@ class TorchScope(Scope):
     graph, then let PyTorch end an empty one. That leaves PyTorch in order even after a failed capture.
     """
 
+    splits_blocks = True
+
     def __init__(self, tensors: Tensors, stream: int, previous: TorchScope | None) -> None:
         self.tensors, self.stream = tensors, stream
         self.pool: Any = previous.pool if previous else torch.cuda.graph_pool_handle()
@@ -75,6 +77,10 @@ class TorchScope(Scope):
             self.shell.capture_begin(pool=self.pool, capture_error_mode="thread_local")
         self.began = True
         return True
+
+    def reserve(self, size: int) -> None:
+        with suppress(torch.OutOfMemoryError):
+            torch.UntypedStorage(size, device="cuda")
 
     def end(self) -> None:
         if not self.began:

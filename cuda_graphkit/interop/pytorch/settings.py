@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch.autograd import forward_ad
 
+from cuda_graphkit.interop._native_getters import NativeGetters
 from cuda_graphkit.interop._thread_memory import ThreadMemory
 from cuda_graphkit.interop.base import Setting, Uncacheable
 
@@ -45,37 +47,79 @@ ALWAYS = (
     ),
     Setting("the default dtype", torch.get_default_dtype),
 )
-# Releases differ in which of these they have.
-SWITCHES = {
-    "deterministic algorithms": "_get_deterministic_algorithms",
-    "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction": "_get_cublas_allow_fp16_reduced_precision_reduction",  # noqa: E501
-    "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction": "_get_cublas_allow_bf16_reduced_precision_reduction",  # noqa: E501
-    "torch.backends.cuda.matmul.allow_fp16_accumulation": "_get_cublas_allow_fp16_accumulation",
-    "the preferred BLAS library": "_get_blas_preferred_backend",
-    "the preferred linear algebra library": "_get_linalg_preferred_backend",
-    "TunableOp": "_cuda_tunableop_is_enabled",
-    "torch.backends.cudnn.enabled": "_get_cudnn_enabled",
-    "torch.backends.cudnn.benchmark": "_get_cudnn_benchmark",
-    "torch.backends.cudnn.deterministic": "_get_cudnn_deterministic",
-    "flash attention": "_get_flash_sdp_enabled",
-    "FlashAttention 3": "_get_fa3_sdp_enabled",
-    "memory-efficient attention": "_get_mem_efficient_sdp_enabled",
-    "cuDNN attention": "_get_cudnn_sdp_enabled",
-    "math attention": "_get_math_sdp_enabled",
-    "reduced precision in math attention": "_get_math_sdp_allow_fp16_bf16_reduction",
-    "the order of attention back ends": "_get_sdp_priority_order",
-    "the default tensor type's device": "_get_default_device",
-    "anomaly detection": "is_anomaly_enabled",
-}
-PRECISIONS = {"matmul": "float32 matmul precision", "conv": "cuDNN's TF32", "rnn": "cuDNN's TF32 for RNNs"}
-KERNEL_CHOICES = (
-    *(Setting(name, getattr(_C, getter), True) for name, getter in SWITCHES.items() if hasattr(_C, getter)),
-    *(
-        Setting(name, partial(_C._get_fp32_precision_getter, "cuda", op), True)
-        for op, name in PRECISIONS.items()
+# Each with its Python getter, and the method of at::Context behind that. Releases differ in which they have.
+MATMUL = "torch.backends.cuda.matmul"
+SWITCHES = (
+    ("deterministic algorithms", "_get_deterministic_algorithms", "deterministicAlgorithms"),
+    (
+        f"{MATMUL}.allow_fp16_reduced_precision_reduction",
+        "_get_cublas_allow_fp16_reduced_precision_reduction",
+        "allowFP16ReductionCuBLAS",
     ),
-    Setting("saved-tensor hooks", partial(_C._autograd._top_saved_tensors_default_hooks, False), True),
+    (
+        f"{MATMUL}.allow_bf16_reduced_precision_reduction",
+        "_get_cublas_allow_bf16_reduced_precision_reduction",
+        "allowBF16ReductionCuBLAS",
+    ),
+    (
+        f"{MATMUL}.allow_fp16_accumulation",
+        "_get_cublas_allow_fp16_accumulation",
+        "allowFP16AccumulationCuBLAS",
+    ),
+    ("the preferred BLAS library", "_get_blas_preferred_backend", "blasPreferredBackend"),
+    ("the preferred linear algebra library", "_get_linalg_preferred_backend", "linalgPreferredBackend"),
+    ("TunableOp", "_cuda_tunableop_is_enabled", None),
+    ("torch.backends.cudnn.enabled", "_get_cudnn_enabled", "userEnabledCuDNN"),
+    ("torch.backends.cudnn.benchmark", "_get_cudnn_benchmark", "benchmarkCuDNN"),
+    ("torch.backends.cudnn.deterministic", "_get_cudnn_deterministic", "deterministicCuDNN"),
+    ("flash attention", "_get_flash_sdp_enabled", "userEnabledFlashSDP"),
+    ("FlashAttention 3", "_get_fa3_sdp_enabled", "userEnabledFA3SDP"),
+    ("memory-efficient attention", "_get_mem_efficient_sdp_enabled", "userEnabledMemEfficientSDP"),
+    ("cuDNN attention", "_get_cudnn_sdp_enabled", "userEnabledCuDNNSDP"),
+    ("math attention", "_get_math_sdp_enabled", "userEnabledMathSDP"),
+    (
+        "reduced precision in math attention",
+        "_get_math_sdp_allow_fp16_bf16_reduction",
+        "allowFP16BF16ReductionMathSDP",
+    ),
+    ("the order of attention back ends", "_get_sdp_priority_order", None),
+    ("the default tensor type's device", "_get_default_device", None),
+    ("anomaly detection", "is_anomaly_enabled", None),
 )
+# In the order of at::Float32Op, after its ALL.
+PRECISIONS = {"conv": "cuDNN's TF32", "rnn": "cuDNN's TF32 for RNNs", "matmul": "float32 matmul precision"}
+PRECISION_METHOD = b"_ZNK2at7Context16float32PrecisionENS_14Float32BackendENS_9Float32OpE"
+CUDA_BACKEND = 1
+
+
+def _kernel_choices() -> Iterator[Setting]:
+    """Those whose method is found are read together, and their own getters only explain a miss."""
+    native = None
+    with suppress(LookupError):
+        native = NativeGetters(b"libtorch_cpu.so", b"_ZN2at13globalContextEv")
+
+    def is_found(symbol: bytes, *arguments: int) -> bool:
+        with suppress(LookupError):
+            if native is not None:
+                native.add(symbol, *arguments)
+                return True
+        return False
+
+    for name, getter, method in SWITCHES:
+        if hasattr(_C, getter):
+            symbols = (
+                (f"_ZN{const}2at7Context{len(method)}{method}Ev" for const in ("K", "")) if method else ()
+            )
+            yield Setting(name, getattr(_C, getter), True, any(is_found(each.encode()) for each in symbols))
+    for number, (operation, name) in enumerate(PRECISIONS.items(), 1):
+        read = partial(_C._get_fp32_precision_getter, "cuda", operation)
+        yield Setting(name, read, True, is_found(PRECISION_METHOD, CUDA_BACKEND, number))
+    yield Setting("saved-tensor hooks", partial(_C._autograd._top_saved_tensors_default_hooks, False), True)
+    if native is not None:
+        yield Setting("one of PyTorch's switches", native.read, True)
+
+
+KERNEL_CHOICES = tuple(_kernel_choices())
 ELEMENTWISE = re.compile(r"_ZN2at6native\d+(vectorized_|unrolled_)?elementwise_kernel")
 # Code that mentions none of these cannot have read or set a switch, or made a tensor on the default device.
 SWITCH_NAMES = frozenset({"torch", "backends", "run_backward"})

@@ -24,8 +24,9 @@ from cuda_graphkit.interop.base import (
     Switch,
     Uncacheable,
     Watching,
+    Witness,
 )
-from cuda_graphkit.interop.pytorch import settings, tensors
+from cuda_graphkit.interop.pytorch import settings, tensors, witnesses
 from cuda_graphkit.interop.pytorch.module import GraphedModule
 
 EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
@@ -94,6 +95,11 @@ class TorchWatching(Watching):
 
     def fields(self, array: Any) -> Iterable[Field]:
         return tensors.fields(array)
+
+    def witnesses(self, array: Any, field_names: Collection[str] | None) -> Sequence[Witness]:
+        if type(array) not in tensors.PLAIN_TYPES:
+            return ()
+        return witnesses.of_memory(array.ndim) if field_names is None else witnesses.of_fields(field_names)
 
     def version(self, array: Any) -> object:
         return None if array.is_inference() else array._version
