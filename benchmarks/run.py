@@ -76,9 +76,13 @@ def cells(row: Row) -> list[str]:
 
 
 def tables(rows: list[Row]) -> str:
-    lines = list(dict.fromkeys(row["setting"] for row in rows))
+    """A table that was measured in another setting than the first says so."""
+    lines = [rows[0]["setting"]]
     for table in dict.fromkeys(row["table"] for row in rows):
-        lines += ["", f"## {table}", "", "| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
+        lines += ["", f"## {table}", ""]
+        for other in {row["setting"] for row in rows if row["table"] == table} - {rows[0]["setting"]}:
+            lines += [other, ""]
+        lines += ["| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
         lines += [f"| {' | '.join(cells(row))} |" for row in rows if row["table"] == table]
     return "\n".join(lines) + "\n"
 

@@ -18,6 +18,7 @@ from cuda_graphkit.cache.table._states cimport KeyState, Table, Variant
 from cuda_graphkit.graph._stream cimport read_stream
 
 import copy
+from numbers import Complex
 from types import MethodType
 
 from cuda_graphkit.cache.memory.leases import release_queue
@@ -81,8 +82,8 @@ cdef inline object enter(Dispatcher cache, object key, object function, Argument
     return dispatch(cache, key, function, arguments)
 
 
-cdef inline bint is_number(object value) noexcept:
-    return isinstance(value, (float, int, complex))
+cdef inline bint is_number(object value) except -1:
+    return isinstance(value, Complex)
 
 
 cdef bint may_name_a_number(Dispatcher cache, object key, Arguments* arguments) except -1:
@@ -93,8 +94,8 @@ cdef bint may_name_a_number(Dispatcher cache, object key, Arguments* arguments) 
         if not unnamed >> index & 1 and is_number(<object>arguments.values[index]):
             return True
     for index in range(arguments.keyword_count):
-        if is_number(<object>arguments.values[arguments.count + index]):
-            if <object>PyTuple_GET_ITEM(arguments.keywords, index) in cache._named:
+        if <object>PyTuple_GET_ITEM(arguments.keywords, index) in cache._named:
+            if is_number(<object>arguments.values[arguments.count + index]):
                 return True
     return False
 

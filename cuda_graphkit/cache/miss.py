@@ -4,28 +4,21 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable
-from dataclasses import replace
-from enum import Enum, auto
 from time import perf_counter
 from typing import Any
 
 from cuda_graphkit._driver.api import refuse_forked_child
 from cuda_graphkit._interrupts import without_collector
 from cuda_graphkit.cache.capture.feeding import Wishes
-from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp, visitors_of
-from cuda_graphkit.cache.checks._ambient import where
+from cuda_graphkit.cache.capture.warm_up import WarmUp
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._keys import addresses_of
-from cuda_graphkit.cache.checks._keys import hashes as hashes_of
 from cuda_graphkit.cache.checks.convention import convention_of
-from cuda_graphkit.cache.checks.differences import difference
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.origins import place_of_definition
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.backoff import Backoff
-from cuda_graphkit.cache.policy.candidates import Candidate, Candidates, Hashes, Recurrence
 from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome
-from cuda_graphkit.cache.policy.placement import Choice
+from cuda_graphkit.cache.policy.deciding import Decider, Miss, Next
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -33,59 +26,22 @@ from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.cache.table._states import KeyState, Table, Variant
 from cuda_graphkit.cache.table.history import History
 from cuda_graphkit.errors import CaptureError
-from cuda_graphkit.graph._stream import is_being_captured, stream_handle
+from cuda_graphkit.graph._stream import stream_handle
 
 log = logging.getLogger("cuda_graphkit")
 
-FEWEST_REMEMBERED = 1024
-# So many new calls are watched at once, and each capture earns more. Others have to come twice.
-WATCHED_NOVELTIES = 16
-NOVELTIES_PER_CAPTURE = 2
 # Lazy initialisation and a rotation of buffers also change state, for a few calls.
 WARM_UPS_OF_A_DRIFT = 5
-MISSES_BEFORE_A_WARNING = 128
-
-
-class Next(Enum):
-    """What to do with a miss."""
-
-    PASS = auto()  # run it eagerly, and learn nothing
-    TIME = auto()  # the same, but for how long it takes
-    WARM_UP = auto()
-    CAPTURE = auto()
-    REFUSE = auto()  # run it eagerly for a known reason, or raise if the cache is strict
-
-
-class Miss:
-    """One call on its way through the handler."""
-
-    hashes = Hashes(0, 0, 0)
-    candidate: Candidate | None = None
-    recurrence = Recurrence(0)
-    stream = 0
-    arrays: tuple[Any, ...] = ()  # in the order of the candidate's placement
-    choice: Choice | None = None
-    complaint: str | None = None  # about copy_inputs
-
-    def __init__(self, call: Call, state: KeyState) -> None:
-        self.call, self.state, self.history = call, state, state.history
-        self.backoff: Backoff = state.backoff
 
 
 class MissHandler:
-    """One cache's slow path. It owns the candidates and the residents."""
+    """One cache's slow path. It owns the decider and the residents."""
 
     def __init__(self, table: Table, options: Options) -> None:
         self.table, self.options, self.ignored = table, options, Ignored(options.ignore)
         self.residents = Residents(table, options)
         self.capturer = Capturer(self.residents, options, self.ignored)
-        self.most_remembered = max(FEWEST_REMEMBERED, 4 * options.max_entries)
-        self.candidates = Candidates(
-            max(2 * options.max_entries, 2 * WATCHED_NOVELTIES),
-            self.most_remembered,
-            self.residents.admission.note_unused_warm_up,
-        )
-        self.novelties = 0
+        self.decider = Decider(self.residents, options, self.ignored)
 
     def handle(self, call: Call, state: KeyState | None) -> Any:
         if call.stream is not None:
@@ -95,7 +51,7 @@ class MissHandler:
             self._check_named_inputs(miss)
         refusal = None
         try:
-            step = self._decide(miss)
+            step = self.decider.decide(miss)
         except Exception as error:
             step, refusal = Next.REFUSE, Refusal.for_error(error)
         self._complain(miss, miss.complaint)
@@ -110,8 +66,8 @@ class MissHandler:
             return self._time(miss)
         refuse_forked_child()
         miss.backoff.strike()
-        self._rest_if_due(miss)
-        return self._fall_back(miss, refusal or self._known_refusal(miss))
+        self.decider.rest_if_due(miss)
+        return self._fall_back(miss, refusal or miss.known_refusal())
 
     def state_of(self, call: Call) -> KeyState:
         return self.table.states.get(call.key) or self._new_state(call)
@@ -120,7 +76,7 @@ class MissHandler:
         if not callable(call.function):
             raise TypeError(f"run() takes a key and then a function, not a {type(call.function).__name__}.")
         states = self.table.states
-        if len(states) >= self.most_remembered:
+        if len(states) >= self.decider.most_remembered:
             with self.residents.lock:
                 idle = [key for key, state in list(states.items()) if not state.groups]
                 for key in idle[: len(idle) // 2]:
@@ -139,85 +95,6 @@ class MissHandler:
         named = sum(1 << index for index, name in enumerate(convention.positional[:64]) if name in names)
         miss.state.unnamed_positions = ~named % 2**64
 
-    def _identify(self, miss: Miss) -> bool:
-        """False if the call is part of somebody's own capture."""
-        call = miss.call
-        context, stream = where(call.stream)
-        miss.stream = stream
-        if not context:
-            refuse_forked_child()
-        if self.options.check == "graph":
-            miss.hashes = Hashes(miss.history.serial, place := hash((context, stream)) % 2**64, place)
-        else:
-            miss.hashes = Hashes(miss.history.serial, *hashes_of(call)[:2])
-        return not (stream and is_being_captured(stream))
-
-    def _decide(self, miss: Miss) -> Next:
-        if not self._identify(miss):
-            return Next.PASS
-        table, history = self.table, miss.history
-        table.clock += 1
-        history.misses += 1
-        miss.backoff.note_miss(perf_counter())
-        recurrence = self.candidates.recurrence(miss.hashes)
-        miss.recurrence = recurrence or self.candidates.note_first(miss.hashes, Recurrence(table.clock))
-        with self.residents.lock:
-            miss.candidate, miss.arrays = self.candidates.match(miss.hashes, miss.call)
-        candidate = miss.candidate
-        if candidate is not None and not candidate.is_due_for_a_try(self.options.strict):
-            return Next.REFUSE
-        if candidate is not None and candidate.lesson.guards is not None and not candidate.lesson.refusal:
-            if (step := self._place(miss, candidate)) is not None:
-                return step
-            candidate = miss.candidate
-        if candidate is None:
-            self._note_change(miss)
-            if self._rest_if_due(miss):
-                return Next.PASS
-            if self.options.strict and miss.recurrence.verdict is not None:
-                self._pass_verdict(miss)
-                return Next.REFUSE
-        if candidate is None and recurrence is None:
-            table.fruitless += 1
-            if self.novelties >= WATCHED_NOVELTIES:
-                return Next.PASS
-            self.novelties += 1
-            return Next.WARM_UP
-        if not self._is_admitted(miss):
-            return Next.PASS
-        table.fruitless = 0
-        if candidate is None or candidate.lesson.refusal:
-            return Next.WARM_UP
-        history.misses, history.is_hopeless = 0, False  # even if another thread's capture is in the way
-        return Next.CAPTURE
-
-    def _place(self, miss: Miss, candidate: Candidate) -> Next | None:
-        """Choose the arrays to feed. None if the others have been at these addresses before."""
-        history, placement, addresses = miss.history, candidate.placement, addresses_of(miss.arrays)
-        if placement.budget is None and candidate.stopwatch is not None:
-            placement.budget = candidate.stopwatch.affordable_bytes()
-        with self.residents.lock:
-            site = placement.observe(addresses, visitors_of(miss.call))
-            history.arguments_move |= placement.has_moving_argument(site)
-            choice = miss.choice = placement.choose(site, addresses, self._arguments_move(history))
-            if candidate.should_have_matched(choice):
-                self.candidates.remove(candidate)
-                miss.candidate = None
-                return None
-        if (recurrence := self.candidates.recurrence(candidate.hashes_of(choice))) is not None:
-            self._note_change(miss)
-            miss.recurrence = recurrence
-            return None
-        self.candidates.note_first(candidate.hashes_of(choice), Recurrence(self.table.clock))
-        history.change = placement.explain(choice) or "its arrays are aligned or overlap in a new way"
-        history.note, miss.complaint = None, placement.complaint(choice)
-        history.is_hopeless |= history.misses >= MISSES_BEFORE_A_WARNING
-        self.table.fruitless += 1
-        return Next.TIME if choice.is_over_budget and candidate.stopwatch is None else Next.PASS
-
-    def _arguments_move(self, history: History) -> bool:
-        return history.arguments_move or self.options.buckets is not None
-
     def _time(self, miss: Miss) -> Any:
         assert miss.candidate is not None
         stopwatch = Stopwatch(miss.stream)
@@ -225,37 +102,6 @@ class MissHandler:
         stopwatch.stop()
         miss.candidate.stopwatch = stopwatch
         return result
-
-    def _is_admitted(self, miss: Miss) -> bool:
-        replaces = self.options.check == "graph" and miss.hashes.structure in miss.state.groups
-        with self.residents.lock:
-            delay = (
-                None
-                if replaces
-                else self.residents.admission.delay(miss.recurrence, self.residents.max_bytes)
-            )
-        miss.recurrence.last_seen = self.table.clock
-        miss.history.delay = delay
-        if delay:
-            self.table.fruitless += 1
-            miss.history.note = f"runs eagerly for now: {delay}"
-        return not delay
-
-    def _note_change(self, miss: Miss) -> None:
-        history, recent = miss.history, miss.state.recent
-        guards = (
-            recent.guards if recent is not None and recent.last_used > history.latest_at else history.latest
-        )
-        if guards is not None and (change := difference(guards, miss.call)):
-            history.change, history.note = change, None
-
-    def _rest_if_due(self, miss: Miss) -> bool:
-        rest = 0 if self.options.strict else miss.backoff.take_rest(perf_counter())
-        if rest:
-            miss.state.rest = rest
-            log.debug("%r rests for %d calls", miss.call.key, rest)
-        miss.history.is_hopeless |= bool(rest) or miss.history.misses >= MISSES_BEFORE_A_WARNING
-        return bool(rest)
 
     def _run_eagerly(self, call: Call) -> Any:
         self.table.eager += 1
@@ -273,10 +119,6 @@ class MissHandler:
         refusal = history.why_it_never_replays().at(place_of_definition(call.function))
         if refusal.kind is not Kind.RAISED:
             history.warn_once(call.key, refusal)
-
-    def _known_refusal(self, miss: Miss) -> Refusal:
-        assert miss.candidate is not None and miss.candidate.refusal is not None
-        return miss.candidate.refusal
 
     def _note_failure(self, miss: Miss, refusal: Refusal) -> Refusal:
         refusal = miss.history.refusal = refusal.at(place_of_definition(miss.call.function))
@@ -311,7 +153,7 @@ class MissHandler:
             miss.backoff.strike()
             raise
         miss.state.rests_until_a_return = False
-        self._learn(miss, lesson := warm_up.lesson(result))
+        self.decider.learn(miss, lesson := warm_up.lesson(result))
         miss.backoff.note_look(
             perf_counter() - started - warm_up.function_seconds(), warm_up.function_seconds()
         )
@@ -322,22 +164,6 @@ class MissHandler:
     def _complain(self, miss: Miss, complaint: str | None) -> None:
         if complaint:
             miss.history.warn_once(miss.call.key, Refusal(Kind.UNCOPYABLE, f"has in copy_inputs {complaint}"))
-
-    def _learn(self, miss: Miss, lesson: Lesson) -> None:
-        earlier, history = miss.candidate, miss.history
-        candidate = miss.candidate = Candidate(miss.hashes, lesson, earlier)
-        candidate.is_speculative = not miss.recurrence.streak
-        with self.residents.lock:
-            if earlier is not None:
-                self.candidates.remove(earlier)
-            self.candidates.add(candidate)
-            site = candidate.placement.observe(lesson.addresses, lesson.visitors)
-            choice = candidate.placement.choose(site, lesson.addresses, self._arguments_move(history))
-            self.candidates.note_first(candidate.hashes_of(choice), miss.recurrence)
-        refusal = lesson.refusal or lesson.drift
-        history.refusal = refusal and refusal.at(place_of_definition(miss.call.function))
-        history.latest, history.latest_at = lesson.guards, self.table.clock
-        log.debug("%r warmed up: %s", miss.call.key, refusal or "it can be captured")
 
     def _judge(self, miss: Miss) -> None:
         """Say so once warm-ups of one call keep ending the same way."""
@@ -354,19 +180,6 @@ class MissHandler:
             if not self.options.strict:
                 miss.history.warn_once(miss.call.key, self._note_failure(miss, refusal))
 
-    def _pass_verdict(self, miss: Miss) -> None:
-        """A strict cache raises before the call runs, and goes on doing so for as long as its state stays."""
-        lesson, miss.recurrence.verdict = miss.recurrence.verdict, None
-        assert lesson is not None
-        lesson = replace(lesson, refusal=lesson.refusal or lesson.drift)
-        WarmUp(
-            miss.call, self.options, self.ignored, miss.history.compared_paths, lesson.reach
-        ).describe_state(lesson)
-        miss.candidate = Candidate(miss.hashes, lesson)
-        miss.candidate.postpone(self._known_refusal(miss))
-        with self.residents.lock:
-            self.candidates.add(miss.candidate)
-
     def _capture(self, miss: Miss) -> Any:
         candidate, choice, history = miss.candidate, miss.choice, miss.history
         assert candidate is not None
@@ -374,48 +187,27 @@ class MissHandler:
         visitors = [
             each for visitor in (choice.site.visitors if choice else ()) if (each := visitor()) is not None
         ]
-        job = Job(miss.call, miss.state, miss.hashes, candidate.lesson.reach, self._wishes(miss), visitors)
+        job = Job(
+            miss.call, miss.state, miss.hashes, candidate.lesson.reach, self.decider.wishes(miss), visitors
+        )
         outcome, miss.arrays = self.capturer.capture(job), ()
         del job
         is_outdated = (history.compared_paths, history.unsealed_paths) != paths
         if is_outdated:  # its guards take these host arrays' contents to have no bearing
             with self.residents.lock:
-                self.candidates.remove(candidate)
+                self.decider.candidates.remove(candidate)
         if outcome.variant is not None:
-            self._note_capture(miss, candidate, outcome.variant)
+            self.decider.note_capture(miss, candidate, outcome.variant)
         elif outcome.refusal is not None:
-            was_misplaced = outcome.refusal.kind is Kind.MISPLACED and is_outdated
-            if (
-                outcome.ending is Ending.UNDONE
-                and choice
-                and (was_misplaced or candidate.placement.learn(outcome.refusal))
-            ):
+            was_host_arrays = outcome.refusal.kind is Kind.MISPLACED and is_outdated
+            can_be_avoided = was_host_arrays or (choice and candidate.placement.learn(outcome.refusal))
+            if can_be_avoided and outcome.ending is Ending.UNDONE:
                 return self._run_eagerly(miss.call)
             candidate.postpone(outcome.refusal)
             candidate.is_reported = False
             miss.backoff.note_look(perf_counter() - started, 0)
             miss.backoff.strike()
         return self._conclude(miss, outcome)
-
-    def _wishes(self, miss: Miss) -> Wishes:
-        if miss.candidate is None or miss.choice is None:
-            return Wishes()
-        placement, fed = miss.candidate.placement, sorted(miss.choice.fed)
-        return Wishes(
-            [miss.arrays[position] for position in fed],
-            [miss.arrays[position] for position in fed if placement.arrays[position].is_replaced],
-            None if placement.counts_replaced else placement.allowance(),
-            miss.history.unsealed_paths,
-        )
-
-    def _note_capture(self, miss: Miss, candidate: Candidate, variant: Variant) -> None:
-        miss.state.backoff, miss.recurrence.warm_ups, miss.recurrence.streak = Backoff(), 0, 0
-        candidate.refusal, candidate.setbacks, candidate.is_speculative = None, 0, True
-        self.novelties = max(0, self.novelties - NOVELTIES_PER_CAPTURE)
-        if miss.choice is not None:
-            if (superseded := candidate.variant_at(miss.choice)) is not None:
-                self.residents.drop(superseded)
-            candidate.note_capture(miss.choice, variant)
 
     def _conclude(self, miss: Miss, outcome: Outcome) -> Any:
         call, refusal = miss.call, outcome.refusal
@@ -450,7 +242,7 @@ class MissHandler:
         if refusal.kind is Kind.FREED:
             with self.residents.lock:  # the library has to set itself up again, in a warm-up
                 self.residents.lose(variant, refusal.detail)
-                self.candidates.forget({state.history.serial})
+                self.decider.candidates.forget({state.history.serial})
             return self.handle(call, state)
         if refusal.kind is not Kind.INPUT:
             self.residents.drop(variant)
@@ -458,12 +250,10 @@ class MissHandler:
 
     def audit(self, call: Call, state: KeyState, variant: Variant, is_bypass: bool) -> Any:
         miss = Miss(call, state)
-        if not self._identify(miss):
+        if not self.decider.identify(miss):
             return self._run_eagerly(call)
-        origin, visitors = (
-            variant.origin,
-            [each for watcher in variant.watchers if (each := watcher()) is not None],
-        )
+        origin = variant.origin
+        visitors = [each for watcher in variant.watchers if (each := watcher()) is not None]
         moving = ((variant.guards and variant.guards.operands_for(call)) or ())[: origin.moving]
         replaced = [each for position, each in enumerate(moving) if position in origin.replaced]
         wishes = Wishes(moving, replaced, None, state.history.unsealed_paths if variant.guards else None)
@@ -479,10 +269,10 @@ class MissHandler:
     def forget(self, keys: list[Hashable]) -> None:
         with self.residents.lock:
             states = [state for key in keys if (state := self.table.states.get(key))]
-            self.candidates.forget({state.history.serial for state in states})
+            self.decider.candidates.forget({state.history.serial for state in states})
             for state in states:
                 for variant in state.variants():
                     self.residents.drop(variant)
             for key in keys:
                 self.table.remove(key)
-            self.residents.admission.wasted = self.novelties = self.table.fruitless = 0
+            self.residents.admission.wasted = self.decider.novelties = self.table.fruitless = 0

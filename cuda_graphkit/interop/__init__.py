@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from cuda_graphkit.interop import protocols
-from cuda_graphkit.interop.base import Handles, Library, Rule, Uncacheable
+from cuda_graphkit.interop.base import Handles, Rule, Uncacheable
 from cuda_graphkit.interop.bindings import Bindings, handle_type
+from cuda_graphkit.interop.duties import Library
 
 __all__ = ["Library", "handle_type"]
 

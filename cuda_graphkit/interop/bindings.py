@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cuda_graphkit.interop.base import AsConstant, Handles, Library, Rule
+from cuda_graphkit.interop.base import AsConstant, Handles, Rule
+from cuda_graphkit.interop.duties import Library
 
 RUNTIME_NAMES = {
     "cudaGraph_t": "CUgraph",

@@ -20,11 +20,10 @@ from cuda_graphkit.interop.base import (
     Blank,
     DeviceMemory,
     Handles,
-    Library,
     Region,
     Rule,
-    Scope,
 )
+from cuda_graphkit.interop.duties import Library, Scope
 
 ANY_STREAM = -1
 SCALAR_FORMATS = {

@@ -25,17 +25,15 @@ from cuda_graphkit.interop.base import (
     Blank,
     DeviceMemory,
     Handles,
-    Library,
-    Padding,
     Region,
     Rule,
-    Scope,
     Stage,
     StreamHandle,
     Uncacheable,
     Usage,
 )
-from cuda_graphkit.interop.ndarrays import NdarrayPadding
+from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 
 STREAM_TYPES = (cupy.cuda.Stream, cupy.cuda.ExternalStream)
 OUT_OF_MEMORY = 2

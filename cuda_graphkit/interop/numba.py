@@ -20,11 +20,10 @@ from cuda_graphkit.interop.base import (
     AsIdentity,
     Blank,
     DeviceMemory,
-    Library,
     Region,
     Rule,
-    Scope,
 )
+from cuda_graphkit.interop.duties import Library, Scope
 
 DEFAULT_STREAMS = (0, 1)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy
 
-from cuda_graphkit.interop.base import Library, Padding
-from cuda_graphkit.interop.ndarrays import NdarrayPadding
+from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 
 
 class Adapter(Library):

@@ -192,7 +192,7 @@ def test_a_named_number_is_an_array(stream, by_keyword, generation):
 
     cached, out, seen = gk.graphed(step, stream=stream, copy_inputs="t"), filled(stream, 0), []
     for t in np.arange(8).tolist():
-        args, kwargs = ((), {"t": t / 2}) if by_keyword else ((t / 2,), {})
+        args, kwargs = ((), {"t": t / 2}) if by_keyword else ((np.float32(t / 2),), {})
         cached(out, *args, **kwargs, generation=generation)
         seen.append(first(out))
     assert seen == [-t / 2 for t in range(8)] and (cached.stats.captures, replays(cached)) == (1, 6)

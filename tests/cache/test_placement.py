@@ -17,7 +17,9 @@ def array(size, **facts):
 
 def choices(placement, *calls):
     calls = [[GIB * each if each < 100 else each for each in call] for call in calls]
-    return [placement.choose(placement.observe(call, []), call, False) for call in calls]
+    return [
+        placement.choose(placement.observe(call, []), call, False, placement.allowance()) for call in calls
+    ]
 
 
 def test_only_what_has_moved_is_fed():

@@ -39,7 +39,8 @@ from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.graph._stream import stream_handle
-from cuda_graphkit.interop.base import Library, Uncacheable
+from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.duties import Library
 
 NOTHING_ENQUEUED = Refusal(
     Kind.CAPTURE_FAILED,

@@ -15,7 +15,8 @@ from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.reasons import Refusal
 from cuda_graphkit.cache.replay.steps import Extent
-from cuda_graphkit.interop.base import ArrayInfo, Field, Library, Region
+from cuda_graphkit.interop.base import ArrayInfo, Field, Region
+from cuda_graphkit.interop.duties import Library
 
 LARGEST_SPAN_OF_ROWS = 256 << 20
 WIDEST_UNIT = 16

@@ -18,7 +18,8 @@ from cuda_graphkit.cache.checks._arrays import describe_buffer
 from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES, HostContents
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.memory.arena import Pieces
-from cuda_graphkit.interop.base import ArrayInfo, DeviceMemory, Library, Region
+from cuda_graphkit.interop.base import ArrayInfo, DeviceMemory, Region
+from cuda_graphkit.interop.duties import Library
 
 
 def contents_facet(record: Record) -> HostContents:

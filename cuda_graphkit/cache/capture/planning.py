@@ -23,7 +23,8 @@ from cuda_graphkit.cache.replay.copy_kernel import copy_kernel
 from cuda_graphkit.cache.replay.steps import Operands, Steps
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.cache.table.origin import Origin
-from cuda_graphkit.interop.base import ArrayInfo, Library
+from cuda_graphkit.interop.base import ArrayInfo
+from cuda_graphkit.interop.duties import Library
 
 
 class Plan:

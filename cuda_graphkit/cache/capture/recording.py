@@ -16,7 +16,7 @@ from cuda_graphkit.cache.reasons import Refused
 from cuda_graphkit.errors import CaptureError
 from cuda_graphkit.graph._capture import OpenCapture
 from cuda_graphkit.graph._stream import capturing_graph
-from cuda_graphkit.interop.base import Scope
+from cuda_graphkit.interop.duties import Scope
 
 
 def record(

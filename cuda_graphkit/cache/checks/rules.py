@@ -34,8 +34,8 @@ from cuda_graphkit.interop.base import (
     AsIdentity,
     AsMembers,
     Field,
-    Library,
 )
+from cuda_graphkit.interop.duties import Library
 
 MOST_REMEMBERED = 4096
 DEEPEST_CONSTANT = 8

@@ -30,7 +30,8 @@ from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
-from cuda_graphkit.interop.base import Library, Setting
+from cuda_graphkit.interop.base import Setting
+from cuda_graphkit.interop.duties import Library
 
 MOST_VOUCHED_ITEMS = 20_000
 ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")

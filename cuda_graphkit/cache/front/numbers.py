@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from numbers import Complex, Integral, Real
 from typing import Any
 
 from cuda_graphkit import interop
@@ -14,7 +15,7 @@ from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Refused
 from cuda_graphkit.graph._stream import stream_handle
-from cuda_graphkit.interop.base import Library
+from cuda_graphkit.interop.duties import Library
 
 MOST_ITEMS = 100_000
 MOST_REMEMBERED = 1024
@@ -24,6 +25,12 @@ DOUBLES = ("float64", "complex128", "<f8", "<c16")
 def _has_doubles(arrays: Sequence[Any]) -> bool:
     readers = ((rule_of(each).reader, each) for each in arrays)
     return any(str(reader.describe(each).dtype) in DOUBLES for reader, each in readers if reader)
+
+
+def _plain(number: Any) -> complex:
+    if isinstance(number, Integral):
+        return number if isinstance(number, int) else int(number)
+    return float(number) if isinstance(number, Real) else complex(number)
 
 
 def _dtype_of(number: complex, has_doubles: bool) -> str:
@@ -63,7 +70,7 @@ class Numbers:
     def on_device(self, call: Call) -> Call:
         values = [*call.args, *call.kwargs.values()]
         named = (at for at, name in enumerate(argument_names(call)) if name in self.names)
-        positions = [at for at in named if isinstance(values[at], int | float | complex)]
+        positions = [at for at in named if isinstance(values[at], Complex)]
         if not positions:
             return call
         if (survey := self._surveys.get(call.key)) is None:
@@ -75,7 +82,8 @@ class Numbers:
         has_doubles = _has_doubles(arrays) if arrays else survey[1]
         stream = 0 if call.stream is None else stream_handle(call.stream)
         for at in positions:
-            values[at] = library.scalar(values[at], _dtype_of(values[at], has_doubles), stream)
+            number = _plain(values[at])
+            values[at] = library.scalar(number, _dtype_of(number, has_doubles), stream)
         count = len(call.args)
         kwargs = dict(zip(call.kwargs, values[count:], strict=True))
         return Call.of(call.key, call.function, tuple(values[:count]), kwargs, call.stream, call.generation)

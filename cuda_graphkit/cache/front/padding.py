@@ -11,7 +11,7 @@ from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.front.trees import Path, mapped, padding_of, text_of
-from cuda_graphkit.interop.base import Padding
+from cuda_graphkit.interop.padding import Padding
 
 Change = Callable[[str, Axes, Path, Any], Any]
 

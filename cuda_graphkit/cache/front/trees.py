@@ -10,7 +10,8 @@ from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet
 from cuda_graphkit.cache.checks.rules import SCALARS, Rule, rule_of
 from cuda_graphkit.cache.replay.recipes import DEEPEST, FILLED_TYPES
-from cuda_graphkit.interop.base import Field, Padding
+from cuda_graphkit.interop.base import Field
+from cuda_graphkit.interop.padding import Padding
 
 
 class Step(NamedTuple):

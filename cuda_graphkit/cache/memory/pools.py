@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable
 
 from cuda_graphkit.cache.memory.arena import Arena
 from cuda_graphkit.cache.memory.regions import Regions
-from cuda_graphkit.interop.base import Library, Region, Scope
+from cuda_graphkit.interop.base import Region
+from cuda_graphkit.interop.duties import Library, Scope
 
 TOLERATED_WASTE = 64 << 20
 SMALL_FOOTPRINT = 4 << 20

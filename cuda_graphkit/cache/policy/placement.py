@@ -71,7 +71,9 @@ class Placement:
     def has_moving_argument(self, site: Site) -> bool:
         return any(self.arrays[position].is_argument for position in site.moved)
 
-    def choose(self, site: Site, addresses: Sequence[int], arguments_move: bool) -> Choice:
+    def choose(
+        self, site: Site, addresses: Sequence[int], arguments_move: bool, allowance: int = ALWAYS_AFFORDABLE
+    ) -> Choice:
         wanted = {
             position
             for position, each in enumerate(self.arrays)
@@ -81,7 +83,7 @@ class Placement:
         fed: set[int] = set()
         spent, is_over_budget = 0, False
         for cost, group in sorted((self._cost(each), each) for each in self._groups(wanted, addresses)):
-            if cost and spent + cost > self.allowance():
+            if cost and spent + cost > allowance:
                 is_over_budget = True
                 continue
             spent += cost

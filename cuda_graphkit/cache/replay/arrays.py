@@ -12,7 +12,8 @@ from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.replay.steps import OutputStep
-from cuda_graphkit.interop.base import HOST, ArrayInfo, Library, Region, Uncacheable
+from cuda_graphkit.interop.base import HOST, ArrayInfo, Region, Uncacheable
+from cuda_graphkit.interop.duties import Library
 
 
 def describe(array: Any) -> ArrayInfo:

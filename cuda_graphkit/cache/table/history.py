@@ -10,7 +10,7 @@ import warnings
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.errors import EagerFallbackWarning
-from cuda_graphkit.interop.base import Library
+from cuda_graphkit.interop.duties import Library
 
 log = logging.getLogger("cuda_graphkit")
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.base import Handles, Library, Scope, Stage
+from cuda_graphkit.interop.base import Handles, Stage
+from cuda_graphkit.interop.duties import Library, Scope
 from cuda_graphkit.interop.pytorch import module, scope, settings
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 from cuda_graphkit.interop.pytorch.uploads import Uploads

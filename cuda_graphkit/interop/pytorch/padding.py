@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.base import Padding, corner
+from cuda_graphkit.interop.padding import Padding, corner
 
 WRITES_OF_PADDING = 1
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.interop.base import Region, Scope, Uncacheable, Usage
+from cuda_graphkit.interop.base import Region, Uncacheable, Usage
+from cuda_graphkit.interop.duties import Scope
 from cuda_graphkit.interop.pytorch import internals
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 

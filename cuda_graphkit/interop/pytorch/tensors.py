@@ -9,17 +9,9 @@ from typing import Any
 import torch
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.interop.base import (
-    HOST,
-    Allocating,
-    ArrayInfo,
-    Blank,
-    DeviceMemory,
-    Field,
-    Padding,
-    Region,
-    Uncacheable,
-)
+from cuda_graphkit.interop.base import HOST, ArrayInfo, Blank, DeviceMemory, Field, Region, Uncacheable
+from cuda_graphkit.interop.duties import Allocating
+from cuda_graphkit.interop.padding import Padding
 from cuda_graphkit.interop.pytorch.padding import TensorPadding
 from cuda_graphkit.interop.pytorch.settings import has_native_allocator
 

@@ -23,9 +23,9 @@ from cuda_graphkit.interop.base import (
     Setting,
     Switch,
     Uncacheable,
-    Watching,
     Witness,
 )
+from cuda_graphkit.interop.duties import Watching
 from cuda_graphkit.interop.pytorch import settings, tensors, witnesses
 from cuda_graphkit.interop.pytorch.module import GraphedModule
 

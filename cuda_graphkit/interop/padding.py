@@ -1,14 +1,43 @@
-"""Padding for the libraries that have NumPy's interface."""
+"""What buckets do to arrays."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from cuda_graphkit.interop.base import Padding, corner
+
+def corner(shape: Sequence[int]) -> tuple[Any, ...]:
+    return (*map(slice, shape), ...)
+
+
+class Padding:
+    """An adapter's answers for its own arrays."""
+
+    def layout(self, array: Any) -> tuple[tuple[int, ...], object]:
+        return tuple(array.shape), array.dtype
+
+    def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
+        """A new array of `value`, with `array` in its first corner."""
+        raise NotImplementedError
+
+    def copy_back(self, array: Any, padded: Any) -> None:
+        raise NotImplementedError
+
+    def cut(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """Its first corner, which is row-major if `array` is."""
+        raise NotImplementedError
+
+    def repeated(self, array: Any, shape: tuple[int, ...]) -> Any:
+        """A new array, filled by cutting or repeating `array` along each axis."""
+        raise NotImplementedError
+
+    def deviation(self, wanted: Any, found: Any) -> tuple[float, float]:
+        """The largest difference over the largest value, and the type's epsilon: 0 for an exact one."""
+        raise NotImplementedError
 
 
 class NdarrayPadding(Padding):
-    """For the arrays of `module`."""
+    """For the arrays of a `module` that has NumPy's interface."""
 
     def __init__(self, module: Any) -> None:
         self.module = module

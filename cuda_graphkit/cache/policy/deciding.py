@@ -1,0 +1,247 @@
+"""Decides what to do with a miss. The user's function never runs here."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from enum import Enum, auto
+from time import perf_counter
+from typing import Any
+
+from cuda_graphkit._driver.api import refuse_forked_child
+from cuda_graphkit.cache.capture.feeding import Wishes
+from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp, visitors_of
+from cuda_graphkit.cache.checks._ambient import where
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._keys import addresses_of
+from cuda_graphkit.cache.checks._keys import hashes as hashes_of
+from cuda_graphkit.cache.checks.differences import difference
+from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.origins import place_of_definition
+from cuda_graphkit.cache.options import Options
+from cuda_graphkit.cache.policy.backoff import Backoff
+from cuda_graphkit.cache.policy.candidates import Candidate, Candidates, Hashes, Recurrence
+from cuda_graphkit.cache.policy.placement import Choice
+from cuda_graphkit.cache.policy.residents import Residents
+from cuda_graphkit.cache.reasons import Refusal
+from cuda_graphkit.cache.table._states import KeyState, Variant
+from cuda_graphkit.cache.table.history import History
+from cuda_graphkit.graph._stream import is_being_captured
+
+log = logging.getLogger("cuda_graphkit")
+
+FEWEST_REMEMBERED = 1024
+# So many new calls are watched at once, and each capture earns more. Others have to come twice.
+WATCHED_NOVELTIES = 16
+NOVELTIES_PER_CAPTURE = 2
+MISSES_BEFORE_A_WARNING = 128
+
+
+class Next(Enum):
+    """What to do with a miss."""
+
+    PASS = auto()  # run it eagerly, and learn nothing
+    TIME = auto()  # the same, but for how long it takes
+    WARM_UP = auto()
+    CAPTURE = auto()
+    REFUSE = auto()  # run it eagerly for a known reason, or raise if the cache is strict
+
+
+class Miss:
+    """One call on its way through the handler."""
+
+    hashes = Hashes(0, 0, 0)
+    candidate: Candidate | None = None
+    recurrence = Recurrence(0)
+    stream = 0
+    arrays: tuple[Any, ...] = ()  # in the order of the candidate's placement
+    choice: Choice | None = None
+    complaint: str | None = None  # about copy_inputs
+
+    def __init__(self, call: Call, state: KeyState) -> None:
+        self.call, self.state, self.history = call, state, state.history
+        self.backoff: Backoff = state.backoff
+
+    def known_refusal(self) -> Refusal:
+        assert self.candidate is not None and self.candidate.refusal is not None
+        return self.candidate.refusal
+
+
+class Decider:
+    """Owns one cache's candidates."""
+
+    def __init__(self, residents: Residents, options: Options, ignored: Ignored) -> None:
+        self.residents, self.table, self.options, self.ignored = residents, residents.table, options, ignored
+        self.most_remembered = max(FEWEST_REMEMBERED, 4 * options.max_entries)
+        self.candidates = Candidates(
+            max(2 * options.max_entries, 2 * WATCHED_NOVELTIES),
+            self.most_remembered,
+            self.residents.admission.note_unused_warm_up,
+        )
+        self.novelties = 0
+
+    def identify(self, miss: Miss) -> bool:
+        """False if the call is part of somebody's own capture."""
+        call = miss.call
+        context, stream = where(call.stream)
+        miss.stream = stream
+        if not context:
+            refuse_forked_child()
+        if self.options.check == "graph":
+            miss.hashes = Hashes(miss.history.serial, place := hash((context, stream)) % 2**64, place)
+        else:
+            miss.hashes = Hashes(miss.history.serial, *hashes_of(call)[:2])
+        return not (stream and is_being_captured(stream))
+
+    def decide(self, miss: Miss) -> Next:
+        if not self.identify(miss):
+            return Next.PASS
+        table, history = self.table, miss.history
+        table.clock += 1
+        history.misses += 1
+        miss.backoff.note_miss(perf_counter())
+        recurrence = self.candidates.recurrence(miss.hashes)
+        miss.recurrence = recurrence or self.candidates.note_first(miss.hashes, Recurrence(table.clock))
+        with self.residents.lock:
+            miss.candidate, miss.arrays = self.candidates.match(miss.hashes, miss.call)
+        candidate = miss.candidate
+        if candidate is not None and not candidate.is_due_for_a_try(self.options.strict):
+            return Next.REFUSE
+        if candidate is not None and candidate.lesson.guards is not None and not candidate.lesson.refusal:
+            if (step := self._place(miss, candidate)) is not None:
+                return step
+            candidate = miss.candidate
+        if candidate is None:
+            self._note_change(miss)
+            if self.rest_if_due(miss):
+                return Next.PASS
+            if self.options.strict and miss.recurrence.verdict is not None:
+                self._pass_verdict(miss)
+                return Next.REFUSE
+        if candidate is None and recurrence is None:
+            table.fruitless += 1
+            if self.novelties >= WATCHED_NOVELTIES:
+                return Next.PASS
+            self.novelties += 1
+            return Next.WARM_UP
+        if not self._is_admitted(miss):
+            return Next.PASS
+        table.fruitless = 0
+        if candidate is None or candidate.lesson.refusal:
+            return Next.WARM_UP
+        history.misses, history.is_hopeless = 0, False  # even if another thread's capture is in the way
+        return Next.CAPTURE
+
+    def _place(self, miss: Miss, candidate: Candidate) -> Next | None:
+        """Choose the arrays to feed. None if the others have been at these addresses before."""
+        history, placement, addresses = miss.history, candidate.placement, addresses_of(miss.arrays)
+        if placement.budget is None and candidate.stopwatch is not None:
+            placement.budget = candidate.stopwatch.affordable_bytes()
+        with self.residents.lock:
+            site = placement.observe(addresses, visitors_of(miss.call))
+            history.arguments_move |= placement.has_moving_argument(site)
+            choice = placement.choose(site, addresses, self._arguments_move(history))
+            # Large arrays that come again are better used in place, even where a copy is affordable.
+            if choice.is_over_budget and self.candidates.recurrence(candidate.hashes_of(choice)) is None:
+                generous = placement.choose(
+                    site, addresses, self._arguments_move(history), placement.allowance()
+                )
+                choice = choice if generous.is_over_budget else generous
+            miss.choice = choice
+            if candidate.should_have_matched(choice):
+                self.candidates.remove(candidate)
+                miss.candidate = None
+                return None
+        if (recurrence := self.candidates.recurrence(candidate.hashes_of(choice))) is not None:
+            self._note_change(miss)
+            miss.recurrence = recurrence
+            return None
+        self.candidates.note_first(candidate.hashes_of(choice), Recurrence(self.table.clock))
+        history.change = placement.explain(choice) or "its arrays are aligned or overlap in a new way"
+        history.note, miss.complaint = None, placement.complaint(choice)
+        history.is_hopeless |= history.misses >= MISSES_BEFORE_A_WARNING
+        self.table.fruitless += 1
+        return Next.TIME if choice.is_over_budget and candidate.stopwatch is None else Next.PASS
+
+    def _arguments_move(self, history: History) -> bool:
+        return history.arguments_move or self.options.buckets is not None
+
+    def _is_admitted(self, miss: Miss) -> bool:
+        replaces = self.options.check == "graph" and miss.hashes.structure in miss.state.groups
+        with self.residents.lock:
+            delay = (
+                None
+                if replaces
+                else self.residents.admission.delay(miss.recurrence, self.residents.max_bytes)
+            )
+        miss.recurrence.last_seen = self.table.clock
+        miss.history.delay = delay
+        if delay:
+            self.table.fruitless += 1
+            miss.history.note = f"runs eagerly for now: {delay}"
+        return not delay
+
+    def _note_change(self, miss: Miss) -> None:
+        history, recent = miss.history, miss.state.recent
+        guards = (
+            recent.guards if recent is not None and recent.last_used > history.latest_at else history.latest
+        )
+        if guards is not None and (change := difference(guards, miss.call)):
+            history.change, history.note = change, None
+
+    def rest_if_due(self, miss: Miss) -> bool:
+        rest = 0 if self.options.strict else miss.backoff.take_rest(perf_counter())
+        if rest:
+            miss.state.rest = rest
+            log.debug("%r rests for %d calls", miss.call.key, rest)
+        miss.history.is_hopeless |= bool(rest) or miss.history.misses >= MISSES_BEFORE_A_WARNING
+        return bool(rest)
+
+    def learn(self, miss: Miss, lesson: Lesson) -> None:
+        earlier, history = miss.candidate, miss.history
+        candidate = miss.candidate = Candidate(miss.hashes, lesson, earlier)
+        candidate.is_speculative = not miss.recurrence.streak
+        with self.residents.lock:
+            if earlier is not None:
+                self.candidates.remove(earlier)
+            self.candidates.add(candidate)
+            site = candidate.placement.observe(lesson.addresses, lesson.visitors)
+            choice = candidate.placement.choose(site, lesson.addresses, self._arguments_move(history))
+            self.candidates.note_first(candidate.hashes_of(choice), miss.recurrence)
+        refusal = lesson.refusal or lesson.drift
+        history.refusal = refusal and refusal.at(place_of_definition(miss.call.function))
+        history.latest, history.latest_at = lesson.guards, self.table.clock
+        log.debug("%r warmed up: %s", miss.call.key, refusal or "it can be captured")
+
+    def _pass_verdict(self, miss: Miss) -> None:
+        """A strict cache raises before the call runs, and goes on doing so for as long as its state stays."""
+        lesson, miss.recurrence.verdict = miss.recurrence.verdict, None
+        assert lesson is not None
+        lesson = replace(lesson, refusal=lesson.refusal or lesson.drift)
+        WarmUp(
+            miss.call, self.options, self.ignored, miss.history.compared_paths, lesson.reach
+        ).describe_state(lesson)
+        miss.candidate = Candidate(miss.hashes, lesson)
+        miss.candidate.postpone(miss.known_refusal())
+        with self.residents.lock:
+            self.candidates.add(miss.candidate)
+
+    def wishes(self, miss: Miss) -> Wishes:
+        if miss.candidate is None or miss.choice is None:
+            return Wishes()
+        placement, fed = miss.candidate.placement, sorted(miss.choice.fed)
+        return Wishes(
+            [miss.arrays[position] for position in fed],
+            [miss.arrays[position] for position in fed if placement.arrays[position].is_replaced],
+            None if placement.counts_replaced else placement.allowance(),
+            miss.history.unsealed_paths,
+        )
+
+    def note_capture(self, miss: Miss, candidate: Candidate, variant: Variant) -> None:
+        miss.state.backoff, miss.recurrence.warm_ups, miss.recurrence.streak = Backoff(), 0, 0
+        candidate.refusal, candidate.setbacks, candidate.is_speculative = None, 0, True
+        self.novelties = max(0, self.novelties - NOVELTIES_PER_CAPTURE)
+        if miss.choice is not None:
+            if (superseded := candidate.variant_at(miss.choice)) is not None:
+                self.residents.drop(superseded)
+            candidate.note_capture(miss.choice, variant)

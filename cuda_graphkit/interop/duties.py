@@ -1,0 +1,280 @@
+"""What an adapter does for its library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from types import CodeType, FrameType
+from typing import Any
+
+from cuda_graphkit.interop.base import (
+    Blank,
+    Blind,
+    DeviceMemory,
+    Field,
+    Handles,
+    Region,
+    Rule,
+    Setting,
+    Stage,
+    Switch,
+    Uncacheable,
+    Usage,
+    Witness,
+)
+from cuda_graphkit.interop.padding import Padding
+
+
+class Scope:
+    """One library's part in one capture, and afterwards the owner of that capture's temporaries."""
+
+    splits_blocks = False  # so that it can `reserve`
+
+    def redirect(self, stack: ExitStack) -> None:
+        """Send this thread's allocations here until `stack` closes."""
+
+    def begin(self) -> bool:
+        """Return True if the library has begun the driver's capture itself."""
+        return False
+
+    def end(self) -> None:
+        """Called once the driver's capture has ended, whether or not it succeeded."""
+
+    def regions(self) -> list[Region]:
+        """The graph's temporaries."""
+        return []
+
+    def cached_regions(self) -> list[Region]:
+        """Memory that the library's allocator hands out in pieces, which the driver cannot tell apart."""
+        return []
+
+    def reserve(self, size: int) -> None:
+        """As the capture begins, put one free block of this size in the pool."""
+        raise NotImplementedError
+
+    def has_memory_to_share(self) -> bool:
+        return bool(self.regions())
+
+    def has_survivors(self) -> bool:
+        """After the first launch: whether an array of this capture's lives on where earlier graphs write."""
+        return False
+
+    def secure(self, usage: Usage) -> list[Callable[[], bool]]:
+        """Hold what the graph uses of the library's own, or return tests of whether it still lives.
+
+        Raise Uncacheable if the graph must not run at all.
+        """
+        return []
+
+    def prepare_first_launch(self) -> Callable[[], object] | None:
+        """Do what must precede a launch, and return how to do it again if later launches need it."""
+        return None
+
+    def release(self) -> None:
+        """No launch is in flight and no capture is open: free the memory."""
+
+
+class Allocating:
+    """An adapter's duty to make its library's arrays, and to account for their memory."""
+
+    # Code that mentions one of these could tell an array from a copy of its bytes.
+    storage_names: tuple[str, ...] = ()
+    makes_scalars = False
+
+    def storage_of(self, array: Any) -> Region:
+        """The whole allocation that `array` is a view of."""
+        raise NotImplementedError
+
+    def blank(self, array: Any, size: int, stream: int) -> Blank:
+        """How to allocate `size` bytes on `stream` that can hold a view like `array`."""
+        raise NotImplementedError
+
+    def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
+        """How to make a view like `array`, `offset` bytes from another array's address."""
+        raise NotImplementedError
+
+    def can_stand_in_for(self, array: Any) -> bool:
+        """Whether a copy of its bytes is all that a function could want of `array`."""
+        return True
+
+    def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
+        """An array that holds `memory` and covers it, and on which `viewer` can make one like `array`."""
+        raise NotImplementedError
+
+    def can_stand_in_for_host(self, array: Any) -> bool:
+        return False
+
+    def host_twin(self, array: Any, pages: Any, offset: int) -> Any:
+        """A host array like `array`, `offset` bytes into the buffer `pages`."""
+        raise NotImplementedError
+
+    def divert_uploads(self, stack: ExitStack, stage: Stage) -> None:
+        """Until `stack` closes, make this thread's copies to the device read what `stage` gives."""
+
+    def scalar(self, value: complex, dtype: str, stream: int) -> Any:
+        """A 0-d device array. A library with a current stream is on `stream` already."""
+        raise NotImplementedError
+
+    def padding(self, array: Any) -> Padding | None:
+        return None
+
+    def call_on_shortage(self, give_back: Callable[[], object]) -> None:
+        """From now on, call `give_back` when the library finds the device full."""
+
+    def headroom(self) -> int | None:
+        """The bytes that it may still allocate, if it has a limit of its own."""
+        return None
+
+    def trim(self, is_urgent: bool) -> None:
+        """Give released graphs' memory back to the device, and with `is_urgent` all that lies idle."""
+
+
+class Watching:
+    """An adapter's duty to declare what its library reads and changes on the host."""
+
+    # Code in these packages is trusted, and `settings` stand for its internals.
+    packages: tuple[str, ...] = ()
+    # Names that hint at work on the default stream, or at kernels being loaded.
+    default_stream_names: tuple[str, ...] = ()
+    kernel_loading_names: tuple[str, ...] = ()
+    # Takes a tuple of arrays that a replay has changed in place.
+    note_writes: Callable[[tuple[Any, ...]], object] | None = None
+
+    def rule(self, cls: type) -> Rule | None:
+        return None
+
+    def fields(self, array: Any) -> Iterable[Field]:
+        return ()
+
+    def witnesses(self, array: Any, field_names: Collection[str] | None) -> Sequence[Witness]:
+        """Words that change whenever these fields do. For None: whenever its address, layout or type does."""
+        return ()
+
+    def version(self, array: Any) -> object:
+        """A value that changes when the library writes to `array`."""
+        return None
+
+    def settings(self) -> Iterable[Setting]:
+        return ()
+
+    def has_no_choice(self, kernel_names: Collection[str], code_names: Collection[str]) -> bool:
+        """Whether the library would have launched these kernels under any settings."""
+        return False
+
+    def is_public_state(self, name: str) -> bool:
+        """Whether users fill the container in this global of the library's, as with hooks."""
+        return False
+
+    def generators(self) -> Iterable[tuple[str, Any]]:
+        """The generators that the library draws from when it is given none, with their names."""
+        return ()
+
+    def lowers_precision(self, code_names: Collection[str]) -> bool:
+        """Whether a call may have computed in a coarser type than any of its arrays has."""
+        return False
+
+    def random_state_restorer(self) -> Callable[[], object]:
+        """What puts the library's own generator on the device back to where it is now."""
+        return lambda: None
+
+    def blinds(self) -> Iterable[Blind]:
+        return ()
+
+    def switches_for_watching(self) -> Iterable[Switch]:
+        """What keeps all of a call's Python code on the calling thread, which alone is watched."""
+        return ()
+
+    def intercepts_reads(self, arrays: Iterable[Any]) -> bool:
+        """Whether reading one of `arrays` now would run users' code, unless behind the `blinds`."""
+        return False
+
+    def is_noteworthy(self, builtin: Any) -> bool:
+        """Whether `host_read` or `reseeding` could ever have something to say about this function."""
+        return False
+
+    def host_read(self, builtin: Any) -> str | None:
+        """The operation's name, if this call brings a value from the device."""
+        return None
+
+    def reseeding(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        """The objection, if this builtin or code object touches random state that a graph would freeze."""
+        return None
+
+    def is_housekeeping(self, code: CodeType) -> bool:
+        """Whether this code and all below it has no bearing on the call's state, as a compiler has none."""
+        return False
+
+    def runs_compiled_code(self, code: CodeType) -> bool:
+        """Whether this code runs users' functions in a form that no longer names what they read."""
+        return False
+
+    def advice(self, holders: Sequence[Any]) -> Uncacheable | None:
+        """A better explanation for a change to state inside these objects, the outermost first."""
+        return None
+
+    def objection_to_surroundings(self) -> Uncacheable | None:
+        return None
+
+    def objection_to_input(self, array: Any) -> Uncacheable | None:
+        return None
+
+    def objection_to_result(self, array: Any) -> Uncacheable | None:
+        return None
+
+
+class Library(Allocating, Watching):
+    """An adapter. Every method has a default that means "nothing to say"."""
+
+    name = ""
+    has_current_stream = False
+    # Without a current stream, a label looks for these among the variables of the code that it marks.
+    passed_stream_types: tuple[type, ...] = ()
+    # Quicker than `current_stream` where the device is known: either will do.
+    exchange_api: object = None
+    stream_on_device: Callable[[int], object] | None = None
+
+    def graph_handles(self, obj: Any) -> Handles | None:
+        """The handles that `obj` holds now (all 0 once it is closed), or None if it is no graph."""
+        return None
+
+    def capture_token(self, obj: Any) -> object:
+        """A value that changes when `obj` is reused for another graph."""
+        return None
+
+    def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
+        return None
+
+    def closed_flag(self, cls: type) -> str | None:
+        """For a stream whose handle never changes, the attribute that is True once it is closed."""
+        return None
+
+    def current_stream(self) -> object | None:
+        """The calling thread's stream, or None while the library has not touched the GPU."""
+        return None
+
+    def label_modules(self, model: Any, label: Callable[..., Any]) -> ExitStack | None:
+        """Put each part of `model` inside `label(path)`, and return what undoes that."""
+        return None
+
+    def wrap_model(self, model: Any, cached: Any) -> Any:
+        """If `model` is the library's kind of model, return one that stands in for it and calls `cached`."""
+        return None
+
+    def forward_of(self, model: Any) -> Callable[..., Any] | None:
+        """If `model` is the library's kind of model, the method that a call of it ends up in."""
+        return None
+
+    def is_on_stream(self, stream: int) -> bool:
+        """False if the library would enqueue elsewhere unless told."""
+        return True
+
+    def on_stream(self, stream: int) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
+        """Prepare for a capture on `stream`. It shares its memory with `previous`."""
+        return None
+
+    def meaningful_bytes(self, type_name: str, size: int) -> slice | None:
+        """The part of a C++ kernel argument that is known to hold no padding."""
+        return None
