@@ -80,7 +80,7 @@ def _upload(stage: Stage, construct: Callable[..., Any], /, *args: Any, **kwargs
     is_plain = type(source) is numpy.ndarray and source.dtype.isnative and len(args) <= 2
     if source is not None and is_plain and kwargs.keys() <= {"dtype", "order", "blocking"}:
         info = ArrayInfo(source.ctypes.data, source.shape, source.strides, None, source.itemsize, HOST)
-        if (memory := stage(info)) is not None:
+        if cupy.cuda.get_current_stream().is_capturing() and (memory := stage(info)) is not None:
             start = _pointer_to(memory) + (info.address - info.span()[0])
             is_columnar = source.flags.f_contiguous and not source.flags.c_contiguous
             order = kwargs.get("order") if kwargs.get("order") in ("C", "F") else "CF"[is_columnar]

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from itertools import pairwise
 
+from cuda_graphkit.cache.replay import copy_kernel
 from cuda_graphkit.profiling.sites import PLAIN, UNRESOLVED, Sites, View, work_names, work_of
 from cuda_graphkit.profiling.trace import COPY, FILL, Trace
 
 Key = tuple[str, tuple[int, ...]]
 Contents = frozenset[tuple[Key, int]]
+
+# Work that has no grid, or gets another at each launch.
+WITHOUT_GRID = (COPY, FILL, copy_kernel.NAME)
 
 
 def _is_before(view: View, earlier: int, later: int) -> bool:
@@ -34,9 +38,8 @@ def _queues(view: View) -> dict[Key, list[int]]:
     positions: dict[Key, list[int]] = {}
     for position, each in enumerate(view.flat):
         if work := work_of(each.node):
-            positions.setdefault((work, each.node.kernel.grid if each.node.kernel else ()), []).append(
-                position
-            )
+            grid = each.node.kernel.grid if each.node.kernel and work not in WITHOUT_GRID else ()
+            positions.setdefault((work, grid), []).append(position)
     has_branches = _has_branches(view)
     return {
         key: [view.sites[position] for position in found]
@@ -66,12 +69,12 @@ def infer(
     for correlation, launch in list(launches.items()):
         names = [works[trace.records[index][2]] for index in launch]
         keys = [
-            (name, () if name in (COPY, FILL) else grids[at]) for name, at in zip(names, launch, strict=True)
+            (name, () if name in WITHOUT_GRID else grids[at]) for name, at in zip(names, launch, strict=True)
         ]
         fitting = graphs.get(frozenset(Counter(keys).items()), [])
         # PyTorch's profiler logs no host call for the driver's copies, fills or graph launches.
         may_be_plain = len(launch) == 1 and correlation not in trace.graph_launches
-        if may_be_plain and names[0] in (COPY, FILL) and not (fitting or any_branches):
+        if may_be_plain and names[0] in WITHOUT_GRID and not (fitting or any_branches):
             outcomes[launch[0]] = PLAIN
             del launches[correlation]
         elif len(fitting) == 1 and not may_be_plain:

@@ -6,7 +6,7 @@ import types
 import numpy as np
 import pytest
 from cuda.bindings import driver
-from cuda.core import Device
+from cuda.core import Device, Stream
 from kernels import Vector, add, checked, enqueue
 from support import against_eager, filled, first, replays, until_replayed, values_of, window_on
 
@@ -102,6 +102,26 @@ def test_an_array_that_is_also_reached_by_its_address(stream):
 
     cached, warned = against_eager(program)
     assert replays(cached) and not warned
+
+
+def test_a_function_whose_work_all_goes_to_a_stream_that_cannot_be_seen(device, stream):
+    hidden = device.create_stream()
+    handle = int(hidden.handle)
+
+    def program(wrap):
+        state = types.SimpleNamespace(x=filled(stream, 0), y=filled(stream, 10))
+
+        def step():
+            bump(state.x, Stream.from_handle(handle))
+            state.x, state.y = state.y, state.x
+            return state.x
+
+        step, arrays = wrap(step), (state.x, state.y)
+        stream.sync()
+        return [(arrays.index(step()), first(state.x), first(state.y)) for _ in range(6)]
+
+    cached, warned = against_eager(program, stream=stream)
+    assert replays(cached) == 0 and "enqueued nothing" in warned[0]
 
 
 def test_a_returned_address_is_the_callers(stream):
@@ -224,6 +244,22 @@ def test_a_host_array_that_is_also_read_is_compared(stream, size):
 
     cached, warned = against_eager(program)
     assert replays(cached) == 2 if size == 16 else "`host` is a host array of 4194304 bytes" in warned[0]
+
+
+def test_a_staging_buffer_that_ends_as_it_began(stream):
+    def program(wrap):
+        host, outs = np.zeros(16, np.float32), [filled(stream, 0), filled(stream, 0)]
+
+        def step(stream):
+            for value, out in enumerate(outs, 1):
+                host[:] = value
+                upload(out, host, stream)
+
+        step = wrap(step)
+        return [step(stream=stream) or list(map(first, outs)) for _ in range(8)]
+
+    cached, warned = against_eager(program)
+    assert replays(cached) == 0 and "it changes `host`" in warned[0]
 
 
 def test_a_large_host_array_that_is_changed(stream):

@@ -8,6 +8,7 @@ import pytest
 from support import against_eager, gpu_library, replays, run_python, until_replayed
 
 import cuda_graphkit as gk
+from cuda_graphkit.profiling.report import report_of_files
 
 torch = gpu_library("torch")
 nn = torch.nn
@@ -229,6 +230,29 @@ def test_a_tensor_that_ignored_state_keeps_is_not_overwritten_by_other_graphs():
     for each in (other, cached, other):
         until_replayed(each, lambda each=each: each(x))
     assert meter.last.tolist() == [2] * 64
+
+
+def test_an_audit_of_a_graph_that_feeds():
+    cached = gk.graphed(lambda x, host: x.add_(1) * host.cuda(), audit=2)
+    inputs = [torch.zeros(8, device="cuda") for _ in range(8)]
+    results = [cached(x, torch.full((8,), float(value))) for value, x in enumerate(inputs)]
+    assert [each.tolist() for each in results] == [[value] * 8 for value in range(8)]
+    assert cached.stats.audits == 3 and all(bool((x == 1).all()) for x in inputs)
+
+
+def test_pytorchs_trace_of_a_graph_that_feeds(tmp_path):
+    code = """
+    import sys, torch, cuda_graphkit as gk
+    cached, inputs = gk.graphed(lambda x, y: x * y + 1), [torch.ones(4096, device="cuda") for _ in range(9)]
+    results = [cached(x, y) for x, y in zip(inputs[:3], inputs[1:])]
+    with gk.save_graphs(sys.argv[1] + "/graphs"), torch.profiler.profile() as prof:
+        results += [cached(x, y) for x, y in zip(inputs[3:], inputs[4:])]
+        torch.cuda.synchronize()
+    prof.export_chrome_trace(sys.argv[1] + "/trace.json")
+    """
+    assert (done := run_python(tmp_path, code=code)).returncode == 0, done.stderr
+    report = report_of_files(tmp_path / "trace.json", [tmp_path / "graphs"], None)
+    assert [row.runs for row in report.nodes] == [5] * 4 and report.counts.unresolved == 0
 
 
 def bert():

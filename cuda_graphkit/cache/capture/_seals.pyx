@@ -12,7 +12,7 @@ cdef extern from "cache/capture/seals.h":
         size_t size
         const char* contents
         size_t contents_size
-        bint was_touched
+        int faults
 
     int gk_seal(Seal*, size_t)
     void gk_unseal()
@@ -34,7 +34,7 @@ cdef class Seals:
             raise MemoryError
         for address, size, source, source_size in ranges:
             self.seals[self.count] = Seal(
-                <char*><uintptr_t>address, size, <char*><uintptr_t>source, source_size, False
+                <char*><uintptr_t>address, size, <char*><uintptr_t>source, source_size, 0
             )
             self.count += 1
 
@@ -48,5 +48,6 @@ cdef class Seals:
     def __exit__(self, *exception):
         gk_unseal()
 
-    def touched(self):
-        return [self.seals[index].was_touched for index in range(self.count)]
+    def faults(self):
+        """For each range 0 if it is untouched. A small one that has no source has 1 if it was only read."""
+        return [self.seals[index].faults for index in range(self.count)]

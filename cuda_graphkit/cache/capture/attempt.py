@@ -96,8 +96,13 @@ class Attempt:
         """The one that `owner`'s graphs on this call's stream share."""
         return shared_pool((self.lock, owner))
 
-    def record(self, interrupts: InterruptsDeferred, pool: Pool, reserves: Mapping[Library, int]) -> None:
-        """Raises unless the graph can run at least once."""
+    def record(
+        self, interrupts: InterruptsDeferred, pool: Pool, reserves: Mapping[Library, int], is_first: bool
+    ) -> None:
+        """Raises unless the graph can run at least once.
+
+        `is_first`: nothing shows yet which stream the function uses.
+        """
         assert self.lock.side_stream is not None
         self.lease, self._pieces = Lease(self.lock.side_stream, pool), Pieces(pool.arena)
         self.holder = LeaseHolder(self.lease)
@@ -112,6 +117,9 @@ class Attempt:
             feeding = self.feeding = self._unseen(
                 Feeding, watch, self.wishes, self.options.copy_inputs, self._pieces, launch_stream
             )
+            self._fills_stand_ins = is_first
+            if is_first:
+                feeding.stand_ins.fill(launch_stream)
             for library in interop.libraries():
                 if scope := library.scope(stream, pool.latest_scope(library)):
                     lease.scopes[library] = scope
@@ -220,8 +228,14 @@ class Attempt:
         may_be_the_captures_doing = self.raised is not None and (
             not failures.is_raised_by_user(self.raised) or self.watch.asks_about_capture()
         )
-        has_stand_ins = bool(self.feeding and self.feeding.substitution.is_needed() and self.contents.params)
-        return (may_be_the_captures_doing or has_stand_ins) and self.can_be_undone()
+        has_stand_ins = self.feeding is not None and self.feeding.substitution.is_needed()
+        could_leak_stand_ins = has_stand_ins and not self._has_run_on_stand_ins()
+        return (may_be_the_captures_doing or could_leak_stand_ins) and self.can_be_undone()
+
+    def _has_run_on_stand_ins(self) -> bool:
+        """If nothing was captured, any work went to another stream, and must not be done again."""
+        has_stand_ins = self.feeding is not None and self.feeding.substitution.is_needed()
+        return has_stand_ins and self._fills_stand_ins and not self.contents.params
 
     def can_be_undone(self) -> bool:
         if not self.has_run:
@@ -256,6 +270,11 @@ class Attempt:
     def launch_once(self) -> Any:
         """Run a graph that will not be kept. The function's own effects and result stand."""
         self.make_executable(None)
+        if self.feeding is not None and self._has_run_on_stand_ins():
+            self.feeding.stand_ins.write_back(self.place.stream)
+            with suppress(Refused):  # a program puts the arrays themselves wherever the stand-ins have got to
+                self._unseen(self.plan.complete, self.result, False)
+                return self.launch()[1]
         self._prepare_launch()
         steps = self.plan.steps
         once = Steps(

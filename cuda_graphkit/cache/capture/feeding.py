@@ -109,8 +109,12 @@ class Feeding:
             path = each.record.path
             if each.was_read and each.is_large:
                 raise Refused(refusal_for_size(path, each.size))
-            if each.was_read and each.was_changed():
-                raise Refused(Refusal(Kind.UNSTORABLE, f"it changes `{path}`, which a replay would not"))
+            # Even if it ends as it began, it may have held something else when it was copied.
+            if each.was_written and (
+                each.staged or _any_within(contents.copied, each.span()) or each.was_changed()
+            ):
+                detail = f"it changes `{path}`, which a replay would not"
+                raise Refused(Refusal(Kind.UNSTORABLE, detail, remedy="Fill it outside the function"))
             # Only pinned memory can be a kernel's argument, and stale words lie about in structs.
             words = contents.possible_addresses if buffer_id(each.source) else contents.addresses
             if _any_within(words - contents.only_copied_from, each.span()):

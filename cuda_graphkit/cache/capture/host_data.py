@@ -36,7 +36,8 @@ class SealedArray:
         self.pages = mmap.mmap(-1, self.size + -self.size % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         self.first = describe_buffer(self.pages).address
         self.twin = share_attributes(record, library.host_twin(record.value, self.pages, self.below))
-        self.is_large, self.was_read = self.size > MOST_HOST_BYTES, False
+        self.is_large = self.size > MOST_HOST_BYTES
+        self.was_read = self.was_written = False
         self.staged: list[tuple[int, DeviceMemory]] = []  # by their offset from the array's address
         if not self.is_large:
             ctypes.memmove(self.first, self.source, self.size)
@@ -72,8 +73,8 @@ class HostData:
             stack.enter_context(seals)
 
     def _note_reads(self, seals: Seals) -> None:
-        for each, was_touched in zip(self.sealed, seals.touched(), strict=True):
-            each.was_read = was_touched
+        for each, faults in zip(self.sealed, seals.faults(), strict=True):
+            each.was_read, each.was_written = faults > 0, faults > 1
 
     def _stage(self, source: ArrayInfo) -> DeviceMemory | None:
         first, end = source.span()

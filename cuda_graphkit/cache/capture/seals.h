@@ -12,7 +12,7 @@ typedef struct {
     size_t size;
     const char *contents;
     size_t contents_size;
-    volatile int was_touched;
+    volatile int faults;
 } Seal;
 
 static Seal *volatile gk_seals;
@@ -28,8 +28,9 @@ static void gk_on_fault(int signal_number, siginfo_t *fault, void *context) {
         if (offset >= seal->size) continue;
         offset -= offset % GK_OPENED_AT_ONCE;
         size_t size = gk_at_most(seal->size - offset, GK_OPENED_AT_ONCE);
-        seal->was_touched = 1;
-        if (mprotect(seal->first + offset, size, PROT_READ | PROT_WRITE) != 0) break;
+        /* Pages that need no filling open for reading first, so that a second fault shows a write. */
+        int is_writable = seal->faults++ || seal->contents;
+        if (mprotect(seal->first + offset, size, PROT_READ | (is_writable ? PROT_WRITE : 0)) != 0) break;
         if (seal->contents && offset < seal->contents_size)
             memcpy(seal->first + offset, seal->contents + offset, gk_at_most(seal->contents_size - offset, size));
         return;

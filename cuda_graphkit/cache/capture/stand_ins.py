@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import copy_on_stream
 from cuda_graphkit.cache.capture.feeds import Feedability, extent_of, is_plain_tuple, overlapping, span_of
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._layouts import own_dict
@@ -39,6 +41,21 @@ class StandIns:
             self._add_group([moving[index] for index in group], pieces, stream)
             for group in overlapping([span_of(each) for each in moving])
         ]
+
+    def fill(self, stream: int) -> None:
+        """Work that escapes the capture really runs, and has to find the arrays' contents."""
+        self._copy([(each.stand_in, each.first, each.extent.span()) for each in self.groups], stream)
+
+    def write_back(self, stream: int) -> None:
+        """What escaped work has done to them, on whichever stream."""
+        calls.call("cuCtxSynchronize")
+        self._copy([(each.first, each.stand_in, each.extent.span()) for each in self.groups], stream)
+
+    def _copy(self, copies: list[tuple[int, int, int]], stream: int) -> None:
+        for copy in copies:
+            copy_on_stream(*copy, stream)
+        if copies:
+            calls.call("cuStreamSynchronize", stream)
 
     def _add_group(self, records: list[Record], pieces: Pieces, stream: int) -> Group:
         spans = [span_of(each) for each in records]

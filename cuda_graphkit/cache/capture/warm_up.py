@@ -115,6 +115,8 @@ class WarmUp:
         refusals = findings.all_refusals(watch, effects)
         replaced = unseen(self._try_a_recipe, watch, effects, result, refusals)
         lesson.refusal = next((each for each in refusals if self.options.is_stopped_by(each)), None)
+        # The same call may leave other contents as they are.
+        self.compared_paths = {*self.compared_paths, *(each.record.path for each in effects.changes)}
         lesson.complaint = unseen(Feedability(watch).complaint_about, self.options.copy_inputs)
         if self.options.check == "graph":
             return

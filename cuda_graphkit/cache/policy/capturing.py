@@ -140,7 +140,7 @@ class Capturer:
                 if replaced.program.lock is attempt.lock and replaced.program.holder.lease.pool.is_open:
                     pool = replaced.program.holder.lease.pool
         reserves, history.reserves = history.reserves, {}
-        attempt.record(interrupts, pool, reserves)
+        attempt.record(interrupts, pool, reserves, is_first=not history.has_captured)
         has_new_reads = self._note_host_reads(job, attempt, has_failed=False)
         history.was_unguarded = not attempt.guard.has_held
         if audited is not None and attempt.raised is None:

@@ -23,6 +23,9 @@ class Extent(NamedTuple):
     pitch: int
     unit: int
 
+    def span(self) -> int:
+        return (self.rows - 1) * self.pitch + self.width
+
 
 class FeedStep(NamedTuple):
     """Copy overlapping operands to their stand-ins before the launch, and what has changed back after it."""

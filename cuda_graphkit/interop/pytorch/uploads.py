@@ -48,7 +48,7 @@ class Uploads:
             or source.layout != torch.strided
         ):
             return None
-        memory = self.stage(describe(source))
+        memory = self.stage(describe(source)) if torch.cuda.is_current_stream_capturing() else None
         return (
             None
             if memory is None
