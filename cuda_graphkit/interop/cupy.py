@@ -17,6 +17,7 @@ import cupy
 import numpy
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit._interrupts import report_handled_error
 from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import (
     HOST,
@@ -90,12 +91,10 @@ def _upload(stage: Stage, construct: Callable[..., Any], /, *args: Any, **kwargs
     return construct(*args, **kwargs)
 
 
-def _on_collection(give_back: Callable[[], object], phase: str, details: dict[str, int]) -> None:
+def _on_error(give_back: Callable[[], object], error: Any) -> None:
     """Before CuPy's pool gives up, it collects garbage while it handles the runtime's error."""
-    if details["generation"] == 2 and phase == "start":
-        error = sys.exc_info()[1]
-        if isinstance(error, cupy.cuda.runtime.CUDARuntimeError) and error.status == OUT_OF_MEMORY:
-            give_back()
+    if isinstance(error, cupy.cuda.runtime.CUDARuntimeError) and error.status == OUT_OF_MEMORY:
+        give_back()
 
 
 class CupyScope(Scope):
@@ -235,4 +234,4 @@ class Adapter(Library):
     def call_on_shortage(self, give_back: Callable[[], object]) -> None:
         if not self._hears_of_shortage:
             self._hears_of_shortage = True
-            gc.callbacks.append(lambda phase, details: _on_collection(give_back, phase, details))
+            gc.callbacks.append(partial(report_handled_error, partial(_on_error, give_back)))

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import gc
 import pickle
 import signal
@@ -67,7 +68,11 @@ def test_work_on_the_default_stream_is_caught_beside_an_idle_thread(device, stre
 
 
 @pytest.mark.parametrize("call", [0, 1])
-def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call):
+def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call, request):
+    # Python swallows an interrupt in the collector's callbacks, such as Hypothesis's, and in finalisers.
+    request.addfinalizer(functools.partial(gc.callbacks.extend, list(gc.callbacks)))
+    gc.callbacks.clear()
+
     def interrupt_at(moment):
         """Return False if the call was over before that line came."""
         x, lines = Vector([0]), iter(range(moment))
@@ -82,6 +87,7 @@ def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call):
         for _ in range(call):
             cached(x, 1)
         was_interrupted = False
+        gc.collect()
         try:
             sys.settrace(trace)
             cached(x, 1)
