@@ -193,7 +193,7 @@ class Attempt:
         self.plan = Plan(
             self.watch, self._effects(), self.options, self.place, lease, ownership, feeding, steps
         )
-        used = (region for region in pooled if contents.may_use(*region))
+        used = (region for region in pooled if region in lease.growth or contents.may_use(*region))
         lease.footprint = Regions([*contents.allocations, *used, *lease.pieces])
 
     def _effects(self) -> Effects:

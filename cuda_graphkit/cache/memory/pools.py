@@ -28,7 +28,7 @@ class Share:
         self.scopes: dict[Library, Scope] = {}
         self.temporaries = Regions()  # all that it could use
         self.footprint = Regions()  # what it does
-        self.has_grown_the_pool = False
+        self.growth: set[Region] = set()  # the blocks that its capture added to the pool
         self.evict: Callable[[str], object] = lambda reason: None
 
 
@@ -55,12 +55,14 @@ class Pool:
     def note_growth(self, member: Share) -> None:
         """After its capture, whether or not that succeeded."""
         regions = [region for scope in member.scopes.values() for region in scope.regions()]
-        before, self._held = self._held.size(), Regions([*self._held, *regions])
-        member.has_grown_the_pool = self._held.size() > before
+        member.growth = {
+            each for each in regions if not (each[0] in self._held and each[1] - 1 in self._held)
+        }
+        self._held = Regions([*self._held, *regions])
 
     def wanted_reserves(self, latest: Share) -> dict[Library, int]:
         """If rising sizes have left many blocks that are too small, the size of one that would do for all."""
-        if not latest.has_grown_the_pool:
+        if not latest.growth:
             return {}
         reserves = {}
         for library, scope in latest.scopes.items():
@@ -82,7 +84,7 @@ class Pool:
         if not self.members:
             self._held = Regions()
         elif (size := self.size()) > TOLERATED_WASTE and (
-            member.has_grown_the_pool or member.footprint.size() > SMALL_FOOTPRINT
+            member.growth or member.footprint.size() > SMALL_FOOTPRINT
         ):
             needed = Regions(region for each in self.members for region in each.footprint).size()
             if size > 2 * needed + TOLERATED_WASTE:
