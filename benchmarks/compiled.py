@@ -28,15 +28,19 @@ peer = '`torch.compile(mode="reduce-overhead")`', found["torch.compile"]
 report("Beside the peers", "checked hit, one copied result", found["cached"], "us", peer, "<= 0.2")
 report("Beside the peers", "checked hit, one borrowed result", found["borrowed"], "us", peer)
 
+
+def same_layer(x: torch.Tensor, up: torch.Tensor, down: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Other code, or torch.compile would reuse what it made for static inputs, and record each address."""
+    return x + torch.relu(bias + x @ up) @ down
+
+
 # Made beforehand, so that neither side is charged for them. No call gets the addresses of the one before.
 fresh = itertools.cycle([[torch.randn(64, 64, device="cuda") for _ in range(4)] for _ in range(1000)])
-torch._dynamo.reset()
-functions = {"cached": gk.graphed(layer), "torch.compile": torch.compile(layer, mode="reduce-overhead")}
-found = interleaved(
-    {name: burst("f(*next(fresh))", {"f": f, "fresh": fresh}) for name, f in functions.items()}, 500
-)
-args = next(fresh)
-assert torch.equal(functions["cached"](*args), layer(*args))
-assert functions["cached"].stats.checked_replays > 7000, functions["cached"].explain()
+cached = gk.graphed(same_layer)
+functions = {"cached": cached, "torch.compile": torch.compile(same_layer, mode="reduce-overhead")}
+cases = {name: burst("f(*next(fresh))", {"f": f, "fresh": fresh}) for name, f in functions.items()}
+found, args = interleaved(cases, 500), next(fresh)
+assert torch.equal(cached(*args), same_layer(*args)) and cached.stats.checked_replays > 7000
+assert found["torch.compile"].median < 4 * peer[1].median, "torch.compile is not replaying"
 peer = peer[0], found["torch.compile"]
 report("Beside the peers", "4 fresh tensors in, one new tensor out", found["cached"], "us", peer, "<= 0.15")

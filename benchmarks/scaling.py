@@ -154,8 +154,8 @@ def import_time() -> None:
     )
 
 
-nodes()
 keys()
+nodes()
 # Only now, since PyTorch takes part in every capture once it has started.
 tensors = [torch.zeros(16, device="cuda") for _ in range(64)]
 for measure in (arguments, check_modes, miss, idle_label, import_time):

@@ -58,6 +58,7 @@ cdef enum:
     HITS_BETWEEN_SWEEPS = 1024
     DRY_SPELL = 256
     LONG_DRY_SPELL = 1024
+    SHORTEST_GAP = 32
 
 cdef object NO_MATCH = object()
 
@@ -70,7 +71,7 @@ cdef class Dispatcher:
     cdef public bint _pads
     cdef public bint _enabled
     cdef public uint64_t _audit_period
-    cdef uint64_t dice
+    cdef uint64_t dice, until_a_look
 
     def __cinit__(self):
         self._table = Table()
@@ -256,10 +257,18 @@ cdef inline object eager(Table table, function, Arguments* arguments):
 
 
 cdef inline bint lets_a_miss_pass(Dispatcher cache) noexcept:
-    """While nothing repeats, look at one miss in 2, then in 8. By chance, so that no pattern can hide."""
+    """While nothing repeats, look at one miss in 2, and later at two in a row out of about 40.
+
+    Both are by chance, so that no pattern can hide.
+    """
     cdef uint64_t fruitless = cache._table.fruitless
     cache.dice = cache.dice * 6364136223846793005ULL + 1
-    return fruitless > DRY_SPELL and cache.dice >> (61 if fruitless > LONG_DRY_SPELL else 63)
+    if fruitless <= LONG_DRY_SPELL:
+        return fruitless > DRY_SPELL and cache.dice >> 63
+    if cache.until_a_look == 0:
+        cache.until_a_look = SHORTEST_GAP + (cache.dice >> 60)
+    cache.until_a_look -= 1
+    return cache.until_a_look >= 2
 
 
 # Cython's own argument handling builds a tuple and a dict per call, a tenth of the cost of a launch.

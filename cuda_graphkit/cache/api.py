@@ -133,7 +133,8 @@ class GraphCache(Dispatcher):
         """Export each graph under `key`, oldest first, with its inputs and results as tensors."""
         state = self._table.states.get(key)
         variants = state.variants() if state else []
-        return [variant.program.holder.lease.described_graph().to_document() for variant in variants]
+        leases = [variant.program.holder.lease for variant in variants]
+        return [lease.described_graph().to_document() for lease in leases if lease.has_its_code()]
 
     def invalidate(self, key: Hashable) -> None:
         """Forget `key`: its graphs, its generation and its failures. Waits for its launches to end."""

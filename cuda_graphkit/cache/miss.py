@@ -22,6 +22,7 @@ from cuda_graphkit.cache.policy.deciding import Decider, Miss, Next
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.replay._program import FREED
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.cache.table._states import KeyState, Table, Variant
 from cuda_graphkit.cache.table.history import History
@@ -249,6 +250,8 @@ class MissHandler:
         return self._fall_back(Miss(call, state), refusal)
 
     def audit(self, call: Call, state: KeyState, variant: Variant, is_bypass: bool) -> Any:
+        if not variant.program.holder.lease.has_its_code():
+            return self.not_launched(call, state, variant, FREED)
         miss = Miss(call, state)
         if not self.decider.identify(miss):
             return self._run_eagerly(call)

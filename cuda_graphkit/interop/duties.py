@@ -52,8 +52,9 @@ class Scope:
         """As the capture begins, put one free block of this size in the pool."""
         raise NotImplementedError
 
-    def has_memory_to_share(self) -> bool:
-        return bool(self.regions())
+    def has_its_code(self) -> bool:
+        """False once the library may have unloaded one of the graph's kernels."""
+        return True
 
     def has_survivors(self) -> bool:
         """After the first launch: whether an array of this capture's lives on where earlier graphs write."""

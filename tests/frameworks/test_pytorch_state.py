@@ -303,6 +303,16 @@ def test_a_librarys_buffers_are_not_used_after_they_are_released(function, relea
     assert are_intact(others)
 
 
+@pytest.mark.parametrize("audit", [0, 2])
+def test_a_graph_whose_fft_kernels_are_gone_is_only_destroyed(audit):
+    x, cached = numbers(4, 1013), gk.graphed(lambda x: torch.fft.fft(x).abs(), audit=audit)
+    for _ in range(4):
+        assert torch.equal(until_replayed(cached, lambda: cached(x))[-1], torch.fft.fft(x).abs())
+        torch.backends.cuda.cufft_plan_cache.clear()
+        assert cached.documents() == []
+    cached.clear()
+
+
 def test_cudnns_dropout_state_is_followed_through_reseeding():
     def program(wrap):
         x, network = numbers(5, 2, 16), nn.LSTM(16, 16, 2, dropout=0.5).cuda()

@@ -144,6 +144,8 @@ def test_a_while_loop(device, stream, driver_version):
     with gk.label("test"):
         launch(body, LaunchConfig(grid=1, block=1), kernel, condition.handle, x.address)
     body.end_building()
+    with gk.profile():  # CUPTI sees every turn of a loop only if it has started before the instantiation
+        pass
     exe = gk.wrap(builder.end_building()).instantiate()
     with gk.profile() as prof:
         exe.launch(stream)

@@ -123,7 +123,7 @@ class Attempt:
             for library in interop.libraries():
                 if scope := library.scope(stream, pool.latest_scope(library)):
                     lease.scopes[library] = scope
-        pool.members[lease] = None
+        pool.members.add(lease)
         # A graph that is launched only once is better off updating its predecessor's executable.
         has_copy_nodes = feeding.is_certain() and self.options.check == "arguments"
         self._copy_kernel = copy_kernel.copy_kernel(self.place.context) if has_copy_nodes else 0
@@ -257,7 +257,12 @@ class Attempt:
         assert graph is not None
         with calls.relaxed_capture_mode():
             # An update can report success and keep the old attributes.
-            if donor and donor.executable and donor.launch_attributes == lease.launch_attributes:
+            if (
+                donor
+                and donor.executable
+                and donor.has_its_code()
+                and donor.launch_attributes == lease.launch_attributes
+            ):
                 with suppress(CudaError):
                     if not (self.contents.allocations or self.contents.own_nodes):
                         donor.set_fence()

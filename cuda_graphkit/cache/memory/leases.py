@@ -50,6 +50,10 @@ class Lease(Share):
             declare(annotations_of(self.graph).tensors, info, name)
         return self.graph
 
+    def has_its_code(self) -> bool:
+        """Without it, the driver can crash on anything but destroying the graph."""
+        return all(scope.has_its_code() for scope in self.scopes.values())
+
     def set_fence(self) -> None:
         """Mark the end of the launches so far.
 
@@ -63,6 +67,9 @@ class Lease(Share):
 
     def is_idle(self, wait: bool) -> bool:
         try:
+            if self._fence is None and not self.has_its_code():
+                calls.call("cuCtxSynchronize")
+                return True
             self.set_fence()
             if self._fence is not None:
                 calls.call("cuEventSynchronize" if wait else "cuEventQuery", self._fence)

@@ -7,6 +7,7 @@ memory that the others only use for temporaries.
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from cuda_graphkit.cache.memory.arena import Arena
@@ -40,14 +41,16 @@ class Pool:
 
     def __init__(self) -> None:
         self.arena = Arena()
-        self.members: dict[Share, None] = {}  # oldest first
+        self.members: set[Share] = set()
+        self._scopes: defaultdict[Library, dict[Share, Scope]] = defaultdict(
+            dict
+        )  # with memory, oldest first
         self.is_open = True
         self._held = Regions()
         _pools.add(self)
 
     def latest_scope(self, library: Library) -> Scope | None:
-        scopes = (member.scopes.get(library) for member in reversed(self.members))
-        return next((scope for scope in scopes if scope is not None and scope.has_memory_to_share()), None)
+        return next(reversed(self._scopes[library].values()), None)
 
     def size(self) -> int:
         return self._held.size() + self.arena.size()
@@ -55,6 +58,9 @@ class Pool:
     def note_growth(self, member: Share) -> None:
         """After its capture, whether or not that succeeded."""
         regions = [region for scope in member.scopes.values() for region in scope.regions()]
+        for library, scope in member.scopes.items():
+            if scope.regions():
+                self._scopes[library][member] = scope
         member.growth = {
             each for each in regions if not (each[0] in self._held and each[1] - 1 in self._held)
         }
@@ -80,7 +86,9 @@ class Pool:
 
     def remove(self, member: Share) -> None:
         """A few small graphs must not hold on to the room of a large one that has gone."""
-        self.members.pop(member, None)
+        self.members.discard(member)
+        for scopes in self._scopes.values():
+            scopes.pop(member, None)
         if not self.members:
             self._held = Regions()
         elif (size := self.size()) > TOLERATED_WASTE and (

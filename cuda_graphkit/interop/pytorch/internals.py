@@ -96,12 +96,14 @@ class LibraryBuffers:
     def __init__(self, usage: Usage) -> None:
         self.tests: list[Callable[[], bool]] = []
         self.addresses: list[int] = []
+        self.has_its_code: Callable[[], bool] = lambda: True
         foreign = [name for name in usage.kernel_names if not OWN_KERNEL.match(name)]
         if not foreign or "torch" not in usage.packages:
             return
         self.tests.append(_workspace_clearings().none_from_now())
         if any("fft" in name.lower() for name in foreign) or not FFT_NAMES.isdisjoint(usage.code_names):
-            self.tests.append(_fft_plans_live())
+            self.has_its_code = _fft_plans_live()  # a plan has kernels of its own
+            self.tests.append(self.has_its_code)
         if not RECURRENT_OPERATORS.isdisjoint(usage.code_names):
             self._add_dropout_state(usage.words)
 

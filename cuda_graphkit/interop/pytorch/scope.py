@@ -64,6 +64,7 @@ class TorchScope(Scope):
         )  # blocks that stay in use
         self.shell: Any = torch.cuda.CUDAGraph(keep_graph=True)
         self.began = False
+        self.buffers: internals.LibraryBuffers | None = None
         self.own: list[Region] = []
         self.others: list[dict[str, Any]] = []
 
@@ -101,6 +102,9 @@ class TorchScope(Scope):
     def cached_regions(self) -> list[Region]:
         return [_region(each) for each in self.others]
 
+    def has_its_code(self) -> bool:
+        return self.buffers is None or self.buffers.has_its_code()
+
     def has_survivors(self) -> bool:
         segments = [each for each in _segments() if each["segment_pool_id"] == self.pool] if self.own else []
         blocks = (
@@ -116,7 +120,7 @@ class TorchScope(Scope):
         return False
 
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
-        buffers = internals.LibraryBuffers(usage)
+        buffers = self.buffers = internals.LibraryBuffers(usage)
         accounted = [*usage.accounted, *buffers.addresses]
         if HOLDS_CONSTANTS.isdisjoint(usage.code_names) and any(
             self._is_unaccounted(address, accounted) for address in usage.strays
