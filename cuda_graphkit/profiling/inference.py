@@ -13,7 +13,7 @@ Key = tuple[str, tuple[int, ...]]
 Contents = frozenset[tuple[Key, int]]
 
 # Work that has no grid, or gets another at each launch.
-WITHOUT_GRID = (COPY, FILL, copy_kernel.NAME)
+WITHOUT_GRID = (COPY, FILL, *copy_kernel.CAPACITIES)
 
 
 def _is_before(view: View, earlier: int, later: int) -> bool:

@@ -47,6 +47,19 @@ def test_an_array_that_never_comes_again(stream, holder):
     assert (cached.stats.captures, replays(cached)) == (1, 8)
 
 
+@pytest.mark.parametrize("count", [4, 5, 8, 60, 110])
+def test_more_arrays_than_one_kernel_copies(stream, count):
+    cached = gk.graphed(lambda xs, stream: [bump(x, stream) or negated(x, stream) for x in xs], stream=stream)
+    batches = [[filled(stream, start + index) for index in range(count)] for start in range(4)]
+    for start, (xs, results) in enumerate(zip(batches, list(map(cached, batches)), strict=True)):
+        assert (
+            list(map(first, xs))
+            == [-first(each) for each in results]
+            == list(range(start + 1, start + 1 + count))
+        )
+    assert replays(cached) == 2
+
+
 def test_state_that_stays_put_is_used_in_place(stream):
     weight = filled(stream, 2)
     cached = gk.graphed(lambda x, stream: (negated(weight, stream), negated(x, stream)), stream=stream)

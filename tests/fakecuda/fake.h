@@ -8,7 +8,7 @@
 #define CONTROL __attribute__((visibility("default")))
 #define MOST_ARGUMENTS 4
 #define MOST_BODIES 4
-#define COPIES_SIZE 1280
+#define COPIES_SIZE 336
 
 typedef enum { GRAPHS, EXECUTABLES, EVENTS, ALLOCATIONS, CAPTURES, STREAMS, NODES, KINDS } Kind;
 

@@ -19,7 +19,7 @@ static void run_nothing(void **a) {}
 static struct CUfunc_st KERNELS[] = {
     {"negate", run_negate, "ppi"}, {"square", run_square, "ppi"}, {"scale", run_scale, "ppfi"},
     {"add", run_add, "pfi"}, {"total", run_total, "ppii"}, {"spin", run_spin, "l"},
-    {"graphkit_copy", NULL, "c"},
+    {"graphkit_copy", NULL, "c"}, {"graphkit_copy_many", NULL, ""},
 };
 
 static size_t size_of(char parameter) { return parameter == 'c' ? COPIES_SIZE : strchr("pl", parameter) ? 8 : 4; }
@@ -34,21 +34,29 @@ CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params) {
     return 0;
 }
 
-/* The cache's own kernel. */
-typedef struct { char *to, *from, *shadow; unsigned size, width, pitch; unsigned short way, unit; } Copy;
-enum { PLAIN, INWARD, BACK };
+/* The cache's own kernels. */
+typedef struct { char *array, *inside, *shadow; unsigned size, width, pitch; unsigned short unit_in, unit_out; } Copy;
+typedef struct { Copy *table; size_t is_after; Copy copies[]; } Batch;
 
-static CUresult copy_each(const Copy *copies, unsigned count) {
-    for (const Copy *c = copies; c < copies + count && c->size; c++) {
-        size_t span = (size_t)(c->size / c->width - 1) * c->pitch + c->width;
-        TRY(check_range((CUdeviceptr)c->to, span) ?: check_range((CUdeviceptr)c->from, span));
-        if (c->way != PLAIN) TRY(check_range((CUdeviceptr)c->shadow, c->size));
-        if (((size_t)c->to | (size_t)c->from | (size_t)c->shadow | c->width | c->pitch) % c->unit) return misuse("a misaligned copy");
-        for (size_t at = 0; at < c->size; at += c->unit) {
-            size_t offset = at / c->width * c->pitch + at % c->width;
-            if (c->way == INWARD) memcpy(c->shadow + at, c->from + offset, c->unit);
-            if (c->way != BACK || memcmp(c->shadow + at, c->from + offset, c->unit)) memcpy(c->to + offset, c->from + offset, c->unit);
-        }
+static CUresult copy_one(const Copy *c, bool is_after) {
+    char *to = is_after ? c->array : c->inside, *from = is_after ? c->inside : c->array;
+    size_t unit = is_after ? c->unit_out : c->unit_in, span = (size_t)(c->size / c->width - 1) * c->pitch + c->width;
+    TRY(check_range((CUdeviceptr)to, span) ?: check_range((CUdeviceptr)from, span) ?: check_range((CUdeviceptr)c->shadow, c->size));
+    if (((size_t)to | (size_t)from | (size_t)c->shadow | c->width | c->pitch) % unit) return misuse("a misaligned copy");
+    for (size_t at = 0; at < c->size; at += unit) {
+        size_t offset = at / c->width * c->pitch + at % c->width;
+        if (!is_after) memcpy(c->shadow + at, from + offset, unit);
+        if (!is_after || !c->shadow || memcmp(c->shadow + at, from + offset, unit)) memcpy(to + offset, from + offset, unit);
+    }
+    return 0;
+}
+
+static CUresult copy_each(const Batch *batch, unsigned rows) {
+    TRY(check_range((CUdeviceptr)batch->table, rows * sizeof(Copy)));
+    if (batch->table && !batch->is_after) memcpy(batch->table, batch->copies, rows * sizeof(Copy));
+    for (unsigned row = 0; row < rows; row++) {
+        const Copy *c = (batch->table ?: batch->copies) + row;
+        if (c->size && (batch->is_after || c->shadow)) TRY(copy_one(c, batch->is_after));
     }
     return 0;
 }

@@ -126,7 +126,7 @@ class Attempt:
         pool.members.add(lease)
         # A graph that is launched only once is better off updating its predecessor's executable.
         has_copy_nodes = feeding.is_certain() and self.options.check == "arguments"
-        self._copy_kernel = copy_kernel.copy_kernel(self.place.context) if has_copy_nodes else 0
+        self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if has_copy_nodes else 0
         # A library may set up device state as the capture begins, and earlier replays may still read it.
         if stream != launch_stream:
             calls.order_streams(launch_stream, stream)
@@ -283,7 +283,7 @@ class Attempt:
         self._prepare_launch()
         steps = self.plan.steps
         once = Steps(
-            feeds=steps.feeds, uploads=steps.uploads, copy_kernel=steps.copy_kernel, waits=steps.waits
+            feeds=steps.feeds, uploads=steps.uploads, copy_kernels=steps.copy_kernels, waits=steps.waits
         )
         self._launch(Program(self.lock, self.holder, once))
         return self.result

@@ -129,6 +129,9 @@ class Feeding:
         lease.pieces.append(memory.span())
         return memory.address
 
+    def take(self, size: int, lease: Lease) -> int:
+        return self._keep(self.pieces.take(size), lease)
+
     def plan(self, steps: Steps, operands: Operands, contents: Contents, lease: Lease) -> None:
         for group in self.groups:
             members = [
@@ -136,7 +139,7 @@ class Feeding:
                 for each in group.records
                 if each.rule.reader and each.array
             ]
-            shadow = self._keep(self.pieces.take(group.extent.rows * group.extent.width), lease)
+            shadow = self.take(group.extent.rows * group.extent.width, lease)
             steps.feeds.append(FeedStep(members, group.stand_in, shadow, group.extent))
         for sealed in self.host.sealed:
             copies = [(offset, memory.address, memory.size) for offset, memory in sealed.staged]

@@ -19,7 +19,7 @@ from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.replay._program import Program
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
-from cuda_graphkit.cache.replay.copy_kernel import copy_kernel
+from cuda_graphkit.cache.replay.copy_kernel import TABLE_SIZE, copy_kernels
 from cuda_graphkit.cache.replay.steps import Operands, Steps
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.cache.table.origin import Origin
@@ -50,9 +50,9 @@ class Plan:
         self._depends_on_its_effects = True
         feeding.plan(steps, self.operands, ownership.contents, lease)
         if steps.feeds:
-            steps.copy_kernel = copy_kernel(place.context)
+            steps.copy_kernels = copy_kernels(place.context)
         if len(ownership.contents.own_nodes) == 2:
-            steps.copy_nodes = ownership.contents.own_nodes
+            steps.copy_nodes = *ownership.contents.own_nodes, feeding.take(TABLE_SIZE, lease)
 
     def complete(self, result: Any, is_repeatable: bool) -> None:
         """Raises Refused if the result or an effect cannot be made again."""
@@ -72,7 +72,7 @@ class Plan:
         for library in arrays.libraries:
             self.uses_stream_of(library)
         if steps.outputs:
-            steps.copy_kernel = copy_kernel(self.place.context)
+            steps.copy_kernels = copy_kernels(self.place.context)
         self._plan_writes()
         self._name_tensors(arrays.described[arrays.stored :])
 

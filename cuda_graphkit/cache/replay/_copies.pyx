@@ -1,5 +1,5 @@
 # cython: cdivision=True
-"""The copies into a graph's memory, or out of it."""
+"""The copies into a graph's memory before it runs, and out of it afterwards."""
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
@@ -18,107 +18,143 @@ from cuda_graphkit._driver.api cimport (
 )
 
 cdef enum:
-    BATCH = 32  # what the kernel of copy_kernel.py takes
+    FEW = 8  # what the kernels of copy_kernel.py take
+    MANY = 96
     THREADS = 256
     BYTES_PER_BLOCK = 4096
     MOST_BLOCKS = 2048
-    LARGEST_BATCHED = 1 << 22
+    LARGEST_BATCHED_RESULT = 1 << 22
+    LARGEST_COPY = 1 << 30
 
-cdef Copy NOTHING = Copy(0, 0, 0, 0, 0, 0, PLAIN, 0)
+
+cdef struct Batch:
+    uint64_t table, is_after
+    Copy copies[MANY]
+
+
+cdef inline uint16_t widest_unit(uint64_t bits) noexcept:
+    return 16 if bits % 16 == 0 else 4 if bits % 4 == 0 else 1
+
+
+cdef inline bint suits_a_kernel(Copy* copy) noexcept:
+    return copy.shadow != 0 or copy.size <= LARGEST_BATCHED_RESULT
 
 
 @cython.final
 cdef class Copies:
-    """Copies that do not depend on each other."""
+    """Those of one launch. None depends on another."""
 
     def __dealloc__(self):
         PyMem_Free(self.items)
 
     cdef int add(self, Copy copy) except -1:
-        """Its unit is lowered to what its addresses and sizes allow."""
+        """Its units are lowered to what its addresses and sizes allow."""
         cdef Copy* larger
         if self.count == self.capacity:
-            larger = <Copy*>PyMem_Realloc(self.items, (2 * self.count + 8) * sizeof(Copy))
+            larger = <Copy*>PyMem_Realloc(self.items, (2 * self.count + FEW) * sizeof(Copy))
             if larger == NULL:
                 raise MemoryError
-            self.items, self.capacity = larger, 2 * self.count + 8
-        cdef uint64_t bits = copy.destination | copy.source | copy.shadow
-        bits |= copy.width | copy.pitch | copy.unit
-        copy.unit = 16 if bits % 16 == 0 else 4 if bits % 4 == 0 else 1
+            self.items, self.capacity = larger, 2 * self.count + FEW
+        cdef uint64_t bits = copy.array | copy.inside | copy.shadow | copy.width | copy.pitch
+        copy.unit_in, copy.unit_out = widest_unit(bits), widest_unit(bits | copy.unit_out)
         self.items[self.count] = copy
         self.count += 1
         return 0
 
     cdef int add_flat(
-        self, uint64_t destination, uint64_t source, uint64_t shadow, uint64_t size, Way way, uint16_t unit
+        self, uint64_t array, uint64_t inside, uint64_t shadow, uint64_t size, uint16_t unit
     ) except -1:
-        cdef uint64_t done = 0, part
+        cdef uint64_t done = 0, part, kept
         while done < size:
             part = min(size - done, <uint64_t>LARGEST_COPY)
-            self.add(Copy(destination + done, source + done, shadow + done, part, part, 0, way, unit))
+            kept = shadow + done if shadow else 0
+            self.add(Copy(array + done, inside + done, kept, part, part, 0, 0, unit))
             done += part
         return 0
 
-    cdef int hand_to_node(self, void* executable, uint64_t node, uint64_t kernel) except -1:
-        """Have a node of the next launch make as many as it can, which costs far less than a launch."""
-        cdef Copy batch[BATCH]
-        cdef CUDA_KERNEL_NODE_PARAMS params
-        cdef void* argument = batch
-        cdef unsigned int count = take_batch(self, batch)
-        if count == 0:
-            batch[0], count = NOTHING, 1
-        memset(&params, 0, sizeof(params))
-        params.func, params.kernelParams = <CUfunction>kernel, &argument
-        params.gridDimX, params.gridDimY, params.gridDimZ = blocks_for(batch, count), count, 1
-        params.blockDimX, params.blockDimY, params.blockDimZ = THREADS, 1, 1
-        status = cu.cuGraphExecKernelNodeSetParams(executable, <CUgraphNode>node, &params)
-        return check(status, "cuGraphExecKernelNodeSetParams")
+    cdef int hand_to_nodes(self, Copier* copier, void* executable) except -1:
+        """Leave a few to the next launch's own nodes. The first is told of them, and tells the last."""
+        cdef Batch batch
+        cdef Py_ssize_t index = self.count
+        cdef unsigned int rows = 0
+        memset(batch.copies, 0, FEW * sizeof(Copy))
+        while index and rows < FEW:
+            index -= 1
+            if suits_a_kernel(self.items + index):
+                self.count -= 1
+                batch.copies[rows] = self.items[index]
+                self.items[index] = self.items[self.count]
+                rows += 1
+        rows = max(rows, 1)
+        batch.table, batch.is_after = copier.table, False
+        patch(executable, copier.first_node, copier.few_kernel, &batch, rows)
+        batch.is_after = True
+        cdef unsigned int blocks = blocks_for(&batch, rows)
+        if rows != copier.last_rows or blocks != copier.last_blocks:
+            patch(executable, copier.last_node, copier.few_kernel, &batch, rows)
+            copier.last_rows, copier.last_blocks = rows, blocks
+        return 0
 
-    cdef int enqueue(self, uint64_t stream, uint64_t kernel) except -1:
+    cdef int enqueue(self, Copier* copier, uint64_t stream, bint is_after) except -1:
+        cdef Batch batch
         cdef Copy copy
-        cdef Copy batch[BATCH]
-        cdef unsigned int count
-        while kernel and self.count and (count := take_batch(self, batch)):
-            launch(batch, count, stream, kernel)
+        cdef unsigned int rows = 0
+        batch.table, batch.is_after = 0, is_after
         for copy in self.items[:self.count]:
-            span = (copy.size // copy.width - 1) * copy.pitch + copy.width
-            copy_on_stream(copy.destination, copy.source, span, stream)
+            if not (is_after or copy.shadow):
+                continue
+            if copier.few_kernel == 0 or not suits_a_kernel(&copy):
+                copy_by_driver(copy, stream, is_after)
+                continue
+            batch.copies[rows] = copy
+            rows += 1
+            if rows == MANY:
+                launch(copier.many_kernel, &batch, rows, stream)
+                rows = 0
+        if rows:
+            launch(copier.few_kernel if rows <= FEW else copier.many_kernel, &batch, rows, stream)
         return 0
 
 
-def add_idle_node(uint64_t stream, uint64_t kernel):
+def add_idle_node(uint64_t stream, uint64_t few_kernel):
     """To the capture on `stream`. It copies nothing until it is handed something."""
-    cdef Copy batch[BATCH]
-    memset(batch, 0, sizeof(batch))
-    launch(batch, 1, stream, kernel)
+    cdef Batch batch
+    memset(&batch, 0, sizeof(batch))
+    launch(few_kernel, &batch, 1, stream)
 
 
-cdef unsigned int take_batch(Copies self, Copy* batch) noexcept:
-    """Large plain copies are left for the driver."""
-    cdef Py_ssize_t index = self.count
-    cdef unsigned int count = 0
-    while index and count < BATCH:
-        index -= 1
-        if self.items[index].way != PLAIN or self.items[index].size <= LARGEST_BATCHED:
-            self.count -= 1
-            batch[count], self.items[index] = self.items[index], self.items[self.count]
-            count += 1
-    return count
+cdef int copy_by_driver(Copy copy, uint64_t stream, bint is_after) except -1:
+    cdef uint64_t span = <uint64_t>(copy.size // copy.width - 1) * copy.pitch + copy.width
+    if is_after:
+        return copy_on_stream(copy.array, copy.inside, span, stream)
+    return copy_on_stream(copy.inside, copy.array, span, stream)
 
 
-cdef unsigned int blocks_for(Copy* batch, unsigned int count) noexcept:
-    cdef unsigned int index, blocks = 1
-    for index in range(count):
-        blocks = max(blocks, min(1 + batch[index].size // BYTES_PER_BLOCK, <unsigned int>MOST_BLOCKS))
-    return blocks
+cdef unsigned int blocks_for(Batch* batch, unsigned int rows) noexcept:
+    cdef unsigned int row, size = 0
+    for row in range(rows):
+        if batch.is_after or batch.copies[row].shadow:
+            size = max(size, batch.copies[row].size)
+    return min(1 + size // BYTES_PER_BLOCK, <unsigned int>MOST_BLOCKS)
 
 
-cdef int launch(Copy* batch, unsigned int count, uint64_t stream, uint64_t kernel) except -1:
+cdef int patch(void* executable, uint64_t node, uint64_t kernel, Batch* batch, unsigned int rows) except -1:
+    cdef CUDA_KERNEL_NODE_PARAMS params
+    cdef void* argument = batch
+    memset(&params, 0, sizeof(params))
+    params.func, params.kernelParams = <CUfunction>kernel, &argument
+    params.gridDimX, params.gridDimY, params.gridDimZ = blocks_for(batch, rows), rows, 1
+    params.blockDimX, params.blockDimY, params.blockDimZ = THREADS, 1, 1
+    status = cu.cuGraphExecKernelNodeSetParams(executable, <CUgraphNode>node, &params)
+    return check(status, "cuGraphExecKernelNodeSetParams")
+
+
+cdef int launch(uint64_t kernel, Batch* batch, unsigned int rows, uint64_t stream) except -1:
     cdef CUresult status
-    cdef unsigned int blocks = blocks_for(batch, count)
+    cdef unsigned int blocks = blocks_for(batch, rows)
     cdef void* argument = batch
     with nogil:
         status = cu.cuLaunchKernel(
-            <CUfunction>kernel, blocks, count, 1, THREADS, 1, 1, 0, <CUstream>stream, &argument, NULL
+            <CUfunction>kernel, blocks, rows, 1, THREADS, 1, 1, 0, <CUstream>stream, &argument, NULL
         )
     return check(status, "cuLaunchKernel")

@@ -14,4 +14,4 @@ cdef class Feeds:
     cdef Span* fixed
     cdef Py_ssize_t fixed_count
 
-    cdef bint plan(self, tuple operands, Copies inward, Copies outward) except -1
+    cdef bint plan(self, tuple operands, Copies copies) except -1

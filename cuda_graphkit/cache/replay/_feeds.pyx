@@ -7,7 +7,7 @@ from libc.stdint cimport uint16_t, uint64_t
 from libc.stdlib cimport qsort
 
 from cuda_graphkit.cache.checks._arrays cimport ArrayReader
-from cuda_graphkit.cache.replay._copies cimport BACK, INWARD, Copies, Copy
+from cuda_graphkit.cache.replay._copies cimport Copies, Copy
 
 from cuda_graphkit.cache.replay import steps
 
@@ -51,14 +51,11 @@ cdef class Group:
         span.end = span.first + (self.rows - 1) * self.pitch + self.width
         return (span.first ^ self.stand_in) & (ALIGNMENT - 1) == 0
 
-    cdef inline int add_copies(self, uint64_t first, Copies inward, Copies outward) except -1:
+    cdef inline int add_copy(self, uint64_t first, Copies copies) except -1:
         if self.rows == 1:
-            inward.add_flat(self.stand_in, first, self.shadow, self.width, INWARD, 16)
-            return outward.add_flat(first, self.stand_in, self.shadow, self.width, BACK, self.unit)
+            return copies.add_flat(first, self.stand_in, self.shadow, self.width, self.unit)
         size = self.rows * self.width
-        inward.add(Copy(self.stand_in, first, self.shadow, size, self.width, self.pitch, INWARD, 16))
-        outward.add(Copy(first, self.stand_in, self.shadow, size, self.width, self.pitch, BACK, self.unit))
-        return 0
+        return copies.add(Copy(first, self.stand_in, self.shadow, size, self.width, self.pitch, 0, self.unit))
 
 
 @cython.final
@@ -82,7 +79,7 @@ cdef class Feeds:
     def __dealloc__(self):
         PyMem_Free(self.fixed)
 
-    cdef bint plan(self, tuple operands, Copies inward, Copies outward) except -1:
+    cdef bint plan(self, tuple operands, Copies copies) except -1:
         """Add the copies, or return False if these arrays lie in a way that the graph was not made for."""
         cdef Py_ssize_t index, count = len(self.groups)
         cdef Span* spans = <Span*>PyMem_Malloc(count * sizeof(Span))
@@ -93,7 +90,7 @@ cdef class Feeds:
                 group = <Group>self.groups[index]
                 if not group.locate(operands, spans + index) or overlaps_fixed(self, spans[index]):
                     return False
-                group.add_copies(spans[index].first, inward, outward)
+                group.add_copy(spans[index].first, copies)
             qsort(spans, count, sizeof(Span), by_address)
             for index in range(1, count):
                 if spans[index].first < spans[index - 1].end:

@@ -1,7 +1,7 @@
 cimport cython
-from libc.stdint cimport uint64_t
 
 from cuda_graphkit._driver.api cimport CUstream, cu
+from cuda_graphkit.cache.replay._copies cimport Copier
 from cuda_graphkit.cache.replay._feeds cimport Feeds
 from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
 from cuda_graphkit.graph._exec cimport GraphExec, is_recording
@@ -13,7 +13,7 @@ cdef class Program:
     cdef GraphExec executable
     cdef readonly bint is_retired
     cdef bint is_plain, switches_stream, waits, returns_its_output
-    cdef uint64_t copy_kernel, first_node, last_node
+    cdef Copier copier
     cdef tuple preconditions, uploads, before_launch, written, outputs
     cdef Feeds feeds
     cdef object note_writes, finish, constant_result

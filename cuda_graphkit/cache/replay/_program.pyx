@@ -9,7 +9,7 @@ from libc.stdint cimport uint64_t
 
 from cuda_graphkit._driver.api cimport CUresult, CUstream, check, copy_on_stream, cu
 from cuda_graphkit.cache.checks._arrays cimport ArrayReader
-from cuda_graphkit.cache.replay._copies cimport PLAIN, Copies
+from cuda_graphkit.cache.replay._copies cimport Copies
 from cuda_graphkit.cache.replay._feeds cimport Feeds
 from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
 from cuda_graphkit.graph._exec cimport is_recording, recorders
@@ -59,8 +59,8 @@ cdef class Program:
         self.finish, self.constant_result = steps.finish, steps.constant_result
         self.returns_its_output = self.finish is None and len(self.outputs) == 1
         self.switches_stream, self.waits = steps.switches_stream, steps.waits
-        self.copy_kernel = steps.copy_kernel
-        self.first_node, self.last_node = steps.copy_nodes or (0, 0)
+        self.copier.few_kernel, self.copier.many_kernel = steps.copy_kernels
+        self.copier.first_node, self.copier.last_node, self.copier.table = steps.copy_nodes
         self.is_plain = not (
             self.preconditions or steps.feeds or self.uploads or self.before_launch
             or self.outputs or self.finish or self.waits
@@ -98,7 +98,7 @@ cdef class Program:
 
     cdef bint fits(self, tuple operands) except -1:
         """Whether the arrays that it feeds are aligned and overlap as they did in the capture."""
-        return self.feeds is None or self.feeds.plan(operands, Copies.__new__(Copies), Copies.__new__(Copies))
+        return self.feeds is None or self.feeds.plan(operands, Copies.__new__(Copies))
 
     cdef int report_writes(self, tuple operands) except -1:
         cdef Py_ssize_t position
@@ -126,19 +126,21 @@ cdef object check_and_launch(Program self, tuple operands):
 
 
 cdef object launch(Program self, tuple operands, tuple preparations):
-    cdef Copies inward = Copies.__new__(Copies), outward = Copies.__new__(Copies)
+    cdef Copies copies = Copies.__new__(Copies), for_nodes
     cdef list arrays = []
     # All that can fail comes first, while the call can still run eagerly instead.
     try:
-        if self.feeds is not None and not self.feeds.plan(operands, inward, outward):
+        if self.feeds is not None and not self.feeds.plan(operands, copies):
             return MISPLACED
         for output in self.outputs:
-            arrays.append(allocate_output(<Output>output, outward))
+            arrays.append(allocate_output(<Output>output, copies))
         if self.uploads:
             upload(self, operands)
-        if self.first_node:
-            hand_to_nodes(self, inward, outward)
-        inward.enqueue(self.lock.stream, self.copy_kernel)
+        if self.copier.first_node:
+            # A repro starts from the stand-ins' memory, and has the graph's own idle nodes.
+            for_nodes = Copies.__new__(Copies) if is_recording() else copies
+            for_nodes.hand_to_nodes(&self.copier, self.executable.pointer)
+        copies.enqueue(&self.copier, self.lock.stream, False)
         for prepare in preparations:
             prepare()
         launch_graph(self)
@@ -147,7 +149,7 @@ cdef object launch(Program self, tuple operands, tuple preparations):
     except Exception as error:
         raise NotLaunched(Refusal.for_error(error)) from error
 
-    outward.enqueue(self.lock.stream, self.copy_kernel)
+    copies.enqueue(&self.copier, self.lock.stream, True)
     if self.waits:
         calls.call("cuStreamSynchronize", self.lock.stream)
     if self.written is not None:
@@ -155,13 +157,6 @@ cdef object launch(Program self, tuple operands, tuple preparations):
     if self.finish is not None:
         return self.finish(operands, arrays)
     return arrays[0] if self.returns_its_output else self.constant_result
-
-
-cdef int hand_to_nodes(Program self, Copies inward, Copies outward) except -1:
-    if is_recording():  # a repro starts from the stand-ins' memory, and has the graph's own idle nodes
-        inward = outward = Copies.__new__(Copies)
-    inward.hand_to_node(self.executable.pointer, self.first_node, self.copy_kernel)
-    return outward.hand_to_node(self.executable.pointer, self.last_node, self.copy_kernel)
 
 
 cdef int upload(Program self, tuple operands) except -1:
@@ -176,12 +171,12 @@ cdef int upload(Program self, tuple operands) except -1:
     return 0
 
 
-cdef object allocate_output(Output output, Copies outward):
+cdef object allocate_output(Output output, Copies copies):
     array = output.allocate()
     if output.size:
         if output.reader is None:
             output.reader = rule_of(array).reader
-        outward.add_flat(output.reader.address_of(array), output.address, 0, output.size, PLAIN, 16)
+        copies.add_flat(output.reader.address_of(array), output.address, 0, output.size, 16)
     return array
 
 

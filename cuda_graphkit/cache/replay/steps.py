@@ -65,8 +65,9 @@ class Steps:
     uploads: list[UploadStep] = field(default_factory=list)
     before_launch: list[Callable[[], object]] = field(default_factory=list)
     outputs: list[OutputStep] = field(default_factory=list)
-    copy_kernel: int = 0  # makes the copies of feeds and outputs in one launch
-    copy_nodes: Sequence[int] = ()  # the graph's first and last node, if they run that kernel
+    copy_kernels: Sequence[int] = (0, 0)
+    # If the graph's first and last node run one: those two, and the memory that they share.
+    copy_nodes: Sequence[int] = (0, 0, 0)
     waits: bool = False  # as an eager copy to or from pageable memory does
     written: list[int] = field(default_factory=list)
     note_writes: Callable[[tuple[Any, ...]], object] | None = None
