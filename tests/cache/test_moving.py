@@ -1,7 +1,9 @@
 """Arrays that are other ones at each call, with no help from the user."""
 
+import collections
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -67,6 +69,51 @@ def test_state_that_stays_put_is_used_in_place(stream):
     assert [first(cached(x)[1]) for x in inputs] == [0, -1, -2, -3]
     (variant,) = next(iter(cached.cache._table.states.values())).variants()
     assert variant.origin.moving == 1
+
+
+def test_a_history_in_a_deque(stream):
+    def program(wrap):
+        past, held = collections.deque([filled(stream, value) for value in (1, 2, 3)], maxlen=3), []
+        step = wrap(lambda stream: (bump(past[1], stream), past.append(negated(past[0], stream)))[1])
+        for _ in range(8):
+            step(stream=stream)
+            held += past
+        return list(map(first, held))
+
+    assert replays(against_eager(program)[0]) == 6
+
+
+def test_threads_that_share_a_stream_and_so_a_pool(stream):
+    batches = [[filled(stream, value) for value in range(300)] for _ in range(4)]
+
+    def work(amount):
+        Device().set_current()
+        cached = gk.graphed(lambda x, stream: bump(x, stream, amount) or negated(x, stream), stream=stream)
+        return cached, batches[amount], list(map(cached, batches[amount]))
+
+    with ThreadPoolExecutor(4) as pool:
+        outcomes = list(pool.map(work, range(4)))
+    for amount, (_cached, inputs, results) in enumerate(outcomes):
+        assert (
+            list(map(first, inputs))
+            == [-first(each) for each in results]
+            == list(range(amount, amount + 300))
+        )
+    assert any(replays(cached) for cached, _, _ in outcomes)
+
+
+@pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
+@pytest.mark.parametrize("skip", range(3))
+@pytest.mark.parametrize(
+    "name", ["cuMemAlloc", "cuMemcpyAsync", "cuGraphExecKernelNodeSetParams", "cuGraphLaunch"]
+)
+def test_a_driver_failure_while_feeding(fake, stream, name, skip):
+    cached, inputs = gk.graphed(bump, stream=stream), [filled(stream, value) for value in range(8)]
+    fake.fail(name, skip=skip)
+    for x in inputs:
+        cached(x)
+    fake.stop_failing()
+    assert list(map(first, inputs)) == list(range(1, 9))
 
 
 def test_a_graph_that_feeds_replaces_the_one_that_did_not(stream):
@@ -257,6 +304,18 @@ def test_a_host_array_that_is_also_read_is_compared(stream, size):
 
     cached, warned = against_eager(program)
     assert replays(cached) == 2 if size == 16 else "`host` is a host array of 4194304 bytes" in warned[0]
+
+
+def test_a_named_host_array_is_fed_under_a_generation(stream):
+    cached, out = gk.graphed(upload, stream=stream, copy_inputs="host"), filled(stream, 0)
+    assert [cached(out, np.full(16, value, "f"), generation=3) or first(out) for value in range(5)] == [
+        0,
+        1,
+        2,
+        3,
+        4,
+    ]
+    assert cached.stats.bypassed_replays == 3
 
 
 def test_a_staging_buffer_that_ends_as_it_began(stream):

@@ -86,8 +86,9 @@ class Plan:
             self._guards = Compiler(watch, moving, operands, self.ownership.pinned).whole_call(
                 self.place, kernel_names
             )
-        if self.feeding.named:
-            self._bypass_guards = Compiler(watch, moving, operands).some_arguments(self.options.copy_inputs)
+        if self.options.copy_inputs:
+            compiler = Compiler(watch, moving, operands, self.ownership.pinned)
+            self._bypass_guards = compiler.some_arguments(self.options.copy_inputs)
 
     def only_holds_moving_arrays(self, visitor: object) -> bool:
         """If so, the graph can serve another object of its kind once this one has gone."""

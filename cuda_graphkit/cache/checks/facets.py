@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
@@ -217,6 +217,15 @@ class Members(Listed):
     """The members of a set."""
 
     runs_python = False
+
+
+class DequeItems(Listed):
+    """The items of a deque."""
+
+    can_put = True
+
+    def put(self, holder: Any, key: Any, value: Any) -> None:
+        deque.__setitem__(holder, key, value)
 
 
 class HostContents(Listed):

@@ -133,7 +133,8 @@ NATIVE_RULES: dict[type, Rule] = {
     set: Rule(facets=(facets.Members(set.__iter__, _refill(set.clear, set.update)),)),
     frozenset: Rule(facets=(facets.Members(frozenset.__iter__),)),
     deque: Rule(
-        facets=(Listed(deque.__iter__, _refill(deque.clear, deque.extend)),), fields=_fields(deque, "maxlen")
+        facets=(facets.DequeItems(deque.__iter__, _refill(deque.clear, deque.extend)),),
+        fields=_fields(deque, "maxlen"),
     ),
     int: Rule(facets=(_itself(int.__int__),)),
     float: Rule(facets=(_itself(float.__float__),)),

@@ -23,6 +23,8 @@ from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.errors import GraphKitError
 
+# Of ignored state a meter is put back, and a dataset is not worth a copy.
+LARGEST_IGNORED = 1 << 20
 IRREVERSIBLE = Refusal(Kind.IRREVERSIBLE, "it changes state in a way that cannot be undone")
 
 
@@ -46,7 +48,9 @@ class Rehearsal:
         self.watch = Watch(call, ignored, True, on_array=self._keep)
         self.watch.read_surroundings()
         for record in self.watch.vouched.arrays:
-            self._keep(record)
+            first, end = span_of(record)
+            if end - first <= LARGEST_IGNORED:
+                self._keep(record)
 
     def _bytes_of(self, record: Record) -> bytearray:
         first, end = span_of(record)
