@@ -13,6 +13,7 @@ from kernels import Vector, add, checked, enqueue, negate
 from support import filled, first, replays, settle, until_replayed, vectors
 
 import cuda_graphkit as gk
+from cuda_graphkit.interop.core import CoreScope
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -119,6 +120,26 @@ def test_memory_waits_for_the_last_launch_and_for_open_captures(fake, stream):
     assert fake.live()["allocations"] == held
     settle()
     assert fake.live()["allocations"] == held - 2
+
+
+@pytest.mark.parametrize("audit", [0, 2])
+def test_a_graph_whose_kernels_are_gone_is_only_destroyed(fake, stream, monkeypatch, audit):
+    unloadings = []
+
+    def secure(scope, usage):
+        count = len(unloadings)
+        scope.has_its_code = lambda: len(unloadings) == count
+        return [scope.has_its_code]
+
+    monkeypatch.setattr(CoreScope, "secure", secure)
+    cached, x = gk.graphed(negated_square, stream=stream, audit=audit), filled(stream, 3)
+    fake.fail("cuGraphUpload")
+    for _ in range(4):
+        assert first(until_replayed(cached, lambda: cached(x))[-1]) == -9
+        unloadings.append(None)
+        assert cached.documents() == []
+    cached.clear()
+    assert not fake.stop_failing()
 
 
 def test_evicting_a_slow_graph_in_flight(device, stream):

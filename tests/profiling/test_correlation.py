@@ -135,7 +135,9 @@ def test_a_while_loop(device, stream, driver_version):
         .compile("cubin")
         .get_kernel("until_five")
     )
-    x = Vector([0])
+    # In a process's first profile, CUDA 13.2 has reported only one turn of the loop.
+    with gk.profile():
+        x = Vector([0])
     builder = device.create_graph_builder().begin_building()
     condition = builder.create_condition(default_value=1)
     body = builder.while_loop(condition).begin_building()
@@ -144,8 +146,6 @@ def test_a_while_loop(device, stream, driver_version):
     with gk.label("test"):
         launch(body, LaunchConfig(grid=1, block=1), kernel, condition.handle, x.address)
     body.end_building()
-    with gk.profile():  # CUPTI sees every turn of a loop only if it has started before the instantiation
-        pass
     exe = gk.wrap(builder.end_building()).instantiate()
     with gk.profile() as prof:
         exe.launch(stream)
