@@ -88,11 +88,7 @@ class MissHandler:
 
     def _check_named_inputs(self, miss: Miss) -> None:
         names, convention = self.options.copy_inputs, convention_of(miss.call.function)
-        unknown = names - convention.keywords - set(convention.positional)
-        if unknown and not convention.takes_any_keyword:
-            raise TypeError(
-                f"copy_inputs names {sorted(unknown)}, but {miss.call.key!r} has no such parameter."
-            )
+        convention.check_names("copy_inputs", names, miss.call.key)
         named = sum(1 << index for index, name in enumerate(convention.positional[:64]) if name in names)
         miss.state.unnamed_positions = ~named % 2**64
 

@@ -18,7 +18,7 @@ from cuda_graphkit.cache.capture.planning import Plan
 from cuda_graphkit.cache.capture.recording import record
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings
+from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
 from cuda_graphkit.cache.checks.guards import place_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
@@ -60,7 +60,8 @@ COULD_BE_SEEN = Refusal(
 class Attempt:
     """Owns the capture's snapshot and, until a program takes it over, its lease.
 
-    The caller holds the capture lock and defers interrupts throughout, and holds `lock` from `record` on.
+    Throughout, the caller holds the capture lock, defers interrupts, and pauses the collector, since a
+    finaliser that frees device memory would invalidate the capture. It holds `lock` from `record` on.
     Until a launch has succeeded, `undo` can put the host back as it was.
     """
 
@@ -228,14 +229,15 @@ class Attempt:
         may_be_the_captures_doing = self.raised is not None and (
             not failures.is_raised_by_user(self.raised) or self.watch.asks_about_capture()
         )
-        has_stand_ins = self.feeding is not None and self.feeding.substitution.is_needed()
-        could_leak_stand_ins = has_stand_ins and not self._has_run_on_stand_ins()
+        could_leak_stand_ins = self._has_stand_ins() and not self._has_run_on_stand_ins()
         return (may_be_the_captures_doing or could_leak_stand_ins) and self.can_be_undone()
+
+    def _has_stand_ins(self) -> bool:
+        return self.feeding is not None and self.feeding.substitution.is_needed()
 
     def _has_run_on_stand_ins(self) -> bool:
         """If nothing was captured, any work went to another stream, and must not be done again."""
-        has_stand_ins = self.feeding is not None and self.feeding.substitution.is_needed()
-        return has_stand_ins and self._fills_stand_ins and not self.contents.params
+        return self._has_stand_ins() and self._fills_stand_ins and not self.contents.params
 
     def can_be_undone(self) -> bool:
         if not self.has_run:
@@ -245,10 +247,8 @@ class Attempt:
         )
 
     def undo(self) -> None:
-        """As far as that can be done, and for what the user ignores too."""
         if self.has_run and not self.has_launched:
-            self._unseen(self._effects().undo)
-            self._unseen(lambda: Effects(self.watch.vouched).undo())
+            undo_call(self.watch, self._effects())
             self.has_run = False
 
     def make_executable(self, donor: Lease | None) -> bool:
@@ -310,8 +310,10 @@ class Attempt:
         def are_any_left() -> bool:
             return any([pieces.has_survivors(), *(scope.has_survivors() for scope in scopes)])
 
-        # All that the capture made is young, since the collector has been paused.
-        return are_any_left() and (gc.collect(0), are_any_left())[1]
+        if not are_any_left():
+            return False
+        gc.collect(0)  # all that the capture made is young, since the collector has been paused
+        return are_any_left()
 
     def _prepare_launch(self) -> None:
         for library, scope in self.lease.scopes.items():

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cuda_graphkit._driver.api import buffer_id
-from cuda_graphkit.cache.capture.feeds import Feedability, span_of
-from cuda_graphkit.cache.capture.host_data import HostData, SealedArray, contents_facet
+from cuda_graphkit.cache.capture.feeds import Feedability
+from cuda_graphkit.cache.capture.host_data import HostData, SealedArray
 from cuda_graphkit.cache.capture.stand_ins import Group, StandIns, Substitution
 from cuda_graphkit.cache.checks.facets import refusal_for_size
 from cuda_graphkit.cache.checks.records import Record
@@ -89,14 +89,12 @@ class Feeding:
         for group in self.stand_ins.groups:
             if not self.replaced.issuperset(group.records) or contents.may_use(*group.memory.span()):
                 self.groups.append(group)
-        originals = Regions(map(span_of, self.stand_ins.arrays))
+        originals = Regions(map(Record.span, self.stand_ins.arrays))
         if self.stand_ins.arrays and any(address in originals for address in contents.addresses):
             detail = "it also reaches an array that moves by its bare address"
             raise Refused(Refusal(Kind.MISPLACED, detail, remedy="Use the array itself"))
-        replaced = (each.extent for each in self.groups if self.replaced.issuperset(each.records))
-        if (limit := self.wishes.allowance) is not None and sum(
-            each.rows * each.width for each in replaced
-        ) > limit:
+        cost = sum(each.extent.size() for each in self.groups if self.replaced.issuperset(each.records))
+        if self.wishes.allowance is not None and cost > self.wishes.allowance:
             raise Refused(TOO_COSTLY)
         staged = (memory for each in self.host.sealed for _, memory in each.staged)
         for memory in (*(group.memory for group in self.groups), *staged):
@@ -139,14 +137,14 @@ class Feeding:
                 for each in group.records
                 if each.rule.reader and each.array
             ]
-            shadow = self.take(group.extent.rows * group.extent.width, lease)
+            shadow = self.take(group.extent.size(), lease)
             steps.feeds.append(FeedStep(members, group.stand_in, shadow, group.extent))
         for sealed in self.host.sealed:
             copies = [(offset, memory.address, memory.size) for offset, memory in sealed.staged]
             if sealed in self._copied_by_graph:
                 copies.append((-sealed.below, sealed.first, sealed.size))
                 steps.waits = True  # so that the graph has read these pages before the next call fills them
-            describe = contents_facet(sealed.record).describe
+            describe = sealed.record.host_contents().describe
             steps.uploads += [
                 UploadStep(operands.position_of(sealed.record), describe, *each) for each in copies
             ]
@@ -155,4 +153,4 @@ class Feeding:
                 each for each in self.snapshot.arrays if each.words and each not in self.stand_ins.arrays
             ]
             bare = [(address, address + 1) for address in contents.addresses]
-            steps.fixed_memory = Regions([*map(span_of, in_place), *lease.temporaries, *bare])
+            steps.fixed_memory = Regions([*map(Record.span, in_place), *lease.temporaries, *bare])

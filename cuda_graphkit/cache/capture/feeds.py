@@ -37,15 +37,6 @@ class Mobility(NamedTuple):
     is_replaced: bool  # the call drops it from its state
 
 
-def span_of(record: Record) -> Region:
-    assert record.array is not None
-    return record.array.span()
-
-
-def is_empty(record: Record) -> bool:
-    return record.array is not None and 0 in record.array.shape
-
-
 def extent_of(arrays: Sequence[ArrayInfo]) -> Extent:
     """What has to be copied of arrays that overlap. One with wide gaps, such as a column, goes by rows."""
     spans = [each.span() for each in arrays]
@@ -102,7 +93,7 @@ class Feedability:
 
     def arguments(self, names: Collection[str] | None = None) -> dict[str, object]:
         call = self.watch.call
-        values = zip(argument_names(call), (*call.args, *call.kwargs.values()), strict=True)
+        values = zip(argument_names(call), call.values(), strict=True)
         return {name: value for name, value in values if names is None or name in names}
 
     def arrays_in(self, values: Iterable[object]) -> list[Record]:
@@ -117,7 +108,7 @@ class Feedability:
         return [record for record in found if record.array is not None]
 
     def device_arrays(self) -> list[Record]:
-        return [each for each in self.snapshot.arrays if each.words and not is_empty(each)]
+        return [each for each in self.snapshot.arrays if each.words and not each.is_empty()]
 
     def named_arrays(self, names: Collection[str]) -> list[Record]:
         """The device arrays in these arguments."""
@@ -139,10 +130,10 @@ class Feedability:
     def feedable(self, wanted: Iterable[Record], named: Collection[Record]) -> list[Record]:
         """Those that have no obstacle, and overlap no array that stays in place."""
         chosen = dict.fromkeys(
-            each for each in wanted if not is_empty(each) and not self.obstacle(each, each in named)
+            each for each in wanted if not each.is_empty() and not self.obstacle(each, each in named)
         )
         arrays = self.device_arrays() if chosen else []
-        for group in overlapping([span_of(each) for each in arrays]):
+        for group in overlapping([each.span() for each in arrays]):
             if not all(arrays[index] in chosen for index in group):
                 for index in group:
                     chosen.pop(arrays[index], None)
@@ -153,7 +144,7 @@ class Feedability:
         return {
             record: library
             for record in self.snapshot.arrays
-            if not record.words and not is_empty(record) and record.path not in excepted
+            if not record.words and not record.is_empty() and record.path not in excepted
             for library in self.watch.libraries
             if library.can_stand_in_for_host(record.value)
             if not self._is_looked_behind(library) and self._can_be_replaced(record)
@@ -162,7 +153,7 @@ class Feedability:
     def refusal_for_large_ones(self, fed: Collection[Record]) -> Refusal | None:
         """A large host array is not compared, so it has to be fed."""
         for record in self.snapshot.arrays:
-            first, end = span_of(record)
+            first, end = record.span()
             if not record.words and end - first > MOST_HOST_BYTES and record not in fed:
                 return refusal_for_size(record.path, end - first)
         return None
@@ -174,13 +165,13 @@ class Feedability:
         found = []
         for record in arrays:
             assert record.array is not None
-            (first, end), extent = span_of(record), extent_of([record.array])
+            (first, end), extent = record.span(), extent_of([record.array])
             found.append(
                 Mobility(
                     record.path,
                     record.array.address - first,
                     end - first,
-                    extent.rows * extent.width,
+                    extent.size(),
                     self.obstacle(record, record in named),
                     record in named,
                     id(record.value) in arguments,
@@ -191,14 +182,15 @@ class Feedability:
 
     def complaint_about(self, names: Collection[str]) -> str | None:
         """The first thing that ``copy_inputs`` names and cannot copy."""
+        named = self.named_arrays(names)
+        feedable = self.feedable(named, named)
         for name, value in self.arguments(names).items():
             arrays = self.arrays_in([value])
             if not arrays and value is not None:
                 return f"`{name}`, which holds no array and is no number"
-            named = [each for each in arrays if each.words and not is_empty(each)]
-            feedable = self.feedable(self.named_arrays(names), self.named_arrays(names))
-            for record in (each for each in named if each not in feedable):
-                return uncopyable(record.path, self.obstacle(record, is_named=True))
+            for record in arrays:
+                if record.words and not record.is_empty() and record not in feedable:
+                    return uncopyable(record.path, self.obstacle(record, is_named=True))
         return None
 
     def _is_looked_behind(self, library: Library) -> bool:

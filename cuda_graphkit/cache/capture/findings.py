@@ -62,5 +62,5 @@ def displaced_records(watch: Watch, effects: Effects) -> list[Record]:
     if not effects.changes:
         return []
     call = watch.call
-    unchanged = effects.unchanged_records([call.function, *call.args, *call.kwargs.values()])
+    unchanged = effects.unchanged_records([call.function, *call.values()])
     return [record for record in watch.snapshot.records.values() if id(record.value) not in unchanged]

@@ -12,18 +12,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from cuda_graphkit.cache.capture._seals import Seals
-from cuda_graphkit.cache.capture.feeds import span_of
 from cuda_graphkit.cache.capture.stand_ins import share_attributes
 from cuda_graphkit.cache.checks._arrays import describe_buffer
-from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES, HostContents
+from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.memory.arena import Pieces
 from cuda_graphkit.interop.base import ArrayInfo, DeviceMemory, Region
 from cuda_graphkit.interop.duties import Library
-
-
-def contents_facet(record: Record) -> HostContents:
-    return next(part.facet for part in record.parts if isinstance(part.facet, HostContents))
 
 
 class SealedArray:
@@ -31,7 +26,7 @@ class SealedArray:
 
     def __init__(self, record: Record, library: Library) -> None:
         assert record.array is not None
-        self.record, (self.source, end) = record, span_of(record)
+        self.record, (self.source, end) = record, record.span()
         self.size, self.below = end - self.source, record.array.address - self.source
         self.pages = mmap.mmap(-1, self.size + -self.size % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         self.first = describe_buffer(self.pages).address

@@ -12,7 +12,6 @@ from typing import Any
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import buffer_id
-from cuda_graphkit.cache.capture.feeds import span_of
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import is_constant
 from cuda_graphkit.cache.checks.snapshot import Snapshot
@@ -38,7 +37,7 @@ def _integers(values: Iterable[Any]) -> Iterator[int]:
 
 
 def _reach_of(record: Record) -> Region:
-    return storage_of(record.value) if record.words else span_of(record)
+    return storage_of(record.value) if record.words else record.span()
 
 
 class Ownership:
@@ -59,11 +58,7 @@ class Ownership:
         """A bare address that the call is given is the caller's to keep valid, as it is in an eager call."""
         call = self.watch.call
         parts = (part for each in self.snapshots for record in each.all_records() for part in record.parts)
-        return set(
-            _integers(
-                [*call.args, *call.kwargs.values(), *(value for part in parts for value in part.values)]
-            )
-        )
+        return set(_integers([*call.values(), *(value for part in parts for value in part.values)]))
 
     def secure(self, steps: Steps) -> None:
         """Raises Uncacheable if even one launch would be unsafe."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from cuda_graphkit.cache.capture import findings
 from cuda_graphkit.cache.capture.feeding import Feeding
-from cuda_graphkit.cache.capture.feeds import Feedability, span_of
+from cuda_graphkit.cache.capture.feeds import Feedability
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.checks._ambient import library_bit
 from cuda_graphkit.cache.checks._guards import Guards
@@ -98,7 +98,7 @@ class Plan:
     def _is_read_in_place(self, record: Record) -> bool:
         if not record.words or record in self.stand_ins:
             return record.array is not None and not record.words
-        first, end = span_of(record)
+        first, end = record.span()
         return any(first <= address < end for address in self.ownership.contents.addresses)
 
     def _plan_writes(self) -> None:

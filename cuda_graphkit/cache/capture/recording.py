@@ -8,7 +8,6 @@ from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
-from cuda_graphkit._gc import collector_paused
 from cuda_graphkit.cache.capture import failures
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
 from cuda_graphkit.cache.memory.leases import Lease
@@ -28,8 +27,6 @@ def record(
     """
     scopes: Sequence[Scope] = list(lease.scopes.values())
     with ExitStack() as stack:
-        # A finaliser that frees device memory would invalidate the capture.
-        stack.enter_context(collector_paused())
         stack.enter_context(interop.on_stream(stream))
         for scope in scopes:
             scope.redirect(stack)

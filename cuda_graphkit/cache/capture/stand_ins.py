@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import copy_on_stream
-from cuda_graphkit.cache.capture.feeds import Feedability, extent_of, is_plain_tuple, overlapping, span_of
+from cuda_graphkit.cache.capture.feeds import Feedability, extent_of, is_plain_tuple, overlapping
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._layouts import own_dict
 from cuda_graphkit.cache.checks.records import Part, Record
@@ -39,7 +39,7 @@ class StandIns:
         self.versions: dict[Record, object] = {}
         self.groups = [
             self._add_group([moving[index] for index in group], pieces, stream)
-            for group in overlapping([span_of(each) for each in moving])
+            for group in overlapping([each.span() for each in moving])
         ]
 
     def fill(self, stream: int) -> None:
@@ -58,7 +58,7 @@ class StandIns:
             calls.call("cuStreamSynchronize", stream)
 
     def _add_group(self, records: list[Record], pieces: Pieces, stream: int) -> Group:
-        spans = [span_of(each) for each in records]
+        spans = [each.span() for each in records]
         first, end = min(spans)[0], max(end for _, end in spans)
         origin = first - first % ALIGNMENT
         memory = pieces.take(end - origin + -(end - origin) % ALIGNMENT)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cuda_graphkit.cache.capture import findings
-from cuda_graphkit.cache.capture.feeds import Feedability, Mobility, span_of
+from cuda_graphkit.cache.capture.feeds import Feedability, Mobility
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.checks.differences import difference
@@ -81,7 +81,7 @@ class WarmUp:
         replaced_records = set(filter(None, map(watch.snapshot.record_of, replaced)))
         lesson.arrays = feedability.mobility(loose, self.options.copy_inputs, replaced_records)
         lesson.addresses = [each.array.address for each in loose if each.array]
-        lesson.fixed_memory = [span_of(each) for each in set(on_device).difference(loose)]
+        lesson.fixed_memory = [each.span() for each in set(on_device).difference(loose)]
         lesson.refusal = feedability.refusal_for_large_ones(on_host) or lesson.refusal
         lesson.guards = Compiler(watch, [*loose, *on_host], loose).whole_call(place_of(watch), None)
 
@@ -152,7 +152,7 @@ def _likeliest(changes: list[Change], description: str) -> Change:
 
 def visitors_of(call: Call) -> list[weakref.ref[Any]]:
     references = []
-    for value in (getattr(call.function, "__self__", call.function), *call.args, *call.kwargs.values()):
+    for value in (getattr(call.function, "__self__", call.function), *call.values()):
         if (rule := rule_of(value)).base is object and rule.reader is None:
             with suppress(TypeError):
                 references.append(weakref.ref(value))

@@ -90,6 +90,15 @@ cdef class Call:
         call.keywords, call.vector = tuple(keywords), (*args, *keywords.values())
         return call
 
+    def values(self):
+        """The positional arguments, and then those with keywords."""
+        return (*self.args, *self.kwargs.values())
+
+    def with_values(self, values, generation):
+        args, others = tuple(values[:len(self.args)]), values[len(self.args):]
+        kwargs = dict(zip(self.kwargs, others, strict=True))
+        return Call.of(self.key, self.function, args, kwargs, self.stream, generation)
+
     cpdef dict with_stream(self, dict kwargs):
         """The function gets the named stream if it has a parameter for it."""
         if self.stream is not None and convention_of(self.function).wants_stream(len(self.args)):

@@ -26,13 +26,14 @@ from cuda_graphkit._driver.api cimport CUstream
 from cuda_graphkit.cache.checks._ambient cimport current_context, current_stream
 from cuda_graphkit.cache.checks._arrays cimport MOST_WORDS, ArrayReader
 from cuda_graphkit.cache.checks._call cimport Arguments, Call, PyTuple_GET_ITEM, is_ours
+from cuda_graphkit.cache.checks._ops cimport Edge, Flag, Guard, Op
 from cuda_graphkit.cache.checks._shortcuts cimport (
     Shortcuts,
-    Word,
-    expect,
+    count_words,
     first_in_doubt,
     forget_guard,
     forget_register,
+    note_words,
     words_of,
 )
 from cuda_graphkit.graph._stream cimport read_stream
@@ -43,11 +44,6 @@ from cuda_graphkit.cache.checks.rules import are_equal
 
 cdef extern from "cache/checks/objects.h":
     uint64_t GK_VERSION(PyObject*)
-    void* GK_VERSION_AT(PyObject*)
-    void* GK_TYPE_AT(PyObject*)
-    void* GK_SIZE_AT(PyObject*)
-    void* GK_ITEMS_AT(PyObject*)
-    int gk_field_offset(PyObject*)
     PyObject* gk_next_member(PyObject*, Py_ssize_t*)
     PyObject* gk_read_field(PyObject*, PyObject*)
     PyObject* gk_read_setting(PyObject*) except NULL
@@ -65,9 +61,6 @@ cdef extern from "cache/checks/objects.h":
     Py_ssize_t PySet_GET_SIZE(PyObject*)
     int PySet_Contains(PyObject*, PyObject*) except -1
     PyObject* PyWeakref_GET_OBJECT(PyObject*)
-
-cdef enum:
-    MOST_SHORTCUT_ITEMS = 256
 
 cdef object absent = PYTHON_ABSENT
 cdef PyObject* ABSENT = <PyObject*>absent
@@ -121,7 +114,7 @@ cdef class Guards:
                 self.twins_of[register] = index + 1
         sizes = []
         for index in range(self.guard_count):
-            size = count_words(self, self.guards + index)
+            size = count_words(self.guards + index, self.edges)
             self.guards[index].has_shortcut = size > 0
             sizes.append((self.guards[index].register, max(size, 1)))
         self.shortcuts = Shortcuts(sizes, self.register_count)
@@ -281,126 +274,48 @@ cdef bint run(Guards self, Py_ssize_t start=0, Py_ssize_t stop=-1) except -1:
                 return fail(self, CLASS, index, -1, value)
             if keeps_everything:
                 self.everything.append(<object>value)
-        if guard.op != TYPE and not run_one(self, guard, value):
+        if guard.op != Op.TYPE and not run_one(self, guard, value):
             return False
-        if guard.has_shortcut and not note_words(self, guard, value, words_of(self.shortcuts, index)):
-            forget_guard(self.shortcuts, index)
+        if guard.has_shortcut:
+            if not note_words(guard, self.edges, self.registers, value, words_of(self.shortcuts, index)):
+                forget_guard(self.shortcuts, index)
         index += 1
-
-
-cdef Py_ssize_t count_words(Guards self, Guard* guard) noexcept:
-    """As many as `note_words` writes, or 0 for a guard that always has to run."""
-    cdef Py_ssize_t index, of_class = guard.cls != NULL
-    if guard.witnesses != NULL:
-        return of_class + count_witnesses(guard)
-    if guard.op == ITEMS:
-        return of_class + 2 + guard.edge_count if guard.edge_count <= MOST_SHORTCUT_ITEMS else 0
-    if guard.op == FIELDS:
-        for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
-            self.edges[index].offset = gk_field_offset(self.edges[index].key)
-            if self.edges[index].offset == 0:
-                return 0
-        return of_class + guard.edge_count
-    if guard.op == ATTRIBUTES or guard.op == SAME:
-        return of_class + 2
-    if guard.op == ENTRIES or guard.op == GLOBALS:
-        return of_class + 1
-    return of_class if guard.op == TYPE else 0
-
-
-cdef inline bint note_words(Guards self, Guard* guard, PyObject* value, Word* word) noexcept:
-    """After a success. False if no words can stand for it."""
-    cdef PyObject** table
-    if guard.cls != NULL:
-        word = expect(word, GK_TYPE_AT(value))
-    if guard.witnesses != NULL:
-        return note_witnesses(guard, value, word)
-    if guard.op == ENTRIES or guard.op == GLOBALS:
-        expect(word, GK_VERSION_AT(value))
-        return guard.number != 0
-    if guard.op == ATTRIBUTES:
-        table = _PyObject_GetDictPtr(value)
-        if table == NULL:
-            return False
-        expect(expect(word, table), <void*>table if table[0] == NULL else GK_VERSION_AT(table[0]))
-        return table[0] == NULL or guard.number != 0
-    if guard.op == SAME:
-        expect(expect(word, self.registers + guard.register), self.registers + guard.number)
-    elif guard.op == ITEMS:
-        return note_pointers(self, guard, value, expect(expect(word, GK_SIZE_AT(value)), GK_ITEMS_AT(value)))
-    return guard.op != FIELDS or note_pointers(self, guard, value, word)
-
-
-cdef inline Py_ssize_t count_witnesses(Guard* guard) noexcept:
-    return PyBytes_GET_SIZE(<object>guard.witnesses) // sizeof(Witness)
-
-
-cdef bint note_witnesses(Guard* guard, PyObject* value, Word* words) noexcept:
-    cdef Witness* witness = <Witness*>PyBytes_AS_STRING(<object>guard.witnesses)
-    cdef Py_ssize_t index
-    cdef char* holder
-    for index in range(count_witnesses(guard)):
-        holder = <char*>value if witness.parent < 0 else <char*>words[witness.parent].expected
-        if holder == NULL:
-            words[index] = words[witness.parent]
-        else:
-            expect(words + index, holder + witness.offset)
-            if witness.required and words[index].expected != witness.required:
-                return False
-        witness += 1
-    return True
-
-
-cdef bint note_pointers(Guards self, Guard* guard, PyObject* holder, Word* word) noexcept:
-    cdef Edge* edge = self.edges + guard.first_edge
-    cdef PyObject** slot
-    cdef Py_ssize_t index
-    for index in range(guard.edge_count):
-        if guard.op == ITEMS:
-            slot = PySequence_Fast_ITEMS(holder) + index
-        else:
-            slot = <PyObject**>(<char*>holder + edge[index].offset)
-        # An equal constant that we do not hold could be freed, and another value take its address.
-        if slot[0] != NULL and edge[index].constant != NULL and edge[index].constant != slot[0]:
-            return False
-        word = expect(word, slot)
-    return True
 
 
 cdef inline bint run_one(Guards self, Guard* guard, PyObject* value) except -1:
     cdef PyObject** table
     cdef Py_ssize_t index, skipped
-    if guard.op == ENTRIES:
+    if guard.op == Op.ENTRIES:
         return guard.number and GK_VERSION(value) == guard.number or take_entries(self, guard, value)
-    if guard.op == ATTRIBUTES:
+    if guard.op == Op.ATTRIBUTES:
         table = _PyObject_GetDictPtr(value)
         if table == NULL or table[0] == NULL:
             return guard.edge_count == 0 or fail(self, VALUE, -1, guard.first_edge, ABSENT)
         return guard.number and GK_VERSION(table[0]) == guard.number or take_names(self, guard, table[0])
-    if guard.op == ARRAY:
+    if guard.op == Op.ARRAY:
         return check_array(self, guard, value)
-    if guard.op == FIELDS:
+    if guard.op == Op.FIELDS:
         return take_fields(self, guard, value)
-    if guard.op == GLOBALS:
+    if guard.op == Op.GLOBALS:
         return guard.number and GK_VERSION(value) == guard.number or take_names(self, guard, value)
-    if guard.op == ITEMS:
+    if guard.op == Op.ITEMS:
         return take_items(self, guard, value)
-    if guard.op == MEMBERS:
+    if guard.op == Op.MEMBERS:
         return take_members(self, guard, value)
-    if guard.op == OPERAND:
+    if guard.op == Op.OPERAND:
         Py_INCREF(<object>value)
         PyTuple_SET_ITEM(self.operands, guard.number, <object>value)
         return True
-    if guard.op == SAME:
+    if guard.op == Op.SAME:
         return value == self.registers[guard.number] or fail(self, ALIAS, guard - self.guards, -1, ABSENT)
-    if guard.op == IDENTITY:
+    if guard.op == Op.IDENTITY:
         is_itself = PyWeakref_GET_OBJECT(guard.first) == value
         return is_itself or fail(self, OBJECT, guard - self.guards, -1, value)
-    if guard.op == HOLD:
+    if guard.op == Op.HOLD:
         self.held.append(<object>value)
         return True
     self.failed_guard = guard - self.guards
-    if guard.op == SETTINGS:
+    if guard.op == Op.SETTINGS:
         skipped = 0 if self.is_diagnosing else guard.number
         for index in range(guard.first_edge + skipped, guard.first_edge + guard.edge_count):
             if not take_new(self, self.edges + index, gk_read_setting(self.edges[index].key)):
@@ -463,10 +378,10 @@ cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
         if not take(self, self.edges + index, ABSENT if value == NULL else value):
             return False
     cdef Py_ssize_t size = PyDict_GET_SIZE(table)
-    cdef bint has_known_keys = size == present or (guard.flags & TRUSTED and size == guard.size)
+    cdef bint has_known_keys = size == present or (guard.flags & Flag.TRUSTED and size == guard.size)
     if guard.first != <PyObject*>None and not has_known_keys:
         while PyDict_Next(table, &position, &key, &value):
-            counts = guard.flags & ANY_NAME or PySet_Contains(<PyObject*>self.names, key)
+            counts = guard.flags & Flag.ANY_NAME or PySet_Contains(<PyObject*>self.names, key)
             if counts and not PySet_Contains(guard.first, key):
                 found = <object>key, <object>value
                 return fail(self, NEW_NAME, guard - self.guards, -1, <PyObject*>found)
@@ -495,9 +410,9 @@ cdef inline bint take_fields(Guards self, Guard* guard, PyObject* holder) except
 
 cdef inline bint check_array(Guards self, Guard* guard, PyObject* array) except -1:
     cdef uint64_t words[MOST_WORDS]
-    cdef Py_ssize_t count, skipped = sizeof(uint64_t) if guard.flags & ANY_ADDRESS else 0
+    cdef Py_ssize_t count, skipped = sizeof(uint64_t) if guard.flags & Flag.ANY_ADDRESS else 0
     self.failed_guard = guard - self.guards
-    if guard.flags & QUICK:
+    if guard.flags & Flag.QUICK:
         count = (<ArrayReader>guard.first).read_quickly(<object>array, words)
     else:
         count = (<ArrayReader>guard.first).read(<object>array, words)

@@ -1,5 +1,8 @@
 cimport cython
+from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, uint64_t
+
+from cuda_graphkit.cache.checks._ops cimport Edge, Guard
 
 
 cdef struct Word:
@@ -16,6 +19,10 @@ cdef class Shortcuts:
     cdef int32_t* first_guard  # of each register, or -1
     cdef int32_t* next_guard   # on the same register, or -1
     cdef Word never
+
+
+cdef Py_ssize_t count_words(Guard* guard, Edge* edges) noexcept
+cdef bint note_words(Guard* guard, Edge* edges, PyObject** registers, PyObject* value, Word* word) noexcept
 
 
 cdef inline Py_ssize_t first_in_doubt(Shortcuts self, Py_ssize_t guard) noexcept:

@@ -7,8 +7,25 @@ The words are read in the guards' order, so each address is shown to be alive by
 """
 
 cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, uint64_t
+
+from cuda_graphkit.cache.checks._ops cimport Edge, Guard, Op, Witness
+
+
+cdef extern from "cache/checks/objects.h":
+    void* GK_VERSION_AT(PyObject*)
+    void* GK_TYPE_AT(PyObject*)
+    void* GK_SIZE_AT(PyObject*)
+    void* GK_ITEMS_AT(PyObject*)
+    int gk_field_offset(PyObject*)
+    PyObject** _PyObject_GetDictPtr(PyObject*)
+    PyObject** PySequence_Fast_ITEMS(PyObject*)
+
+cdef enum:
+    MOST_SHORTCUT_ITEMS = 256
 
 cdef uint64_t zero = 0
 
@@ -42,3 +59,82 @@ cdef class Shortcuts:
     def __dealloc__(self):
         PyMem_Free(self.words)
         PyMem_Free(self.numbers)
+
+
+cdef Py_ssize_t count_words(Guard* guard, Edge* edges) noexcept:
+    """As many as `note_words` writes, or 0 for a guard that always has to run."""
+    cdef Py_ssize_t index, of_class = guard.cls != NULL
+    if guard.witnesses != NULL:
+        return of_class + count_witnesses(guard)
+    if guard.op == Op.ITEMS:
+        return of_class + 2 + guard.edge_count if guard.edge_count <= MOST_SHORTCUT_ITEMS else 0
+    if guard.op == Op.FIELDS:
+        for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
+            edges[index].offset = gk_field_offset(edges[index].key)
+            if edges[index].offset == 0:
+                return 0
+        return of_class + guard.edge_count
+    if guard.op == Op.ATTRIBUTES or guard.op == Op.SAME:
+        return of_class + 2
+    if guard.op == Op.ENTRIES or guard.op == Op.GLOBALS:
+        return of_class + 1
+    return of_class if guard.op == Op.TYPE else 0
+
+
+cdef bint note_words(Guard* guard, Edge* edges, PyObject** registers, PyObject* value, Word* word) noexcept:
+    """After a success. False if no words can stand for it."""
+    cdef PyObject** table
+    if guard.cls != NULL:
+        word = expect(word, GK_TYPE_AT(value))
+    if guard.witnesses != NULL:
+        return note_witnesses(guard, value, word)
+    if guard.op == Op.ENTRIES or guard.op == Op.GLOBALS:
+        expect(word, GK_VERSION_AT(value))
+        return guard.number != 0
+    if guard.op == Op.ATTRIBUTES:
+        table = _PyObject_GetDictPtr(value)
+        if table == NULL:
+            return False
+        expect(expect(word, table), <void*>table if table[0] == NULL else GK_VERSION_AT(table[0]))
+        return table[0] == NULL or guard.number != 0
+    if guard.op == Op.SAME:
+        expect(expect(word, registers + guard.register), registers + guard.number)
+    elif guard.op == Op.ITEMS:
+        return note_pointers(guard, edges, value, expect(expect(word, GK_SIZE_AT(value)), GK_ITEMS_AT(value)))
+    return guard.op != Op.FIELDS or note_pointers(guard, edges, value, word)
+
+
+cdef inline Py_ssize_t count_witnesses(Guard* guard) noexcept:
+    return PyBytes_GET_SIZE(<object>guard.witnesses) // sizeof(Witness)
+
+
+cdef bint note_witnesses(Guard* guard, PyObject* value, Word* words) noexcept:
+    cdef Witness* witness = <Witness*>PyBytes_AS_STRING(<object>guard.witnesses)
+    cdef Py_ssize_t index
+    cdef char* holder
+    for index in range(count_witnesses(guard)):
+        holder = <char*>value if witness.parent < 0 else <char*>words[witness.parent].expected
+        if holder == NULL:
+            words[index] = words[witness.parent]
+        else:
+            expect(words + index, holder + witness.offset)
+            if witness.required and words[index].expected != witness.required:
+                return False
+        witness += 1
+    return True
+
+
+cdef bint note_pointers(Guard* guard, Edge* edges, PyObject* holder, Word* word) noexcept:
+    cdef Edge* edge = edges + guard.first_edge
+    cdef PyObject** slot
+    cdef Py_ssize_t index
+    for index in range(guard.edge_count):
+        if guard.op == Op.ITEMS:
+            slot = PySequence_Fast_ITEMS(holder) + index
+        else:
+            slot = <PyObject**>(<char*>holder + edge[index].offset)
+        # An equal constant that we do not hold could be freed, and another value take its address.
+        if slot[0] != NULL and edge[index].constant != NULL and edge[index].constant != slot[0]:
+            return False
+        word = expect(word, slot)
+    return True

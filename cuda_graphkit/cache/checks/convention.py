@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -19,6 +19,11 @@ class Convention(NamedTuple):
     positional: tuple[str, ...] = ()
     keywords: frozenset[str] = frozenset()
     takes_any_keyword: bool = False
+
+    def check_names(self, option: str, names: Set[str], key: object) -> None:
+        unknown = names - self.keywords - set(self.positional)
+        if unknown and not self.takes_any_keyword:
+            raise TypeError(f"{option} names {sorted(unknown)}, but {key!r} has no such parameter.")
 
     def wants_stream(self, given: int) -> bool:
         return "stream" in self.keywords and "stream" not in self.positional[:given]

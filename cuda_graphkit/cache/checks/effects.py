@@ -162,6 +162,12 @@ def _left_in_place(record: Record, part: Part) -> Iterator[Any]:
         yield from part.keys
 
 
+def undo_call(watch: Watch, effects: Effects) -> None:
+    """As far as that can be done, and for what the user ignores too."""
+    watch.tracer.unseen(effects.undo)
+    watch.tracer.unseen(lambda: Effects(watch.vouched).undo())
+
+
 def refusal_for_change(watch: Watch, change: Change, kind: Kind, detail: str) -> Refusal:
     """With an adapter's own words, if one knows the object that was changed."""
     holders = [record.value for record in change.record.holders()]

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._ambient import library_bit, where
-from cuda_graphkit.cache.checks._guards import Flag, Guards, Op
+from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.checks._ops import Flag, Op
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
@@ -124,7 +125,7 @@ class Compiler:
     def _take_arguments(self, only: Collection[str] | None) -> None:
         call = self.watch.call
         self.arguments = ["the function", *argument_names(call)]
-        values = call.function, *call.args, *call.kwargs.values()
+        values = call.function, *call.values()
         self.edges += [
             self._edge(None, value, name) if only is None or name in only else (None, None, ANYTHING)
             for name, value in zip(self.arguments, values, strict=True)
@@ -242,7 +243,7 @@ class Compiler:
 
         slow: list[Callable[[], None]] = []
         if record.words:
-            is_empty = rule.library is not None and record.array is not None and 0 in record.array.shape
+            is_empty = rule.library is not None and record.is_empty()
             flags = Flag.QUICK * record.is_quick | Flag.ANY_ADDRESS * (is_empty or record in self.moving)
 
             def compile_array() -> None:
@@ -297,9 +298,7 @@ class Compiler:
             state = facets.Listed(lambda each: [generator.read(each)], names=["'s state"])
             parts.append(Part(state, *state.read(value, ())))
         if record in self.pinned:
-            (describe,) = (
-                part.facet.describe for part in record.parts if isinstance(part.facet, facets.HostContents)
-            )
+            describe = record.host_contents().describe
             address = facets.Listed(lambda each: [describe(each).address], names=[".address"])
             parts.append(Part(address, *address.read(value, ())))
         return parts
@@ -369,7 +368,7 @@ class Compiler:
 
 @cache
 def _packed(witnesses: tuple[Witness, ...]) -> bytes | None:
-    """As the `Witness` of _guards.pxd."""
+    """As the `Witness` of _ops.pxd."""
     return (
         b"".join(struct.pack("iiQ", -1 if parent is None else parent, *rest) for parent, *rest in witnesses)
         or None

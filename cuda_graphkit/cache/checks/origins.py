@@ -10,10 +10,11 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Mapping
 from enum import Enum, auto
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from cuda_graphkit import interop
+from cuda_graphkit.cache.checks._layouts import own_dict
 from cuda_graphkit.cache.checks.convention import definition_of
 
 STANDARD_FOLDER = sysconfig.get_path("stdlib")
@@ -87,3 +88,23 @@ def users_place(frames: Iterable[tuple[FrameType, int | None]]) -> str:
     ]
     own = [each for each in lines if not each[0].startswith(INSTALLED_FOLDERS)]
     return place(*(own or lines)[0]) if lines else ""
+
+
+def is_definition(value: object) -> bool:
+    return issubclass(type(value), type | ModuleType)
+
+
+def was_made_for_user(cls: type) -> bool:
+    """A class can be said to come from the module that made it, such as `abc` or `types`."""
+    home = sys.modules.get(cls.__module__)
+    return "." not in cls.__qualname__ and (home is None or vars(home).get(cls.__name__) is not cls)
+
+
+def module_of(value: Any) -> object:
+    """The name of the module that defines a module, a class, a function, or else the object's class."""
+    if issubclass(type(value), ModuleType):
+        return own_dict(value).get("__name__")
+    if type(value) is FunctionType:
+        return value.__globals__.get("__name__")
+    is_compiled = type(value) is BuiltinFunctionType or "cython_function" in type(value).__name__
+    return (value if is_compiled or issubclass(type(value), type) else type(value)).__module__

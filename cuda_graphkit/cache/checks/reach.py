@@ -55,7 +55,7 @@ class Walk:
         if earlier is not None:
             snapshot.exposed_types |= earlier.exposed_types
             snapshot.expose_under(earlier.exposing_names)
-        for name, value in zip(argument_names(call), (*call.args, *call.kwargs.values()), strict=True):
+        for name, value in zip(argument_names(call), call.values(), strict=True):
             snapshot.add(value, name)
         rule = rule_of(call.function)
         is_function = rule.base is not object and not rule.member_tables

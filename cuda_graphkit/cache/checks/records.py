@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.checks.facets import Entries, Facet
+from cuda_graphkit.cache.checks.facets import Entries, Facet, HostContents
 from cuda_graphkit.cache.checks.rules import Rule
-from cuda_graphkit.interop.base import ArrayInfo
+from cuda_graphkit.interop.base import ArrayInfo, Region
 
 
 class Part:
@@ -61,6 +61,16 @@ class Record:
         self.array: ArrayInfo | None = None
         self.words, self.is_quick = b"", False
         self.version: object = None
+
+    def span(self) -> Region:
+        assert self.array is not None
+        return self.array.span()
+
+    def is_empty(self) -> bool:
+        return self.array is not None and 0 in self.array.shape
+
+    def host_contents(self) -> HostContents:
+        return next(part.facet for part in self.parts if isinstance(part.facet, HostContents))
 
     def holders(self) -> list[Record]:
         """The objects on the way to this one, the outermost first and itself last."""

@@ -40,7 +40,6 @@ from cuda_graphkit.interop.duties import Library
 MOST_REMEMBERED = 4096
 DEEPEST_CONSTANT = 8
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-CONSTANT_TUPLES = (tuple, frozenset)
 C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 MemoisedFunction = type(functools.cache(len))
 

@@ -12,7 +12,7 @@ import os
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 
 from cuda_graphkit import interop
@@ -21,7 +21,15 @@ from cuda_graphkit.cache.checks._arrays import info_of
 from cuda_graphkit.cache.checks._layouts import native_base, own_dict, struct_bytes
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, member_label
 from cuda_graphkit.cache.checks.ignoring import Ignored
-from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, package_of
+from cuda_graphkit.cache.checks.origins import (
+    Origin,
+    is_definition,
+    module_of,
+    origin_of,
+    origin_of_namespace,
+    package_of,
+    was_made_for_user,
+)
 from cuda_graphkit.cache.checks.records import Part, Probe, Record
 from cuda_graphkit.cache.checks.rules import (
     SCALARS,
@@ -46,33 +54,13 @@ GLOBALS_RULE = Rule(by_identity=True, cls=dict)
 SOME_ENTRIES = facets.SomeEntries()
 
 
-def is_definition(value: object) -> bool:
-    return issubclass(type(value), type | ModuleType)
-
-
 def _may_hold_data(value: object) -> bool:
     is_code = is_definition(value) or type(value) is FunctionType
     return not is_code and type(value) not in SCALARS and rule_of(value).reader is None
 
 
-def _was_made_for_user(cls: type) -> bool:
-    """A class can be said to come from the module that made it, such as `abc` or `types`."""
-    home = sys.modules.get(cls.__module__)
-    return "." not in cls.__qualname__ and (home is None or vars(home).get(cls.__name__) is not cls)
-
-
 def _is_bare_table(record: Record) -> bool:
     return record.parent is not None and record.path.rpartition(".")[2] in record.parent.rule.bare_tables
-
-
-def _module_of(value: Any) -> object:
-    """The name of the module that defines a module, a class, a function, or else the object's class."""
-    if issubclass(type(value), ModuleType):
-        return own_dict(value).get("__name__")
-    if type(value) is FunctionType:
-        return value.__globals__.get("__name__")
-    is_compiled = type(value) is BuiltinFunctionType or "cython_function" in type(value).__name__
-    return (value if is_compiled or issubclass(type(value), type) else type(value)).__module__
 
 
 class Snapshot:
@@ -217,7 +205,7 @@ class Snapshot:
     def _note_constant(self, value: Any, path: str) -> None:
         if not callable(value):
             return
-        module = _module_of(value)
+        module = module_of(value)
         self.packages.add(package_of(module))
         is_users = isinstance(module, str) and origin_of(module) is Origin.USER
         if is_users or rule_of(value).is_foreign:
@@ -276,7 +264,7 @@ class Snapshot:
         if rule.is_foreign:
             self.compiled_names.add(record.path.rpartition(".")[2])
         if rule.cls is FunctionType:
-            self.packages.add(package_of(_module_of(value)))
+            self.packages.add(package_of(module_of(value)))
             self.functions[id(value.__code__)].append(record)
             if id(value.__code__) in self.entered:
                 self._open_function(record)
@@ -421,7 +409,7 @@ class Snapshot:
         return (
             is_definition(value)
             or value is sys.argv
-            or (origin_of(module := _module_of(value)) is Origin.USER and module is not None)
+            or (origin_of(module := module_of(value)) is Origin.USER and module is not None)
             or (record.value is vars(sys.modules["builtins"]) and name != "_" and not callable(value))
             or any(library.is_public_state(name) for library in interop.libraries())
         )
@@ -434,9 +422,9 @@ class Snapshot:
     def _read_definition(self, record: Record) -> None:
         value = record.value
         record.is_root = True
-        module = _module_of(value)
+        module = module_of(value)
         origin, is_class = origin_of(module), issubclass(type(value), type)
-        if is_class and origin is Origin.STANDARD and _was_made_for_user(value):
+        if is_class and origin is Origin.STANDARD and was_made_for_user(value):
             origin = Origin.USER
         self.packages.add(package_of(module))
         if origin is not Origin.USER:

@@ -41,7 +41,7 @@ class Buckets:
 
     def run(self, call: Call, run: Run) -> Any:
         if call.key not in self.misses.table.states:
-            self._check_names(call)
+            convention_of(call.function).check_names("buckets", self.spec.parameter_names(), call.key)
         padded = PaddedCall(call, self.spec)
         if not padded.padded_axes or is_inside_a_cached_call():
             return run(call)
@@ -52,12 +52,6 @@ class Buckets:
         if self._obstacles.get(call.key, 0) >= MOST_OBSTACLES or (stream and is_being_captured(stream)):
             return run(call)
         return without_collector(self._prove, padded, run)
-
-    def _check_names(self, call: Call) -> None:
-        convention = convention_of(call.function)
-        unknown = self.spec.parameter_names() - convention.keywords - set(convention.positional)
-        if unknown and not convention.takes_any_keyword:
-            raise TypeError(f"buckets names {sorted(unknown)}, but {call.key!r} has no such parameter.")
 
     def _run_padded(self, padded: PaddedCall, run: Run) -> Any:
         call = padded.pad()
@@ -72,11 +66,11 @@ class Buckets:
         if max(len(self._proven), len(self._obstacles)) >= MOST_REMEMBERED:
             self._proven, self._obstacles = {}, {}
         rehearsal = self._rehearsal_of(call)
-        result = eagerly(call) if isinstance(rehearsal, Refusal) else rehearsal.run()
-        if obstacle := (rehearsal if isinstance(rehearsal, Refusal) else rehearsal.obstacle):
-            self._note_obstacle(call, obstacle)
-            return result
-        assert isinstance(rehearsal, Rehearsal)
+        if isinstance(rehearsal, Refusal):
+            return self._unpadded(call, eagerly(call), rehearsal)
+        result = rehearsal.run()
+        if rehearsal.obstacle is not None:
+            return self._unpadded(call, result, rehearsal.obstacle)
         self._obstacles.pop(call.key, None)
         result = self._run_padded(padded, run)
         if difference := rehearsal.difference(result, self.spec.tolerance):
@@ -93,13 +87,14 @@ class Buckets:
         except Exception as error:
             return Refusal.for_error(error)
 
-    def _note_obstacle(self, call: Call, obstacle: Refusal) -> None:
+    def _unpadded(self, call: Call, result: Any, obstacle: Refusal) -> Any:
         self.misses.table.eager += 1
         count = self._obstacles[call.key] = self._obstacles.get(call.key, 0) + 1
         if count == MOST_OBSTACLES:
             detail = f"it is not padded, since it cannot be run twice for a comparison: {obstacle.detail}"
             refusal = Refusal(Kind.UNPADDABLE, detail, obstacle.place, obstacle.remedy)
             self.misses.state_of(call).history.warn_once(call.key, refusal)
+        return result
 
     def capture_all(self, example: Call, run: Run) -> None:
         """The largest first, so that the others fit in its memory."""

@@ -68,7 +68,7 @@ class Numbers:
         self._surveys: dict[object, tuple[Library, bool]] = {}
 
     def on_device(self, call: Call) -> Call:
-        values = [*call.args, *call.kwargs.values()]
+        values = [*call.values()]
         named = (at for at, name in enumerate(argument_names(call)) if name in self.names)
         positions = [at for at in named if isinstance(values[at], Complex)]
         if not positions:
@@ -84,6 +84,4 @@ class Numbers:
         for at in positions:
             number = _plain(values[at])
             values[at] = library.scalar(number, _dtype_of(number, has_doubles), stream)
-        count = len(call.args)
-        kwargs = dict(zip(call.kwargs, values[count:], strict=True))
-        return Call.of(call.key, call.function, tuple(values[:count]), kwargs, call.stream, call.generation)
+        return call.with_values(values, call.generation)

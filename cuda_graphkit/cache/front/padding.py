@@ -19,15 +19,13 @@ Change = Callable[[str, Axes, Path, Any], Any]
 def with_arguments(call: Call, spec: BucketSpec, change: Change) -> Call:
     """The call with `change` applied to each leaf of the arguments that have axes. It has no generation."""
     values = []
-    for name, value in zip(argument_names(call), (*call.args, *call.kwargs.values()), strict=True):
+    for name, value in zip(argument_names(call), call.values(), strict=True):
         axes = spec.arguments.get(name, spec.arguments.get(None))
         # An object that is passed, such as `self`, has state of its own, which a copy would not be.
         is_open = name in spec.arguments or isinstance(value, tuple | list | dict)
         opaque = () if is_open else (id(value),)
         values.append(mapped(value, partial(change, name, axes), opaque) if axes else value)
-    count = len(call.args)
-    kwargs = dict(zip(call.kwargs, values[count:], strict=True))
-    return Call.of(call.key, call.function, tuple(values[:count]), kwargs, call.stream)
+    return call.with_values(values, generation=0)
 
 
 def resized(shape: tuple[int, ...], axes: Axes, sizes: dict[str, int]) -> tuple[int, ...]:
@@ -49,11 +47,7 @@ class PaddedCall:
 
     def kind(self) -> Hashable:
         """Equal for calls that one comparison with eager can speak for."""
-        switches = [
-            each
-            for each in (*self.call.args, *self.call.kwargs.values())
-            if each is None or type(each) in (bool, str)
-        ]
+        switches = [each for each in self.call.values() if each is None or type(each) in (bool, str)]
         return self.call.key, tuple(self.call.kwargs), *self._kind, *switches
 
     def _measure(self, name: str, axes: Axes, path: Path, leaf: Any) -> Any:
@@ -97,7 +91,7 @@ class PaddedCall:
 
     def cut(self, padded_call: Call, result: Any) -> Any:
         """An argument comes back as itself. An axis is cut only if it has its bucket's size."""
-        given, passed = ((*each.args, *each.kwargs.values()) for each in (self.call, padded_call))
+        given, passed = self.call.values(), padded_call.values()
         originals = {id(padded): original for _, original, padded in self._padded.values()}
         originals |= {id(new): old for new, old in zip(passed, given, strict=True)}
 

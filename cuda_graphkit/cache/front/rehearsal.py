@@ -9,11 +9,10 @@ from typing import Any
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import copy_on_stream
-from cuda_graphkit.cache.capture.feeds import is_empty, span_of
 from cuda_graphkit.cache.checks._ambient import where
 from cuda_graphkit.cache.checks._arrays import describe_buffer
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings
+from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
@@ -48,12 +47,12 @@ class Rehearsal:
         self.watch = Watch(call, ignored, True, on_array=self._keep)
         self.watch.read_surroundings()
         for record in self.watch.vouched.arrays:
-            first, end = span_of(record)
+            first, end = record.span()
             if end - first <= LARGEST_IGNORED:
                 self._keep(record)
 
     def _bytes_of(self, record: Record) -> bytearray:
-        first, end = span_of(record)
+        first, end = record.span()
         contents = bytearray(end - first)
         self._copy(record, describe_buffer(contents).address, first, end - first)
         return contents
@@ -67,7 +66,7 @@ class Rehearsal:
 
     def _keep(self, record: Record) -> None:
         try:
-            if not is_empty(record):
+            if not record.is_empty():
                 self._before[record] = self._bytes_of(record)
         except (GraphKitError, MemoryError) as error:
             raise Refused(Refusal.for_error(error)) from error
@@ -95,12 +94,10 @@ class Rehearsal:
         return result
 
     def _take_back(self) -> None:
-        unseen = self.watch.tracer.unseen
         for record in self._written:
             contents = self._before[record]
-            self._copy(record, span_of(record)[0], describe_buffer(contents).address, len(contents))
-        unseen(self._effects.undo)
-        unseen(lambda: Effects(self.watch.vouched).undo())
+            self._copy(record, record.span()[0], describe_buffer(contents).address, len(contents))
+        undo_call(self.watch, self._effects)
         for restore in self._restorers:
             restore()
 

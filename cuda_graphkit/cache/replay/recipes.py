@@ -17,9 +17,10 @@ from typing import Any
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks.effects import Change
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet
+from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import Rule, is_constant, rule_of
-from cuda_graphkit.cache.checks.snapshot import Snapshot, is_definition
+from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.replay.arrays import NewArrays
 from cuda_graphkit.cache.replay.steps import Operands
 from cuda_graphkit.interop.base import Uncacheable

@@ -23,6 +23,9 @@ class Extent(NamedTuple):
     pitch: int
     unit: int
 
+    def size(self) -> int:
+        return self.rows * self.width
+
     def span(self) -> int:
         return (self.rows - 1) * self.pitch + self.width
 

@@ -10,8 +10,7 @@ from functools import partial
 import torch
 from torch.autograd import forward_ad
 
-from cuda_graphkit.interop._native_getters import NativeGetters
-from cuda_graphkit.interop._thread_memory import ThreadMemory
+from cuda_graphkit.interop._exports import NativeGetters, ThreadMemory
 from cuda_graphkit.interop.base import Setting, Uncacheable
 
 _C = torch._C

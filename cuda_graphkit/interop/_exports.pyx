@@ -1,8 +1,13 @@
-"""Calls a C++ library's exported getters, for a fiftieth of what their Python bindings cost."""
+"""Reads a C++ library's state through its exported symbols, which costs far less than its Python getters."""
 
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING
+from libc.stdint cimport uint64_t
 from libc.string cimport memcmp
+
+
+cdef extern from "Python.h":
+    uint64_t current_thread "PyThreadState_GetID(PyThreadState_Get())"
 
 
 cdef extern from "dlfcn.h":
@@ -59,4 +64,26 @@ cdef class NativeGetters:
             values[index] = self.methods[index](self.receiver, arguments[0], arguments[1])
         if memcmp(values, PyBytes_AS_STRING(self.latest), count) != 0:
             self.latest = (<char*>values)[:count]
+        return self.latest
+
+
+@cython.final
+cdef class ThreadMemory:
+    """The first `size` bytes of an exported variable. Raises LookupError if no loaded library has it."""
+    cdef bytes library, symbol, latest
+    cdef const char* address
+    cdef uint64_t thread
+
+    def __cinit__(self, bytes library not None, bytes symbol not None, Py_ssize_t size):
+        find(library, symbol)
+        self.library, self.symbol, self.latest = library, symbol, bytes(size)
+
+    @cython.always_allow_keywords(False)
+    def read(self):
+        """The calling thread's."""
+        cdef Py_ssize_t size = len(self.latest)
+        if self.address == NULL or self.thread != current_thread:
+            self.address, self.thread = <const char*>find(self.library, self.symbol), current_thread
+        if memcmp(self.address, PyBytes_AS_STRING(self.latest), size) != 0:
+            self.latest = self.address[:size]
         return self.latest

@@ -1,6 +1,0 @@
-from typing import final
-
-@final
-class ThreadMemory:
-    def __new__(cls, library: bytes, symbol: bytes, size: int) -> ThreadMemory: ...
-    def read(self) -> bytes: ...
