@@ -77,6 +77,29 @@ def test_a_bucket_is_compared_again_when_another_axis_is_padded():
         cached(np.ones((3, 3)))
 
 
+def test_one_array_for_two_arguments_that_are_padded_differently():
+    cached = gk.graphed(lambda x, y: x.sum() + y.prod(), buckets={**ROWS, "pad": {"y": 1}})
+    x = np.full(3, 2.0)
+    assert cached(x, x.copy()) == cached(x, x) == 14
+
+
+@pytest.mark.parametrize("axes", ["rows", {"x": "rows"}])
+def test_arguments_that_overlap_after_the_comparison(axes):
+    def step(x, y):
+        x += 1
+        return x * y[:1]
+
+    cached, x = gk.graphed(step, buckets={**ROWS, "axes": axes}), np.ones(3)
+    assert cached(x.copy(), x.copy()).tolist() == [2] * 3
+    assert (cached(x, x[:]).tolist(), x.tolist()) == ([4] * 3, [2] * 3)
+
+
+@pytest.mark.parametrize("hide", [lambda x: collections.deque([x]), lambda x: iter([x]), memoryview])
+def test_a_result_that_cannot_be_cut_is_an_error(hide):
+    with pytest.raises(gk.AuditError, match="neither cut nor compared"):
+        gk.graphed(lambda x: [hide(x * 2), [], {}], buckets=ROWS)(np.ones(3))
+
+
 def test_the_comparison_does_not_double_effects(stream):
     state, total, random = types.SimpleNamespace(calls=0, log=[]), Vector([0]), np.random.default_rng(0)
 

@@ -43,7 +43,7 @@ class Buckets:
         if call.key not in self.misses.table.states:
             convention_of(call.function).check_names("buckets", self.spec.parameter_names(), call.key)
         padded = PaddedCall(call, self.spec)
-        if not padded.padded_axes or is_inside_a_cached_call():
+        if not padded.padded_axes or is_inside_a_cached_call() or padded.would_part_aliases():
             return run(call)
         kind = padded.kind()
         if any(padded.padded_axes <= axes for axes in self._proven.get(kind, ())):

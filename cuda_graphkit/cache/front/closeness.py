@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from cuda_graphkit.cache.checks.rules import are_equal, is_constant
+from cuda_graphkit.cache.checks.rules import are_equal, is_constant, rule_of
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.front.trees import padding_of
+from cuda_graphkit.cache.front.trees import is_transparent, padding_of
 
 # As shares of a result's largest value. Single precision's allows for TF32.
 DOUBLE, SINGLE, HALF, COARSER = 1e-8, 2e-3, 1.5e-2, 5e-2
@@ -35,6 +35,8 @@ def difference(wanted: Any, found: Any, working: float, chosen: float | None) ->
     if (padding := padding_of(wanted)) is None or type(padding_of(found)) is not type(padding):
         if type(wanted) is not type(found):
             return f"is a {type(found).__name__} instead of a {type(wanted).__name__}"
+        if not (wanted is found or is_constant(wanted) or is_transparent(rule_of(wanted))):
+            return f"is a {type(wanted).__name__}, which can be neither cut nor compared"
         is_near = isinstance(wanted, float) and math.isclose(
             wanted, found, rel_tol=working if chosen is None else chosen
         )

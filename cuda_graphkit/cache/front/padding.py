@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 from cuda_graphkit.cache.bucket_spec import FIXED, Axes, BucketSpec
+from cuda_graphkit.cache.capture.feeds import overlapping
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.front.trees import Path, mapped, padding_of, text_of
+from cuda_graphkit.cache.front.trees import Path, mapped, padding_of, span_of, text_of
 from cuda_graphkit.interop.padding import Padding
 
 Change = Callable[[str, Axes, Path, Any], Any]
@@ -39,6 +40,8 @@ class PaddedCall:
         self.call, self.spec = call, spec
         self.sizes: dict[str, int] = {}
         self._kind: list[Hashable] = []
+        # Each array, and how it would be padded. For one that stays as it is, that is None.
+        self._treatments: dict[tuple[int, Hashable], Any] = {}
         self._sized_by: dict[str, str] = {}
         self._padded: dict[int, tuple[Padding, Any, Any]] = {}  # by the original's identity
         with_arguments(call, spec, self._measure)
@@ -67,8 +70,24 @@ class PaddedCall:
                 )
             self._sized_by.setdefault(axis, name)
         bucket = {axis: self.spec.padded_size(axis, size) for axis, size in self.sizes.items()}
-        self._kind.append((name, resized(shape, axes, bucket), dtype))
+        larger = resized(shape, axes, bucket)
+        self._kind.append((name, larger, dtype))
+        self._treatments[id(leaf), None if larger == shape else (larger, self._pad_value(name))] = leaf
         return leaf
+
+    def _pad_value(self, name: str) -> Any:
+        return self.spec.pads.get(name, self.spec.pads[None])
+
+    def would_part_aliases(self) -> bool:
+        """Whether an array that gets a padded copy shares memory with another argument's."""
+        arrays = dict(self._treatments)
+        for name, value in zip(argument_names(self.call), self.call.values(), strict=True):
+            if not self.spec.arguments.get(name, self.spec.arguments.get(None)):
+                arrays[id(value), None] = value
+        spans = ((span_of(each), treatment) for (_, treatment), each in arrays.items())
+        filled = [(span, treatment) for span, treatment in spans if span and span[0] < span[1]]
+        shared = (group for group in overlapping([span for span, _ in filled]) if len(group) > 1)
+        return any(filled[index][1] is not None for group in shared for index in group)
 
     def pad(self) -> Call:
         return with_arguments(self.call, self.spec, self._pad)
@@ -80,8 +99,7 @@ class PaddedCall:
         if (larger := resized(shape, axes, self.bucket)) == shape:
             return leaf
         if id(leaf) not in self._padded:
-            value = self.spec.pads.get(name, self.spec.pads[None])
-            self._padded[id(leaf)] = padding, leaf, padding.padded(leaf, larger, value)
+            self._padded[id(leaf)] = padding, leaf, padding.padded(leaf, larger, self._pad_value(name))
         return self._padded[id(leaf)][2]
 
     def copy_back(self) -> None:

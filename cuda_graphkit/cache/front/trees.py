@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets
+from cuda_graphkit.cache.checks._arrays import describe_buffer
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet
 from cuda_graphkit.cache.checks.rules import SCALARS, Rule, rule_of
 from cuda_graphkit.cache.replay.recipes import DEEPEST, FILLED_TYPES
-from cuda_graphkit.interop.base import Field
+from cuda_graphkit.interop.base import ArrayInfo, Field, Region, Uncacheable
 from cuda_graphkit.interop.padding import Padding
 
 
@@ -33,6 +34,21 @@ def text_of(root: str, path: Path) -> str:
     return root
 
 
+def span_of(value: Any) -> Region | None:
+    """Of an array on the device, or of one on the host that can be padded."""
+    if (reader := rule_of(value).reader) is not None:
+        describe = reader.describe
+    elif padding_of(value) is not None:
+        describe = describe_buffer
+    else:
+        return None
+    try:
+        info: ArrayInfo = describe(value)
+    except (Uncacheable, ValueError):  # it hides its memory, and the cache will say so
+        return None
+    return info.span()
+
+
 def padding_of(value: Any) -> Padding | None:
     if type(value) in SCALARS:
         return None
@@ -41,15 +57,17 @@ def padding_of(value: Any) -> Padding | None:
     return next(filter(None, found), None)
 
 
-def _contents(value: Any, rule: Rule) -> Iterator[tuple[Step, Any]]:
+def is_transparent(rule: Rule) -> bool:
+    """Whether `mapped` finds all that such an object holds."""
     is_plain = rule.reader is None and not (rule.by_identity or rule.member_tables or rule.is_stream)
-    if not is_plain or not (rule.base in FILLED_TYPES or issubclass(rule.base, tuple)):
+    is_whole = all(isinstance(facet, facets.Entries | facets.Items) for facet in rule.facets)
+    return is_plain and is_whole and (rule.base in FILLED_TYPES or issubclass(rule.base, tuple))
+
+
+def _contents(value: Any, rule: Rule) -> Iterator[tuple[Step, Any]]:
+    if not is_transparent(rule):
         return
-    parts: list[tuple[Facet, facets.Contents]] = [
-        (facet, facet.read(value, ()))
-        for facet in rule.facets
-        if isinstance(facet, facets.Entries | facets.Items)
-    ]
+    parts: list[tuple[Facet, facets.Contents]] = [(facet, facet.read(value, ())) for facet in rule.facets]
     if rule.namespace is facets.ATTRIBUTES:
         parts.append((facets.ATTRIBUTES, facets.ATTRIBUTES.read(value, list(facets.ATTRIBUTES.table(value)))))
     parts.append(
