@@ -1,11 +1,13 @@
+import ctypes
+import functools
 import gc
 import threading
 import warnings
 
 import pytest
 from cuda.bindings import driver
-from kernels import Vector, add
-from support import chain, replays, settle, until_replayed
+from kernels import Vector, add, checked
+from support import against_eager, chain, replays, settle, until_replayed
 
 import cuda_graphkit as gk
 from cuda_graphkit.graph._stream import is_being_captured, stream_handle
@@ -114,6 +116,48 @@ def test_one_of_three_kernels_misses_the_capture(device, stream, stray):
         for _ in range(5):
             cached(x, y, other)
     assert (x.read(), y.read(), replays(cached)) == ([10], [5], 0)
+
+
+@pytest.mark.parametrize("joins", [False, True])
+def test_a_stream_that_the_function_makes(device, stream, joins):
+    def program(wrap):
+        def step(x, y, stream):
+            other = device.create_stream()
+            add(x, 1, stream)
+            if joins:
+                other.wait(stream)
+            add(y, 1, other)
+            if joins:
+                stream.wait(other)
+
+        cached, x, y = wrap(functools.partial(step, stream=stream), stream=stream), Vector([0]), Vector([0])
+        for _ in range(6):
+            cached(x, y)
+        return x.read(), y.read()
+
+    cached, texts = against_eager(program)
+    assert bool(replays(cached)) == joins and any("never joins" in each for each in texts) != joins
+
+
+@pytest.mark.parametrize("check", ["arguments", "graph"])
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_host_buffer_that_is_filled_copied_and_put_back(stream, check, writes):
+    def program(wrap):
+        host, out = (ctypes.c_float * 1)(1), Vector([0])
+
+        def upload():
+            checked(driver.cuMemcpyAsync(out.address, ctypes.addressof(host), 4, stream.handle))
+
+        def borrow_and_upload():
+            host[0] = 5
+            upload()
+            host[0] = 1
+
+        cached = wrap(borrow_and_upload if writes else upload, stream=stream)
+        return [(cached(), out.read()) for _ in range(5)]
+
+    cached, _ = against_eager(program, check=check)
+    assert (cached.stats.captures > 0) != writes
 
 
 def test_a_function_that_enqueues_nothing(stream):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cuda.bindings import driver
 from kernels import Vector, add, checked
-from support import replays
+from support import against_eager, replays
 
 import cuda_graphkit as gk
 
@@ -98,6 +98,28 @@ def test_arguments_that_overlap_after_the_comparison(axes):
 def test_a_result_that_cannot_be_cut_is_an_error(hide):
     with pytest.raises(gk.AuditError, match="neither cut nor compared"):
         gk.graphed(lambda x: [hide(x * 2), [], {}], buckets=ROWS)(np.ones(3))
+
+
+@pytest.mark.parametrize("is_first", [False, True])
+def test_an_argument_that_is_a_view_of_the_functions_state(is_first):
+    def program(wrap):
+        state = types.SimpleNamespace(buffer=np.zeros(3), uses_spare=False, spare=np.zeros(3))
+
+        def step(x):
+            target = state.spare if state.uses_spare else state.buffer
+            target += 1
+            return x * 1
+
+        cached = wrap(step, buckets=ROWS)
+        seen = [] if is_first else [cached(np.ones(3)), cached(np.ones(3))]
+        seen += [cached(state.buffer[:]), cached(np.ones(3))]
+        state.buffer = np.full(3, 7.0)
+        seen += [cached(state.buffer)]
+        state.uses_spare = True
+        seen += [cached(state.spare[:]) for _ in range(3)]
+        return [each.tolist() for each in (*seen, state.buffer, state.spare)]
+
+    against_eager(program)
 
 
 def test_the_comparison_does_not_double_effects(stream):

@@ -16,7 +16,7 @@ from cuda_graphkit.cache.capture.feeding import Feeding, Wishes
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
 from cuda_graphkit.cache.capture.recording import record
-from cuda_graphkit.cache.capture.stream_guard import StreamGuard
+from cuda_graphkit.cache.capture.stream_guard import StrayStreams, StreamGuard
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
 from cuda_graphkit.cache.checks.guards import place_of
@@ -51,6 +51,11 @@ NAMES_DEFAULT_STREAM = Refusal(
     Kind.CAPTURE_FAILED,
     "it mentions the default stream, and beside a busy thread work sent there cannot be caught",
     remedy="Use the current stream, or pass guard=False if it sends none",
+)
+USES_A_STRAY_STREAM = Refusal(
+    Kind.CAPTURE_FAILED,
+    "it uses a stream that never joins the captured one, so a replay would lack the work on it",
+    remedy="Make that stream wait for the current one, and the current one for it",
 )
 COULD_BE_SEEN = Refusal(
     Kind.SURROUNDINGS, "a busy thread could come across the copies that stand in for its moving arrays"
@@ -114,6 +119,8 @@ class Attempt:
                 named |= {stream_handle(each.value)} if each.rule.is_stream else set()
         is_named = self.call.stream is not None or launch_stream in named
         stream = launch_stream if launch_stream and is_named else lease.side_stream.handle
+        self._strays = StrayStreams({stream, launch_stream, *named})
+        watch.on_stream = self._strays.note
         with calls.relaxed_capture_mode():
             feeding = self.feeding = self._unseen(
                 Feeding, watch, self.wishes, self.options.copy_inputs, self._pieces, launch_stream
@@ -208,6 +215,8 @@ class Attempt:
             return Refusal(Kind.RAISED, f"the last capture ended with {type(self.raised).__name__}")
         if not self.contents.params:
             return NOTHING_ENQUEUED
+        if self._strays:
+            return USES_A_STRAY_STREAM
         if (size := self.lease.footprint.size()) > most_bytes:
             detail = f"its temporaries take {size} bytes, over max_bytes ({most_bytes})"
             return Refusal(Kind.TOO_LARGE, detail, remedy="Raise max_bytes")
@@ -236,8 +245,9 @@ class Attempt:
         return self.feeding is not None and self.feeding.substitution.is_needed()
 
     def _has_run_on_stand_ins(self) -> bool:
-        """If nothing was captured, any work went to another stream, and must not be done again."""
-        return self._has_stand_ins() and self._fills_stand_ins and not self.contents.params
+        """Work that went to another stream must not be done again."""
+        has_escaped = not self.contents.params or bool(self._strays)
+        return self._has_stand_ins() and self._fills_stand_ins and has_escaped
 
     def can_be_undone(self) -> bool:
         if not self.has_run:

@@ -103,6 +103,19 @@ class Ownership:
                     "Pass the host buffer as an argument, or name it in keep_alive",
                 )
             steps.waits |= kind == PAGEABLE
+            if kind == PAGEABLE and address in self.contents.only_copied_from:
+                self._refuse_if_rewritten(address)
+
+    def _refuse_if_rewritten(self, address: int) -> None:
+        """An eager copy takes pageable bytes at once, and the graph's only after the function has returned."""
+        if not self.watch.walk.reach.may_write_buffers:
+            return
+        for record in self.pinned:
+            if record.span()[0] <= address < record.span()[1]:
+                raise Uncacheable(
+                    f"it copies `{record.path}` to the device, and may write to it before the graph reads it",
+                    "Use a NumPy array and the default `check`, under which writes are seen",
+                )
 
     def _secure_kernels(self) -> None:
         records = (record for each in self.snapshots for record in each.records.values())

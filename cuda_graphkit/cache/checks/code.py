@@ -18,6 +18,12 @@ ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_CLASSDEREF")
 CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 BOOKKEEPING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "KW_NAMES", "NOT_TAKEN")
+ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
+IN_PLACE_OPERATORS = range(13, 26)
+BUFFER_WRITERS = frozenset(
+    {"memmove", "memset", "pack_into", "readinto", "reverse", "byteswap", "__setitem__", "setitem"}
+    | {"fill", "copyto", "put", "putmask", "sort", "fill_", "zero_", "copy_", "add_", "sub_", "mul_", "neg_"}
+)
 WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -113,6 +119,16 @@ class CodeFacts:
             not REFLECTIVE_NAMES.isdisjoint(code.co_names)
             or not (LOOKUPS.isdisjoint(code.co_names) or CALLS_FOR_OTHERS.isdisjoint(code.co_names))
             or any(each.operation == "MATCH_CLASS" for each in steps)
+        )
+        self.may_write_buffers = not BUFFER_WRITERS.isdisjoint(code.co_names) or any(
+            each.operation in ITEM_STORES
+            or each.operation.startswith("INPLACE")
+            or (each.operation == "BINARY_OP" and each.argument in IN_PLACE_OPERATORS)
+            or (each.operation == "STORE_ATTR" and each.argument in ("value", "raw"))
+            for each in steps
+        )
+        self.mentions_streams = any(
+            "stream" in name.lower() for name in (code.co_name, *code.co_names, *code.co_varnames)
         )
         # What the code hands on whole: `config` in f(config), and `cache` in f(self.cache).
         self.whole_variables: set[str] = set(code.co_varnames[:1] if "super" in code.co_names else ())

@@ -29,6 +29,7 @@ class Reach:
         self.names: set[str] = set()
         self.users_names: set[str] = set()
         self.takes_identities = False  # the user's code calls id(), so equal objects are not alike
+        self.may_write_buffers = False
         self.exposing_names: set[str] = set()
         self.exposed_types: set[type] = set()
         self.exposed_globals: dict[int, dict[str, Any]] = {}
@@ -96,6 +97,7 @@ class Walk:
         if origin is Origin.USER:
             self.reach.users_names |= facts.names
             self.reach.takes_identities |= "id" in facts.global_names
+            self.reach.may_write_buffers |= facts.may_write_buffers
             self._nested.update(map(id, nested_in(code)))
             snapshot.add_globals(
                 vars(builtins), [name for name in facts.global_names if name not in namespace]

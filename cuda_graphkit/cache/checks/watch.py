@@ -69,6 +69,7 @@ class Watch:
         self.is_complete = True  # until the walk has to stop
         self.kernel_owners: list[object] = []
         self.has_loaded_kernels = False
+        self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
         self._entered_from: dict[int, str] = {}
         self._reflective: set[int] = set()
         self._caller: FrameType | None = None
@@ -183,11 +184,12 @@ class Watch:
             if getattr(probe.value, "gi_code", None) is code:
                 self._refuse(host.advanced(probe.path), frame.f_back)
 
+        shows_streams = self.on_stream is not None and facts_of(code).mentions_streams
         if origin is Origin.LIBRARY:
             self._ask_adapters(frame, code)
             if any(library.runs_compiled_code(code) for library in self.libraries):
                 self.walk.assume_all_code_ran()
-            return Interest.ONCE
+            return Interest.EVERY_FRAME if shows_streams and code.co_name == "__exit__" else Interest.ONCE
         if origin is Origin.USER:
             self.walk.add_unreached_closure(frame)
         facts = facts_of(code)
@@ -201,7 +203,7 @@ class Watch:
         self.has_loaded_kernels |= loads_kernels
         return (
             Interest.EVERY_FRAME
-            if id(code) in self._reflective or is_notable or loads_kernels
+            if id(code) in self._reflective or is_notable or loads_kernels or shows_streams
             else Interest.ONCE
         )
 
@@ -210,9 +212,14 @@ class Watch:
         if id(code) in self._reflective:
             self._expose_variables(frame, only_whole=True)
         if origin_of_namespace(frame.f_globals) is not Origin.STANDARD:
-            self.kernel_owners += [
-                each for each in (*frame.f_locals.values(), result) if rule_of(each).owns_kernels
-            ]
+            values = [*frame.f_locals.values(), result]
+            self.kernel_owners += [each for each in values if rule_of(each).owns_kernels]
+            if self.on_stream is not None:
+                if code.co_name == "__exit__":
+                    values.append(inspect.getattr_static(values[0], "stream", None))
+                for each in values:
+                    if rule_of(each).is_stream:
+                        self.on_stream(each)
         elif (refusal := host.refusal_for_code(code, frame.f_globals)) and is_on_behalf_of_user(frame):
             self._refuse(refusal, frame)
 

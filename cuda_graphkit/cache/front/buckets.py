@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,10 @@ from cuda_graphkit.cache.checks._ambient import where
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._tracer import is_inside_a_cached_call
 from cuda_graphkit.cache.checks.convention import convention_of
+from cuda_graphkit.cache.checks.reach import Reach
+from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.front.padding import PaddedCall, resized, with_arguments
+from cuda_graphkit.cache.front.reached import ReachedArrays
 from cuda_graphkit.cache.front.rehearsal import Rehearsal
 from cuda_graphkit.cache.front.trees import Path, padding_of
 from cuda_graphkit.cache.miss import MissHandler
@@ -26,9 +30,33 @@ MOST_REMEMBERED = 4096
 MOST_CALLS_FOR_A_BUCKET = 8
 # A library that sets itself up can keep the first calls from being taken back.
 MOST_OBSTACLES = 3
+MOST_STATES = 8
 REMEDY = 'Mask the padding, choose another "pad", name that result\'s axes in "results", or set "tolerance"'
 
 Run = Callable[[Call], Any]
+
+
+class Proof:
+    """One kind of padded call: the axes with which it has equalled eager, and the states that it has met."""
+
+    def __init__(self) -> None:
+        self.axes: list[frozenset[str]] = []
+        self.states: list[ReachedArrays] = []
+        self.novelties = 0  # the calls in a row that met a new state
+
+    def parts_aliases(self, padded: PaddedCall, larger: Call) -> bool | None:
+        """Whether a padded argument shares memory with the call's state. None if that state is new."""
+        spans = padded.padded_spans()
+        for state in self.states:
+            if (overlaps := state.overlap(larger, spans)) is not None:
+                self.novelties = 0
+                return overlaps
+        self.novelties += 1
+        return None
+
+    def is_worth_a_look(self) -> bool:
+        """State that never comes again is looked at more and more rarely."""
+        return self.novelties <= MOST_STATES or self.novelties.bit_count() == 1
 
 
 class Buckets:
@@ -36,7 +64,7 @@ class Buckets:
 
     def __init__(self, spec: BucketSpec, misses: MissHandler) -> None:
         self.spec, self.misses = spec, misses
-        self._proven: dict[Hashable, list[frozenset[str]]] = {}
+        self._proven: dict[Hashable, Proof] = {}
         self._obstacles: dict[Hashable, int] = {}
 
     def run(self, call: Call, run: Run) -> Any:
@@ -45,16 +73,35 @@ class Buckets:
         padded = PaddedCall(call, self.spec)
         if not padded.padded_axes or is_inside_a_cached_call() or padded.would_part_aliases():
             return run(call)
-        kind = padded.kind()
-        if any(padded.padded_axes <= axes for axes in self._proven.get(kind, ())):
-            return self._run_padded(padded, run)
+        proof = self._proven.get(padded.kind())
+        if proof is not None and any(padded.padded_axes <= axes for axes in proof.axes):
+            return self._run_proven(padded, proof, run)
         stream = where(call.stream)[1]
         if self._obstacles.get(call.key, 0) >= MOST_OBSTACLES or (stream and is_being_captured(stream)):
             return run(call)
         return without_collector(self._prove, padded, run)
 
-    def _run_padded(self, padded: PaddedCall, run: Run) -> Any:
-        call = padded.pad()
+    def _run_proven(self, padded: PaddedCall, proof: Proof, run: Run) -> Any:
+        larger = padded.pad()
+        parts_aliases = proof.parts_aliases(padded, larger)
+        if parts_aliases is None and proof.is_worth_a_look():
+            return without_collector(self._meet_new_state, padded.call, larger, proof)
+        return self._run_padded(padded, larger, run) if parts_aliases is False else run(padded.call)
+
+    def _meet_new_state(self, call: Call, larger: Call, proof: Proof) -> Any:
+        """Only a run can show which arrays the call reaches now, and only an unpadded one is sure to be right."""
+        watch = Watch(call, self.misses.ignored, True)
+        self.misses.table.eager += 1
+        result = eagerly(call, watch.run)
+        if watch.is_complete and not watch.tracer.was_displaced:
+            self._note_state(proof, larger, watch.walk.finish())
+        return result
+
+    def _note_state(self, proof: Proof, larger: Call, reach: Reach) -> None:
+        with suppress(Exception):  # state that cannot be read stays new, and its calls unpadded
+            proof.states = [ReachedArrays(larger, self.misses.ignored, reach), *proof.states][:MOST_STATES]
+
+    def _run_padded(self, padded: PaddedCall, call: Call, run: Run) -> Any:
         try:
             result = run(call)
         finally:
@@ -72,13 +119,17 @@ class Buckets:
         if rehearsal.obstacle is not None:
             return self._unpadded(call, result, rehearsal.obstacle)
         self._obstacles.pop(call.key, None)
-        result = self._run_padded(padded, run)
+        proof, larger = self._proven.setdefault(padded.kind(), Proof()), padded.pad()
+        self._note_state(proof, larger, rehearsal.watch.walk.finish())
+        if proof.parts_aliases(padded, larger) is not False:
+            return run(call)
+        result = self._run_padded(padded, larger, run)
         if difference := rehearsal.difference(result, self.spec.tolerance):
             raise AuditError(
                 f"Padding {padded.sizes} to {padded.bucket} changes what {call.key!r} does: "
                 f"{difference}. {REMEDY}."
             )
-        self._proven.setdefault(padded.kind(), []).append(padded.padded_axes)
+        proof.axes.append(padded.padded_axes)
         return result
 
     def _rehearsal_of(self, call: Call) -> Rehearsal | Refusal:

@@ -12,6 +12,7 @@ from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.front.trees import Path, mapped, padding_of, span_of, text_of
+from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.padding import Padding
 
 Change = Callable[[str, Axes, Path, Any], Any]
@@ -101,6 +102,11 @@ class PaddedCall:
         if id(leaf) not in self._padded:
             self._padded[id(leaf)] = padding, leaf, padding.padded(leaf, larger, self._pad_value(name))
         return self._padded[id(leaf)][2]
+
+    def padded_spans(self) -> list[Region]:
+        """After `pad`: the memory of the arrays that have been copied."""
+        spans = (span_of(original) for _, original, _ in self._padded.values())
+        return [span for span in spans if span and span[0] < span[1]]
 
     def copy_back(self) -> None:
         """The function may have written to its arguments."""
