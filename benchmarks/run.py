@@ -31,6 +31,7 @@ BENCHMARKS = (
     "workloads",
     "decode",
     "ordinary",
+    "training",
     "churn",
     "eager",
     "scaling",

@@ -98,7 +98,7 @@ class GraphCache(Dispatcher):
         options = Options(
             max_entries, max_bytes, check, strict, outputs, fed, kept, audit, guard, ignored(ignore), buckets
         )
-        self._misses = MissHandler(self._table, options)
+        self._misses = MissHandler(self._table, options, GraphCache)
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
         self._audit_period = audit
         self._named, self._pads = fed, options.bucket_spec is not None
@@ -106,17 +106,25 @@ class GraphCache(Dispatcher):
 
     @property
     def stats(self) -> CacheStats:
-        """The counters as they stand now."""
+        """The counters as they stand now, with those of its backward passes and its parts."""
         admission = self._misses.residents.admission
         counters: list[int] = [getattr(self._table, name) for name in CacheStats._fields[:-2]]
-        return CacheStats._make([*counters, len(admission.variants), admission.bytes])
+        own = [*counters, len(admission.variants), admission.bytes]
+        others = (each.stats for each in self._misses.offspring.caches)
+        return CacheStats._make(map(sum, zip(own, *others, strict=True)))
 
     def explain(self, key: Hashable) -> str:
         """Say why the last call under `key` that was not a replay was not."""
         if not self._enabled:
             return f"graphs are turned off by {DISABLE_VARIABLE}"
         state = self._table.states.get(key)
-        return state.history.explain() if state else "no call has been seen under this key"
+        if state is None:
+            return "no call has been seen under this key"
+        lines = [state.history.explain()]
+        for cache, subkey in self._misses.offspring.keys_under([key]):
+            if (other := cache._table.states.get(subkey)) is not None and other.history.refusal is not None:
+                lines.append(f"{subkey.name} runs eagerly: {other.history.refusal}")
+        return "\n".join(dict.fromkeys(lines))
 
     def capture_buckets(
         self, key: Hashable, function: Callable[..., Any], /, *args: Any, stream: object = None, **kwargs: Any
@@ -130,11 +138,16 @@ class GraphCache(Dispatcher):
         self._front.capture_buckets(Call.of(key, function, args, kwargs, stream))
 
     def documents(self, key: Hashable) -> list[GraphDocument]:
-        """Export each graph under `key`, oldest first, with its inputs and results as tensors."""
+        """Export each graph under `key`, oldest first, with its inputs and results as tensors.
+
+        Those of its backward passes and its parts follow.
+        """
         state = self._table.states.get(key)
         variants = state.variants() if state else []
         leases = [variant.program.holder.lease for variant in variants]
-        return [lease.described_graph().to_document() for lease in leases if lease.has_its_code()]
+        own = [lease.described_graph().to_document() for lease in leases if lease.has_its_code()]
+        others = self._misses.offspring.keys_under([key])
+        return own + [document for cache, subkey in others for document in cache.documents(subkey)]
 
     def invalidate(self, key: Hashable) -> None:
         """Forget `key`: its graphs, its generation and its failures. Waits for its launches to end."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from time import perf_counter
 from typing import Any
 
@@ -19,10 +19,11 @@ from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.backoff import Backoff
 from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome
 from cuda_graphkit.cache.policy.deciding import Decider, Miss, Next
+from cuda_graphkit.cache.policy.offspring import Offspring
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
-from cuda_graphkit.cache.replay._program import FREED
+from cuda_graphkit.cache.replay._program import FREED, UNAVAILABLE, NotLaunched
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.cache.table._states import KeyState, Table, Variant
 from cuda_graphkit.cache.table.history import History
@@ -38,10 +39,11 @@ WARM_UPS_OF_A_DRIFT = 5
 class MissHandler:
     """One cache's slow path. It owns the decider and the residents."""
 
-    def __init__(self, table: Table, options: Options) -> None:
+    def __init__(self, table: Table, options: Options, spawn: Callable[..., Any]) -> None:
         self.table, self.options, self.ignored = table, options, Ignored(options.ignore)
         self.residents = Residents(table, options)
-        self.capturer = Capturer(self.residents, options, self.ignored)
+        self.offspring = Offspring(options, spawn)
+        self.capturer = Capturer(self.residents, options, self.ignored, self.offspring)
         self.decider = Decider(self.residents, options, self.ignored)
 
     def handle(self, call: Call, state: KeyState | None) -> Any:
@@ -151,6 +153,7 @@ class MissHandler:
             raise
         miss.state.rests_until_a_return = False
         self.decider.learn(miss, lesson := warm_up.lesson(result))
+        warm_up.call_on_second_order(self.capturer.on_second_order(miss.call.key, miss.hashes))
         miss.backoff.note_look(
             perf_counter() - started - warm_up.function_seconds(), warm_up.function_seconds()
         )
@@ -208,6 +211,8 @@ class MissHandler:
 
     def _conclude(self, miss: Miss, outcome: Outcome) -> Any:
         call, refusal = miss.call, outcome.refusal
+        if outcome.ending is Ending.READY:
+            return self._launch_ready(miss, outcome)
         if refusal is None:
             return outcome.result if outcome.ending is Ending.KEPT else self._run_eagerly(call)
         log.debug("%r was not captured: %s", call.key, refusal)
@@ -230,6 +235,15 @@ class MissHandler:
             raise CaptureError(f"{call.key!r} ran once, but cannot be replayed: {refusal}.")
         miss.history.warn_once(call.key, refusal)
         return outcome.result
+
+    def _launch_ready(self, miss: Miss, outcome: Outcome) -> Any:
+        assert outcome.variant is not None
+        try:
+            return outcome.variant.program.launch(outcome.result)
+        except NotLaunched as failure:
+            refusal = failure.refusal
+        self.residents.drop(outcome.variant)
+        return self._run_eagerly(miss.call) if refusal is UNAVAILABLE else self._fall_back(miss, refusal)
 
     def not_launched(self, call: Call, state: KeyState, variant: Variant, refusal: Refusal | None) -> Any:
         """A variant matched, and its program could not run."""
@@ -259,13 +273,15 @@ class MissHandler:
         outcome = self.capturer.capture(
             Job(call, state, miss.hashes, origin.reach, wishes, visitors, variant)
         )
-        if outcome.ending is Ending.KEPT:
+        if outcome.variant is not None:
             self.table.audits += 1
             self.table.bypassed_replays += is_bypass
             self.table.checked_replays += not is_bypass
         return self._conclude(miss, outcome)
 
     def forget(self, keys: list[Hashable]) -> None:
+        for cache, subkey in list(self.offspring.keys_under(set(keys))):
+            cache._misses.forget([subkey])
         with self.residents.lock:
             states = [state for key in keys if (state := self.table.states.get(key))]
             self.decider.candidates.forget({state.history.serial for state in states})

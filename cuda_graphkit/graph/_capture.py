@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from cuda_graphkit._driver import calls
 from cuda_graphkit.errors import CaptureError, CudaError
 from cuda_graphkit.graph._graph import Graph, finish_capture, open_capture
-from cuda_graphkit.graph._marking import inherit_labels, state
+from cuda_graphkit.graph._marking import captures_anywhere, inherit_labels, state
 from cuda_graphkit.graph._stream import capturing_graph, is_being_captured, stream_handle
 
 # Captures that this package has begun, in any thread. Memory is not freed while there is one.
@@ -23,7 +23,7 @@ class OpenCapture:
         self.graph = open_capture(capturing_graph(stream))
         open_captures.append(self)
         self._address = int(self.graph.handle)
-        state.captures[self._address] = self
+        state.captures[self._address] = captures_anywhere[self._address] = self
         inherit_labels(self.graph)
 
     def end(self) -> Graph:
@@ -35,6 +35,7 @@ class OpenCapture:
         finally:
             open_captures.remove(self)
             state.captures.pop(self._address, None)
+            captures_anywhere.pop(self._address, None)
             finish_capture(self.graph, succeeded)
         return self.graph
 

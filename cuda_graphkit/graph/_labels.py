@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import ParamSpec, TypeVar
 
 from cuda_graphkit import interop
-from cuda_graphkit.graph._marking import enter_label, leave_label
+from cuda_graphkit.graph._marking import Span, enter_label, leave_label
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,8 +52,11 @@ class label:
 
 
 def label_modules(model: object) -> ExitStack:
-    """Label each submodule's forward pass with its path, until the result is closed or its block ends."""
+    """Label each submodule's work with its path, until the result is closed or its block ends.
+
+    The kernels of its backward pass get the path and the word "backward".
+    """
     for library in interop.libraries():
-        if (undo := library.label_modules(model, label)) is not None:
+        if (undo := library.label_modules(model, label, Span)) is not None:
             return undo
     raise TypeError(f"label_modules takes a torch.nn.Module, not a {type(model).__name__}.")

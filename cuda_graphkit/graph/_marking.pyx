@@ -24,6 +24,7 @@ class ThreadState(threading.local):
 
 
 state = ThreadState()
+captures_anywhere = {}
 cdef dict modules = sys.modules
 cdef Py_ssize_t modules_seen = 0
 cdef tuple current_streams = (), passed_types = ()
@@ -70,6 +71,29 @@ def leave_label():
         for address, marks in capturing_graphs(entered.streams).items():
             if id(marks) in entered.marks:
                 entered.marks[id(marks)][1].stop = count_nodes(address)
+
+
+@cython.final
+cdef class Span:
+    """Puts the nodes from now until `end` under `labels`, the outermost first. If that never comes, none."""
+    cdef list streams, marks
+
+    def __cinit__(self, labels):
+        self.streams, self.marks = [], []
+        add_likely_streams(self.streams, ())
+        for address, marks in capturing_graphs(self.streams).items() if self.streams else ():
+            start = count_nodes(address)
+            own = [Mark(label.name, label.metadata, start, start) for label in labels]
+            marks += own
+            self.marks.append((address, own))
+
+    def end(self):
+        capturing = [capturing_graph(stream) for stream in self.streams]
+        for address, marks in self.marks:
+            if address in capturing:
+                stop = count_nodes(address)
+                for mark in marks:
+                    mark.stop = stop
 
 
 def inherit_labels(graph):
@@ -123,7 +147,9 @@ cdef dict capturing_graphs(list streams):
         for address, opened in state.captures.items() if capturing_graph(opened.stream)
     }
     for stream in streams:
-        if (address := capturing_graph(stream)) and address not in found:
+        if (address := capturing_graph(stream)) in captures_anywhere:  # autograd has threads of its own
+            found[address] = annotations_of(captures_anywhere[address].graph).marks
+        elif address and address not in found:
             try:
                 found[address] = foreign_marks(id_at(address))
             except UnavailableError as error:  # a missing label is no reason to break a capture

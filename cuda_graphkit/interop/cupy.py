@@ -128,6 +128,9 @@ class CupyScope(Scope):
     def has_survivors(self) -> bool:
         return any(first <= each.address < end for each in self._in_use for first, end in self._earlier)
 
+    def regions_in_use(self) -> list[Region]:
+        return [each.span() for each in self._in_use]
+
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
         if any(part in name for name in usage.kernel_names for part in CURAND_HOST_KERNELS):
             raise Uncacheable(HOST_SEEDED.detail, HOST_SEEDED.remedy)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import CodeType, FrameType
 from typing import Any
 
+from cuda_graphkit.interop.autograd import Differentiating
 from cuda_graphkit.interop.base import (
     Blank,
     Blind,
@@ -32,6 +33,9 @@ class Scope:
 
     def redirect(self, stack: ExitStack) -> None:
         """Send this thread's allocations here until `stack` closes."""
+
+    def include(self, generators: Iterable[Any]) -> None:
+        """Before `begin`: the sources of random numbers that the call can reach, of any library."""
 
     def begin(self) -> bool:
         """Return True if the library has begun the driver's capture itself."""
@@ -60,6 +64,10 @@ class Scope:
         """After the first launch: whether an array of this capture's lives on where earlier graphs write."""
         return False
 
+    def regions_in_use(self) -> list[Region]:
+        """Those that `has_survivors` last found arrays in, wherever they lie."""
+        return []
+
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
         """Hold what the graph uses of the library's own, or return tests of whether it still lives.
 
@@ -67,8 +75,8 @@ class Scope:
         """
         return []
 
-    def prepare_first_launch(self) -> Callable[[], object] | None:
-        """Do what must precede a launch, and return how to do it again if later launches need it."""
+    def preparation(self) -> Callable[[], object] | None:
+        """What must precede each launch."""
         return None
 
     def release(self) -> None:
@@ -190,7 +198,7 @@ class Watching:
         return False
 
     def is_noteworthy(self, builtin: Any) -> bool:
-        """Whether `host_read` or `reseeding` could ever have something to say about this function."""
+        """Whether `host_read`, `reseeding` or a tape could ever have something to say about this function."""
         return False
 
     def host_read(self, builtin: Any) -> str | None:
@@ -223,7 +231,7 @@ class Watching:
         return None
 
 
-class Library(Allocating, Watching):
+class Library(Allocating, Differentiating, Watching):
     """An adapter. Every method has a default that means "nothing to say"."""
 
     name = ""
@@ -253,8 +261,13 @@ class Library(Allocating, Watching):
         """The calling thread's stream, or None while the library has not touched the GPU."""
         return None
 
-    def label_modules(self, model: Any, label: Callable[..., Any]) -> ExitStack | None:
-        """Put each part of `model` inside `label(path)`, and return what undoes that."""
+    def label_modules(
+        self, model: Any, label: Callable[..., Any], span: Callable[..., Any]
+    ) -> ExitStack | None:
+        """Put each part of `model` inside `label(path)`, and return what undoes that.
+
+        `span(labels)` is for work that cannot be put in a block: it marks the nodes up to its `end()`.
+        """
         return None
 
     def wrap_model(self, model: Any, cached: Any) -> Any:

@@ -120,7 +120,7 @@ def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call, req
         (core.CoreScope, "end"),
         (core.CoreScope, "regions"),
         (core.CoreScope, "secure"),
-        (core.CoreScope, "prepare_first_launch"),
+        (core.CoreScope, "preparation"),
     ],
 )
 def test_a_failure_in_an_adapter_becomes_a_warning(stream, monkeypatch, owner, method):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
 from cuda_graphkit.cache.capture.recording import record
 from cuda_graphkit.cache.capture.stream_guard import StrayStreams, StreamGuard
+from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
 from cuda_graphkit.cache.checks.guards import place_of
@@ -35,6 +36,7 @@ from cuda_graphkit.cache.replay._copies import add_idle_node
 from cuda_graphkit.cache.replay._program import NotLaunched, Program
 from cuda_graphkit.cache.replay._stream_lock import lock_for
 from cuda_graphkit.cache.replay.steps import Steps
+from cuda_graphkit.cache.replay.tenancy import TapeBacking, vacate
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._contents import Contents
@@ -73,6 +75,10 @@ class Attempt:
     plan: Plan
     lease: Lease
     feeding: Feeding | None = None
+    taping: Taping | None = None
+    # If it needs gradients: what caches a stage of its backward pass on a stream, and what gives up.
+    cache_stage: Callable[..., Callable[..., Any]]
+    give_up: Callable[[], None]
 
     def __init__(self, call: Call, options: Options, ignored: Ignored, reach: Reach, wishes: Wishes) -> None:
         self.call, self.options, self.wishes = call, options, wishes
@@ -122,15 +128,19 @@ class Attempt:
         self._strays = StrayStreams({stream, launch_stream, *named})
         watch.on_stream = self._strays.note
         with calls.relaxed_capture_mode():
+            vacate(pool)
             feeding = self.feeding = self._unseen(
                 Feeding, watch, self.wishes, self.options.copy_inputs, self._pieces, launch_stream
             )
             self._fills_stand_ins = is_first
             if is_first:
                 feeding.stand_ins.fill(launch_stream)
+            if (taped := watch.walk.reach.taped) is not None:
+                self._begin_taping(taped, feeding, stream)
             for library in interop.libraries():
                 if scope := library.scope(stream, pool.latest_scope(library)):
                     lease.scopes[library] = scope
+                    scope.include(each.value for each in watch.snapshot.probes.values())
         pool.members.add(lease)
         # A graph that is launched only once is better off updating its predecessor's executable.
         has_copy_nodes = feeding.is_certain() and self.options.check == "arguments"
@@ -147,6 +157,13 @@ class Attempt:
         if stream != launch_stream:
             calls.order_streams(stream, launch_stream)
         self._unseen(self._inspect, feeding)
+
+    def _begin_taping(self, library: Library, feeding: Feeding, stream: int) -> None:
+        # A node runs on the stream that it was made on, so that is where the backward pass is captured too.
+        cached = partial(self.cache_stage, stream if stream == self.place.stream else None)
+        back = partial(TapeBacking, self.lock, self.holder, library, self.place.context, cached, self.give_up)
+        with interop.on_stream(stream):
+            self.taping = self._unseen(Taping, self.watch, library, feeding, back)
 
     def _begin(self, stream: int, named: set[int], reserves: Mapping[Library, int]) -> None:
         for library in reserves.keys() & self.lease.scopes.keys():
@@ -177,6 +194,8 @@ class Attempt:
             args = tuple(map(substitution.instead_of, call.args))
             kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
             feeding.host.watch(stack, self.watch.libraries)
+            if self.taping is not None:
+                self._unseen(self.taping.record, stack)
             self.has_run = True
             result = interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
         self._add_copy_node(stream)
@@ -228,13 +247,15 @@ class Attempt:
         ]:
             return stopping[0]
         try:
-            self._unseen(self.plan.complete, self.result, not refusals)
+            self._unseen(self.plan.complete, self.result, not refusals, self.taping)
         except Refused as refused:
             return refused.refusal
         return None
 
     def is_better_rerun(self) -> bool:
         """Whether an eager run is surer to be right than one launch of a graph that is not kept."""
+        if self.taping is not None:  # its results lead back to proxies
+            return True
         may_be_the_captures_doing = self.raised is not None and (
             not failures.is_raised_by_user(self.raised) or self.watch.asks_about_capture()
         )
@@ -293,20 +314,34 @@ class Attempt:
         self._prepare_launch()
         steps = self.plan.steps
         once = Steps(
-            feeds=steps.feeds, uploads=steps.uploads, copy_kernels=steps.copy_kernels, waits=steps.waits
+            feeds=steps.feeds,
+            uploads=steps.uploads,
+            before_launch=steps.before_launch,
+            copy_kernels=steps.copy_kernels,
+            waits=steps.waits,
         )
         self._launch(Program(self.lock, self.holder, once))
         return self.result
 
     def launch(self) -> tuple[Variant, Any]:
         """The variant and the call's result, which its program makes as it will for later calls."""
-        self._prepare_launch()
-        variant = self.plan.variant(Program(self.lock, self.holder, self.plan.steps))
-        self._unseen(self._effects().undo_changes)
-        self.result = None
+        variant = self.variant()
         result = self._launch(variant.program)
         variant.is_bindable = self.plan.is_bindable(variant)
         return variant, result
+
+    def runs_users_code(self) -> bool:
+        """Such a program is first launched like any hit, once the capture has let go of its locks."""
+        return self.taping is not None
+
+    def variant(self) -> Variant:
+        """Takes back the capture's changes, which the variant's program will make again."""
+        self._prepare_launch()
+        variant = self.plan.variant(Program(self.lock, self.holder, self.plan.steps))
+        variant.is_bindable = self.plan.is_surely_bindable()
+        self._unseen(self._effects().undo_changes)
+        self.result = None
+        return variant
 
     def has_survivors(self) -> bool:
         """Whether something still holds an array that lies where the pool's other graphs write.
@@ -314,21 +349,27 @@ class Attempt:
         We have to let go of the call's arrays to find out, so nothing else can be asked afterwards.
         """
         pieces, scopes = self._pieces, self.lease.scopes.values()
-        self.result = self.raised = self.effects = self.feeding = None
+        backing = self.taping.backing if self.taping is not None and self.taping.has_foreign_code else None
+        self.result = self.raised = self.effects = self.feeding = self.taping = None
         del self.plan, self.watch
 
         def are_any_left() -> bool:
-            return any([pieces.has_survivors(), *(scope.has_survivors() for scope in scopes)])
+            return any([bool(pieces.regions_in_use()), *(scope.has_survivors() for scope in scopes)])
 
-        if not are_any_left():
-            return False
-        gc.collect(0)  # all that the capture made is young, since the collector has been paused
-        return are_any_left()
+        if has_survivors := are_any_left():
+            gc.collect(0)  # all that the capture made is young, since the collector has been paused
+            has_survivors = are_any_left()
+        if backing is not None:
+            backing.residue = [
+                *pieces.regions_in_use(),
+                *(each for scope in scopes for each in scope.regions_in_use()),
+            ]
+        return has_survivors
 
     def _prepare_launch(self) -> None:
         for library, scope in self.lease.scopes.items():
-            if (again := scope.prepare_first_launch()) is not None:
-                self.plan.steps.before_launch.append(again)
+            if (prepare := scope.preparation()) is not None:
+                self.plan.steps.before_launch.append(prepare)
                 self.plan.uses_stream_of(library)
 
     def _launch(self, program: Program) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -62,10 +63,10 @@ def uncopyable(path: str, obstacle: str | None) -> str:
     return f"`{path}`, which cannot be copied: {obstacle or 'it overlaps an array that stays in place'}"
 
 
-def is_plain_tuple(record: Record) -> bool:
-    return (
-        record.rule.base is tuple and not record.is_root and not any(part.keys for part in record.parts[1:])
-    )
+def is_made_anew(holder: Record) -> bool:
+    """A tuple or a weak reference cannot be changed, so it has to be replaced along with what it holds."""
+    is_plain_tuple = holder.rule.base is tuple and not any(part.keys for part in holder.parts[1:])
+    return not holder.is_root and (is_plain_tuple or holder.rule.cls is weakref.ref)
 
 
 def _can_put(holder: Record, part: Part, index: int) -> bool:
@@ -121,11 +122,12 @@ class Feedability:
         library = record.rule.library
         if library is None:
             return f"we cannot make a {record.rule.cls.__name__}"
-        if not library.can_stand_in_for(record.value):
+        by_proxy = library is self.watch.walk.reach.taped and library.can_be_fed_by_proxy(record.value)
+        if not (by_proxy or library.can_stand_in_for(record.value)):
             return "a copy would lack its class or its gradient"
         if not is_named and self._is_looked_behind(library):
             return "the code looks at the storage or the identity of arrays"
-        return None if self._can_be_replaced(record) else "it is held where it cannot be replaced"
+        return None if self.can_be_replaced(record) else "it is held where it cannot be replaced"
 
     def feedable(self, wanted: Iterable[Record], named: Collection[Record]) -> list[Record]:
         """Those that have no obstacle, and overlap no array that stays in place."""
@@ -147,7 +149,7 @@ class Feedability:
             if not record.words and not record.is_empty() and record.path not in excepted
             for library in self.watch.libraries
             if library.can_stand_in_for_host(record.value)
-            if not self._is_looked_behind(library) and self._can_be_replaced(record)
+            if not self._is_looked_behind(library) and self.can_be_replaced(record)
         }
 
     def refusal_for_large_ones(self, fed: Collection[Record]) -> Refusal | None:
@@ -197,8 +199,8 @@ class Feedability:
         reach = self.watch.walk.reach
         return reach.takes_identities or not reach.users_names.isdisjoint(library.storage_names)
 
-    def _can_be_replaced(self, record: Record) -> bool:
+    def can_be_replaced(self, record: Record) -> bool:
         return not record.is_root and all(
-            self._can_be_replaced(holder) if is_plain_tuple(holder) else _can_put(holder, part, index)
+            self.can_be_replaced(holder) if is_made_anew(holder) else _can_put(holder, part, index)
             for holder, part, index in self.holdings.get(id(record.value), ())
         )

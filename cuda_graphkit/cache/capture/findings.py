@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_change, refusals_for
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
@@ -25,7 +26,13 @@ def objections_to_inputs(watch: Watch) -> Iterator[Refusal]:
             detail = f"`{record.path}` is on device {device}, and the current one is {current}"
             yield Refusal(Kind.INPUT, detail, remedy="Make its device current")
     for record in arrays:
-        if record.rule.library and (objection := record.rule.library.objection_to_input(record.value)):
+        if (library := record.rule.library) is None:
+            continue
+        if library is watch.walk.reach.taped:
+            if library.has_history(record.value) and library.version(record.value) != record.version:
+                detail = f"it changes `{record.path}`, which needs gradients, in place"
+                yield Refusal(Kind.INPUT, detail, remedy="Work on a clone, or pass inplace=False")
+        elif objection := library.objection_to_input(record.value):
             yield Refusal(Kind.INPUT, f"`{record.path}` {objection.detail}", remedy=objection.remedy)
 
 
@@ -36,7 +43,13 @@ def all_refusals(watch: Watch, effects: Effects) -> list[Refusal]:
 
 
 def write_recipe(
-    watch: Watch, effects: Effects, result: Any, operands: Operands, arrays: NewArrays, borrows: bool = False
+    watch: Watch,
+    effects: Effects,
+    result: Any,
+    operands: Operands,
+    arrays: NewArrays,
+    borrows: bool = False,
+    taping: Taping | None = None,
 ) -> Recipe:
     """Raises Refused for a result or a stored value that cannot be made again."""
     recipe = Recipe(watch.snapshot, watch.vouched, operands, arrays)
@@ -50,6 +63,8 @@ def write_recipe(
     arrays.borrows, arrays.stored = borrows, len(arrays.described)
     try:
         recipe.returns(result)
+        if taping is not None:
+            recipe.attaches(*taping.conclude(recipe.with_history))
         recipe.finish()
     except Uncacheable as objection:
         detail = f"it returns {objection.detail}"

@@ -107,7 +107,7 @@ class Ownership:
                 self._refuse_if_rewritten(address)
 
     def _refuse_if_rewritten(self, address: int) -> None:
-        """An eager copy takes pageable bytes at once, and the graph's only after the function has returned."""
+        """An eager copy takes pageable bytes at once, and a graph's only after the function has ended."""
         if not self.watch.walk.reach.may_write_buffers:
             return
         for record in self.pinned:

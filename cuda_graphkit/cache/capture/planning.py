@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from cuda_graphkit.cache.capture import findings
 from cuda_graphkit.cache.capture.feeding import Feeding
 from cuda_graphkit.cache.capture.feeds import Feedability
 from cuda_graphkit.cache.capture.ownership import Ownership
+from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.checks._ambient import library_bit
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.checks.effects import Effects
@@ -21,6 +23,7 @@ from cuda_graphkit.cache.replay._program import Program
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.copy_kernel import TABLE_SIZE, copy_kernels
 from cuda_graphkit.cache.replay.steps import Operands, Steps
+from cuda_graphkit.cache.replay.tenancy import vacate
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.cache.table.origin import Origin
 from cuda_graphkit.interop.base import ArrayInfo
@@ -54,13 +57,17 @@ class Plan:
         if len(ownership.contents.own_nodes) == 2:
             steps.copy_nodes = *ownership.contents.own_nodes, feeding.take(TABLE_SIZE, lease)
 
-    def complete(self, result: Any, is_repeatable: bool) -> None:
+    def complete(self, result: Any, is_repeatable: bool, taping: Taping | None = None) -> None:
         """Raises Refused if the result or an effect cannot be made again."""
         watch, steps, lease = self.watch, self.steps, self.lease
         arrays = NewArrays(watch.snapshot, self.place.stream, lease.temporaries, self.stand_ins)
+        arrays.allows_history = taping is not None
         recipe = findings.write_recipe(
-            watch, self.effects, result, self.operands, arrays, self.options.outputs == "borrow"
+            watch, self.effects, result, self.operands, arrays, self.options.outputs == "borrow", taping
         )
+        if taping is not None:
+            steps.preconditions.append(partial(vacate, lease.pool))
+            self.uses_stream_of(taping.backing.library)
         steps.outputs, steps.finish, steps.constant_result = (
             arrays.outputs,
             recipe.finisher,
@@ -137,6 +144,9 @@ class Plan:
         variant = Variant(program, self._guards, self._bypass_guards, origin)
         variant.libraries, variant.device = self.place.libraries, self.place.device
         return variant
+
+    def is_surely_bindable(self) -> bool:
+        return not (self._depends_on_its_effects or self.effects.changes)
 
     def is_bindable(self, variant: Variant) -> bool:
         """After the first launch: whether the call leaves its state fit for the same replay again.

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import copy_on_stream
-from cuda_graphkit.cache.capture.feeds import Feedability, extent_of, is_plain_tuple, overlapping
+from cuda_graphkit.cache.capture.feeds import Feedability, Holding, extent_of, is_made_anew, overlapping
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._layouts import own_dict
 from cuda_graphkit.cache.checks.records import Part, Record
@@ -79,22 +80,32 @@ class Substitution:
 
     def __init__(self, feedability: Feedability, stand_ins: dict[Record, Any]) -> None:
         self.snapshot, self._replacements = feedability.snapshot, dict(stand_ins)
-        self._holdings = feedability.holdings if stand_ins else {}
+        self._feedability = feedability
         self._placed: list[tuple[Record, Part, int, Any]] = []
 
-    def put_in_place(self) -> None:
+    def add(self, record: Record, replacement: Any) -> None:
+        self._replacements[record] = replacement
+
+    def _holdings(self, record: Record) -> list[Holding]:
+        return self._feedability.holdings.get(id(record.value), [])
+
+    def _replaced(self) -> list[Record]:
+        """With the holders that are made anew."""
         pending = list(self._replacements)
-        replaced = set(pending)
-        for record in pending:  # a tuple has to be replaced itself
-            holders = (holder for holder, _, _ in self._holdings.get(id(record.value), ()))
-            tuples = set(filter(is_plain_tuple, holders))
-            pending += tuples - replaced
-            replaced |= tuples
+        found = set(pending)
+        for record in pending:
+            holders = {holder for holder, _, _ in self._holdings(record) if is_made_anew(holder)}
+            pending += holders - found
+            found |= holders
+        return pending
+
+    def put_in_place(self) -> None:
+        replaced = set(pending := self._replaced())
         for record in pending:
             replacement = self._replacement(record, replaced)
             self.snapshot.stand_ins[id(replacement)] = record
-            for holder, part, index in self._holdings.get(id(record.value), ()):
-                if not is_plain_tuple(holder):
+            for holder, part, index in self._holdings(record):
+                if not is_made_anew(holder):
                     self._placed.append((holder, part, index, replacement))
                     part.facet.put(holder.value, part.keys[index], replacement)
 
@@ -103,7 +114,9 @@ class Substitution:
 
     def changes_objects(self) -> bool:
         """Whether another thread could come across a stand-in."""
-        return any(id(record.value) in self._holdings for record in self._replacements)
+        return any(
+            not is_made_anew(each[0]) for record in self._replaced() for each in self._holdings(record)
+        )
 
     def _replacement(self, record: Record, replaced: set[Record]) -> Any:
         if record not in self._replacements:
@@ -112,7 +125,8 @@ class Substitution:
                 self._replacement(each, replaced) if each and each in replaced else item
                 for each, item in inner
             ]
-            self._replacements[record] = tuple.__new__(record.rule.cls, items)
+            cls = record.rule.cls
+            self._replacements[record] = cls(*items) if cls is weakref.ref else tuple.__new__(cls, items)
         return self._replacements[record]
 
     def instead_of(self, value: Any) -> Any:

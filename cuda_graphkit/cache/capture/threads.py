@@ -15,7 +15,7 @@ from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace
 
 LONGEST_GATHERING = 0.02
 LONGEST_STALL = 0.25
-WAITS = re.compile(r"_?(acquire|wait|sleep|select|poll|recv\w*|accept|read\w*|input|join)")
+WAITS = re.compile(r"_?(acquire|wait|sleep|select|poll|recv\w*|accept|read\w*|input|join|run_backward)")
 # Packages whose service threads never use the GPU.
 BYSTANDERS = (
     "IPython",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 from cuda_graphkit.cache.capture import findings
@@ -58,9 +59,12 @@ class WarmUp:
         self.call, self.options, self.compared_paths = call, options, compared_paths
         self.watch: Watch | None = None
         self._failure: Refusal | None = None
+        self._with_history: list[Any] = []
         try:
             watch = Watch(call, ignored, options.check == "graph", earlier)
             watch.read_surroundings()
+            hooks = (hook for library in watch.libraries for hook in library.saving_hooks())
+            watch.hidden_code = {id(each.__code__) for each in hooks if type(each) is FunctionType}
             self.watch = watch
         except Exception as error:
             self._failure = Refusal.for_error(error)
@@ -84,6 +88,11 @@ class WarmUp:
         lesson.fixed_memory = [each.span() for each in set(on_device).difference(loose)]
         lesson.refusal = feedability.refusal_for_large_ones(on_host) or lesson.refusal
         lesson.guards = Compiler(watch, [*loose, *on_host], loose).whole_call(place_of(watch), None)
+
+    def call_on_second_order(self, action: Callable[[], object]) -> None:
+        """After `lesson`: once this call's gradients are differentiated, which a replay's cannot be."""
+        if self.watch is not None and (library := self.watch.walk.reach.taped) is not None:
+            self.watch.tracer.unseen(library.call_on_second_order, self._with_history, action)
 
     def function_seconds(self) -> float:
         return self.watch.tracer.function_seconds if self.watch else 0.0
@@ -137,13 +146,40 @@ class WarmUp:
     ) -> list[Any]:
         """Add to `refusals`, and return the arrays that will have given way to new ones by the next call."""
         arrays = NewArrays(watch.snapshot)
-        refusals += findings.objections_to_inputs(watch)
+        arrays.allows_history, unstorable = True, []
         try:
-            findings.write_recipe(watch, effects, result, Operands(), arrays)
+            self._with_history = findings.write_recipe(
+                watch, effects, result, Operands(), arrays
+            ).with_history
         except Refused as refused:
-            refusals.append(refused.refusal)
+            unstorable.append(refused.refusal)
+        if self._with_history:
+            unstorable += self._plan_for_gradients(watch)
+        refusals += [*unstorable, *findings.objections_to_inputs(watch)]
         displaced = findings.displaced_records(watch, effects) if arrays.stored else []
         return [record.value for record in displaced if record.words]
+
+    def _plan_for_gradients(self, watch: Watch) -> list[Refusal]:
+        library, reach = rule_of(self._with_history[0]).library, watch.walk.reach
+        assert library is not None
+        reach.taped = library
+        if objection := library.objection_to_taping(watch.snapshot.names):
+            return [Refusal.of(Kind.UNSTORABLE, objection)]
+        if self.options.check == "graph":
+            return [Refusal(Kind.UNSTORABLE, "its result needs autograd", remedy="Use the default `check`")]
+        if library.saving_hooks() and watch.asks_about_capture():
+            detail = (
+                "it takes another path under capture, so a checkpoint's two runs could save other tensors"
+            )
+            return [Refusal(Kind.UNSTORABLE, detail, remedy="Put the checkpoint inside the function")]
+        if reach.takes_identities:
+            detail = (
+                "its result needs autograd, and it calls id(), which would tell a parameter from its proxy"
+            )
+            return [
+                Refusal(Kind.UNSTORABLE, detail, watch.place_of("id"), "Run backward inside the function")
+            ]
+        return []
 
 
 def _likeliest(changes: list[Change], description: str) -> Change:

@@ -135,6 +135,12 @@ class Compiler:
     def _compile_settings(self, kernel_names: Collection[str] | None) -> None:
         watch, names, implied = self.watch, [], 0
         for library, setting, value in sorted(watch.settings, key=lambda each: not each[1].is_implied):
+            if (
+                setting.is_left_to_tape
+                and watch.walk.reach.taped is library
+                and not watch.asks_about_capture()
+            ):
+                continue
             if watch.involves(library) and not (
                 setting.chooses_kernels
                 and kernel_names is not None

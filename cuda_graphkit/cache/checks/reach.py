@@ -17,6 +17,7 @@ from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, package_of
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
+from cuda_graphkit.interop.duties import Library
 
 FINDS_MODULES = frozenset({"modules", "import_module", "__import__"})
 
@@ -30,6 +31,7 @@ class Reach:
         self.users_names: set[str] = set()
         self.takes_identities = False  # the user's code calls id(), so equal objects are not alike
         self.may_write_buffers = False
+        self.taped: Library | None = None  # whose gradients its results need
         self.exposing_names: set[str] = set()
         self.exposed_types: set[type] = set()
         self.exposed_globals: dict[int, dict[str, Any]] = {}
@@ -66,6 +68,7 @@ class Walk:
             self._resume(earlier)
 
     def _resume(self, earlier: Reach) -> None:
+        self.reach.taped = earlier.taped
         for code, namespace in earlier.codes.values():
             self.add_code(code, namespace)
         self.snapshot.add_names(earlier.names)

@@ -69,6 +69,8 @@ class Watch:
         self.is_complete = True  # until the walk has to stop
         self.kernel_owners: list[object] = []
         self.has_loaded_kernels = False
+        self.builtin_names: set[str] = set()  # of those that an adapter finds noteworthy
+        self.hidden_code: set[int] = set()  # by identity
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
         self._entered_from: dict[int, str] = {}
         self._reflective: set[int] = set()
@@ -171,7 +173,7 @@ class Watch:
     def _first_entry(self, frame: FrameType, code: CodeType) -> Interest:
         namespace = frame.f_globals
         origin = origin_of_namespace(namespace)
-        if host.is_housekeeping(code, origin):
+        if id(code) in self.hidden_code or host.is_housekeeping(code, origin):
             return Interest.NOTHING_BELOW
         if origin is Origin.LIBRARY and any(library.is_housekeeping(code) for library in self.libraries):
             return Interest.NOTHING_BELOW
@@ -238,7 +240,9 @@ class Watch:
                 self.snapshot.add_probe(function.__self__, "random")
                 self._refuse(refusal, frame)
         elif any(library.is_noteworthy(function) for library in self.libraries):
-            self._ask_adapters(frame, function)
+            if origin_of_namespace(frame.f_globals) is not Origin.OURS:
+                self.builtin_names.add(name)
+                self._ask_adapters(frame, function)
         else:
             return False
         return True

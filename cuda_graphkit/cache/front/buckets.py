@@ -89,7 +89,7 @@ class Buckets:
         return self._run_padded(padded, larger, run) if parts_aliases is False else run(padded.call)
 
     def _meet_new_state(self, call: Call, larger: Call, proof: Proof) -> Any:
-        """Only a run can show which arrays the call reaches now, and only an unpadded one is sure to be right."""
+        """Only a run can show which arrays the call reaches now, and only an unpadded one is safe."""
         watch = Watch(call, self.misses.ignored, True)
         self.misses.table.eager += 1
         result = eagerly(call, watch.run)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit.errors import GraphKitError
-from cuda_graphkit.interop.base import DeviceMemory
+from cuda_graphkit.interop.base import DeviceMemory, Region
 
 SMALLEST_BLOCK = 1 << 20
 GRAIN = 256
@@ -58,6 +58,6 @@ class Pieces:
         self._dealt.add(piece)
         return piece
 
-    def has_survivors(self) -> bool:
-        """Whether an array over one of the pieces still lives."""
-        return bool(self._dealt)
+    def regions_in_use(self) -> list[Region]:
+        """The pieces that an array still lies on."""
+        return [each.span() for each in self._dealt]

@@ -1,7 +1,7 @@
 """The memory that the graphs of one stream share.
 
 They run one at a time, and a call's results are copied out before the next can start. So a graph may use any
-memory that the others only use for temporaries.
+memory that the others only use for temporaries. Graphs that leave more behind have pools of their own kind.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 
 from cuda_graphkit.cache.memory.arena import Arena
 from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.interop.autograd import Tenant
 from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.duties import Library, Scope
 
@@ -46,6 +47,7 @@ class Pool:
             dict
         )  # with memory, oldest first
         self.is_open = True
+        self.tenant: Callable[[], Tenant | None] = lambda: None  # the call that waits for its backward pass
         self._held = Regions()
         _pools.add(self)
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from cuda_graphkit import interop
@@ -23,8 +25,9 @@ from cuda_graphkit.cache.memory.leases import Lease, capture_lock, release_queue
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.candidates import Hashes
+from cuda_graphkit.cache.policy.offspring import Offspring
 from cuda_graphkit.cache.policy.residents import Residents
-from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.table._states import KeyState, Variant
 from cuda_graphkit.errors import AuditError
 
@@ -33,11 +36,25 @@ log = logging.getLogger("cuda_graphkit")
 # Once may be a library that sets itself up.
 SURVIVALS_OF_A_HABIT = 2
 
+SECOND_ORDER = Refusal(
+    Kind.UNSTORABLE,
+    "its gradient is differentiated again (create_graph=True), which a replayed backward pass cannot be",
+    remedy="Make such calls through `.__wrapped__`, so that the others can replay",
+)
+
+
+def _bar(owner: Callable[[], Residents | None], key: Hashable, structure: int, evicts: bool = False) -> None:
+    if (residents := owner()) is not None and (state := residents.table.states.get(key)) is not None:
+        state.history.barred = {**state.history.barred, structure: SECOND_ORDER}
+        for variant in state.groups.get(structure, ()) if evicts else ():
+            residents.lose(variant, SECOND_ORDER.detail, is_waste=False)
+
 
 class Ending(Enum):
     """How a capture ended, and so what is left to do for the call."""
 
     KEPT = auto()  # it has run, and has a variant
+    READY = auto()  # it has a variant, which is still to be launched on the operands in `result`
     RAN_ONCE = auto()  # it has run, and its graph is gone
     POSTPONED = auto()  # another thread was in the way, and nothing has happened
     UNDONE = auto()  # it failed, and the call is still to run
@@ -78,8 +95,14 @@ class Job:
 class Capturer:
     """Captures for one cache."""
 
-    def __init__(self, residents: Residents, options: Options, ignored: Ignored) -> None:
-        self.residents, self.options, self.ignored = residents, options, ignored
+    def __init__(
+        self, residents: Residents, options: Options, ignored: Ignored, offspring: Offspring
+    ) -> None:
+        self.residents, self.options, self.ignored, self.offspring = residents, options, ignored, offspring
+
+    def on_second_order(self, key: Hashable, hashes: Hashes) -> Callable[[], None]:
+        """What keeps calls like this one eager from now on."""
+        return partial(_bar, weakref.ref(self.residents), key, hashes.structure)
 
     def capture(self, job: Job) -> Outcome:
         if job.audited is not None and job.audited.guards is not None:
@@ -109,7 +132,7 @@ class Capturer:
                 if not is_free:
                     return Outcome(Ending.POSTPONED)
                 outcome = self._capture_and_launch(job, attempt, interrupts)
-                if attempt.has_launched:
+                if attempt.has_launched or outcome.ending is Ending.READY:
                     self._protect_survivors(job, attempt)
                     self._compact(job, attempt.lease)
                 return outcome
@@ -139,6 +162,10 @@ class Capturer:
                 residents.drop(replaced)
                 if replaced.program.lock is attempt.lock and replaced.program.holder.lease.pool.is_open:
                     pool = replaced.program.holder.lease.pool
+        if job.reach.taped is not None:
+            attempt.cache_stage = partial(self.offspring.backward, job.call.key)
+            attempt.give_up = partial(_bar, weakref.ref(residents), job.call.key, job.hashes.structure, True)
+            job.reach.taped.release_idle_memory()
         reserves, history.reserves = history.reserves, {}
         attempt.record(interrupts, pool, reserves, is_first=not history.has_captured)
         has_new_reads = self._note_host_reads(job, attempt, has_failed=False)
@@ -158,16 +185,21 @@ class Capturer:
             (each for each in (replaced, *evicted) if each and each.program.lock is attempt.lock), None
         )
         is_update = attempt.make_executable(donor.program.holder.lease if donor else None)
-        variant, result = attempt.launch()
+        if attempt.runs_users_code():
+            ending, variant, result = Ending.READY, attempt.variant(), attempt.plan.operand_values()
+        else:
+            ending, (variant, result) = Ending.KEPT, attempt.launch()
         residents.table.captures += 1
         residents.table.updates += is_update
         self._install(job, attempt, variant)
         history.has_captured |= not has_new_reads  # whose contents may never come again
-        return Outcome(Ending.KEPT, result, variant=variant)
+        return Outcome(ending, result, variant=variant)
 
     def _pool_for(self, job: Job, attempt: Attempt) -> Pool:
         if self.options.outputs == "borrow" or job.state.history.survivals >= SURVIVALS_OF_A_HABIT:
             return Pool()
+        if job.reach.taped is not None:  # other functions run between its forward and its backward pass
+            return attempt.pool_of(("autograd", job.state.history.serial))
         # A cache with a bound of its own must not be charged for another's large blocks.
         return attempt.pool_of(None if self.options.max_bytes is None else id(self))
 
@@ -203,6 +235,8 @@ class Capturer:
         if not is_rerun:
             # The work before an exception runs, as it would have eagerly.
             return Outcome(Ending.RAN_ONCE, attempt.launch_once(), refusal, raised)
+        if not attempt.can_be_undone():
+            raise Refused(refusal) from raised
         attempt.undo()
         if raised is None:
             return Outcome(Ending.UNDONE, None, refusal)

@@ -23,7 +23,7 @@ from cuda_graphkit.cache.policy.backoff import Backoff
 from cuda_graphkit.cache.policy.candidates import Candidate, Candidates, Hashes, Recurrence
 from cuda_graphkit.cache.policy.placement import Choice
 from cuda_graphkit.cache.policy.residents import Residents
-from cuda_graphkit.cache.reasons import Refusal
+from cuda_graphkit.cache.reasons import Refusal, Refused
 from cuda_graphkit.cache.table._states import KeyState, Variant
 from cuda_graphkit.cache.table.history import History
 from cuda_graphkit.graph._stream import is_being_captured
@@ -97,6 +97,8 @@ class Decider:
         if not self.identify(miss):
             return Next.PASS
         table, history = self.table, miss.history
+        if (refusal := history.barred.get(miss.hashes.structure)) is not None:
+            raise Refused(refusal)
         table.clock += 1
         history.misses += 1
         miss.backoff.note_miss(perf_counter())

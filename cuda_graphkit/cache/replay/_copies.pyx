@@ -116,6 +116,16 @@ cdef class Copies:
         return 0
 
 
+def copy_many(copies, kernels, uint64_t stream):
+    """Each is (destination, source, size)."""
+    cdef Copier copier
+    cdef Copies batch = Copies.__new__(Copies)
+    copier.few_kernel, copier.many_kernel = kernels
+    for destination, source, size in copies:
+        batch.add_flat(destination, source, 0, size, 16)
+    batch.enqueue(&copier, stream, True)
+
+
 def add_idle_node(uint64_t stream, uint64_t few_kernel):
     """To the capture on `stream`. It copies nothing until it is handed something."""
     cdef Batch batch

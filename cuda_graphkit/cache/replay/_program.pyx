@@ -28,6 +28,7 @@ NOT_LAUNCHED, MISPLACED = object(), object()
 
 FREED = Refusal(Kind.FREED, "memory or code that its graph used has been freed")
 OVERLAP = Refusal(Kind.MISPLACED, "an array that moves overlaps memory that it uses in place")
+UNAVAILABLE = Refusal(Kind.DRIVER, "its graph was evicted or busy before its first launch")
 
 
 class NotLaunched(Refused):
@@ -67,10 +68,17 @@ cdef class Program:
         )
 
     def launch_first(self, tuple operands):
-        """The capture has prepared this launch, and still holds the stream."""
-        result = launch(self, operands, ())
+        """The capture still holds the stream."""
+        result = launch(self, operands)
         if result is MISPLACED:
             raise NotLaunched(OVERLAP)
+        return result
+
+    def launch(self, tuple operands):
+        """For a caller that has the operands already. Raises NotLaunched if nothing ran."""
+        result = self.run(operands)
+        if result is MISPLACED or result is NOT_LAUNCHED:
+            raise NotLaunched(OVERLAP if result is MISPLACED else UNAVAILABLE)
         return result
 
     def retire(self):
@@ -122,10 +130,10 @@ cdef object check_and_launch(Program self, tuple operands):
             raise NotLaunched(Refusal.for_error(error)) from error
         if not is_alive:
             raise NotLaunched(FREED)
-    return launch(self, operands, self.before_launch)
+    return launch(self, operands)
 
 
-cdef object launch(Program self, tuple operands, tuple preparations):
+cdef object launch(Program self, tuple operands):
     cdef Copies copies = Copies.__new__(Copies), for_nodes
     cdef list arrays = []
     # All that can fail comes first, while the call can still run eagerly instead.
@@ -141,7 +149,7 @@ cdef object launch(Program self, tuple operands, tuple preparations):
             for_nodes = Copies.__new__(Copies) if is_recording() else copies
             for_nodes.hand_to_nodes(&self.copier, self.executable.pointer)
         copies.enqueue(&self.copier, self.lock.stream, False)
-        for prepare in preparations:
+        for prepare in self.before_launch:
             prepare()
         launch_graph(self)
     except NotLaunched:

@@ -61,6 +61,13 @@ cdef class StreamLock:
         claimed = None
         self.leave()
 
+    def holding(self, function, /, *args):
+        self.enter()
+        try:
+            return function(*args)
+        finally:
+            self.leave()
+
     cdef void enter(self) noexcept:
         cdef long thread = PyThread_get_thread_ident()
         while self.depth and self.holder != thread:

@@ -56,7 +56,7 @@ class NewArrays:
     ) -> None:
         self.snapshot, self.stream = snapshot, stream
         self.temporaries, self.stand_ins = temporaries or Regions(), stand_ins or {}
-        self.borrows = False
+        self.borrows = self.allows_history = False
         self.described: list[ArrayInfo] = []
         self.stored = 0  # how many of those are stored. The rest are returned
         self.copied: list[tuple[Any, int]] = []
@@ -73,7 +73,7 @@ class NewArrays:
         info, library = describe(array), rule_of(array).library
         if info.device == HOST:
             raise Uncacheable("a host array, which a replay would not compute", "Keep it on the device")
-        if library is not None and (objection := library.objection_to_result(array)):
+        if library and not self.has_history(array) and (objection := library.objection_to_result(array)):
             raise Uncacheable(f"an array that {objection.detail}", objection.remedy)
         self.described.append(info)
         first, end = info.span()
@@ -82,6 +82,10 @@ class NewArrays:
         if around and not alike:
             raise Uncacheable("a view of another library's array", "Convert it outside the function")
         return max(alike, key=lambda each: each[0][0] <= first and end <= each[0][1])[2] if alike else None
+
+    def has_history(self, array: Any) -> bool:
+        library = rule_of(array).library
+        return self.allows_history and library is not None and library.has_history(array)
 
     def viewer(self, array: Any, source: Record) -> Callable[[Any], Any]:
         base = self.stand_ins.get(source, source.value)
@@ -96,7 +100,7 @@ class NewArrays:
         return constant in self.temporaries or any(first <= constant < end for first, end in stand_ins)
 
     def is_borrowed(self, array: Any) -> bool:
-        return self.borrows and describe(array).address in self.temporaries
+        return self.borrows and not self.has_history(array) and describe(array).address in self.temporaries
 
     def add_output(self, array: Any, slot: int) -> None:
         self.copied.append((array, slot))

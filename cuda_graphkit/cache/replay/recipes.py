@@ -23,6 +23,7 @@ from cuda_graphkit.cache.checks.rules import Rule, is_constant, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.replay.arrays import NewArrays
 from cuda_graphkit.cache.replay.steps import Operands
+from cuda_graphkit.interop.autograd import Attach
 from cuda_graphkit.interop.base import Uncacheable
 
 Step = Callable[[list[Any]], None]
@@ -68,6 +69,7 @@ class Recipe:
     def __init__(self, snapshot: Snapshot, vouched: Snapshot, operands: Operands, arrays: NewArrays) -> None:
         self.snapshot, self.vouched, self.operands, self.arrays = snapshot, vouched, operands, arrays
         self.used: set[Record] = set()
+        self.with_history: list[Any] = []  # the new arrays that need gradients
         self.finisher: Finisher | None = None
         self.constant_result: Any = None
         self.template: list[Any] = []
@@ -88,6 +90,13 @@ class Recipe:
             self._refill(holder, facet, change.keys, change.values, 0)
         else:
             self._put(holder, facet, change.keys, change.values, 0)
+
+    def attaches(self, attach: Attach, inputs: Sequence[Record]) -> None:
+        """Give those their history, before anything holds them."""
+        results = [self._slots[id(array)] for array in self.with_history]
+        self._steps.insert(
+            0, partial(_attach, attach, results, [self._slot_of(each.value) for each in inputs])
+        )
 
     def finish(self) -> None:
         """Set `finisher`, unless there are no effects and the result is the only output or a constant."""
@@ -149,6 +158,8 @@ class Recipe:
 
     def _make_array(self, array: Any, rule: Rule, depth: int) -> int:
         source = self.arrays.input_under(array)
+        if self.arrays.has_history(array):
+            self.with_history.append(array)
         if rule.library is None:
             if source is None or rule.base is not object:
                 raise Uncacheable(
@@ -213,6 +224,12 @@ class Recipe:
 
 def _view(slot: int, view: Callable[[Any], Any], base: int, slots: list[Any]) -> None:
     slots[slot] = view(slots[base])
+
+
+def _attach(attach: Attach, results: list[int], inputs: list[int], slots: list[Any]) -> None:
+    made = attach([slots[slot] for slot in results], [slots[slot] for slot in inputs])
+    for slot, array in zip(results, made, strict=True):
+        slots[slot] = array
 
 
 def _allocate(slot: int, base: Any, cls: type, slots: list[Any]) -> None:

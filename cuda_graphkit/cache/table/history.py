@@ -6,6 +6,8 @@ import itertools
 import logging
 import sys
 import warnings
+from collections.abc import Mapping
+from types import MappingProxyType
 
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -34,6 +36,7 @@ class History:
     arguments_move = False
     compared_paths: frozenset[str] = frozenset()  # the host arrays that it reads
     unsealed_paths: frozenset[str] = frozenset()  # those of them that no stand-in can serve for
+    barred: Mapping[int, Refusal] = MappingProxyType({})  # by the hash of a call's structure
     survivals = 0  # the captures whose temporaries outlived them
 
     def __init__(self) -> None:

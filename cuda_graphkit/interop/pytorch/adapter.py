@@ -12,8 +12,8 @@ import torch
 
 from cuda_graphkit.interop.base import Handles, Stage
 from cuda_graphkit.interop.duties import Library, Scope
-from cuda_graphkit.interop.pytorch import module, scope, settings
-from cuda_graphkit.interop.pytorch.tensors import Tensors
+from cuda_graphkit.interop.pytorch import labels, module, scope, settings
+from cuda_graphkit.interop.pytorch.autograd.tape import TorchAutograd
 from cuda_graphkit.interop.pytorch.uploads import Uploads
 from cuda_graphkit.interop.pytorch.watching import EXCHANGE_API, TorchWatching
 
@@ -30,17 +30,7 @@ def _or_zero(read: Callable[[], int]) -> int:
         return 0
 
 
-class Hook:
-    """Calls `action` whatever a module passes, and returns nothing that could replace the module's result."""
-
-    def __init__(self, action: Callable[[], object]) -> None:
-        self.action = action
-
-    def __call__(self, *_: object) -> None:
-        self.action()
-
-
-class Adapter(Tensors, TorchWatching, Library):
+class Adapter(TorchAutograd, TorchWatching, Library):
     """The adapter for PyTorch."""
 
     name = "PyTorch"
@@ -65,15 +55,10 @@ class Adapter(Tensors, TorchWatching, Library):
         handle: int = torch._C._cuda_getCurrentRawStream(CURRENT_DEVICE)
         return handle
 
-    def label_modules(self, model: Any, label: Callable[..., Any]) -> ExitStack | None:
-        if not isinstance(model, torch.nn.Module):
-            return None
-        hooks = ExitStack()
-        for path, part in model.named_modules():
-            marker = label(path or type(part).__name__, module=type(part).__name__)
-            hooks.enter_context(part.register_forward_pre_hook(Hook(marker.__enter__), prepend=True))
-            hooks.enter_context(part.register_forward_hook(Hook(marker.__exit__), always_call=True))
-        return hooks
+    def label_modules(
+        self, model: Any, label: Callable[..., Any], span: Callable[..., Any]
+    ) -> ExitStack | None:
+        return labels.label_modules(model, label, span) if isinstance(model, torch.nn.Module) else None
 
     def is_on_stream(self, stream: int) -> bool:
         return self.current_stream() in (None, stream)

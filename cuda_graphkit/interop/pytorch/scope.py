@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
@@ -64,6 +64,8 @@ class TorchScope(Scope):
         )  # blocks that stay in use
         self.shell: Any = torch.cuda.CUDAGraph(keep_graph=True)
         self.began = False
+        self.generators = [torch.cuda.default_generators[torch.cuda.current_device()]]
+        self.in_use: set[tuple[int, int]] = set()
         self.buffers: internals.LibraryBuffers | None = None
         self.own: list[Region] = []
         self.others: list[dict[str, Any]] = []
@@ -73,9 +75,19 @@ class TorchScope(Scope):
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
 
+    def include(self, generators: Iterable[Any]) -> None:
+        own = (
+            each for each in generators if isinstance(each, torch.Generator) and each.device.type == "cuda"
+        )
+        self.generators += [
+            each for each in own if each.device.index in (None, self.generators[0].device.index)
+        ]
+
     def begin(self) -> bool:
         # The generator's device state is made here, and later captures outside inference mode write to it.
         with torch.inference_mode(False):
+            for generator in self.generators[1:]:
+                self.shell.register_generator_state(generator)
             self.shell.capture_begin(pool=self.pool, capture_error_mode="thread_local")
         self.began = True
         return True
@@ -110,7 +122,7 @@ class TorchScope(Scope):
         blocks = (
             block for each in segments for block in each["blocks"] if block["state"] == "active_allocated"
         )
-        in_use = {(block["address"], block["requested_size"]) for block in blocks}
+        in_use = self.in_use = {(block["address"], block["requested_size"]) for block in blocks}
         new = in_use - self.lasting
         if any(
             first < address + size and address < end for address, size in new for first, end in self.earlier
@@ -118,6 +130,9 @@ class TorchScope(Scope):
             return True
         self.lasting = in_use
         return False
+
+    def regions_in_use(self) -> list[Region]:
+        return [(address, address + size) for address, size in self.in_use]
 
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
         buffers = self.buffers = internals.LibraryBuffers(usage)
@@ -142,13 +157,16 @@ class TorchScope(Scope):
                 return not any(0 <= each - block["address"] < block["size"] for each in accounted)
         return False
 
-    def prepare_first_launch(self) -> Callable[[], object] | None:
-        self.others = []
-        generator = torch.cuda.default_generators[torch.cuda.current_device()]
-        offset = generator.get_offset()
+    def preparation(self) -> Callable[[], object] | None:
+        generators, self.generators, self.others = self.generators, [], []
+        offsets = [each.get_offset() for each in generators]
         replay: Callable[[], object] = self.shell.replay
         replay()
-        if generator.get_offset() != offset:
+        if moved := [
+            pair for pair in zip(generators, offsets, strict=True) if pair[0].get_offset() != pair[1]
+        ]:
+            for generator, offset in moved:
+                generator.set_offset(offset)
             return replay
         # PyTorch had no part in this graph. Even once reset, a shell holds the generator's device memory.
         if not self.own:

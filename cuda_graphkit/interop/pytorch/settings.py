@@ -113,7 +113,8 @@ def _kernel_choices() -> Iterator[Setting]:
     for number, (operation, name) in enumerate(PRECISIONS.items(), 1):
         read = partial(_C._get_fp32_precision_getter, "cuda", operation)
         yield Setting(name, read, True, is_found(PRECISION_METHOD, CUDA_BACKEND, number))
-    yield Setting("saved-tensor hooks", partial(_C._autograd._top_saved_tensors_default_hooks, False), True)
+    hooks = partial(_C._autograd._top_saved_tensors_default_hooks, False)
+    yield Setting("saved-tensor hooks", hooks, True, is_left_to_tape=True)
     if native is not None:
         yield Setting("one of PyTorch's switches", native.read, True)
 

@@ -27,6 +27,8 @@ from cuda_graphkit.interop.base import (
 )
 from cuda_graphkit.interop.duties import Watching
 from cuda_graphkit.interop.pytorch import settings, tensors, witnesses
+from cuda_graphkit.interop.pytorch.autograd import tape
+from cuda_graphkit.interop.pytorch.autograd.stages import Stage
 from cuda_graphkit.interop.pytorch.module import GraphedModule
 
 EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
@@ -39,6 +41,7 @@ HOST_READS = frozenset({"item", "tolist", "cpu", "numpy", "nonzero"})
 SEED_METHODS = frozenset(
     {"manual_seed", "seed", "initial_seed", "get_state", "set_state", "get_offset", "set_offset"}
 )
+NOTEWORTHY = HOST_READS | SEED_METHODS | tape.HOOK_METHODS | tape.SAVING_HOOK_METHODS
 # These save and restore the generator within one call, which a graph repeats.
 REWINDING_MODULES = ("torch.utils.checkpoint", "torch._dynamo.utils", "torch._functorch")
 # It names all of a module's tables, and only makes them. Slicing a ModuleList runs it.
@@ -63,7 +66,7 @@ def _script_state(module: Any) -> list[Any]:
 
 def _is_rewinding(frame: FrameType | None) -> bool:
     while frame is not None and str(module := frame.f_globals.get("__name__")).startswith(
-        ("torch.", "contextlib")
+        ("torch.", "contextlib", "cuda_graphkit.")
     ):
         if str(module).startswith(REWINDING_MODULES):
             return True
@@ -91,7 +94,7 @@ class TorchWatching(Watching):
             return AsIdentity(_script_state)
         if cls is torch.device or cls in DTYPE_LIKE:
             return AsConstant(str)
-        return AsIdentity() if MACHINERY.match(str(cls.__module__)) else None
+        return AsIdentity() if cls is Stage or MACHINERY.match(str(cls.__module__)) else None
 
     def fields(self, array: Any) -> Iterable[Field]:
         return tensors.fields(array)
@@ -147,7 +150,7 @@ class TorchWatching(Watching):
         return has_modes or any(type(array) not in tensors.PLAIN_TYPES for array in arrays)
 
     def is_noteworthy(self, builtin: Any) -> bool:
-        return builtin.__name__ in HOST_READS or builtin.__name__ in SEED_METHODS
+        return builtin.__name__ in NOTEWORTHY
 
     def host_read(self, builtin: Any) -> str | None:
         tensor = builtin.__self__
@@ -204,6 +207,6 @@ class TorchWatching(Watching):
         if array.requires_grad:
             return Uncacheable(
                 "needs autograd outside the call",
-                "Call it under torch.no_grad(), or run backward inside and detach the tensor",
+                "Make it a plain tensor that is computed from the call's own, or detach it",
             )
         return None

@@ -1,0 +1,108 @@
+"""The cache's part in the capture of a call whose results need gradients. See interop/autograd.py."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from cuda_graphkit.cache.capture.feeding import Feeding
+from cuda_graphkit.cache.capture.feeds import Feedability
+from cuda_graphkit.cache.capture.stand_ins import share_attributes
+from cuda_graphkit.cache.checks.origins import is_definition
+from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay.arrays import storage_of
+from cuda_graphkit.cache.replay.tenancy import TapeBacking
+from cuda_graphkit.interop.autograd import Attach, Source
+from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.duties import Library
+
+
+class Taping:
+    """Puts proxies in place of the arrays that need gradients, and is the tape's TapedArrays."""
+
+    backing: TapeBacking
+    has_foreign_code = False
+
+    def __init__(
+        self, watch: Watch, library: Library, feeding: Feeding, back: Callable[[], TapeBacking]
+    ) -> None:
+        self.watch, self.snapshot, self.feeding, self._back = watch, watch.snapshot, feeding, back
+        self.tape = library.tape()
+        self.held: tuple[Any, ...] = ()
+        self._positions: dict[Record, int] = {}
+        self._counts: dict[Record, int] = {}
+        self._referenced: list[Record] = []
+        feedability, stand_ins = Feedability(watch), feeding.stand_ins.arrays
+        own = [each for each in self.snapshot.arrays if each.words and each.rule.library is library]
+        self._in_place = [(storage_of(each.value), each) for each in own if each not in stand_ins]
+        for record in own:
+            if library.needs_gradient(record.value) and feedability.can_be_replaced(record):
+                proxy = self.tape.proxy(record.value, stand_ins.get(record, record.value))
+                feeding.substitution.add(record, share_attributes(record, proxy))
+
+    def record(self, stack: ExitStack) -> None:
+        self.tape.record(stack)
+        self._counts = self._reference_counts()
+        stack.callback(self._note_references)
+
+    def _reference_counts(self) -> dict[Record, int]:
+        return {each: sys.getrefcount(each.value) for each in self.snapshot.records.values()}
+
+    def _note_references(self) -> None:
+        """Nodes hold hooks where no walk can find them, but what those refer to has gained a reference."""
+        now = self._reference_counts()
+        self._referenced = [each for each, count in self._counts.items() if now[each] > count]
+
+    def conclude(self, results: Sequence[Any]) -> tuple[Attach, list[Record]]:
+        """What gives a replay's results their history, and the arrays that it takes."""
+        self.backing = self._back()
+        self.has_foreign_code = self.tape.has_foreign_code(results, self.watch.builtin_names)
+        try:
+            if self.has_foreign_code:
+                self._hold_referenced_objects()
+            else:
+                self.backing.residue = []
+            return self.tape.conclude(results, self, self.backing), list(self._positions)
+        except Uncacheable as objection:
+            raise Refused(Refusal.of(Kind.UNSTORABLE, objection)) from None
+
+    def _hold_referenced_objects(self) -> None:
+        """The tape refers to these very objects, so no equal ones will do in their place."""
+        if self.feeding.uncompared():
+            detail = (
+                "its backward pass has hooks or custom functions, which could read a host array that is fed"
+            )
+            raise Refused(Refusal(Kind.MISPLACED, detail))
+        held = dict.fromkeys(each for record in self._referenced for each in self._changeable_in(record))
+        for record in held:
+            record.is_root = True
+        self.held = tuple(record.value for record in held)
+
+    def _changeable_in(self, record: Record) -> Iterator[Record]:
+        if record.rule.base is tuple:
+            for each in filter(None, map(self.snapshot.record_of, record.parts[0].values)):
+                yield from self._changeable_in(each)
+        elif not (record.words or is_definition(record.value)):
+            yield record
+
+    def position_of(self, proxy: Any) -> int:
+        return self._position(self.snapshot.stand_ins[id(proxy)])
+
+    def _position(self, record: Record) -> int:
+        return self._positions.setdefault(record, len(self._positions))
+
+    def source_of(self, address: int, end: int) -> Source | None:
+        around = [each for (first, last), each in self._in_place if first <= address and end <= last]
+        if not around:
+            return None
+        record = max(around, key=lambda each: each.span()[0] <= address and end <= each.span()[1])
+        assert record.array is not None
+        return Source(self._position(record), address - record.array.address)
+
+    def path_of(self, array: Any) -> str | None:
+        record = self.snapshot.record_of(array)
+        return record.path if record else None

@@ -1,0 +1,55 @@
+"""Shows a caller's saved-tensor hooks what an eager call would have shown them.
+
+So a checkpoint around the call frees its activations, and either of its two runs may be a replay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from cuda_graphkit.interop.autograd import Backing
+from cuda_graphkit.interop.pytorch.autograd.saved import Saved
+from cuda_graphkit.interop.pytorch.tensors import Tensors
+
+hooks_in_force: Callable[[], Any] = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+
+
+def _without_repeats(tensor: Any, like: Any) -> Any:
+    """Nothing can be copied into an expanded tensor."""
+    strides = like.stride()
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
+
+
+class PackedByUser:
+    """What the hooks made of one call's saved tensors."""
+
+    def __init__(
+        self, hooks: Any, saved: Sequence[Saved], arrays: Sequence[Any], tensors: Tensors, backing: Backing
+    ) -> None:
+        pack, self._unpack = hooks
+        stash = backing.copy_out({each.region for each in saved if each.region})
+        by_position = dict(enumerate(arrays))
+
+        def shown(each: Saved) -> Any:
+            if each.region is not None:
+                offset = stash.offsets[each.region] + each.tensor.data_ptr() - each.region[0]
+                return tensors.viewer(each.tensor, offset)(stash.buffer)
+            if each.is_needed():
+                return each.value(by_position)
+            return torch.empty(each.shape, dtype=each.dtype, device=each.device)
+
+        with torch.no_grad():
+            packed = [(each, pack(shown(each))) for each in saved]
+        self._packed = [(each, token) for each, token in packed if each.is_needed()]
+
+    def unpack(self) -> Callable[[], object]:
+        """Returns what puts the tensors back into the graph's memory."""
+        found = [(each, self._unpack(token)) for each, token in self._packed]
+        pairs = [(each.tensor, tensor) for each, tensor in found if each.region is not None]
+        places = [_without_repeats(place, place) for place, _ in pairs]
+        values = [_without_repeats(tensor, place) for place, tensor in pairs]
+        return partial(torch._foreach_copy_, places, values) if pairs else lambda: None

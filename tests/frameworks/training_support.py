@@ -1,0 +1,63 @@
+"""Holds a program that trains against its eager self."""
+
+import warnings
+
+import torch
+
+import cuda_graphkit as gk
+
+
+def randn(*shape, **options):
+    return torch.randn(*shape, device="cuda", **options)
+
+
+def noted(*values):
+    """Copies of tensors as they are now. A module stands for its gradients and buffers."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.nn.Module):
+            found += noted(*(each.grad for each in value.parameters()), *value.buffers())
+        else:
+            found.append(value.detach().clone() if isinstance(value, torch.Tensor) else value)
+    return found
+
+
+def like_eager(program, is_exact=True, **options):
+    """`program(wrap)` yields what it sees. Returns the wrappers that it made, and the warnings."""
+    made = []
+
+    def wrap(function):
+        made.append(gk.graphed(function, **options))
+        return made[-1]
+
+    def seen(wrap):
+        torch.manual_seed(0)
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            return [noted(*each) for each in program(wrap)]
+
+    wanted = seen(lambda function: function)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", gk.EagerFallbackWarning)
+        found = seen(wrap)
+    texts = [str(each.message) for each in caught if each.category is gk.EagerFallbackWarning]
+    assert len(found) == len(wanted) > 0
+    for step, (mine, eager) in enumerate(zip(found, wanted, strict=True)):
+        assert [each is None for each in mine] == [each is None for each in eager], f"step {step}"
+        tolerance = {"rtol": 0, "atol": 0} if is_exact else {"rtol": 1e-4, "atol": 1e-5}
+        torch.testing.assert_close(
+            mine, eager, **tolerance, msg=lambda text, step=step: f"step {step}: {text}"
+        )
+    return made, texts
+
+
+def trains_replayed(program, at_least=2, **options):
+    """Also checks that nothing fell back, and that forward and backward passes replayed."""
+    made, texts = like_eager(program, **options)
+    assert texts == []
+    for cached in made:
+        backward = sum(each.stats.checked_replays for each in cached.cache._misses.offspring.caches)
+        assert min(backward, cached.stats.checked_replays - backward) >= at_least, (
+            cached.stats,
+            cached.explain(),
+        )
+    return made[-1]
