@@ -82,7 +82,7 @@ def compare(ways: list[str]) -> None:
             step()
     found = {job: json.loads(child.communicate()[0]) for job, child in children.items()}
     for name in MODELS:
-        times = interleaved({way: end_to_end(step, 10) for way, step in steps[name].items()}, 15, 1)
+        times = interleaved({way: end_to_end(step, 5) for way, step in steps[name].items()}, 40, 1)
         memory = {way: Measured(found[name, way][0]) for way in ways if way != COMPILED}
         for what, figures, unit, target in (
             ("step", times, "us", "<= 1.08"),

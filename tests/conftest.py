@@ -74,10 +74,10 @@ def pytest_runtest_makereport(item, call):
 def no_handle_leaks(request):
     from support import settle
 
+    settle()  # graphs share pools, so an earlier test's could evict this one's as they go
     if not SIMULATED:
         yield
         return
-    settle()
     before, misuses = SIMULATED.live(), SIMULATED.misuses()
     yield
     if not request.node.has_failed:  # a traceback keeps everything alive

@@ -59,7 +59,7 @@ class Backing(Protocol):
 
 
 class Source(NamedTuple):
-    """One of a call's arrays that its graph uses in place: its index, and an address within it."""
+    """One of a call's arrays: its index, and an address within it or its stand-in."""
 
     position: int
     offset: int

@@ -195,10 +195,29 @@ def test_retained_graphs_partial_gradients_and_forwards_without_a_backward():
     trains_replayed(program)
 
 
-def test_a_weight_that_changes_before_the_backward_pass():
+def test_small_weights_that_move_need_no_more_captures():
     def program(wrap):
-        model = wrap(mlp())
+        model, earlier = wrap(mlp()), []
         for _ in STEPS:
+            yield from loop(model, lambda _: model(randn(4, 8)).square().sum(), range(4))
+            earlier += move_weights(model)
+
+    assert trains_replayed(program, at_least=16).stats.captures <= 4
+
+
+def move_weights(model):
+    earlier = [each.data for each in model.parameters()]
+    for each in model.parameters():
+        each.data = each.data.clone()
+    return earlier
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_weight_that_changes_before_the_backward_pass(moves):
+    def program(wrap):
+        model, earlier = wrap(mlp()), []
+        for _ in STEPS:
+            earlier += move_weights(model) if moves else []
             for changed in (model[4].bias, model[4].weight):
                 loss = model(randn(4, 8)).sum()
                 with torch.no_grad():

@@ -17,6 +17,7 @@ from cuda_graphkit.cache.memory.arena import Pieces
 from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay.copy_kernel import TABLE_SIZE
 from cuda_graphkit.cache.replay.steps import FeedStep, Operands, Steps, UploadStep
 from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.interop.base import DeviceMemory, Region
@@ -127,8 +128,9 @@ class Feeding:
         lease.pieces.append(memory.span())
         return memory.address
 
-    def take(self, size: int, lease: Lease) -> int:
-        return self._keep(self.pieces.take(size), lease)
+    def take_table(self, lease: Lease) -> int:
+        """For the copy nodes. It is not worth a block of the usual size."""
+        return self._keep(self.pieces.take(TABLE_SIZE, smallest_block=0), lease)
 
     def plan(self, steps: Steps, operands: Operands, contents: Contents, lease: Lease) -> None:
         for group in self.groups:
@@ -137,7 +139,7 @@ class Feeding:
                 for each in group.records
                 if each.rule.reader and each.array
             ]
-            shadow = self.take(group.extent.size(), lease)
+            shadow = self._keep(self.pieces.take(group.extent.size()), lease)
             steps.feeds.append(FeedStep(members, group.stand_in, shadow, group.extent))
         for sealed in self.host.sealed:
             copies = [(offset, memory.address, memory.size) for offset, memory in sealed.staged]

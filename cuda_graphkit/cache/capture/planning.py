@@ -21,7 +21,7 @@ from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.replay._program import Program
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
-from cuda_graphkit.cache.replay.copy_kernel import TABLE_SIZE, copy_kernels
+from cuda_graphkit.cache.replay.copy_kernel import copy_kernels
 from cuda_graphkit.cache.replay.steps import Operands, Steps
 from cuda_graphkit.cache.replay.tenancy import vacate
 from cuda_graphkit.cache.table._states import Variant
@@ -55,7 +55,7 @@ class Plan:
         if steps.feeds:
             steps.copy_kernels = copy_kernels(place.context)
         if len(ownership.contents.own_nodes) == 2:
-            steps.copy_nodes = *ownership.contents.own_nodes, feeding.take(TABLE_SIZE, lease)
+            steps.copy_nodes = *ownership.contents.own_nodes, feeding.take_table(lease)
 
     def complete(self, result: Any, is_repeatable: bool, taping: Taping | None = None) -> None:
         """Raises Refused if the result or an effect cannot be made again."""

@@ -14,7 +14,7 @@ from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
-from cuda_graphkit.cache.replay.arrays import storage_of
+from cuda_graphkit.cache.replay.arrays import describe, storage_of
 from cuda_graphkit.cache.replay.tenancy import TapeBacking
 from cuda_graphkit.interop.autograd import Attach, Source
 from cuda_graphkit.interop.base import Uncacheable
@@ -38,7 +38,8 @@ class Taping:
         self._referenced: list[Record] = []
         feedability, stand_ins = Feedability(watch), feeding.stand_ins.arrays
         own = [each for each in self.snapshot.arrays if each.words and each.rule.library is library]
-        self._in_place = [(storage_of(each.value), each) for each in own if each not in stand_ins]
+        seen = {each: stand_ins.get(each, each.value) for each in own}
+        self._arrays = [(storage_of(array), describe(array), each) for each, array in seen.items()]
         for record in own:
             if library.needs_gradient(record.value) and feedability.can_be_replaced(record):
                 proxy = self.tape.proxy(record.value, stand_ins.get(record, record.value))
@@ -96,12 +97,13 @@ class Taping:
         return self._positions.setdefault(record, len(self._positions))
 
     def source_of(self, address: int, end: int) -> Source | None:
-        around = [each for (first, last), each in self._in_place if first <= address and end <= last]
+        around = [
+            (info, each) for (first, last), info, each in self._arrays if first <= address and end <= last
+        ]
         if not around:
             return None
-        record = max(around, key=lambda each: each.span()[0] <= address and end <= each.span()[1])
-        assert record.array is not None
-        return Source(self._position(record), address - record.array.address)
+        info, record = max(around, key=lambda each: each[0].span()[0] <= address and end <= each[0].span()[1])
+        return Source(self._position(record), address - info.address)
 
     def path_of(self, array: Any) -> str | None:
         record = self.snapshot.record_of(array)

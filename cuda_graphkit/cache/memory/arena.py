@@ -45,12 +45,12 @@ class Pieces:
         self._used: dict[Block, int] = {}
         self._dealt: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
 
-    def take(self, size: int) -> DeviceMemory:
+    def take(self, size: int, smallest_block: int = SMALLEST_BLOCK) -> DeviceMemory:
         fitting = (each for each in self.arena.blocks if self._used.get(each, 0) + size <= each.size)
         block = min(fitting, key=lambda each: (each.size, each.address), default=None)
         if block is None:
             # With room to spare, so that sizes which keep rising do not take a block each.
-            block = Block(max(size, SMALLEST_BLOCK, min(self.arena.size(), 2 * size)))
+            block = Block(max(size, smallest_block, min(self.arena.size(), 2 * size)))
             self.arena.blocks.add(block)
         offset = self._used.get(block, 0)
         self._used[block] = offset + -(-size // GRAIN) * GRAIN

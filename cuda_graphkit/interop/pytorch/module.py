@@ -58,6 +58,15 @@ class GraphedModule(torch.nn.Module):  # type: ignore[misc]
     def __dir__(self) -> list[str]:
         return [*dir(self.__wrapped__), *CACHE_ATTRIBUTES]
 
+    def __eq__(self, other: object) -> bool:
+        """Tables that are keyed by module, as FSDP's are, have to find it under either."""
+        return self.__wrapped__ is (
+            _cached_of(other).__wrapped__ if issubclass(type(other), GraphedModule) else other
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
     def __repr__(self) -> str:
         return f"graphed({self.__wrapped__!r})"
 

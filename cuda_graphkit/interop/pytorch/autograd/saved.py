@@ -23,6 +23,7 @@ class Saved:
     tensor: Any = None
     region: Region | None = None
     position: int | None = None
+    original: int | None = None  # the same, or the array that the region is a copy of
     _view: Callable[[Any], Any]
 
     def __init__(self, tensor: Any) -> None:
@@ -45,6 +46,8 @@ class Saved:
             self.tensor = tensor
             return
         first, end = describe(tensor).span()
+        source = arrays.source_of(first, end) if first < end else None
+        self.original = None if source is None else source.position
         if first == end:
             self.tensor = torch.empty_strided(
                 self.shape, tensor.stride(), dtype=self.dtype, device=self.device
@@ -56,7 +59,7 @@ class Saved:
                 tensor.new_empty(0, dtype=torch.uint8).set_(storage)
             )
             self.region = first - first % WIDEST_COPY, end + -end % WIDEST_COPY
-        elif (source := arrays.source_of(first, end)) is not None:
+        elif source is not None:
             self.position, self._view = source.position, tensors.viewer(tensor, source.offset)
         else:
             self.tensor = tensor

@@ -143,7 +143,7 @@ class TorchTape(Tape):
             [indices[edge] for edge in part.targets],
             [indices[edge] for edge in part.roots],
             [each.region for each in used if each.region],
-            _positions(own),
+            sorted({each.original for each in own if each.original is not None}),
             bool(own),
         )
 
@@ -221,7 +221,9 @@ class TorchAutograd(Tensors, Differentiating):
         return type(array) is torch.Tensor and array.grad_fn is not None
 
     def can_be_fed_by_proxy(self, array: Any) -> bool:
-        return type(array) is torch.Tensor and bool(array.requires_grad)
+        # cuDNN wants a recurrent layer's weights in their one storage.
+        is_whole = type(array) is torch.nn.Parameter and array.nbytes == array.untyped_storage().nbytes()
+        return (type(array) is torch.Tensor or is_whole) and bool(array.requires_grad)
 
     def objection_to_taping(self, code_names: Collection[str]) -> Uncacheable | None:
         if "run_backward" in code_names:
