@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from cuda_graphkit._version import __version__
-from cuda_graphkit.cache import GraphCache, graphed, next_generation
+from cuda_graphkit.cache import GraphCache, eager, graphed, next_generation
 from cuda_graphkit.document import GraphDocument, Tid, Uid
 from cuda_graphkit.errors import (
     AuditError,
@@ -58,6 +58,7 @@ __all__ = [
     "__version__",
     "capture",
     "device_node_update_supported",
+    "eager",
     "graphed",
     "label",
     "label_modules",

@@ -17,5 +17,6 @@ result rests on them. docs/architecture.md lists the layers.
 """
 
 from cuda_graphkit.cache.api import GraphCache, graphed, next_generation
+from cuda_graphkit.cache.marked import eager
 
-__all__ = ["GraphCache", "graphed", "next_generation"]
+__all__ = ["GraphCache", "eager", "graphed", "next_generation"]

@@ -23,6 +23,7 @@ from types import MethodType
 
 from cuda_graphkit.cache.memory.leases import release_queue
 from cuda_graphkit.cache.replay._program import NotLaunched
+from cuda_graphkit.cache.replay._stream_lock import eagerly
 
 
 cdef extern from "Python.h":
@@ -212,7 +213,13 @@ cdef inline object replay(
         return cache._misses.audit(make_call(key, function, arguments), state, variant, is_bypass)
     refusal = None
     try:
-        result = run_program(variant.program, operands)
+        if variant.itinerary is None:
+            result = run_program(variant.program, operands)
+        elif variant.program.fits(operands):
+            guards = None if is_bypass else variant.guards
+            result = variant.itinerary.run(variant.program, operands, make_call(key, function, arguments), guards)
+        else:
+            result = MISPLACED
     except NotLaunched as failure:
         result, refusal = NOT_LAUNCHED, failure.refusal
     if result is MISPLACED:
@@ -242,13 +249,20 @@ cdef object miss(Dispatcher cache, KeyState state, key, function, Arguments* arg
         state.unbind()
     if state is not None and state.rest:
         state.rest -= 1
-        result = eager(cache._table, function, arguments)
+        result = pass_by(cache._table, state, function, arguments)
         if state.rests_until_a_return:
             state.rest = 0
         return result
     if lets_a_miss_pass(cache):
-        return eager(cache._table, function, arguments)
+        return pass_by(cache._table, state, function, arguments)
     return cache._misses.handle(make_call(key, function, arguments), state)
+
+
+cdef inline object pass_by(Table table, KeyState state, function, Arguments* arguments):
+    if state is None or state.parts is None:
+        return eager(table, function, arguments)
+    table.eager += 1
+    return eagerly(make_call(None, function, arguments), state.parts)
 
 
 cdef inline object eager(Table table, function, Arguments* arguments):

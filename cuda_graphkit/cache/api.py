@@ -121,8 +121,11 @@ class GraphCache(Dispatcher):
         if state is None:
             return "no call has been seen under this key"
         lines = [state.history.explain()]
+        if state.parts is not None:
+            lines += state.parts.explain()
         for cache, subkey in self._misses.offspring.keys_under([key]):
-            if (other := cache._table.states.get(subkey)) is not None and other.history.refusal is not None:
+            other = cache._table.states.get(subkey)
+            if subkey.is_backward and other is not None and other.history.refusal is not None:
                 lines.append(f"{subkey.name} runs eagerly: {other.history.refusal}")
         return "\n".join(dict.fromkeys(lines))
 
@@ -145,7 +148,12 @@ class GraphCache(Dispatcher):
         state = self._table.states.get(key)
         variants = state.variants() if state else []
         leases = [variant.program.holder.lease for variant in variants]
-        own = [lease.described_graph().to_document() for lease in leases if lease.has_its_code()]
+        own = [
+            graph.to_document()
+            for lease in leases
+            if lease.has_its_code()
+            for graph in lease.described_graphs()
+        ]
         others = self._misses.offspring.keys_under([key])
         return own + [document for cache, subkey in others for document in cache.documents(subkey)]
 

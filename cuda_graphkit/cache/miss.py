@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from time import perf_counter
 from typing import Any
 
+from cuda_graphkit import interop
 from cuda_graphkit._driver.api import refuse_forked_child
 from cuda_graphkit._interrupts import without_collector
 from cuda_graphkit.cache.capture.feeding import Wishes
@@ -20,6 +21,7 @@ from cuda_graphkit.cache.policy.backoff import Backoff
 from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome
 from cuda_graphkit.cache.policy.deciding import Decider, Miss, Next
 from cuda_graphkit.cache.policy.offspring import Offspring
+from cuda_graphkit.cache.policy.parts import Parts
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -42,6 +44,7 @@ class MissHandler:
     def __init__(self, table: Table, options: Options, spawn: Callable[..., Any]) -> None:
         self.table, self.options, self.ignored = table, options, Ignored(options.ignore)
         self.residents = Residents(table, options)
+        self.has_parts = not options.strict
         self.offspring = Offspring(options, spawn)
         self.capturer = Capturer(self.residents, options, self.ignored, self.offspring)
         self.decider = Decider(self.residents, options, self.ignored)
@@ -81,7 +84,7 @@ class MissHandler:
         states = self.table.states
         if len(states) >= self.decider.most_remembered:
             with self.residents.lock:
-                idle = [key for key, state in list(states.items()) if not state.groups]
+                idle = [key for key, state in list(states.items()) if not (state.groups or state.parts)]
                 for key in idle[: len(idle) // 2]:
                     self.table.remove(key)
         state = KeyState(History())
@@ -104,8 +107,8 @@ class MissHandler:
 
     def _run_eagerly(self, call: Call) -> Any:
         self.table.eager += 1
-        result = eagerly(call)
         state = self.table.states.get(call.key)
+        result = eagerly(call, state and state.parts)
         if (
             state is not None
             and (history := state.history).is_hopeless
@@ -117,7 +120,17 @@ class MissHandler:
     def _warn_of_no_replay(self, call: Call, history: History) -> None:
         refusal = history.why_it_never_replays().at(place_of_definition(call.function))
         if refusal.kind is not Kind.RAISED:
-            history.warn_once(call.key, refusal)
+            self._warn(call, history, refusal)
+
+    def _warn(self, call: Call, history: History, refusal: Refusal) -> None:
+        """From now on, a model falls back to its parts."""
+        state = self.table.states.get(call.key)
+        if state is not None and state.parts is None and refusal.kind.spares_parts and self.has_parts:
+            owners = (
+                each for each in interop.libraries() if each.model_of(call.function, call.args) is not None
+            )
+            state.parts = next((Parts(call.key, each, self.offspring) for each in owners), None)
+        history.warn_once(call.key, refusal)
 
     def _note_failure(self, miss: Miss, refusal: Refusal) -> Refusal:
         refusal = miss.history.refusal = refusal.at(place_of_definition(miss.call.function))
@@ -136,8 +149,8 @@ class MissHandler:
             raise CaptureError(f"{miss.call.key!r} cannot run as a graph: {refusal}.") from cause
         # An exception here is the function's own, and then there is nothing to warn about.
         self.table.eager += 1
-        result = eagerly(miss.call)
-        miss.history.warn_once(miss.call.key, refusal)
+        result = eagerly(miss.call, miss.state.parts)
+        self._warn(miss.call, miss.history, refusal)
         return result
 
     def _warm_up(self, miss: Miss) -> Any:
@@ -153,7 +166,7 @@ class MissHandler:
             raise
         miss.state.rests_until_a_return = False
         self.decider.learn(miss, lesson := warm_up.lesson(result))
-        warm_up.call_on_second_order(self.capturer.on_second_order(miss.call.key, miss.hashes))
+        warm_up.call_on_backward(self.capturer.barring(miss.call.key, miss.hashes, evicts=False))
         miss.backoff.note_look(
             perf_counter() - started - warm_up.function_seconds(), warm_up.function_seconds()
         )
@@ -178,7 +191,7 @@ class MissHandler:
         if refusal and (recurrence.refusals > 1 or recurrence.drifts >= WARM_UPS_OF_A_DRIFT):
             recurrence.verdict = lesson
             if not self.options.strict:
-                miss.history.warn_once(miss.call.key, self._note_failure(miss, refusal))
+                self._warn(miss.call, miss.history, self._note_failure(miss, refusal))
 
     def _capture(self, miss: Miss) -> Any:
         candidate, choice, history = miss.candidate, miss.choice, miss.history
@@ -221,7 +234,7 @@ class MissHandler:
         if outcome.ending is Ending.IN_DOUBT:
             # Only if an eager run does not raise was it the capture's doing.
             result = self._run_eagerly(call)
-            miss.history.warn_once(call.key, self._note_failure(miss, refusal))
+            self._warn(call, miss.history, self._note_failure(miss, refusal))
             return result
         if refusal.kind is Kind.RAISED:
             miss.history.refusal = refusal
@@ -233,22 +246,25 @@ class MissHandler:
             ) from outcome.take_error()
         if self.options.strict:
             raise CaptureError(f"{call.key!r} ran once, but cannot be replayed: {refusal}.")
-        miss.history.warn_once(call.key, refusal)
+        self._warn(call, miss.history, refusal)
         return outcome.result
 
     def _launch_ready(self, miss: Miss, outcome: Outcome) -> Any:
-        assert outcome.variant is not None
+        variant, operands = outcome.variant, outcome.result
+        assert variant is not None
         try:
-            return outcome.variant.program.launch(outcome.result)
+            if variant.itinerary is None:
+                return variant.program.launch(operands)
+            return variant.itinerary.run(variant.program, operands, miss.call, variant.guards)
         except NotLaunched as failure:
             refusal = failure.refusal
-        self.residents.drop(outcome.variant)
+        self.residents.drop(variant)
         return self._run_eagerly(miss.call) if refusal is UNAVAILABLE else self._fall_back(miss, refusal)
 
     def not_launched(self, call: Call, state: KeyState, variant: Variant, refusal: Refusal | None) -> Any:
         """A variant matched, and its program could not run."""
         refuse_forked_child()
-        if refusal is None:
+        if refusal is None or refusal is UNAVAILABLE:
             return self._run_eagerly(call)
         if refusal.kind is Kind.FREED:
             with self.residents.lock:  # the library has to set itself up again, in a warm-up

@@ -30,6 +30,8 @@ class Kind(Enum):
     HOST_SOURCE = auto()  # the clock or random numbers: a capture is right, once
     IRREVERSIBLE = auto()  # an effect that could not be taken back if a capture failed
     UNSTORABLE = auto()  # an effect or a result that a replay cannot make again
+    BREAK = auto()  # what a marked function does, or is given
+    HISTORY = auto()  # what its caller does with the gradients
     CHANGES_STATE = auto()  # it leaves its state as it never found it, as a counter does
     NEVER_REPEATS = auto()  # its callers do
     RAISED = auto()
@@ -38,7 +40,13 @@ class Kind(Enum):
     @property
     def may_pass(self) -> bool:
         """Whether the same call could succeed later, so that it is worth another look now and then."""
-        return self not in (Kind.HOST_READ, Kind.UNSTORABLE)
+        return self not in (Kind.HOST_READ, Kind.UNSTORABLE, Kind.BREAK, Kind.HISTORY)
+
+    @property
+    def spares_parts(self) -> bool:
+        """Whether parts of a model could replay all the same."""
+        general = Kind.SURROUNDINGS, Kind.DRIVER, Kind.OUT_OF_MEMORY, Kind.FREED, Kind.HISTORY, Kind.RAISED
+        return self not in general
 
     @property
     def may_be_set_up(self) -> bool:

@@ -33,6 +33,10 @@ class Part(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, gc=Fa
     """Parts form a tree, so the garbage collector need not walk the million of a large graph."""
 
 
+# In a label's metadata, with one number: a segment's last node, and the first node of the next.
+STOPS, RESUMES = "stops", "resumes"
+
+
 class Label(Part):
     name: str
     metadata: dict[str, str | int | float | bool | None] = {}

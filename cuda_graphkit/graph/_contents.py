@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cuda_graphkit.errors import UnavailableError
@@ -28,10 +28,13 @@ def _all_params(graph: Graph) -> Iterator[tuple[GraphNode, Any]]:
 
 
 class Contents:
-    """The parameters of all of a graph's nodes, at any depth, but for those that run `own_kernel`."""
+    """The parameters of all of a graph's nodes, at any depth, but for those that run `own_kernel`.
 
-    def __init__(self, graph: Graph, own_kernel: str | None = None) -> None:
-        self.params: list[Any] = []
+    Those of the `others` count too.
+    """
+
+    def __init__(self, graph: Graph, own_kernel: str | None = None, others: Iterable[Contents] = ()) -> None:
+        self.params: list[Any] = [params for each in others for params in each.params]
         self.own_nodes: list[int] = []
         for node, params in _all_params(graph):
             if isinstance(params, KernelParams) and params.name == own_kernel:

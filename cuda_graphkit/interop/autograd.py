@@ -54,8 +54,8 @@ class Backing(Protocol):
     def cached(self, stage: Callable[..., Any], is_plain: bool, /) -> Callable[..., Any]:
         """`stage` behind a cache that feeds its `gradients`. `is_plain`: only the library's own code runs."""
 
-    def give_up(self) -> None:
-        """A gradient of the gradient was asked for, so that calls like this one should run eagerly."""
+    def give_up(self, objection: Uncacheable, /) -> None:
+        """Calls like this one should run eagerly from now on."""
 
 
 class Source(NamedTuple):
@@ -113,8 +113,14 @@ class Differentiating:
     def objection_to_taping(self, code_names: Collection[str]) -> Uncacheable | None:
         return None
 
-    def call_on_second_order(self, results: Sequence[Any], action: Callable[[], object]) -> None:
-        """Call `action` if the gradients of these results of an eager call need gradients themselves."""
+    def call_on_backward(
+        self, results: Sequence[Any], action: Callable[[Uncacheable | None], object]
+    ) -> None:
+        """When a backward pass reaches these eager results: with what a replay could not have done."""
+
+    def without_history(self, results: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
+        """An Attach whose results need gradients, and raise an error if they get any."""
+        raise NotImplementedError
 
     def saving_hooks(self) -> Sequence[Any]:
         """The caller's functions that see what is saved for the backward pass. A replay calls them too."""

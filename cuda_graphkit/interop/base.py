@@ -141,6 +141,7 @@ class Setting(NamedTuple):
     read: Callable[[], object]
     chooses_kernels: bool = False  # it has no bearing on a graph that `Library.has_no_choice` accepts
     is_implied: bool = False  # another changes whenever it does, so it is read only to explain a miss
+    is_mode: bool = False  # `Library.present_modes` covers it
     is_left_to_tape: bool = False  # a replay under autograd heeds it by itself
     variable: tuple[dict[str, Any], str] | None = None  # the global that holds it, which is quicker to guard
 

@@ -41,6 +41,9 @@ class Scope:
         """Return True if the library has begun the driver's capture itself."""
         return False
 
+    def pause(self) -> None:
+        """The driver's capture of one segment has ended, and `begin` follows for the next."""
+
     def end(self) -> None:
         """Called once the driver's capture has ended, whether or not it succeeded."""
 
@@ -75,9 +78,9 @@ class Scope:
         """
         return []
 
-    def preparation(self) -> Callable[[], object] | None:
-        """What must precede each launch."""
-        return None
+    def preparation(self) -> dict[int, Callable[[], object]]:
+        """What must precede each launch, by segment."""
+        return {}
 
     def release(self) -> None:
         """No launch is in flight and no capture is open: free the memory."""
@@ -107,7 +110,10 @@ class Allocating:
         return True
 
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
-        """An array that holds `memory` and covers it, and on which `viewer` can make one like `array`."""
+        """An array that holds `memory` and covers it, and on which `viewer` can make one like `array`.
+
+        Without an `array`, on which it can make any.
+        """
         raise NotImplementedError
 
     def can_stand_in_for_host(self, array: Any) -> bool:
@@ -159,6 +165,14 @@ class Watching:
         """Words that change whenever these fields do. For None: whenever its address, layout or type does."""
         return ()
 
+    def flags(self, array: Any) -> object:
+        """What a function could tell two arrays of one layout apart by."""
+        return None
+
+    def present_modes(self) -> Callable[[], AbstractContextManager[object]]:
+        """What enters the modes that are on now."""
+        return nullcontext
+
     def version(self, array: Any) -> object:
         """A value that changes when the library writes to `array`."""
         return None
@@ -209,6 +223,10 @@ class Watching:
         """The objection, if this builtin or code object touches random state that a graph would freeze."""
         return None
 
+    def rewinds_generators(self, builtin_names: Collection[str]) -> bool:
+        """Whether a call may go back to a generator's earlier state, which only one graph can repeat."""
+        return False
+
     def is_housekeeping(self, code: CodeType) -> bool:
         """Whether this code and all below it has no bearing on the call's state, as a compiler has none."""
         return False
@@ -231,7 +249,28 @@ class Watching:
         return None
 
 
-class Library(Allocating, Differentiating, Watching):
+class Composing:
+    """An adapter's duty to take its library's models apart."""
+
+    def model_of(self, function: Any, args: Sequence[Any]) -> Any:
+        """The model that `function` is, or is a method of. Otherwise None."""
+
+    def parts_of(self, model: Any) -> Iterable[tuple[str, Any]]:
+        """Its children that are worth a try, by their dotted names."""
+        return ()
+
+    def route(self, detours: Sequence[tuple[Any, Callable[..., Any]]]) -> None:
+        """Make each model's calls, from any thread, go to the function beside it."""
+
+    def unroute(self, detours: Sequence[tuple[Any, Callable[..., Any]]]) -> None:
+        """Leave each model as it was."""
+
+    def unrouted(self, model: Any) -> Callable[..., Any]:
+        """What a call of `model` would have gone to."""
+        raise NotImplementedError
+
+
+class Library(Allocating, Differentiating, Watching, Composing):
     """An adapter. Every method has a default that means "nothing to say"."""
 
     name = ""

@@ -72,12 +72,14 @@ def as_text(report: Timings, whole: bool) -> str:
     label_rows = [("  " * (len(row.label) - 1) + row.name, *times(row)) for row in labels]
     node_rows = [(node_title(row), f"{row.tools_id:#x}", *times(row)) for row in by_total(report.nodes)]
     plain_rows = [(row.name, *times(row)) for row in by_total(report.plain)]
+    break_rows = [(row.name, *times(row)) for row in by_total(report.breaks)]
     return "".join(
         [
             *(f"{line}\n" for line in lines),
             table_text(("Label", *TIMES), label_rows, whole or len(labels) <= 2 * MOST_ROWS, numbers=TIMES),
             table_text(("Node", "Tools ID", *TIMES), node_rows, whole, numbers=TIMES),
             table_text(("Outside graphs", *TIMES), plain_rows, whole, numbers=TIMES),
+            table_text(("Between segments", *TIMES), break_rows, whole, numbers=TIMES),
         ]
     )
 
@@ -95,7 +97,10 @@ def _fields(row: Row) -> dict[str, object]:
 
 def as_json(report: Timings) -> str:
     graphs = [{**graph._asdict(), "gaps": [gap._asdict() for gap in graph.gaps]} for graph in report.graphs]
-    tables = {name: [_fields(row) for row in getattr(report, name)] for name in ("labels", "nodes", "plain")}
+    tables = {
+        name: [_fields(row) for row in getattr(report, name)]
+        for name in ("labels", "nodes", "plain", "breaks")
+    }
     return (
         msgspec.json.encode({"counts": report.counts._asdict(), **tables, "graphs": graphs}).decode() + "\n"
     )
@@ -112,7 +117,12 @@ def as_csv(report: Timings) -> str:
     writer.writerow(
         ("kind", "name", "label", "tools_id", "count", "total_ns", "median_ns", "p95_ns", "share")
     )
-    for kind, rows in (("label", report.labels), ("node", report.nodes), ("plain", report.plain)):
+    for kind, rows in (
+        ("label", report.labels),
+        ("node", report.nodes),
+        ("plain", report.plain),
+        ("break", report.breaks),
+    ):
         for row in rows:
             tools_id = (
                 "" if row.tools_id is None else hex(row.tools_id)

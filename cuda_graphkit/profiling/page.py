@@ -141,7 +141,11 @@ def as_html(report: Timings) -> str:
         parts.append(f"<p>{len(graphs) - MOST_GRAPHS:,} graphs that took less time are not drawn.</p>")
     if report.labels:
         parts.append(_label_tree(report.labels))
-    for title, rows in (("Time per node", report.nodes), ("Outside graphs", report.plain)):
+    for title, rows in (
+        ("Time per node", report.nodes),
+        ("Outside graphs", report.plain),
+        ("Between segments", report.breaks),
+    ):
         if rows:
             parts.append(_heading(title + f", the largest {MOST_LISTED}" * (len(rows) > MOST_LISTED), "Name"))
             parts += [_line(node_title(row), row) for row in by_total(rows)[:MOST_LISTED]]

@@ -15,7 +15,7 @@ SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".html": "html"}
 
 
 class Report(Timings):
-    """`labels`, `nodes` and `plain` are lists of Row. Shares are of all the recorded time."""
+    """`labels`, `nodes`, `plain` and `breaks` are lists of Row. Shares are of all the recorded time."""
 
     def render(self, format: str = "text", *, whole: bool = False) -> str:
         """The report as "text", "json", "csv", "html" or "perfetto". Text is shortened unless `whole`."""

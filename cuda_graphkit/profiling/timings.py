@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cuda_graphkit._gc import collector_paused
 from cuda_graphkit.document._names import node_name, short_kernel_name
+from cuda_graphkit.document.model import RESUMES, STOPS
 from cuda_graphkit.profiling.join import join
 from cuda_graphkit.profiling.sites import PLAIN, UNRESOLVED, View
 from cuda_graphkit.profiling.trace import Trace
@@ -65,6 +66,7 @@ class Timings:
             self._total = sum(record[1] - record[0] for record in trace.records)
             self._tabulate_records()
             self._tabulate_launches()
+            self._tabulate_breaks()
 
     def _row(self, name: str, label: tuple[str, ...], tools_id: int | None, samples: list[int]) -> Row:
         samples.sort()
@@ -154,6 +156,28 @@ class Timings:
             for number, view in enumerate(sites.views)
             if number in timings
         ]
+
+    def _tabulate_breaks(self) -> None:
+        """The time from the end of one segment to the start of the next, by the marked function between."""
+        records, (sites, outcomes, launches) = self._trace.records, self._joined
+        marks = {
+            site: found
+            for site, each in enumerate(sites.nodes)
+            if (
+                found := [
+                    label.metadata for label in each.node.labels if label.metadata.keys() & {STOPS, RESUMES}
+                ]
+            )
+        }
+        ended: dict[object, int] = {}
+        pauses = defaultdict(list)
+        for launch in sorted(launches, key=lambda each: records[each[0]][0]) if marks else ():
+            for mark in (each for index in launch for each in marks.get(outcomes[index], ())):
+                if STOPS in mark:
+                    ended[mark[STOPS]] = max(records[index][1] for index in launch)
+                elif mark[RESUMES] in ended:
+                    pauses[str(mark.get("function"))].append(records[launch[0]][0] - ended.pop(mark[RESUMES]))
+        self.breaks = [self._row(name, (), None, samples) for name, samples in pauses.items()]
 
     def _critical_path(self, view: View) -> tuple[float, tuple[int, ...]]:
         finish: list[float] = []

@@ -12,10 +12,12 @@ from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._interrupts import InterruptsDeferred
 from cuda_graphkit.cache.capture import failures, findings
+from cuda_graphkit.cache.capture.breaks import listening
 from cuda_graphkit.cache.capture.feeding import Feeding, Wishes
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
-from cuda_graphkit.cache.capture.recording import record
+from cuda_graphkit.cache.capture.recording import Recording
+from cuda_graphkit.cache.capture.segments import Segmenter
 from cuda_graphkit.cache.capture.stream_guard import StrayStreams, StreamGuard
 from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.checks._call import Call
@@ -35,6 +37,7 @@ from cuda_graphkit.cache.replay import copy_kernel
 from cuda_graphkit.cache.replay._copies import add_idle_node
 from cuda_graphkit.cache.replay._program import NotLaunched, Program
 from cuda_graphkit.cache.replay._stream_lock import lock_for
+from cuda_graphkit.cache.replay.itinerary import Itinerary
 from cuda_graphkit.cache.replay.steps import Steps
 from cuda_graphkit.cache.replay.tenancy import TapeBacking, vacate
 from cuda_graphkit.cache.table._states import Variant
@@ -59,6 +62,9 @@ USES_A_STRAY_STREAM = Refusal(
     "it uses a stream that never joins the captured one, so a replay would lack the work on it",
     remedy="Make that stream wait for the current one, and the current one for it",
 )
+ALLOCATES_ACROSS_BREAKS = Refusal(
+    Kind.BREAK, "it has marked functions and stream-ordered allocations", remedy="Allocate from the device"
+)
 COULD_BE_SEEN = Refusal(
     Kind.SURROUNDINGS, "a busy thread could come across the copies that stand in for its moving arrays"
 )
@@ -76,14 +82,15 @@ class Attempt:
     lease: Lease
     feeding: Feeding | None = None
     taping: Taping | None = None
-    # If it needs gradients: what caches a stage of its backward pass on a stream, and what gives up.
-    cache_stage: Callable[..., Callable[..., Any]]
-    give_up: Callable[[], None]
+    segmenter: Segmenter
+    cache_stage: Callable[..., Callable[..., Any]]  # of its backward pass, on a stream
+    give_up: Callable[[Refusal | None], None]  # after an error in one of its replays
 
     def __init__(self, call: Call, options: Options, ignored: Ignored, reach: Reach, wishes: Wishes) -> None:
         self.call, self.options, self.wishes = call, options, wishes
         watch = self.watch = Watch(call, ignored, options.check == "graph", reach)
         watch.read_surroundings()
+        self.breaks = watch.walk.reach.breaks = reach.breaks
         self._unseen = watch.tracer.unseen
         hindrances = [
             *watch.refusals,
@@ -143,17 +150,23 @@ class Attempt:
                     scope.include(each.value for each in watch.snapshot.probes.values())
         pool.members.add(lease)
         # A graph that is launched only once is better off updating its predecessor's executable.
-        has_copy_nodes = feeding.is_certain() and self.options.check == "arguments"
+        has_copy_nodes = (feeding.is_certain() or self.breaks) and self.options.check == "arguments"
         self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if has_copy_nodes else 0
         # A library may set up device state as the capture begins, and earlier replays may still read it.
         if stream != launch_stream:
             calls.order_streams(launch_stream, stream)
         begin_guard = partial(self._begin, stream, named, reserves)
         body = partial(self._run, interrupts, feeding, stream)
+        recording = Recording(stream, lease, self.guard)
+        self.segmenter = Segmenter(watch, self.breaks, feeding, (stream, launch_stream))
+        self.segmenter.cut = partial(self._cut, recording)
         try:
-            self.result, self.raised = record(body, stream, lease, self.guard, begin_guard)
+            self.result, self.raised = recording.run(body, begin_guard)
         finally:
+            del self.segmenter.cut
             pool.note_growth(lease)
+        if self.segmenter.refusal is not None:  # which the function has caught
+            raise Refused(self.segmenter.refusal)
         if stream != launch_stream:
             calls.order_streams(stream, launch_stream)
         self._unseen(self._inspect, feeding)
@@ -181,6 +194,10 @@ class Attempt:
             if any(not names.isdisjoint(library.default_stream_names) for library in self.watch.libraries):
                 raise Refused(NAMES_DEFAULT_STREAM)
 
+    def _cut(self, recording: Recording) -> None:
+        self._add_copy_node(recording.stream)
+        recording.cut(partial(self._add_copy_node, recording.stream))
+
     def _add_copy_node(self, stream: int) -> None:
         if self._copy_kernel:
             with suppress(CudaError):  # the function has broken the capture, whose end will say so
@@ -196,6 +213,7 @@ class Attempt:
             feeding.host.watch(stack, self.watch.libraries)
             if self.taping is not None:
                 self._unseen(self.taping.record, stack)
+            stack.enter_context(listening(self.watch, self.segmenter.hear))
             self.has_run = True
             result = interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
         self._add_copy_node(stream)
@@ -203,8 +221,11 @@ class Attempt:
 
     def _inspect(self, feeding: Feeding) -> None:
         lease = self.lease
-        assert lease.graph is not None
-        contents = self.contents = Contents(lease.graph, copy_kernel.NAME)
+        self._segments = [Contents(each, copy_kernel.NAME) for each in lease.graphs[:-1]]
+        contents = self.contents = Contents(lease.graphs[-1], copy_kernel.NAME, self._segments)
+        self._segments.append(Contents(lease.graphs[-1], copy_kernel.NAME) if self._segments else contents)
+        if contents.allocations and self.breaks:
+            raise Refused(ALLOCATES_ACROSS_BREAKS)
         lease.launch_attributes = [
             (each.cluster, each.cooperative, each.priority) for each in contents.kernels
         ]
@@ -218,7 +239,15 @@ class Attempt:
         except Uncacheable as objection:
             raise Refused(Refusal.of(Kind.CAPTURE_FAILED, objection)) from None
         self.plan = Plan(
-            self.watch, self._effects(), self.options, self.place, lease, ownership, feeding, steps
+            self.watch,
+            self._effects(),
+            self.options,
+            self.place,
+            lease,
+            ownership,
+            feeding,
+            steps,
+            self.segmenter,
         )
         used = (region for region in pooled if region in lease.growth or contents.may_use(*region))
         lease.footprint = Regions([*contents.allocations, *used, *lease.pieces])
@@ -247,6 +276,8 @@ class Attempt:
         ]:
             return stopping[0]
         try:
+            if self.breaks:
+                self._unseen(self.segmenter.check, self._effects())
             self._unseen(self.plan.complete, self.result, not refusals, self.taping)
         except Refused as refused:
             return refused.refusal
@@ -254,7 +285,7 @@ class Attempt:
 
     def is_better_rerun(self) -> bool:
         """Whether an eager run is surer to be right than one launch of a graph that is not kept."""
-        if self.taping is not None:  # its results lead back to proxies
+        if self.runs_users_code():  # its results lead back to proxies, or its marked functions have not run
             return True
         may_be_the_captures_doing = self.raised is not None and (
             not failures.is_raised_by_user(self.raised) or self.watch.asks_about_capture()
@@ -284,23 +315,11 @@ class Attempt:
 
     def make_executable(self, donor: Lease | None) -> bool:
         """Return True if the donor's executable could be updated, and False after instantiating."""
-        lease, graph = self.lease, self.lease.graph
-        assert graph is not None
+        is_plain = not (self.contents.allocations or self.contents.own_nodes)
         with calls.relaxed_capture_mode():
-            # An update can report success and keep the old attributes.
-            if (
-                donor
-                and donor.executable
-                and donor.has_its_code()
-                and donor.launch_attributes == lease.launch_attributes
-            ):
-                with suppress(CudaError):
-                    if not (self.contents.allocations or self.contents.own_nodes):
-                        donor.set_fence()
-                        donor.executable.update(graph)
-                        lease.executable, donor.executable = donor.executable, None
-                        return True
-            lease.executable = graph.instantiate(auto_free=bool(self.contents.allocations))
+            if donor is not None and is_plain and self.lease.take_executable_of(donor):
+                return True
+            self.lease.instantiate(auto_free=bool(self.contents.allocations))
             return False
 
     def launch_once(self) -> Any:
@@ -332,12 +351,16 @@ class Attempt:
 
     def runs_users_code(self) -> bool:
         """Such a program is first launched like any hit, once the capture has let go of its locks."""
-        return self.taping is not None
+        return self.taping is not None or bool(self.breaks)
 
     def variant(self) -> Variant:
         """Takes back the capture's changes, which the variant's program will make again."""
         self._prepare_launch()
-        variant = self.plan.variant(Program(self.lock, self.holder, self.plan.steps))
+        steps, stops = self.plan.steps, self.segmenter.stops
+        segments = self.segmenter.split(steps, self._segments, self.lease) if stops else [steps]
+        first, *later = (Program(self.lock, self.holder, each) for each in segments)
+        variant = self.plan.variant(first)
+        variant.itinerary = Itinerary(stops, later, self.lease.pool, self.give_up) if stops else None
         variant.is_bindable = self.plan.is_surely_bindable()
         self._unseen(self._effects().undo_changes)
         self.result = None
@@ -351,7 +374,7 @@ class Attempt:
         pieces, scopes = self._pieces, self.lease.scopes.values()
         backing = self.taping.backing if self.taping is not None and self.taping.has_foreign_code else None
         self.result = self.raised = self.effects = self.feeding = self.taping = None
-        del self.plan, self.watch
+        del self.plan, self.watch, self.segmenter
 
         def are_any_left() -> bool:
             return any([bool(pieces.regions_in_use()), *(scope.has_survivors() for scope in scopes)])
@@ -367,10 +390,12 @@ class Attempt:
         return has_survivors
 
     def _prepare_launch(self) -> None:
+        steps = self.plan.steps
         for library, scope in self.lease.scopes.items():
-            if (prepare := scope.preparation()) is not None:
-                self.plan.steps.before_launch.append(prepare)
+            for segment, prepare in scope.preparation().items():
+                steps.before_segment.setdefault(segment, []).append(prepare)
                 self.plan.uses_stream_of(library)
+        steps.before_launch = steps.before_segment.get(0, [])
 
     def _launch(self, program: Program) -> Any:
         self.has_launched = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from cuda_graphkit._driver.api import buffer_id
 from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.errors import AuditError
+from cuda_graphkit.graph import Graph
 
 MOST_REPORTED = 5
 STACK_ADDRESSES = range(1 << 46, 1 << 48)
@@ -21,17 +22,25 @@ def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | Non
 
     `change` is what the guards find different, which only a false generation can have got past.
     """
+    if len(cached.graphs) != len(fresh.graphs):
+        raise AuditError(f"The graph cached under {key!r} is stale: it has other segments.\n{REMEDY}")
+    pairs = zip(cached.graphs, fresh.graphs, strict=True)
+    notes = [note for graphs in pairs for note in _compare_segments(key, cached, fresh, graphs, change)]
+    return "; ".join(dict.fromkeys(notes))
+
+
+def _compare_segments(
+    key: object, cached: Lease, fresh: Lease, pair: tuple[Graph, Graph], change: str | None
+) -> list[str]:
     from cuda_graphkit.document.compare import compare
     from cuda_graphkit.graph._export import outline
-
-    assert cached.graph is not None and fresh.graph is not None
 
     def are_both_temporaries(old: int, new: int) -> bool:
         # A kernel may be given the end of an array.
         sides = (old, cached.temporaries), (new, fresh.temporaries)
         return all(address in regions or address - 1 in regions for address, regions in sides)
 
-    graphs = outline(cached.graph), outline(fresh.graph)
+    graphs = outline(pair[0]), outline(pair[1])
     found = compare(*graphs, are_both_temporaries, _are_on_the_stack)
     certain, doubtful = [each for each in found if each.certain], [each for each in found if not each.certain]
     if certain or (doubtful and change):
@@ -49,4 +58,4 @@ def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | Non
     }
     if closed := closed - {"empty"}:
         notes.append(f"it could not look inside nodes of type {', '.join(sorted(closed))}")
-    return "; ".join(notes)
+    return notes

@@ -57,6 +57,7 @@ class Feeding:
         self.stand_ins, self.host = StandIns(moving, pieces, stream), HostData(host_arrays, pieces)
         self.substitution = Substitution(feedability, self.stand_ins.arrays | self.host.twins())
         self.groups: list[Group] = []  # those that are copied
+        self.placeholders: list[DeviceMemory] = []  # for what marked functions return
         self._copied_by_graph: list[SealedArray] = []
         self._addressed_by_graph: list[SealedArray] = []
 
@@ -98,7 +99,7 @@ class Feeding:
         if self.wishes.allowance is not None and cost > self.wishes.allowance:
             raise Refused(TOO_COSTLY)
         staged = (memory for each in self.host.sealed for _, memory in each.staged)
-        for memory in (*(group.memory for group in self.groups), *staged):
+        for memory in (*(group.memory for group in self.groups), *staged, *self.placeholders):
             self._keep(memory, lease)
         lease.kept += [each.pages for each in self._copied_by_graph]
         lease.temporaries = Regions([*lease.temporaries, *(each.span() for each in self._copied_by_graph)])
@@ -128,6 +129,9 @@ class Feeding:
         lease.pieces.append(memory.span())
         return memory.address
 
+    def take(self, size: int, lease: Lease) -> int:
+        return self._keep(self.pieces.take(size), lease)
+
     def take_table(self, lease: Lease) -> int:
         """For the copy nodes. It is not worth a block of the usual size."""
         return self._keep(self.pieces.take(TABLE_SIZE, smallest_block=0), lease)
@@ -139,7 +143,7 @@ class Feeding:
                 for each in group.records
                 if each.rule.reader and each.array
             ]
-            shadow = self._keep(self.pieces.take(group.extent.size()), lease)
+            shadow = self.take(group.extent.size(), lease)
             steps.feeds.append(FeedStep(members, group.stand_in, shadow, group.extent))
         for sealed in self.host.sealed:
             copies = [(offset, memory.address, memory.size) for offset, memory in sealed.staged]
@@ -150,7 +154,7 @@ class Feeding:
             steps.uploads += [
                 UploadStep(operands.position_of(sealed.record), describe, *each) for each in copies
             ]
-        if self.groups:
+        if self.groups or len(lease.graphs) > 1:
             in_place = [
                 each for each in self.snapshot.arrays if each.words and each not in self.stand_ins.arrays
             ]

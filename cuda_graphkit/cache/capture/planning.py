@@ -9,6 +9,7 @@ from cuda_graphkit.cache.capture import findings
 from cuda_graphkit.cache.capture.feeding import Feeding
 from cuda_graphkit.cache.capture.feeds import Feedability
 from cuda_graphkit.cache.capture.ownership import Ownership
+from cuda_graphkit.cache.capture.segments import Segmenter
 from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.checks._ambient import library_bit
 from cuda_graphkit.cache.checks._guards import Guards
@@ -22,7 +23,7 @@ from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.replay._program import Program
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.copy_kernel import copy_kernels
-from cuda_graphkit.cache.replay.steps import Operands, Steps
+from cuda_graphkit.cache.replay.steps import Steps
 from cuda_graphkit.cache.replay.tenancy import vacate
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.cache.table.origin import Origin
@@ -43,16 +44,17 @@ class Plan:
         ownership: Ownership,
         feeding: Feeding,
         steps: Steps,
+        segmenter: Segmenter,
     ) -> None:
         self.watch, self.effects, self.options, self.place = watch, effects, options, place
         self.lease, self.ownership, self.feeding, self.steps = lease, ownership, feeding, steps
         self.stand_ins, self.fed = feeding.stand_ins.arrays, feeding.fed()
-        self.operands = Operands(list(self.stand_ins))
+        self.segmenter, self.operands = segmenter, segmenter.operands
         self._guards: Guards | None = None
         self._bypass_guards: Guards | None = None
         self._depends_on_its_effects = True
         feeding.plan(steps, self.operands, ownership.contents, lease)
-        if steps.feeds:
+        if steps.feeds or segmenter.stops:
             steps.copy_kernels = copy_kernels(place.context)
         if len(ownership.contents.own_nodes) == 2:
             steps.copy_nodes = *ownership.contents.own_nodes, feeding.take_table(lease)
@@ -60,7 +62,9 @@ class Plan:
     def complete(self, result: Any, is_repeatable: bool, taping: Taping | None = None) -> None:
         """Raises Refused if the result or an effect cannot be made again."""
         watch, steps, lease = self.watch, self.steps, self.lease
-        arrays = NewArrays(watch.snapshot, self.place.stream, lease.temporaries, self.stand_ins)
+        arrays = NewArrays(
+            watch.snapshot, self.place.stream, lease.temporaries, self.stand_ins, self.segmenter.crossed()
+        )
         arrays.allows_history = taping is not None
         recipe = findings.write_recipe(
             watch, self.effects, result, self.operands, arrays, self.options.outputs == "borrow", taping
@@ -73,10 +77,9 @@ class Plan:
             recipe.finisher,
             recipe.constant_result,
         )
-        lease.kept += [
-            array for array, _ in arrays.copied if describe(array).address not in lease.temporaries
-        ]
-        for library in arrays.libraries:
+        copied = [*(array for array, _ in arrays.copied), *self.segmenter.given]
+        lease.kept += [array for array in copied if describe(array).address not in lease.temporaries]
+        for library in arrays.libraries | self.segmenter.libraries:
             self.uses_stream_of(library)
         if steps.outputs:
             steps.copy_kernels = copy_kernels(self.place.context)

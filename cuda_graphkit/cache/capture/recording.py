@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,61 +15,80 @@ from cuda_graphkit.cache.reasons import Refused
 from cuda_graphkit.errors import CaptureError
 from cuda_graphkit.graph._capture import OpenCapture
 from cuda_graphkit.graph._stream import capturing_graph
-from cuda_graphkit.interop.duties import Scope
 
 
-def record(
-    body: Callable[[], Any], stream: int, lease: Lease, guard: StreamGuard, begin_guard: Callable[[], None]
-) -> tuple[Any, Exception | None]:
-    """Give the lease its graph, and return the function's result or else its exception.
+class Recording:
+    """Gives the lease a graph for each segment."""
 
-    Raises Refused if the capture failed.
-    """
-    scopes: Sequence[Scope] = list(lease.scopes.values())
-    with ExitStack() as stack:
-        stack.enter_context(interop.on_stream(stream))
-        for scope in scopes:
-            scope.redirect(stack)
-            stack.callback(scope.end)
-        if not any(scope.begin() for scope in scopes):
-            calls.begin_capture(stream)
-        opened = _open(stream)
+    def __init__(self, stream: int, lease: Lease, guard: StreamGuard) -> None:
+        self.stream, self.lease, self.guard = stream, lease, guard
+        self._scopes = list(lease.scopes.values())
+        self._opened: OpenCapture | None = None
+
+    def run(self, body: Callable[[], Any], begin_guard: Callable[[], None]) -> tuple[Any, Exception | None]:
+        """The function's result or else its exception. Raises Refused if the capture failed."""
+        with ExitStack() as stack:
+            stack.enter_context(interop.on_stream(self.stream))
+            for scope in self._scopes:
+                scope.redirect(stack)
+                stack.callback(scope.end)
+            self._begin()
+            try:
+                outcome = self._run_guarded(body, begin_guard)
+            except BaseException:
+                if self._opened is not None:
+                    self._opened.abandon()
+                raise
+            self._end()
+            return outcome
+
+    def cut(self, add_first_node: Callable[[], None]) -> None:
+        """From inside the function: end one segment, and begin the next."""
+        with calls.relaxed_capture_mode():  # the guard's capture goes on
+            self._end()
+            for scope in self._scopes:
+                scope.pause()
+            self._begin()
+            add_first_node()
+            self.guard.rejoin(self.stream)
+
+    def _begin(self) -> None:
+        if not any(scope.begin() for scope in self._scopes):
+            calls.begin_capture(self.stream)
         try:
-            outcome = _run_guarded(body, stream, guard, begin_guard)
+            self._opened = OpenCapture(self.stream)
         except BaseException:
-            opened.abandon()
+            failed, graph = calls.bindings().cuStreamEndCapture(self.stream)
+            if not failed:
+                calls.bindings().cuGraphDestroy(graph)
             raise
+
+    def _end(self) -> None:
+        opened, self._opened = self._opened, None
         try:
-            lease.graph = opened.end()
+            if opened is None:
+                raise CaptureError("The capture failed at a marked function.")
+            self.lease.graphs.append(opened.end())
         except CaptureError as error:
             raise Refused(failures.refusal_for_capture(error)) from error
-        return outcome
 
-
-def _open(stream: int) -> OpenCapture:
-    try:
-        return OpenCapture(stream)
-    except BaseException:
-        failed, graph = calls.bindings().cuStreamEndCapture(stream)
-        if not failed:
-            calls.bindings().cuGraphDestroy(graph)
-        raise
-
-
-def _run_guarded(
-    body: Callable[[], Any], stream: int, guard: StreamGuard, begin_guard: Callable[[], None]
-) -> tuple[Any, Exception | None]:
-    try:
-        begin_guard()
+    def _run_guarded(
+        self, body: Callable[[], Any], begin_guard: Callable[[], None]
+    ) -> tuple[Any, Exception | None]:
+        guard = self.guard
         try:
-            result = body()
-        except Exception as error:
+            begin_guard()
+            try:
+                result = body()
+            except Refused:
+                raise
+            except Exception as error:
+                guard.end()
+                if guard.has_caught or not capturing_graph(self.stream) or failures.is_from_capturing(error):
+                    raise Refused(failures.refusal_for_exception(error, guard.has_caught)) from error
+                return None, error
+        finally:
             guard.end()
-            if guard.has_caught or not capturing_graph(stream) or failures.is_from_capturing(error):
-                raise Refused(failures.refusal_for_exception(error, guard.has_caught)) from error
-            return None, error
-    finally:
-        guard.end()
-    if guard.has_caught:
-        raise Refused(failures.ESCAPED)
-    return result, None
+        if guard.has_caught:
+            raise Refused(failures.ESCAPED)
+        return result, None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cuda_graphkit._driver import calls
@@ -133,9 +135,19 @@ class Substitution:
         record = self.snapshot.record_of(value)
         return value if record is None else self._replacements.get(record, value)
 
-    def take_away(self) -> None:
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        taken = self.take_away()
+        try:
+            yield
+        finally:
+            self._placed = taken
+            for holder, part, index, replacement in taken:
+                part.facet.put(holder.value, part.keys[index], replacement)
+
+    def take_away(self) -> list[tuple[Record, Part, int, Any]]:
         """From where they still are. One that the call has moved counts as its original."""
-        placed, self._placed = self._placed, []
+        placed, self._placed, taken = self._placed, [], []
         for holder, part, index, replacement in placed:
             key = part.keys[index]
             keys, values = part.facet.read(holder.value, [key])
@@ -144,3 +156,5 @@ class Substitution:
                 for each, value in zip(keys, values, strict=True)
             ):
                 part.facet.put(holder.value, key, part.values[index])
+                taken.append((holder, part, index, replacement))
+        return taken

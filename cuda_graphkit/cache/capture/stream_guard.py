@@ -42,6 +42,7 @@ class StreamGuard:
         self._parking: Parking | None = None
         self._are_held = True
         self._decoy = 0
+        self._named: list[int] = []
         self._lock = threading.Lock()
 
     def begin(self, capturing: int, launch_stream: int, named: set[int]) -> None:
@@ -56,9 +57,15 @@ class StreamGuard:
                     continue
                 if stream in named:
                     calls.order_streams(capturing, stream)
+                    self._named.append(stream)
                 else:
                     calls.order_streams(self._decoy, stream)
             self.has_held = True
+
+    def rejoin(self, capturing: int) -> None:
+        """For the next segment."""
+        for stream in self._named:
+            calls.order_streams(capturing, stream)
 
     def hold_other_threads(self) -> bool:
         """Until `end`. False if one cannot be held."""

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from cuda_graphkit.cache.capture import findings
+from cuda_graphkit.cache.capture.breaks import BreakLearner, listening
 from cuda_graphkit.cache.capture.feeds import Feedability, Mobility
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
@@ -25,7 +26,7 @@ from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.cache.replay.arrays import NewArrays
 from cuda_graphkit.cache.replay.steps import Operands
-from cuda_graphkit.interop.base import Region
+from cuda_graphkit.interop.base import Region, Uncacheable
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Lesson:
     complaint: str | None = None  # about copy_inputs
     refusal: Refusal | None = None
     drift: Refusal | None = None  # how it left that state, if the same call would not match now
+    is_tentative: bool = False  # until another warm-up's marked functions have returned the like
     visitors: list[weakref.ref[Any]] = field(default_factory=list)  # the plain objects that it was given
 
 
@@ -70,7 +72,10 @@ class WarmUp:
             self._failure = Refusal.for_error(error)
 
     def run(self) -> Any:
-        return eagerly(self.call, self.watch.run if self.watch else None)
+        if self.watch is None:
+            return eagerly(self.call)
+        with listening(self.watch, BreakLearner(self.watch).hear):
+            return eagerly(self.call, self.watch.run)
 
     def describe_state(self, lesson: Lesson, replaced: Sequence[Any] = ()) -> None:
         """Give `lesson` the guards and the arrays of the state that the call met, or would meet."""
@@ -89,10 +94,15 @@ class WarmUp:
         lesson.refusal = feedability.refusal_for_large_ones(on_host) or lesson.refusal
         lesson.guards = Compiler(watch, [*loose, *on_host], loose).whole_call(place_of(watch), None)
 
-    def call_on_second_order(self, action: Callable[[], object]) -> None:
-        """After `lesson`: once this call's gradients are differentiated, which a replay's cannot be."""
+    def call_on_backward(self, bar: Callable[[Refusal], object]) -> None:
+        """After `lesson`: if the caller goes on to do with the gradients what a replay would not allow."""
+
+        def hear(objection: Uncacheable | None) -> None:
+            if objection is not None:
+                bar(Refusal.of(Kind.HISTORY, objection))
+
         if self.watch is not None and (library := self.watch.walk.reach.taped) is not None:
-            self.watch.tracer.unseen(library.call_on_second_order, self._with_history, action)
+            self.watch.tracer.unseen(library.call_on_backward, self._with_history, hear)
 
     def function_seconds(self) -> float:
         return self.watch.tracer.function_seconds if self.watch else 0.0
@@ -153,6 +163,14 @@ class WarmUp:
             ).with_history
         except Refused as refused:
             unstorable.append(refused.refusal)
+        if watch.walk.reach.breaks and (self._with_history or self.options.check == "graph"):
+            other = (
+                "its result needs autograd"
+                if self._with_history
+                else "check='graph' cannot see what that changes"
+            )
+            detail = f"it calls the marked function `{watch.walk.reach.breaks[0].name}`, and {other}"
+            unstorable.append(Refusal(Kind.BREAK, detail, remedy="Graph the code on either side of it"))
         if self._with_history:
             unstorable += self._plan_for_gradients(watch)
         refusals += [*unstorable, *findings.objections_to_inputs(watch)]

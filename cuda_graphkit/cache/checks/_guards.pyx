@@ -38,6 +38,8 @@ from cuda_graphkit.cache.checks._shortcuts cimport (
 )
 from cuda_graphkit.graph._stream cimport read_stream
 
+import time
+
 from cuda_graphkit.cache.checks.facets import ABSENT as PYTHON_ABSENT
 from cuda_graphkit.cache.checks.rules import are_equal
 
@@ -132,6 +134,18 @@ cdef class Guards:
 
     def hold_for(self, Call call):
         return self.operands_for(call) is not None
+
+    def lead_to(self, Call call, tuple operands):
+        """Whether they hold, and find these very operands."""
+        cdef Py_ssize_t index
+        cdef tuple found = self.operands_for(call)
+        while found is None and self.fault == BUSY:
+            time.sleep(0)
+            found = self.operands_for(call)
+        for index in range(0 if found is None else len(found)):
+            if found[index] is not operands[index]:
+                return False
+        return found is not None
 
     def diagnose(self, Call call):
         """None if they hold. Otherwise the fault, the guard's and the edge's index, and what was found."""

@@ -32,6 +32,7 @@ class Reach:
         self.takes_identities = False  # the user's code calls id(), so equal objects are not alike
         self.may_write_buffers = False
         self.taped: Library | None = None  # whose gradients its results need
+        self.breaks: list[Any] = []  # its marked functions' calls
         self.exposing_names: set[str] = set()
         self.exposed_types: set[type] = set()
         self.exposed_globals: dict[int, dict[str, Any]] = {}

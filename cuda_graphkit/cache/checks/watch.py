@@ -180,7 +180,7 @@ class Watch:
         self.walk.add_code(code, namespace)
         if origin is Origin.OURS:
             return Interest.ONCE
-        if (caller := self._place(frame)) != place(code.co_filename, frame.f_lineno):
+        if (caller := self.users_line(frame)) != place(code.co_filename, frame.f_lineno):
             self._entered_from[id(code)] = caller
         for probe in self.snapshot.probes.values():
             if getattr(probe.value, "gi_code", None) is code:
@@ -253,7 +253,7 @@ class Watch:
             if (objection := library.reseeding(called, frame)) is not None:
                 self._refuse(Refusal.of(Kind.IRREVERSIBLE, objection), frame)
             elif is_users_call and (operation := library.host_read(called)):
-                self.refusals.append(host.host_read(operation, self._place(frame)))
+                self.refusals.append(host.host_read(operation, self.users_line(frame)))
 
     def _look_up(self, frame: FrameType) -> None:
         """Learn the name that a getattr is about to use. If it is computed, it could be any."""
@@ -273,13 +273,13 @@ class Watch:
         for name in facts.whole_variables if only_whole else (*variables, *facts.global_names):
             self.snapshot.expose(variables[name] if name in variables else frame.f_globals.get(name))
 
-    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+    def frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._caller:
             yield frame
             frame = frame.f_back
 
-    def _place(self, frame: FrameType | None) -> str:
-        return users_place((each, each.f_lineno) for each in self._frames(frame))
+    def users_line(self, frame: FrameType | None) -> str:
+        return users_place((each, each.f_lineno) for each in self.frames(frame))
 
     def _vouches_for(self, function: Any) -> bool:
         return any(
@@ -289,9 +289,9 @@ class Watch:
 
     def _refuse(self, refusal: Refusal, frame: FrameType | None) -> None:
         """Unless it happens inside a memoised function, or a function or method that the user ignores."""
-        if any(id(each.f_code) in self.snapshot.memoised for each in self._frames(frame)):
+        if any(id(each.f_code) in self.snapshot.memoised for each in self.frames(frame)):
             return
-        for each in self._frames(frame) if self.vouched.records else ():
+        for each in self.frames(frame) if self.vouched.records else ():
             code = each.f_code
             receiver = each.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
             owner = self.vouched.records.get(id(receiver))
@@ -301,7 +301,9 @@ class Watch:
             ):
                 return
         if all(each.detail != refusal.detail for each in self.refusals):
-            self.refusals.append(Refusal(refusal.kind, refusal.detail, self._place(frame), refusal.remedy))
+            self.refusals.append(
+                Refusal(refusal.kind, refusal.detail, self.users_line(frame), refusal.remedy)
+            )
 
 
 def _evaluate(chain: Chain, frame: FrameType) -> object:

@@ -29,26 +29,43 @@ capture_lock = threading.Lock()
 
 
 class Lease(Share):
-    """One graph and its executable, with the temporaries and the other objects that they use."""
+    """One call's graph and executable for each segment, with the temporaries and all else that they use."""
 
     def __init__(self, side_stream: SideStream, pool: Pool) -> None:
         super().__init__()
         self.side_stream, self.pool = side_stream, pool
-        self.graph: Graph | None = None
-        self.executable: GraphExec | None = None
+        self.graphs: list[Graph] = []
+        self.executables: list[GraphExec] = []
         self.kept: list[object] = []
         self.pieces: list[Region] = []  # of the pool's arena
         self.launch_attributes: list[object] = []
         self.undeclared_tensors: list[tuple[ArrayInfo, str]] = []
         self._fence: Any = None
 
-    def described_graph(self) -> Graph:
-        """The graph, with the call's arrays as its tensors. Few graphs are ever asked for those."""
-        assert self.graph is not None
+    def instantiate(self, auto_free: bool) -> None:
+        for graph in self.graphs:
+            self.executables.append(graph.instantiate(auto_free=auto_free))
+
+    def take_executable_of(self, donor: Lease) -> bool:
+        """False if it cannot be updated to this graph. An update can succeed and keep old attributes."""
+        is_alike = (
+            len(donor.executables) == len(self.graphs) == 1
+            and donor.launch_attributes == self.launch_attributes
+        )
+        if is_alike and donor.has_its_code():
+            with suppress(CudaError):
+                donor.set_fence()
+                donor.executables[0].update(self.graphs[0])
+                self.executables, donor.executables = donor.executables, []
+        return bool(self.executables)
+
+    def described_graphs(self) -> list[Graph]:
+        """With the call's arrays as their tensors. Few graphs are ever asked for those."""
         tensors, self.undeclared_tensors = self.undeclared_tensors, []
-        for info, name in tensors:
-            declare(annotations_of(self.graph).tensors, info, name)
-        return self.graph
+        for graph in self.graphs:
+            for info, name in tensors:
+                declare(annotations_of(graph).tensors, info, name)
+        return self.graphs
 
     def has_its_code(self) -> bool:
         """Without it, the driver can crash on anything but destroying the graph."""
@@ -60,9 +77,10 @@ class Lease(Share):
         An upload waits for its executable's launches. So they can be awaited on our own stream, which
         costs the launches nothing and works after the user's stream has been destroyed.
         """
-        if self.executable is not None and self._fence is None:
+        if self.executables and self._fence is None:
             self._fence = self.side_stream.new_event()
-            self.executable.upload(self.side_stream.handle)
+            for executable in self.executables:
+                executable.upload(self.side_stream.handle)
             calls.call("cuEventRecord", self._fence, self.side_stream.handle)
 
     def is_idle(self, wait: bool) -> bool:
@@ -83,9 +101,9 @@ class Lease(Share):
     def release(self) -> None:
         if self._fence is not None:
             calls.bindings().cuEventDestroy(self._fence)
-        for handle in (self.executable, self.graph):
-            if handle is not None:
-                handle.close()
+        handles: list[GraphExec | Graph] = [*self.executables, *self.graphs]
+        for handle in handles:
+            handle.close()
         self.kept.clear()
         self.pool.remove(self)
         for scope in self.scopes.values():

@@ -6,6 +6,7 @@ memory that the others only use for temporaries. Graphs that leave more behind h
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -47,6 +48,7 @@ class Pool:
             dict
         )  # with memory, oldest first
         self.is_open = True
+        self.loan = threading.Lock()  # held for the whole of a call with marked functions
         self.tenant: Callable[[], Tenant | None] = lambda: None  # the call that waits for its backward pass
         self._held = Regions()
         _pools.add(self)

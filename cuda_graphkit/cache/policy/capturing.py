@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -36,18 +37,20 @@ log = logging.getLogger("cuda_graphkit")
 # Once may be a library that sets itself up.
 SURVIVALS_OF_A_HABIT = 2
 
-SECOND_ORDER = Refusal(
-    Kind.UNSTORABLE,
-    "its gradient is differentiated again (create_graph=True), which a replayed backward pass cannot be",
-    remedy="Make such calls through `.__wrapped__`, so that the others can replay",
-)
 
-
-def _bar(owner: Callable[[], Residents | None], key: Hashable, structure: int, evicts: bool = False) -> None:
+def _bar(
+    owner: Callable[[], Residents | None],
+    key: Hashable,
+    structure: int,
+    evicts: bool,
+    refusal: Refusal | None,
+) -> None:
+    """Without a `refusal`, such calls may be captured again."""
     if (residents := owner()) is not None and (state := residents.table.states.get(key)) is not None:
-        state.history.barred = {**state.history.barred, structure: SECOND_ORDER}
+        if refusal is not None:
+            state.history.barred = {**state.history.barred, structure: refusal}
         for variant in state.groups.get(structure, ()) if evicts else ():
-            residents.lose(variant, SECOND_ORDER.detail, is_waste=False)
+            residents.lose(variant, "its graph was evicted after an error", is_waste=False)
 
 
 class Ending(Enum):
@@ -100,9 +103,9 @@ class Capturer:
     ) -> None:
         self.residents, self.options, self.ignored, self.offspring = residents, options, ignored, offspring
 
-    def on_second_order(self, key: Hashable, hashes: Hashes) -> Callable[[], None]:
-        """What keeps calls like this one eager from now on."""
-        return partial(_bar, weakref.ref(self.residents), key, hashes.structure)
+    def barring(self, key: Hashable, hashes: Hashes, evicts: bool) -> Callable[[Refusal | None], None]:
+        """What keeps calls like this one eager from then on."""
+        return partial(_bar, weakref.ref(self.residents), key, hashes.structure, evicts)
 
     def capture(self, job: Job) -> Outcome:
         if job.audited is not None and job.audited.guards is not None:
@@ -162,9 +165,9 @@ class Capturer:
                 residents.drop(replaced)
                 if replaced.program.lock is attempt.lock and replaced.program.holder.lease.pool.is_open:
                     pool = replaced.program.holder.lease.pool
+        attempt.give_up = self.barring(job.call.key, job.hashes, evicts=True)
         if job.reach.taped is not None:
             attempt.cache_stage = partial(self.offspring.backward, job.call.key)
-            attempt.give_up = partial(_bar, weakref.ref(residents), job.call.key, job.hashes.structure, True)
             job.reach.taped.release_idle_memory()
         reserves, history.reserves = history.reserves, {}
         attempt.record(interrupts, pool, reserves, is_first=not history.has_captured)
@@ -201,7 +204,12 @@ class Capturer:
         if job.reach.taped is not None:  # other functions run between its forward and its backward pass
             return attempt.pool_of(("autograd", job.state.history.serial))
         # A cache with a bound of its own must not be charged for another's large blocks.
-        return attempt.pool_of(None if self.options.max_bytes is None else id(self))
+        owner = None if self.options.max_bytes is None else id(self)
+        if not job.reach.breaks:
+            return attempt.pool_of(owner)
+        # Other graphs may run during a stop, and those with stops of their own need yet another pool.
+        pools = (attempt.pool_of((owner, "breaks", depth)) for depth in itertools.count())
+        return next(pool for pool in pools if not pool.loan.locked())
 
     def _protect_survivors(self, job: Job, attempt: Attempt) -> None:
         """A temporary may live on, in ignored state or as the result of a graph that ran once."""

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from cuda_graphkit._driver.api import refuse_forked_child
+from cuda_graphkit.cache.capture.breaks import refusal_for_variation
 from cuda_graphkit.cache.capture.feeding import Wishes
 from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp, visitors_of
 from cuda_graphkit.cache.checks._ambient import where
@@ -109,7 +110,8 @@ class Decider:
         candidate = miss.candidate
         if candidate is not None and not candidate.is_due_for_a_try(self.options.strict):
             return Next.REFUSE
-        if candidate is not None and candidate.lesson.guards is not None and not candidate.lesson.refusal:
+        is_unsure = candidate is not None and bool(candidate.lesson.refusal or candidate.lesson.is_tentative)
+        if candidate is not None and candidate.lesson.guards is not None and not is_unsure:
             if (step := self._place(miss, candidate)) is not None:
                 return step
             candidate = miss.candidate
@@ -129,7 +131,7 @@ class Decider:
         if not self._is_admitted(miss):
             return Next.PASS
         table.fruitless = 0
-        if candidate is None or candidate.lesson.refusal:
+        if candidate is None or is_unsure:
             return Next.WARM_UP
         history.misses, history.is_hopeless = 0, False  # even if another thread's capture is in the way
         return Next.CAPTURE
@@ -201,6 +203,10 @@ class Decider:
 
     def learn(self, miss: Miss, lesson: Lesson) -> None:
         earlier, history = miss.candidate, miss.history
+        if any(each.is_relied_on() for each in lesson.reach.breaks) and not lesson.refusal:
+            lesson.is_tentative = earlier is None
+            if earlier is not None:
+                lesson.refusal = refusal_for_variation(earlier.lesson.reach.breaks, lesson.reach.breaks)
         candidate = miss.candidate = Candidate(miss.hashes, lesson, earlier)
         candidate.is_speculative = not miss.recurrence.streak
         with self.residents.lock:

@@ -16,8 +16,8 @@ MOST_BACKWARD_ENTRIES = 4096
 class Subkey:
     """A key in one of those caches. It equals only itself."""
 
-    def __init__(self, parent: Hashable, name: str) -> None:
-        self.parent, self.name = parent, name
+    def __init__(self, parent: Hashable, name: str, is_backward: bool = False) -> None:
+        self.parent, self.name, self.is_backward = parent, name, is_backward
 
     def __repr__(self) -> str:
         return f"{self.name} of {self.parent!r}"
@@ -36,6 +36,7 @@ class Offspring:
         """What is said of the function's parameters and results does not hold for its parts'."""
         own = {"copy_inputs": (), "buckets": None, "outputs": "copy"}
         self.caches.append(cache := self._spawn(**{**self.options.keywords({}), **own, **changes}))
+        cache._misses.has_parts = False
         return cache
 
     def backward(
@@ -51,7 +52,7 @@ class Offspring:
         while self._ended:
             which, ended = self._ended.pop()
             self._backward[which]._misses.forget([ended])
-        subkey = Subkey(key, "the backward pass")
+        subkey = Subkey(key, "the backward pass", is_backward=True)
         weakref.finalize(stage, self._ended.append, (is_plain, subkey)).atexit = False
         return partial(self._backward[is_plain].run, subkey, stage, stream=stream)
 

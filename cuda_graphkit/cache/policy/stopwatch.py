@@ -1,7 +1,8 @@
-"""Times one eager call, to tell how many bytes a replay of it can afford to copy."""
+"""Times one call: to tell how many bytes a replay of it can afford to copy, or whether one pays."""
 
 from __future__ import annotations
 
+import math
 import weakref
 from contextlib import suppress
 from time import perf_counter
@@ -48,11 +49,22 @@ class Stopwatch:
 
     def affordable_bytes(self) -> int | None:
         """None while the device has not finished the call."""
+        device_seconds = self._device_seconds()
+        if device_seconds is None or math.isinf(device_seconds):
+            return None if device_seconds is None else 0
+        return affordable_bytes(self._host_seconds, device_seconds)
+
+    def seconds(self) -> float | None:
+        """On the host or the device, whichever is slower."""
+        device_seconds = self._device_seconds()
+        return None if device_seconds is None else max(self._host_seconds, device_seconds)
+
+    def _device_seconds(self) -> float | None:
         if len(self._events) < 2:
-            return 0
+            return math.inf
         try:
             with calls.relaxed_capture_mode():
                 milliseconds = calls.call("cuEventElapsedTime", *self._events)
         except CudaError as error:
-            return None if error.code == calls.NOT_READY else 0
-        return affordable_bytes(self._host_seconds, milliseconds / 1e3)
+            return None if error.code == calls.NOT_READY else math.inf
+        return float(milliseconds) / 1e3

@@ -31,13 +31,14 @@ cdef class Member:
 cdef class Group:
     """A FeedStep."""
     cdef tuple members
-    cdef uint64_t stand_in, shadow, rows, width, pitch
+    cdef uint64_t stand_in, shadow, rows, width, pitch, alignment
     cdef uint16_t unit
 
     def __cinit__(self, step):
         self.members = tuple([Member(*each) for each in step.members])
         self.stand_in, self.shadow = step.stand_in, step.shadow
         self.rows, self.width, self.pitch, self.unit = step.extent
+        self.alignment = 1 if step.any_alignment else ALIGNMENT
 
     cdef inline bint locate(self, tuple operands, Span* span) except -1:
         """False if its members have drifted apart, or are aligned in another way."""
@@ -49,7 +50,7 @@ cdef class Group:
                 return False
             span.first = first
         span.end = span.first + (self.rows - 1) * self.pitch + self.width
-        return (span.first ^ self.stand_in) & (ALIGNMENT - 1) == 0
+        return (span.first ^ self.stand_in) & (self.alignment - 1) == 0
 
     cdef inline int add_copy(self, uint64_t first, Copies copies) except -1:
         if self.rows == 1:

@@ -51,7 +51,7 @@ cdef class Program:
     """Runs the Steps of steps.py on the operands that the guards have found. It owns the graph's lease."""
 
     def __cinit__(self, StreamLock lock not None, holder, steps):
-        self.lock, self.holder, self.executable = lock, holder, holder.lease.executable
+        self.lock, self.holder, self.executable = lock, holder, holder.lease.executables[steps.segment]
         self.preconditions, self.before_launch = tuple(steps.preconditions), tuple(steps.before_launch)
         self.feeds = Feeds(steps.feeds, steps.fixed_memory) if steps.feeds else None
         self.uploads = tuple(steps.uploads)
@@ -191,7 +191,7 @@ cdef object allocate_output(Output output, Copies copies):
 cdef int launch_graph(Program self) except -1:
     if not is_recording():
         return enqueue_graph(self)
-    self.holder.lease.described_graph()
+    self.holder.lease.described_graphs()
     with recorders[len(recorders) - 1].launching(self.executable, self.lock.stream):
         enqueue_graph(self)
     return 0

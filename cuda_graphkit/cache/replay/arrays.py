@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks.records import Record
@@ -53,20 +53,25 @@ class NewArrays:
         stream: int = 0,
         temporaries: Regions | None = None,
         stand_ins: Mapping[Record, Any] | None = None,
+        crossings: Sequence[Record] = (),
     ) -> None:
-        self.snapshot, self.stream = snapshot, stream
+        self.snapshot, self.stream, self.crossings = snapshot, stream, crossings
         self.temporaries, self.stand_ins = temporaries or Regions(), stand_ins or {}
         self.borrows = self.allows_history = False
         self.described: list[ArrayInfo] = []
         self.stored = 0  # how many of those are stored. The rest are returned
         self.copied: list[tuple[Any, int]] = []
         self.outputs: list[OutputStep] = []
+        self.samples: list[
+            tuple[Any, bool]
+        ] = []  # an array in each output, and whether it is the whole of it
         self.libraries: set[Library] = set()
 
     @functools.cached_property
     def _inputs(self) -> list[tuple[Region, Region, Record]]:
         arrays = ((self.stand_ins.get(each, each.value), each) for each in self.snapshot.arrays if each.words)
-        return [(describe(array).span(), storage_of(array), record) for array, record in arrays]
+        own = [(describe(array).span(), storage_of(array), record) for array, record in arrays]
+        return own + [(each.span(), each.span(), each) for each in self.crossings]
 
     def input_under(self, array: Any) -> Record | None:
         """The input that `array` is a view of."""
@@ -88,8 +93,9 @@ class NewArrays:
         return self.allows_history and library is not None and library.has_history(array)
 
     def viewer(self, array: Any, source: Record) -> Callable[[Any], Any]:
-        base = self.stand_ins.get(source, source.value)
-        return _library_of(array).viewer(array, describe(array).address - describe(base).address)
+        base = describe(self.stand_ins[source]) if source in self.stand_ins else source.array
+        assert base is not None
+        return _library_of(array).viewer(array, describe(array).address - base.address)
 
     def is_graphs_address(self, constant: Any) -> bool:
         if type(constant) in (tuple, frozenset):
@@ -123,6 +129,7 @@ class NewArrays:
         blank = library.blank(members[0][0], end - first, self.stream)
         self.libraries.add(library)
         self.outputs.append(OutputStep(blank.allocate, first, end - first))
+        self.samples.append((members[0][0], blank.is_twin))
         pieces = [
             Piece(slot, library.viewer(array, describe(array).address - first if first else 0))
             for array, slot in members

@@ -11,7 +11,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import partial
-from types import SimpleNamespace
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from cuda_graphkit.cache.checks import facets
@@ -53,6 +53,9 @@ class Finisher:
         )
 
     def __call__(self, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        return self.fill(operands, outputs)[self.result]
+
+    def fill(self, operands: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         slots = self.template.copy()
         for slot, position in self.operands:
             slots[slot] = operands[position]
@@ -60,7 +63,7 @@ class Finisher:
             slots[slot] = array
         for step in self.steps:
             step(slots)
-        return slots[self.result]
+        return slots
 
 
 class Recipe:
@@ -70,6 +73,9 @@ class Recipe:
         self.snapshot, self.vouched, self.operands, self.arrays = snapshot, vouched, operands, arrays
         self.used: set[Record] = set()
         self.with_history: list[Any] = []  # the new arrays that need gradients
+        self.new_arrays: list[Any] = []
+        self.mutable: list[Any] = []  # the other new objects that can change
+        self.makes_functions = False  # which only a marked function's call is worth
         self.finisher: Finisher | None = None
         self.constant_result: Any = None
         self.template: list[Any] = []
@@ -77,15 +83,16 @@ class Recipe:
         self._views: list[Step] = []
         self._steps: list[Step] = []
         self._slots: dict[int, int] = {}
+        self._record_slots: dict[Record, int] = {}
         self._seen: list[Any] = []  # so that no other object takes an identity in `_slots`
         self._result = self._slot(None)
 
     def returns(self, result: Any) -> None:
-        self._result = self._slot_of(result)
+        self._result = self.slot_of(result)
 
     def stores(self, change: Change) -> None:
         record, facet = change.record, change.part.facet
-        holder = self._slot(record.value) if record.is_root else self._slot_of(record.value)
+        holder = self._slot(record.value) if record.is_root else self.slot_of(record.value)
         if change.is_whole:
             self._refill(holder, facet, change.keys, change.values, 0)
         else:
@@ -95,20 +102,21 @@ class Recipe:
         """Give those their history, before anything holds them."""
         results = [self._slots[id(array)] for array in self.with_history]
         self._steps.insert(
-            0, partial(_attach, attach, results, [self._slot_of(each.value) for each in inputs])
+            0, partial(_attach, attach, results, [self.slot_of(each.value) for each in inputs])
         )
 
-    def finish(self) -> None:
+    def finish(self, always: bool = False) -> Finisher | None:
         """Set `finisher`, unless there are no effects and the result is the only output or a constant."""
         outputs: list[int] = []
         for pieces in self.arrays.plan_outputs():
             outputs.append(pieces[0].slot if pieces[0].view is None else self._slot(None))
             self._views += [partial(_view, each.slot, each.view, outputs[-1]) for each in pieces if each.view]
         steps = self._views + self._steps
-        if not steps and not self._operand_slots and outputs in ([], [self._result]):
+        if not (always or steps or self._operand_slots) and outputs in ([], [self._result]):
             self.constant_result = self.template[self._result]
         else:
             self.finisher = Finisher(self.template, self._operand_slots, outputs, steps, self._result)
+        return self.finisher
 
     def _slot(self, constant: Any) -> int:
         self.template.append(constant)
@@ -119,15 +127,11 @@ class Recipe:
         slot = self._slots[id(value)] = self._slot(constant)
         return slot
 
-    def _slot_of(self, value: Any, depth: int = 0) -> int:
+    def slot_of(self, value: Any, depth: int = 0) -> int:
         if (slot := self._slots.get(id(value))) is not None:
             return slot
         if (record := self.snapshot.record_of(value)) is not None:
-            if record.is_root:
-                return self._slot_for(value, record.value)
-            self.used.add(record)
-            self._operand_slots.append((slot := self._slot_for(value), self.operands.position_of(record)))
-            return slot
+            return self._slot_of_record(record)
         if self._stays_itself(value):
             if self.arrays.is_graphs_address(value):
                 raise Uncacheable("an address that only the graph has", "Use the array itself")
@@ -146,6 +150,14 @@ class Recipe:
             self._put(slot, facets.FIELDS, *facets.FIELDS.read(value, fields), depth)
         return slot
 
+    def _slot_of_record(self, record: Record) -> int:
+        if record not in self._record_slots:
+            slot = self._record_slots[record] = self._slot(record.value if record.is_root else None)
+            if not record.is_root:
+                self.used.add(record)
+                self._operand_slots.append((slot, self.operands.position_of(record)))
+        return self._record_slots[record]
+
     def _stays_itself(self, value: Any) -> bool:
         is_known = id(value) in self.snapshot.unvisited or id(value) in self.vouched.records
         return (
@@ -158,6 +170,7 @@ class Recipe:
 
     def _make_array(self, array: Any, rule: Rule, depth: int) -> int:
         source = self.arrays.input_under(array)
+        self.new_arrays.append(array)
         if self.arrays.has_history(array):
             self.with_history.append(array)
         if rule.library is None:
@@ -169,10 +182,8 @@ class Recipe:
             self._steps.append(partial(_allocate, slot := self._slot_for(array), object, rule.cls))
             return slot
         if source is not None:
-            base, view = source.value, self.arrays.viewer(array, source)
-            self._views.append(
-                partial(_view, slot := self._slot_for(array), view, self._slot_of(base, depth))
-            )
+            base, view = self._slot_of_record(source), self.arrays.viewer(array, source)
+            self._views.append(partial(_view, slot := self._slot_for(array), view, base))
             return slot
         if self.arrays.is_borrowed(array):
             return self._slot_for(array, array)
@@ -181,6 +192,8 @@ class Recipe:
 
     def _make(self, value: Any, rule: Rule, depth: int) -> int:
         cls, base = rule.cls, rule.base
+        if self.makes_functions and (found := _ingredients(value)) is not None:
+            return self._make_callable(value, *found, depth)
         is_sequence = issubclass(base, tuple | frozenset) and getattr(cls, "n_fields", len(value)) == len(
             value
         )
@@ -192,6 +205,7 @@ class Recipe:
                 "Use device arrays and scalars, in containers or plain objects",
             )
         if base in FILLED_TYPES:
+            self.mutable.append(value)
             self._steps.append(partial(_allocate, slot := self._slot_for(value), base, cls))
             if base is deque:
                 self._steps.append(partial(_bound_deque, slot, value.maxlen))
@@ -199,14 +213,21 @@ class Recipe:
                 self._refill(slot, facet, *facet.read(value, ()), depth)
             return slot
         parts = (value.start, value.stop, value.step) if base is slice else rule.facets[0].read(value, ())[1]
-        items = [self._slot_of(each, depth + 1) for each in parts]
+        items = [self.slot_of(each, depth + 1) for each in parts]
         if id(value) not in self._slots:  # unless a cycle has led back to it
             self._steps.append(partial(_construct, self._slot_for(value), base, cls, items, is_sequence))
         return self._slots[id(value)]
 
+    def _make_callable(self, value: Any, make: Callable[..., Any], parts: Sequence[Any], depth: int) -> int:
+        items = [self.slot_of(each, depth + 1) for each in parts]
+        if id(value) not in self._slots:
+            self._steps.append(partial(_call, self._slot_for(value), make, items))
+            self.mutable += [value] * (type(value) is CellType)
+        return self._slots[id(value)]
+
     def _put(self, holder: int, facet: Facet, keys: Sequence[Any], values: Sequence[Any], depth: int) -> None:
         for key, value in zip(keys, values, strict=True):
-            slots = self._key_slot(facet, key, depth), self._slot_of(value, depth + 1)
+            slots = self._key_slot(facet, key, depth), self.slot_of(value, depth + 1)
             self._steps.append(partial(_put, facet.put, holder, *slots))
 
     def _refill(
@@ -215,11 +236,40 @@ class Recipe:
         key_slots = (
             [self._key_slot(facet, key, depth) for key in keys] if isinstance(facet, facets.Entries) else []
         )
-        value_slots = [self._slot_of(value, depth + 1) for value in values]
+        value_slots = [self.slot_of(value, depth + 1) for value in values]
         self._steps.append(partial(_refill, facet.refill, holder, key_slots, value_slots))
 
     def _key_slot(self, facet: Facet, key: Any, depth: int) -> int:
-        return self._slot_of(key, depth + 1) if isinstance(facet, facets.Entries) else self._slot(key)
+        return self.slot_of(key, depth + 1) if isinstance(facet, facets.Entries) else self._slot(key)
+
+
+def _ingredients(value: Any) -> tuple[Callable[..., Any], Sequence[Any]] | None:
+    """What makes a callable like `value`, or one of its cells, and from what. A cell is filled as a field."""
+    cls = type(value)
+    if cls is MethodType:
+        return cls, (value.__func__, value.__self__)
+    if cls is BuiltinFunctionType:
+        return getattr, (value.__self__, value.__name__)
+    if cls is partial:
+        return _partial, (value.func, value.args, value.keywords)
+    if cls is FunctionType:
+        make = partial(_function, value.__code__, value.__globals__)
+        return make, (value.__defaults__, value.__kwdefaults__, value.__closure__)
+    return (CellType, ()) if cls is CellType else None
+
+
+def _partial(function: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return partial(function, *args, **keywords)
+
+
+def _function(code: CodeType, namespace: dict[str, Any], defaults: Any, keywords: Any, closure: Any) -> Any:
+    function = FunctionType(code, namespace, None, defaults, closure)
+    function.__kwdefaults__ = keywords
+    return function
+
+
+def _call(slot: int, make: Callable[..., Any], items: list[int], slots: list[Any]) -> None:
+    slots[slot] = make(*[slots[item] for item in items])
 
 
 def _view(slot: int, view: Callable[[Any], Any], base: int, slots: list[Any]) -> None:

@@ -37,6 +37,7 @@ class FeedStep(NamedTuple):
     stand_in: int
     shadow: int
     extent: Extent
+    any_alignment: bool = False  # too late for another graph, and a copy serves for any
 
 
 class UploadStep(NamedTuple):
@@ -61,12 +62,14 @@ class OutputStep(NamedTuple):
 class Steps:
     """What goes with a launch, in the order in which it happens."""
 
+    segment: int = 0  # which of the lease's graphs
     switches_stream: bool = False  # a library that allocates or prepares may be on another stream
     preconditions: list[Callable[[], bool]] = field(default_factory=list)
     feeds: list[FeedStep] = field(default_factory=list)
     fixed_memory: Regions = field(default_factory=Regions)  # which no fed array may overlap
     uploads: list[UploadStep] = field(default_factory=list)
     before_launch: list[Callable[[], object]] = field(default_factory=list)
+    before_segment: dict[int, list[Callable[[], object]]] = field(default_factory=dict)  # to be dealt out
     outputs: list[OutputStep] = field(default_factory=list)
     copy_kernels: Sequence[int] = (0, 0)
     # If the graph's first and last node run one: those two, and the memory that they share.
@@ -84,9 +87,14 @@ class Operands:
 
     def __init__(self, first: Sequence[Record] = ()) -> None:
         self._positions = {record: position for position, record in enumerate(first)}
+        self._crossings: dict[Record, int] = {}
+
+    def add_crossing(self, record: Record) -> None:
+        """See itinerary.py."""
+        self._crossings[record] = -1 - len(self._crossings)
 
     def position_of(self, record: Record) -> int:
-        return self._positions.setdefault(record, len(self._positions))
+        return self._crossings.get(record) or self._positions.setdefault(record, len(self._positions))
 
     def records(self) -> list[Record]:
         return list(self._positions)

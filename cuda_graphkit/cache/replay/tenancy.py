@@ -13,11 +13,12 @@ from typing import Any
 from cuda_graphkit.cache.memory.leases import LeaseHolder
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._copies import copy_many
 from cuda_graphkit.cache.replay._stream_lock import StreamLock
 from cuda_graphkit.cache.replay.copy_kernel import copy_kernels
 from cuda_graphkit.interop.autograd import Stash, Tenant
-from cuda_graphkit.interop.base import Region
+from cuda_graphkit.interop.base import Region, Uncacheable
 from cuda_graphkit.interop.duties import Library
 
 # A copy lies as its original does within this, since libraries choose kernels by alignment.
@@ -49,14 +50,17 @@ class TapeBacking:
         library: Library,
         context: int,
         cached: CacheStage,
-        give_up: Callable[[], None],
+        give_up: Callable[[Refusal], None],
     ) -> None:
         self.lock, self.holder, self.library = lock, holder, library
-        self.cached, self.give_up = cached, give_up
+        self.cached, self._give_up = cached, give_up
         self._pool, self._kernels = holder.lease.pool, copy_kernels(context)
         self._memory = holder.lease.temporaries
         # What foreign code has kept, other than through the library. All of it, until that is known.
         self.residue: list[Region] = list(self._memory)
+
+    def give_up(self, objection: Uncacheable, /) -> None:
+        self._give_up(Refusal.of(Kind.HISTORY, objection))
 
     def holds(self, address: int) -> bool:
         return address in self._memory

@@ -10,7 +10,7 @@ cdef class Variant:
     cdef readonly Program program
     cdef readonly Guards guards, bypass_guards
     cdef readonly object origin
-    cdef public object key, watchers
+    cdef public object key, watchers, itinerary
     cdef public uint64_t structure, location, last_used, replays
     cdef public uint64_t libraries
     cdef public int device
@@ -30,7 +30,7 @@ cdef class KeyState:
     cdef public uint64_t rest
     cdef public bint rests_until_a_return
     cdef readonly object history
-    cdef public object backoff
+    cdef public object backoff, parts
 
     cpdef void bind(self, uint64_t generation, Variant variant, tuple operands, object objects) noexcept
     cpdef void unbind(self) noexcept

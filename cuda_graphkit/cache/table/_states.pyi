@@ -4,6 +4,7 @@ from typing import Any, final
 
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.replay._program import Program
+from cuda_graphkit.cache.replay.itinerary import Itinerary
 from cuda_graphkit.cache.table.history import History
 from cuda_graphkit.cache.table.origin import Origin
 
@@ -11,6 +12,7 @@ from cuda_graphkit.cache.table.origin import Origin
 class Variant:
     key: Hashable
     watchers: list[weakref.ref[Any]]
+    itinerary: Itinerary | None
     structure: int
     location: int
     last_used: int
@@ -37,6 +39,7 @@ class KeyState:
     rest: int
     rests_until_a_return: bool
     backoff: Any
+    parts: Any
     def __new__(cls, history: History) -> KeyState: ...
     @property
     def generation(self) -> int: ...

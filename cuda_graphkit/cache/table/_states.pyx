@@ -14,6 +14,7 @@ cdef class Variant:
     """A memoised call. With no `guards`, only a generation can lead to it.
 
     `bypass_guards` find the arrays of ``copy_inputs``, and `origin` is what another capture of it would need.
+    With an `itinerary`, the program is only the first segment's.
     """
 
     def __cinit__(self, Program program not None, Guards guards, Guards bypass_guards, origin):
@@ -26,6 +27,7 @@ cdef class KeyState:
 
     While `rest` counts down, a call that no variant matches runs eagerly and is not looked at.
     `unnamed_positions` has a bit for each positional argument that ``copy_inputs`` is known not to name.
+    `parts` runs its eager calls, if it is a model's.
     """
 
     def __cinit__(self, history):

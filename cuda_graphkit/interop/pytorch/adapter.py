@@ -14,6 +14,7 @@ from cuda_graphkit.interop.base import Handles, Stage
 from cuda_graphkit.interop.duties import Library, Scope
 from cuda_graphkit.interop.pytorch import labels, module, scope, settings
 from cuda_graphkit.interop.pytorch.autograd.tape import TorchAutograd
+from cuda_graphkit.interop.pytorch.parts import TorchParts
 from cuda_graphkit.interop.pytorch.uploads import Uploads
 from cuda_graphkit.interop.pytorch.watching import EXCHANGE_API, TorchWatching
 
@@ -30,7 +31,7 @@ def _or_zero(read: Callable[[], int]) -> int:
         return 0
 
 
-class Adapter(TorchAutograd, TorchWatching, Library):
+class Adapter(TorchAutograd, TorchWatching, TorchParts, Library):
     """The adapter for PyTorch."""
 
     name = "PyTorch"

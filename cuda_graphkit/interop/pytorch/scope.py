@@ -62,8 +62,8 @@ class TorchScope(Scope):
         self.lasting: set[tuple[int, int]] = (
             previous.lasting if previous else set()
         )  # blocks that stay in use
-        self.shell: Any = torch.cuda.CUDAGraph(keep_graph=True)
-        self.began = False
+        self.shells: list[Any] = []  # one for each segment
+        self.is_open = False
         self.generators = [torch.cuda.default_generators[torch.cuda.current_device()]]
         self.in_use: set[tuple[int, int]] = set()
         self.buffers: internals.LibraryBuffers | None = None
@@ -84,25 +84,33 @@ class TorchScope(Scope):
         ]
 
     def begin(self) -> bool:
+        shell = torch.cuda.CUDAGraph(keep_graph=True)
         # The generator's device state is made here, and later captures outside inference mode write to it.
         with torch.inference_mode(False):
             for generator in self.generators[1:]:
-                self.shell.register_generator_state(generator)
-            self.shell.capture_begin(pool=self.pool, capture_error_mode="thread_local")
-        self.began = True
+                shell.register_generator_state(generator)
+            shell.capture_begin(pool=self.pool, capture_error_mode="thread_local")
+        self.shells.append(shell)
+        self.is_open = True
         return True
 
     def reserve(self, size: int) -> None:
         with suppress(torch.OutOfMemoryError):
             torch.UntypedStorage(size, device="cuda")
 
-    def end(self) -> None:
-        if not self.began:
+    def pause(self) -> None:
+        if not self.is_open:
             return
+        self.is_open = False
         calls.begin_capture(self.stream)
         with warnings.catch_warnings(), on_stream(self.stream):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            self.shell.capture_end()
+            self.shells[-1].capture_end()
+
+    def end(self) -> None:
+        if not self.shells:
+            return
+        self.pause()
         segments = _segments()
         self.own = [_region(each) for each in segments if each["segment_pool_id"] == self.pool]
         self.tally.size = sum(end - first for first, end in self.own)
@@ -157,25 +165,27 @@ class TorchScope(Scope):
                 return not any(0 <= each - block["address"] < block["size"] for each in accounted)
         return False
 
-    def preparation(self) -> Callable[[], object] | None:
-        generators, self.generators, self.others = self.generators, [], []
-        offsets = [each.get_offset() for each in generators]
-        replay: Callable[[], object] = self.shell.replay
-        replay()
-        if moved := [
-            pair for pair in zip(generators, offsets, strict=True) if pair[0].get_offset() != pair[1]
-        ]:
-            for generator, offset in moved:
-                generator.set_offset(offset)
-            return replay
+    def preparation(self) -> dict[int, Callable[[], object]]:
+        self.others = []
+        drawing = {index: shell.replay for index, shell in enumerate(self.shells) if self._draws(shell)}
+        self.generators = []
         # PyTorch had no part in this graph. Even once reset, a shell holds the generator's device memory.
-        if not self.own:
-            self.shell = self.pool = None
-        return None
+        if not (drawing or self.own):
+            self.shells, self.pool = [], None
+        return drawing
+
+    def _draws(self, shell: Any) -> bool:
+        """Only its replay tells the graph's kernels where the generators are, and moves those on."""
+        offsets = {each: each.get_offset() for each in self.generators}
+        shell.replay()
+        moved = {each: offset for each, offset in reversed(offsets.items()) if each.get_offset() != offset}
+        for generator, offset in moved.items():
+            generator.set_offset(offset)
+        return bool(moved)
 
     def release(self) -> None:
-        if self.shell is not None:
-            self.shell.reset()
+        for shell in self.shells:
+            shell.reset()
         self.tally.sharers -= 1
         if not self.tally.sharers:
             self.tensors.released_bytes += self.tally.size

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 
 import torch
@@ -16,8 +16,8 @@ from cuda_graphkit.interop.base import Setting, Uncacheable
 _C = torch._C
 
 MODES = (
-    Setting("inference mode", torch.is_inference_mode_enabled),
-    Setting("autocast", _C._is_any_autocast_enabled),
+    Setting("inference mode", torch.is_inference_mode_enabled, is_mode=True),
+    Setting("autocast", _C._is_any_autocast_enabled, is_mode=True),
     Setting("the number of dispatch modes", _C._len_torch_dispatch_stack),
     Setting("tracing", _C._is_tracing),
     Setting("a torch.func transform", _C._are_functorch_transforms_active),
@@ -31,12 +31,12 @@ def _summarised(modes: tuple[Setting, ...]) -> tuple[Setting, ...]:
     except LookupError:
         return modes
     implied = (each._replace(is_implied=True) for each in modes)
-    return *implied, Setting("PyTorch's set of dispatch keys", keys.read)
+    return *implied, Setting("PyTorch's set of dispatch keys", keys.read, is_mode=True)
 
 
 ALWAYS = (
     *_summarised(MODES),
-    Setting("grad mode", torch.is_grad_enabled),
+    Setting("grad mode", torch.is_grad_enabled, is_mode=True),
     Setting("the number of function modes", _C._len_torch_function_stack),
     Setting(
         "the forward AD level",
@@ -130,10 +130,31 @@ def current() -> Iterator[Setting]:
     yield from KERNEL_CHOICES
     if _C._is_any_autocast_enabled():
         for device in ("cuda", "cpu"):
-            yield Setting(f"autocast on {device}", partial(torch.is_autocast_enabled, device))
-            yield Setting(f"autocast's dtype on {device}", partial(torch.get_autocast_dtype, device))
+            yield Setting(f"autocast on {device}", partial(torch.is_autocast_enabled, device), is_mode=True)
+            yield Setting(
+                f"autocast's dtype on {device}", partial(torch.get_autocast_dtype, device), is_mode=True
+            )
     for level in range(_C._len_torch_function_stack()):
         yield Setting("the function mode", partial(_C._get_function_stack_at, level))
+
+
+def present_modes() -> Callable[[], AbstractContextManager[object]]:
+    is_inference, is_recording = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    casts = [
+        (each, torch.get_autocast_dtype(each), torch.is_autocast_enabled(each)) for each in ("cuda", "cpu")
+    ]
+
+    def enter() -> ExitStack:
+        with ExitStack() as stack:
+            if is_inference != torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(is_inference))
+            stack.enter_context(torch.set_grad_enabled(is_recording))
+            for device, dtype, is_on in casts:
+                if is_on or torch.is_autocast_enabled(device):
+                    stack.enter_context(torch.autocast(device, dtype, is_on))
+            return stack.pop_all()
+
+    return enter
 
 
 def has_no_choice(kernel_names: Collection[str], code_names: Collection[str]) -> bool:

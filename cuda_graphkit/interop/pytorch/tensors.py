@@ -125,7 +125,8 @@ class Tensors(Allocating):
         return type(array) is torch.Tensor and not array.requires_grad and array.grad is None
 
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
-        return _in_mode_of(array, torch.as_tensor)(memory, device="cuda")
+        make = torch.as_tensor if array is None else _in_mode_of(array, torch.as_tensor)
+        return make(memory, device="cuda")
 
     def can_stand_in_for_host(self, array: Any) -> bool:
         return self.can_stand_in_for(array) and not (array.is_conj() or array.is_neg())

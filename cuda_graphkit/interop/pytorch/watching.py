@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any
@@ -104,6 +105,12 @@ class TorchWatching(Watching):
             return ()
         return witnesses.of_memory(array.ndim) if field_names is None else witnesses.of_fields(field_names)
 
+    def flags(self, array: Any) -> object:
+        return array.requires_grad, array.is_conj(), array.is_neg()
+
+    def present_modes(self) -> Callable[[], AbstractContextManager[object]]:
+        return settings.present_modes()
+
     def version(self, array: Any) -> object:
         return None if array.is_inference() else array._version
 
@@ -169,6 +176,9 @@ class TorchWatching(Watching):
                 "Seed outside the function",
             )
         return None
+
+    def rewinds_generators(self, builtin_names: Collection[str]) -> bool:
+        return "get_state" in builtin_names
 
     def is_housekeeping(self, code: CodeType) -> bool:
         if code is BLANK_MODULE:

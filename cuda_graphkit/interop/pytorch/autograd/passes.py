@@ -11,7 +11,7 @@ import torch
 
 from cuda_graphkit.errors import CaptureError
 from cuda_graphkit.interop.autograd import Backing, Stash
-from cuda_graphkit.interop.base import Region
+from cuda_graphkit.interop.base import Region, Uncacheable
 from cuda_graphkit.interop.pytorch.autograd.hooks import PackedByUser, hooks_in_force
 from cuda_graphkit.interop.pytorch.autograd.rewinds import Rewinds
 from cuda_graphkit.interop.pytorch.autograd.saved import Saved
@@ -22,7 +22,11 @@ SECOND_TIME = (
     "Trying to backward through the graph a second time, after what it saved has been freed. "
     "Specify retain_graph=True the first time."
 )
-SECOND_ORDER = (
+SECOND_ORDER = Uncacheable(
+    "its gradient is differentiated again (create_graph=True), which a replayed backward pass cannot be",
+    "Make such calls through `.__wrapped__`, so that the others can replay",
+)
+TOO_LATE = (
     "create_graph=True reached a call that was replayed from a graph, which has no second derivative. "
     "Make that call through the plain function, `.__wrapped__`. Calls like it run eagerly from now on."
 )
@@ -142,8 +146,8 @@ class Visit:
             raise RuntimeError(SECOND_TIME)
         owner, wiring = self.owner, self.wiring
         if torch.is_grad_enabled():
-            owner.backing.give_up()
-            raise CaptureError(SECOND_ORDER)
+            owner.backing.give_up(SECOND_ORDER)
+            raise CaptureError(TOO_LATE)
         if all(each is None for each in gradients):
             return (None,) * len(wiring.inputs)
         if [each._version for each in self.checked] != self.versions:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from cuda_graphkit.interop.autograd import Attach, Backing, Differentiating, Tap
 from cuda_graphkit.interop.base import Uncacheable
 from cuda_graphkit.interop.pytorch.autograd.hooks import hooks_in_force
 from cuda_graphkit.interop.pytorch.autograd.partition import Edge, Part, in_order, partition
-from cuda_graphkit.interop.pytorch.autograd.passes import Replayer, Wiring, release_idle_memory
+from cuda_graphkit.interop.pytorch.autograd.passes import SECOND_ORDER, Replayer, Wiring, release_idle_memory
 from cuda_graphkit.interop.pytorch.autograd.rewinds import Rewinds
 from cuda_graphkit.interop.pytorch.autograd.saved import Saved, SavedTensors, saved_by
 from cuda_graphkit.interop.pytorch.autograd.stages import Stage
@@ -27,6 +28,8 @@ SAVING_HOOK_METHODS = frozenset({"_push_saved_tensors_default_hooks", "register_
 REENTRANT, COMPILED = "CheckpointFunctionBackward", "CompiledFunctionBackward"
 ACCUMULATION = "torch::autograd::AccumulateGrad"
 FEWER_RESULTS = "Return or store fewer tensors that need gradients, or detach them"
+CHANGED_ALIAS = Uncacheable("its results share memory, and one is changed in place", "Return a clone")
+NO_HISTORY = "A marked function's argument has no history beyond the graph that computed it. Detach it."
 
 
 def _edge_of(tensor: Any) -> Edge:
@@ -83,7 +86,7 @@ class TorchTape(Tape):
         edges: list[Edge] = [(each.node, each.output_nr) for each in owners]
         self._end_at_own_leaves(edges, arrays, backing)
         parts = partition(edges, self._proxies)
-        self._check_proxies(arrays)
+        self._check_proxies(results, arrays)
         self._check(parts, edges, arrays)
         self.saved.settle(self.tensors, arrays, backing)
 
@@ -107,7 +110,7 @@ class TorchTape(Tape):
             self.tensors,
             wirings,
             [*(_placeholder(*edge) for edge in hidden), torch.empty(0, device="cpu", requires_grad=True)],
-            self._sharing(results),
+            _sharing(results),
             [index for index, each in enumerate(results) if each.retains_grad],
             self.saved.in_order,
             self.rewinds,
@@ -147,7 +150,16 @@ class TorchTape(Tape):
             bool(own),
         )
 
-    def _check_proxies(self, arrays: TapedArrays) -> None:
+    def _check_proxies(self, results: Sequence[Any], arrays: TapedArrays) -> None:
+        inputs = {
+            _storage_of(each): each for node, each in self._proxies.items() if node not in self._own_leaves
+        }
+        for viewed in (
+            inputs[_storage_of(each)] for each in results if each.numel() and _storage_of(each) in inputs
+        ):
+            raise Uncacheable(
+                f"a result is a view of `{arrays.path_of(viewed)}`, which needs gradients", "Return a clone"
+            )
         changed = [each for each in self._proxies.values() if each._backward_hooks or each.retains_grad]
         changed += [each for each in self._leaves.values() if each._post_accumulate_grad_hooks]
         changed += [leaf for leaf, gradient in self._gradients if leaf.grad is not gradient]
@@ -183,11 +195,6 @@ class TorchTape(Tape):
                 )
                 raise Uncacheable(detail, FEWER_RESULTS)
 
-    def _sharing(self, results: Sequence[Any]) -> frozenset[int]:
-        storages = [each.untyped_storage().data_ptr() for each in (*results, *self._proxies.values())]
-        uses = Counter(storages)
-        return frozenset(at for at, first in enumerate(storages[: len(results)]) if first and uses[first] > 1)
-
     def _let_go_of_the_users_memory(self) -> None:
         """The tape holds the leaves. Unless some code holds them too, only their nodes count from here on."""
         for leaf in self._leaves.values():
@@ -195,6 +202,15 @@ class TorchTape(Tape):
             if not self._has_foreign_code:
                 leaf.data = leaf.new_empty(0)
         self._proxies, self._leaves, self._gradients, self._own_leaves = {}, {}, [], set()
+
+
+def _storage_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
+def _sharing(results: Sequence[Any]) -> frozenset[int]:
+    uses = Counter(map(_storage_of, results))
+    return frozenset(at for at, each in enumerate(results) if each.numel() and uses[_storage_of(each)] > 1)
 
 
 def _is_distributed() -> bool:
@@ -232,13 +248,24 @@ class TorchAutograd(Tensors, Differentiating):
             )
         return None
 
-    def call_on_second_order(self, results: Sequence[Any], action: Callable[[], object]) -> None:
-        def look(gradients: object) -> None:
-            if torch.is_grad_enabled():
-                action()
+    def call_on_backward(
+        self, results: Sequence[Any], action: Callable[[Uncacheable | None], object]
+    ) -> None:
+        shared = [results[index] for index in _sharing(results)]
+        versions = [(each.detach(), each._version) for each in shared]
 
-        for node in {each.grad_fn for each in results}:
+        def look(gradients: object) -> None:
+            was_changed = any(each._version != version for each, version in versions)
+            action(SECOND_ORDER if torch.is_grad_enabled() else CHANGED_ALIAS if was_changed else None)
+
+        bases = [each._base for each in shared if each._base is not None]
+        for node in {each.grad_fn for each in (*results, *bases)} - {None}:
             node.register_prehook(look)
+
+    def without_history(self, results: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
+        with torch.enable_grad():
+            dead_end = partial(torch._C._functions.DelayedError, NO_HISTORY, 1)
+            return [dead_end()(each.detach().requires_grad_()) for each in results]
 
     def saving_hooks(self) -> Sequence[Any]:
         return hooks_in_force() or ()

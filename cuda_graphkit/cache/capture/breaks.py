@@ -1,0 +1,208 @@
+"""What a warm-up learns at each marked function, which really runs there, out of the watch's sight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType, MethodType
+from typing import Any, NamedTuple
+
+from cuda_graphkit.cache.checks import call_sites
+from cuda_graphkit.cache.checks.effects import Change, Effects
+from cuda_graphkit.cache.checks.origins import INSTALLED_FOLDERS, Origin, origin_of_namespace
+from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.rules import WRAPPERS, rule_of
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.marked import eager, name_of, watched
+from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.replay.arrays import NewArrays, describe
+from cuda_graphkit.cache.replay.itinerary import are_the_same, contents_of
+from cuda_graphkit.cache.replay.recipes import Recipe
+from cuda_graphkit.cache.replay.returned import Discarded, Frozen, Returned, Unseen, form_of
+from cuda_graphkit.cache.replay.steps import Operands
+from cuda_graphkit.interop.base import Uncacheable
+
+# A replay calls whatever function the mark has then, so nothing of it is compared.
+WRAPPERS[eager] = ()
+KEEP_APART = "Keep that state to marked functions, or in a device array, or name it in `ignore=`"
+
+
+class Break(NamedTuple):
+    """One call of a marked function."""
+
+    name: str
+    returned: Returned
+
+    def is_relied_on(self) -> bool:
+        return self.returned not in (Discarded(), Unseen(), Frozen(None))
+
+
+def refusal_for_variation(earlier: Sequence[Break], later: Sequence[Break]) -> Refusal | None:
+    for was, now in zip(earlier, later, strict=False):
+        if was != now:
+            detail = f"the marked function `{now.name}` returns a host value or a shape that changes"
+            return Refusal(
+                Kind.BREAK, detail, remedy="Return a device array of one shape, or only pass the value on"
+            )
+    return None
+
+
+@contextmanager
+def listening(watch: Watch, listener: Callable[..., Any]) -> Iterator[None]:
+    """Nothing that `listener` runs is watched."""
+    watch.hidden_code.add(id(listener.__code__))
+    outer, watched.listener = watched.listener, listener
+    try:
+        yield
+    finally:
+        watched.listener = outer
+
+
+def passed_arrays(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return [each for each in (*args, *kwargs.values()) if rule_of(each).reader is not None]
+
+
+class BreakRecipe:
+    """The recipe of a marked function's call: the effects so far, and then the function and its arguments."""
+
+    def __init__(self, watch: Watch, changes: list[Change], operands: Operands, arrays: NewArrays) -> None:
+        self.watch, self.recipe = watch, Recipe(watch.snapshot, watch.vouched, operands, arrays)
+        arrays.allows_history = self.recipe.makes_functions = True
+        watch.snapshot.unvisited[id(watch.call.stream)] = watch.call.stream
+        for change in changes:
+            if not change.can_be_stored():
+                raise Uncacheable(f"`{change.path()}` as it was just changed", "Move that change after it")
+            self.recipe.stores(change)
+
+    def add_call(self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        recipe, snapshot = self.recipe, self.watch.snapshot
+        self.is_marked = snapshot.record_of(marked) is not None or id(marked) in snapshot.unvisited
+        self.function = recipe.slot_of(marked if self.is_marked else marked.__wrapped__)
+        self.args = [recipe.slot_of(each) for each in args]
+        self.kwargs = {name: recipe.slot_of(each) for name, each in kwargs.items()}
+        self.passed = [recipe.slot_of(each) for each in passed_arrays(args, kwargs)]
+
+
+def changed_modes(watch: Watch) -> list[Callable[[], AbstractContextManager[object]]]:
+    """What puts the libraries in the modes that the call has entered by now."""
+    changed = [(library, setting) for library, setting, before in watch.settings if setting.read() != before]
+    for _, setting in changed:
+        if not setting.is_mode:
+            raise Uncacheable(f"another value of {setting.name}", "Call it outside the block that sets that")
+    return [library.present_modes() for library in {library for library, _ in changed}]
+
+
+class BreakLearner:
+    """Fills the reach's `breaks`, and the watch's refusals."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.watch, self.unseen = watch, watch.tracer.unseen
+
+    def hear(
+        self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+    ) -> Any:
+        listener, watched.listener = watched.listener, None
+        try:
+            name = name_of(marked)
+            self._carefully(name, frame, "would be given", changed_modes, self.watch)
+            before = self._carefully(
+                name, frame, "would be given", self.unseen, self._before, marked, args, kwargs, frame
+            )
+            result = marked.__wrapped__(*args, **kwargs)
+            if before is not None:
+                self._carefully(name, frame, "changes", self.unseen, before)
+                passed = passed_arrays(args, kwargs)
+                form = self._carefully(
+                    name, frame, "returns", self.unseen, self._form, marked, result, passed, frame
+                )
+                self.watch.walk.reach.breaks.append(Break(name, form or Discarded()))
+            return result
+        finally:
+            watched.listener = listener
+
+    def _carefully(
+        self, name: str, frame: FrameType, verb: str, method: Callable[..., Any], *args: Any
+    ) -> Any:
+        """The user's function is running, and must not hear of our troubles."""
+        try:
+            return method(*args) if self.watch.is_complete else None
+        except Uncacheable as objection:
+            detail = f"the marked function `{name}` {verb} {objection.detail}"
+            refusal = Refusal(Kind.BREAK, detail, self.watch.users_line(frame), objection.remedy)
+        except Exception as error:
+            refusal = Refusal.for_error(error)
+        self.watch.refusals.append(refusal)
+        return None
+
+    def _before(
+        self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+    ) -> Callable[[], None]:
+        """Returns what finds out, afterwards, whether the function has changed what the rest can see."""
+        watch, snapshot = self.watch, self.watch.snapshot
+        own = (each for each in watch.frames(frame) if origin_of_namespace(each.f_globals) is Origin.USER)
+        if any(
+            call_sites.is_inside_try(each)
+            for each in own
+            if not each.f_code.co_filename.startswith(INSTALLED_FOLDERS)
+        ):
+            raise Uncacheable("no `except` or `finally` block to raise into", "Move the `try` into it")
+        earlier = Effects(snapshot)
+        plan = BreakRecipe(watch, earlier.changes, Operands(), NewArrays(snapshot))
+        plan.add_call(marked, args, kwargs)
+        made, contents = plan.recipe.mutable, contents_of(plan.recipe.mutable)
+        differentiated: list[object] = []
+        if plan.recipe.with_history and (library := rule_of(plan.recipe.with_history[0]).library):
+            library.call_on_backward(plan.recipe.with_history, differentiated.append)
+
+        def compare() -> None:
+            later = Effects(snapshot)
+            for probe in later.moved_on:
+                if not any(probe is each for each in earlier.moved_on):
+                    snapshot.probes[id(probe.value)] = probe._replace(before=probe.read(probe.value))
+            if path := _first_difference(earlier.changes, later.changes):
+                raise Uncacheable(f"`{path}`, which the rest of the call can read", KEEP_APART)
+            if not are_the_same(contents, contents_of(made)):
+                raise Uncacheable("an object that the call has made", "Return the new values")
+            if differentiated:
+                raise Uncacheable(
+                    "gradients, by a backward pass through the graph", "Run backward outside it"
+                )
+
+        return compare
+
+    def _form(self, marked: eager[..., Any], result: Any, passed: list[Any], frame: FrameType) -> Returned:
+        called = call_sites.callee(frame)
+        if called is eager or (called.__func__ if type(called) is MethodType else called) is marked:
+            if call_sites.discards_result(frame):
+                return Discarded()
+            outer = list(self.watch.frames(frame))
+            if all(map(call_sites.only_returns_result, outer)) and all(
+                origin_of_namespace(each.f_globals) is Origin.LIBRARY for each in outer[1:]
+            ):
+                return Unseen()
+        form, new = form_of(result, passed), list[Any]()
+        form.collect(result, passed, new)
+        spans = [describe(each).span() for each in new]
+        reached = Regions(
+            [*map(Record.span, self.watch.snapshot.arrays), *(describe(each).span() for each in passed)]
+        )
+        if Regions(spans).size() < sum(end - first for first, end in spans) or any(
+            reached.overlaps(*each) for each in spans
+        ):
+            raise Uncacheable("an array whose memory the call reaches in another way too", "Return a copy")
+        return form
+
+
+def _first_difference(earlier: list[Change], later: list[Change]) -> str | None:
+    for ones, others in ((later, earlier), (earlier, later)):
+        known = {id(each.part): each for each in others}
+        for change in ones:
+            other = known.get(id(change.part))
+            if (
+                other is None
+                or list(other.keys) != list(change.keys)
+                or not are_the_same(other.values, change.values)
+            ):
+                return change.path()
+    return None

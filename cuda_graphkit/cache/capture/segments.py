@@ -1,0 +1,270 @@
+"""Cuts a capture at each marked function, which does not run there, and plans the stops in between."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import itemgetter
+from types import CellType, FrameType
+from typing import Any, NamedTuple
+
+from cuda_graphkit.cache.capture.breaks import Break, BreakRecipe, changed_modes, passed_arrays
+from cuda_graphkit.cache.capture.feeding import Feeding
+from cuda_graphkit.cache.capture.feeds import extent_of
+from cuda_graphkit.cache.checks.effects import Change, Effects
+from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.rules import is_constant, rule_of
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.marked import eager, name_of
+from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay.arrays import NewArrays, describe
+from cuda_graphkit.cache.replay.itinerary import Stop, Touched, are_the_same, contents_of
+from cuda_graphkit.cache.replay.returned import Array, Returned, layout_of
+from cuda_graphkit.cache.replay.steps import Extent, FeedStep, Operands, OutputStep, Steps
+from cuda_graphkit.document.model import RESUMES, STOPS
+from cuda_graphkit.graph._annotations import Mark, annotations_of
+from cuda_graphkit.graph._contents import Contents
+from cuda_graphkit.interop.base import ArrayInfo, Uncacheable
+from cuda_graphkit.interop.duties import Library
+
+# A larger array is fed only to the segments that have its address.
+ALWAYS_FED = 64 << 10
+WIDEST_UNIT = 16
+
+_serials = itertools.count()
+
+
+class Token:
+    """Stands for a value that nothing looks at."""
+
+
+class Crossing(NamedTuple):
+    """An array that a stop has been given or has returned, and the graph's memory that stands in for it."""
+
+    record: Record
+    extent: Extent | None  # None for a token, or an array without elements
+    stop: int
+    is_returned: bool
+
+
+def _itself(root: Any, operands: Sequence[Any]) -> Any:
+    return root
+
+
+def _keep_outputs(operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
+    return outputs
+
+
+class Segmenter:
+    """Holds the arrays that cross, so that no later temporary takes their memory."""
+
+    cut: Callable[[], None]
+
+    def __init__(
+        self, watch: Watch, breaks: Sequence[Break], feeding: Feeding, streams: tuple[int, int]
+    ) -> None:
+        self.watch, self.breaks, self.feeding = watch, breaks, feeding
+        self.captured_stream, self.stream = streams
+        self.operands = Operands(list(feeding.stand_ins.arrays))
+        self.stops: list[Stop] = []
+        self.crossings: list[Crossing] = []
+        self.libraries: set[Library] = set()
+        self.refusal: Refusal | None = None
+        self._outputs: list[list[OutputStep]] = []
+        self._changes: list[list[Change]] = []
+        self.given: list[Any] = []
+        self._unchanging: list[tuple[str, Callable[[], list[Any]], list[Any]]] = []
+
+    def crossed(self) -> list[Record]:
+        return [each.record for each in self.crossings if each.extent is not None]
+
+    def hear(
+        self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
+    ) -> Any:
+        name, watch = name_of(marked), self.watch
+        try:
+            if [each.name for each in self.breaks[len(self.stops) :][:1]] != [name]:
+                raise Uncacheable(
+                    "a call that the warm-up did not make", "Call it at the same places every time"
+                )
+            if not all(each.is_on_stream(self.captured_stream) for each in watch.libraries):
+                raise Uncacheable("another current stream", "Call it outside that stream's block")
+            modes = changed_modes(watch)
+            result = watch.tracer.unseen(self._plan_stop, marked, args, kwargs)
+            self.stops[-1].modes = modes
+            self.cut()
+            return result
+        except Uncacheable as objection:
+            detail = f"the marked function `{name}` would be given {objection.detail}"
+            self.refusal = Refusal(Kind.BREAK, detail, watch.users_line(frame), objection.remedy)
+        except Exception as error:
+            self.refusal = Refusal.for_error(error)
+        raise Refused(self.refusal)
+
+    def _plan_stop(self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        watch, feeding, returned = self.watch, self.feeding, self.breaks[len(self.stops)].returned
+        arrays = NewArrays(watch.snapshot, self.stream, None, feeding.stand_ins.arrays, self.crossed())
+        with feeding.substitution.lifted():
+            changes = Effects(watch.snapshot).changes
+        plan = BreakRecipe(watch, changes, self.operands, arrays)
+        plan.add_call(marked, args, kwargs)
+        recipe = plan.recipe
+        if recipe.with_history and (library := rule_of(recipe.with_history[0]).library):
+            recipe.attaches(library.without_history, ())
+        layouts = [
+            (recipe.slot_of(each), reader, layout_of(reader, each))
+            for each in recipe.new_arrays
+            if (reader := rule_of(each).reader)
+        ]
+        made = [recipe.slot_of(each) for each in recipe.mutable]
+        touched = list(map(self._touched, changes))
+        finisher = recipe.finish(always=True)
+        assert finisher is not None
+        self.stops.append(
+            Stop(
+                name_of(marked),
+                finisher,
+                plan.function,
+                plan.is_marked,
+                plan.args,
+                plan.kwargs,
+                plan.passed,
+                layouts,
+                made,
+                returned,
+                touched,
+            )
+        )
+        containers = [each for each in recipe.mutable if type(each) is not CellType]
+        self._note_unchanging(partial(contents_of, containers))
+        self._outputs.append(arrays.outputs)
+        self._changes.append(changes)
+        self.libraries |= arrays.libraries
+        self.given += [array for array, _ in arrays.copied]
+        for output, (array, is_twin) in zip(arrays.outputs, arrays.samples, strict=True):
+            self._cross_given(output, array, is_twin and not arrays.has_history(array))
+        return returned.placeholder(passed_arrays(args, kwargs), self._cross_returned)
+
+    def _note_unchanging(self, read: Callable[[], list[Any]]) -> None:
+        """A replay makes it once, as it is now, and the marked function may keep it."""
+        self._unchanging.append((self.stops[-1].name, read, read()))
+
+    def _touched(self, change: Change) -> Touched:
+        record = change.record
+        if not change.is_whole and not all(is_constant(key) or isinstance(key, tuple) for key in change.keys):
+            raise Uncacheable(f"`{record.path}` as it was just changed", "Move that change after it")
+        holder = (
+            partial(_itself, record.value)
+            if record.is_root
+            else itemgetter(self.operands.position_of(record))
+        )
+        return Touched(holder, change.part.facet, None if change.is_whole else change.keys)
+
+    def _cross(self, value: Any, info: ArrayInfo | None, extent: Extent | None, is_returned: bool) -> Record:
+        record = Record(value, rule_of(value), f"an array of `{self.stops[-1].name}`", None)
+        record.array = info
+        self.crossings.append(Crossing(record, extent, len(self.stops) - 1, is_returned))
+        self.operands.add_crossing(record)
+        if (reader := record.rule.reader) is not None and (library := record.rule.library) is not None:
+            self._note_unchanging(lambda: [reader.words(value)[0], library.flags(value)])
+        return record
+
+    def _cross_given(self, output: OutputStep, array: Any, is_itself: bool) -> None:
+        first, end = output.address, output.address + output.size
+        if any(each.span()[0] < end and first < each.span()[1] for each in self.crossed()):
+            raise Uncacheable("an array that overlaps one that was passed before", "Pass the whole array")
+        info = ArrayInfo(first, (output.size,), (1,), "uint8", 1, describe(array).device)
+        extent = Extent(1, output.size, 0, WIDEST_UNIT) if output.size else None
+        record = self._cross(array, info, extent, is_returned=False)
+        if is_itself:
+            self.watch.snapshot.stand_ins[id(array)] = record
+
+    def _cross_returned(self, form: Returned) -> Any:
+        if isinstance(form, Array) and form.library is not None:
+            size = form.info.span()[1]
+            memory = self.feeding.pieces.take(max(size, 1) + -size % WIDEST_UNIT)
+            value = form.view(form.library.bytes_over(memory, None, self.stream))
+            info = form.info._replace(address=memory.address + form.offset)
+            record = self._cross(value, info, extent_of([info]) if size else None, is_returned=True)
+            self.feeding.placeholders.append(memory)
+        else:
+            record = self._cross(value := Token(), None, None, is_returned=True)
+        self.watch.snapshot.stand_ins[id(value)] = record
+        return value
+
+    def check(self, final: Effects) -> None:
+        """After the capture. Raises Refused if a replay could not do as the function did."""
+        if len(self.stops) != len(self.breaks):
+            raise Refused(Refusal(Kind.BREAK, "under capture it left out a marked function"))
+        if any(each.rewinds_generators(self.watch.builtin_names) for each in self.watch.libraries):
+            detail = (
+                "it has a marked function, and a checkpoint that would draw other random numbers after it"
+            )
+            raise Refused(Refusal(Kind.BREAK, detail, remedy="Call the marked function outside the step"))
+        for name, read, before in self._unchanging:
+            if not are_the_same(before, read()):
+                detail = f"it changes an object after the marked function `{name}` has seen it"
+                raise Refused(Refusal(Kind.BREAK, detail, remedy="Pass it a tuple, or a copy"))
+        for stop, changes in zip(self.stops, self._changes, strict=True):
+            pairs = zip(stop.touched, changes, strict=True)
+            stop.touched = [each for touched, change in pairs for each in _by_fate(touched, change, final)]
+
+    def split(self, whole: Steps, contents: Sequence[Contents], lease: Lease) -> list[Steps]:
+        """The steps of each segment, from those that the call would have as one graph."""
+        count, found = len(self.operands.records()), []
+        shadows = {
+            each.record: self.feeding.take(each.extent.size(), lease)
+            for each in self.crossings
+            if each.extent
+        }
+        for index, segment in enumerate(contents):
+            steps = replace(whole, segment=index, copy_nodes=(0, 0, 0))
+            steps.before_launch = whole.before_segment.get(index, [])
+            steps.feeds = [each for each in whole.feeds if _is_needed(each.stand_in, each.extent, segment)]
+            earlier = [each for each in self.crossings if each.stop < index]
+            for order, each in enumerate(earlier):
+                record, extent, is_next = each.record, each.extent, each.stop == index - 1
+                if extent is None or record.array is None or record.rule.reader is None:
+                    continue
+                first = record.span()[0]
+                is_needed = is_next and (each.is_returned or extent.size() <= ALWAYS_FED)
+                if is_needed or segment.may_use(first, first + extent.span()):
+                    member = (
+                        count + len(earlier) - 1 - order,
+                        record.rule.reader,
+                        record.array.address - first,
+                    )
+                    steps.feeds.append(FeedStep([member], first, shadows[record], extent, any_alignment=True))
+            if len(segment.own_nodes) == 2:
+                steps.copy_nodes = *segment.own_nodes, self.feeding.take_table(lease)
+            if index < len(self.stops):
+                steps.outputs, steps.finish, steps.written = self._outputs[index], _keep_outputs, []
+            found.append(steps)
+        self._mark_ends(lease)
+        return found
+
+    def _mark_ends(self, lease: Lease) -> None:
+        """So that a profile can tell the time between two segments."""
+        graphs = lease.graphs
+        for stop, before, after in zip(self.stops, graphs, graphs[1:], strict=False):
+            serial, last = next(_serials), len(before.nodes)
+            annotations_of(before).marks.append(
+                Mark(f"before {stop.name}", {STOPS: serial}, max(last - 1, 0), last)
+            )
+            annotations_of(after).marks.append(
+                Mark(f"after {stop.name}", {RESUMES: serial, "function": stop.name}, 0, 1)
+            )
+
+
+def _is_needed(stand_in: int, extent: Extent, segment: Contents) -> bool:
+    return extent.size() <= ALWAYS_FED or segment.may_use(stand_in, stand_in + extent.span())
+
+
+def _by_fate(touched: Touched, change: Change, final: Effects) -> list[Touched]:
+    last = next((each for each in final.changes if each.part is change.part), None)
+    if last is None or last.is_whole or touched.keys is None:
+        return [touched._replace(lasts=last is not None)]
+    return [touched._replace(keys=[key], lasts=key in last.keys) for key in touched.keys]

@@ -1,0 +1,5 @@
+"""CuPy."""
+
+from cuda_graphkit.interop.cupy.adapter import Adapter
+
+__all__ = ["Adapter"]

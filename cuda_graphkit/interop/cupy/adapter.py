@@ -1,0 +1,137 @@
+"""The adapter itself."""
+
+from __future__ import annotations
+
+import gc
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any
+
+import cupy
+
+from cuda_graphkit._interrupts import report_handled_error
+from cuda_graphkit.interop._intercept import intercept
+from cuda_graphkit.interop.base import (
+    ArrayInfo,
+    AsArray,
+    Blank,
+    DeviceMemory,
+    Handles,
+    Region,
+    Rule,
+    Stage,
+    StreamHandle,
+    Uncacheable,
+)
+from cuda_graphkit.interop.cupy.scope import HOST_SEEDED, CupyScope
+from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_mirror, pointer_to
+from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.padding import NdarrayPadding, Padding
+
+STREAM_TYPES = (cupy.cuda.Stream, cupy.cuda.ExternalStream)
+OUT_OF_MEMORY = 2
+
+
+def _describe(array: Any) -> ArrayInfo:
+    return ArrayInfo(
+        array.data.ptr, array.shape, array.strides, array.dtype, array.itemsize, array.data.device_id
+    )
+
+
+def _on_error(give_back: Callable[[], object], error: Any) -> None:
+    """Before CuPy's pool gives up, it collects garbage while it handles the runtime's error."""
+    if isinstance(error, cupy.cuda.runtime.CUDARuntimeError) and error.status == OUT_OF_MEMORY:
+        give_back()
+
+
+class Adapter(Library):
+    """The adapter for CuPy."""
+
+    name = "CuPy"
+    packages = ("cupy", "cupyx", "cupy_backends")
+    default_stream_names = ("null",)
+    storage_names = ("base", "owndata", "OWNDATA", "mem", "as_strided")
+    has_current_stream = makes_scalars = True
+    _hears_of_shortage = False
+
+    def __init__(self) -> None:
+        self.current_stream = cupy.cuda.get_current_stream  # type: ignore[method-assign]
+        self.stream_on_device = cupy.cuda.get_current_stream
+
+    def graph_handles(self, obj: Any) -> Handles | None:
+        return Handles(obj.graph, obj.graphExec) if isinstance(obj, cupy.cuda.Graph) else None
+
+    def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
+        return operator.attrgetter("ptr") if issubclass(cls, STREAM_TYPES) else None
+
+    def rule(self, cls: type) -> Rule | None:
+        if issubclass(cls, cupy.ndarray):
+            flag = "_c_contiguous" if cls is cupy.ndarray else None
+            return AsArray(_describe, data_pointer=cupy.cuda.MemoryPointer, row_major_flag=flag)
+        return None
+
+    def reseeding(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        # Its functions pass each kernel a seed that they count up on the host.
+        is_legacy = type(called) is CodeType and frame.f_globals.get("__name__") == "cupy.random._generator"
+        return HOST_SEEDED if is_legacy else None
+
+    def is_housekeeping(self, code: CodeType) -> bool:
+        return code.co_name == "_compile_module_with_cache"
+
+    def is_on_stream(self, stream: int) -> bool:
+        return bool(cupy.cuda.get_current_stream().ptr == stream)
+
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        previous = cupy.cuda.get_current_stream()
+        try:
+            with cupy.cuda.Stream.from_external(StreamHandle(stream)):
+                yield
+        finally:  # CuPy returns to the enclosing block's stream, and forgets one that use() made current
+            previous.use()
+
+    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
+        return CupyScope(previous if isinstance(previous, CupyScope) else None)
+
+    def storage_of(self, array: Any) -> Region:
+        return _describe(array.base if isinstance(array.base, cupy.ndarray) else array).span()
+
+    def blank(self, array: Any, size: int, stream: int) -> Blank:
+        if self.can_stand_in_for(array) and size == array.nbytes:
+            for order, has_it in (("C", array.flags.c_contiguous), ("F", array.flags.f_contiguous)):
+                if has_it and 1 not in array.shape:  # an axis of 1 can have any stride
+                    return Blank(partial(cupy.ndarray, array.shape, array.dtype, order=order), True)
+        return Blank(partial(cupy.ndarray, (size,), "uint8"), False)
+
+    def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
+        cls, shape, dtype, strides = type(array), array.shape, array.dtype, array.strides
+
+        def view(base: Any) -> Any:
+            plain = cupy.ndarray(shape, dtype, base.data + offset, strides)
+            return plain if cls is cupy.ndarray else plain.view(type=cls)
+
+        return view
+
+    def can_stand_in_for(self, array: Any) -> bool:
+        return type(array) is cupy.ndarray
+
+    def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
+        return cupy.ndarray((memory.size,), "uint8", pointer_to(memory))
+
+    def divert_uploads(self, stack: ExitStack, stage: Stage) -> None:
+        for name in CONSTRUCTORS:
+            intercept(stack, cupy, name, partial(from_mirror, stage))
+
+    def scalar(self, value: complex, dtype: str, stream: int) -> Any:
+        return cupy.full((), value, dtype)
+
+    def padding(self, array: Any) -> Padding | None:
+        return NdarrayPadding(cupy) if type(array) is cupy.ndarray else None
+
+    def call_on_shortage(self, give_back: Callable[[], object]) -> None:
+        if not self._hears_of_shortage:
+            self._hears_of_shortage = True
+            gc.callbacks.append(partial(report_handled_error, partial(_on_error, give_back)))

@@ -1,0 +1,131 @@
+"""Captures CuPy's matrix products, which it refuses to, by calling cuBLAS and cuSPARSE ourselves.
+
+The handles are CuPy's own, which the warm-up has made. Whatever is not recognised goes to the original.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from ctypes import byref, c_int, c_size_t, c_void_p
+from functools import partial
+from typing import Any
+
+import cupy
+import numpy
+from cuda import pathfinder
+
+from cuda_graphkit.interop._intercept import intercept
+
+Original = Callable[..., Any]
+
+GEMMS = {"f": "cublasSgemm_v2", "d": "cublasDgemm_v2", "F": "cublasCgemm_v2", "D": "cublasZgemm_v2"}
+HOST_POINTERS = 0
+# Without one of ours, cuBLAS would put allocations in the graph.
+WORKSPACE = 4 << 20
+LARGEST_AXIS = 2**31 - 1
+# After the handle: i for an enumeration, p for a pointer.
+SPARSE_PRODUCTS = {"spMV": "ipppppii", "spMM": "iipppppii"}
+
+
+@functools.cache
+def _library(name: str) -> ctypes.CDLL:
+    return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
+
+
+def _call(library: str, function: str, handle: int, *args: Any) -> None:
+    if status := getattr(_library(library), function)(c_void_p(handle), *args):
+        raise RuntimeError(f"{function} failed with status {status}")
+
+
+def _stream() -> c_void_p:
+    return c_void_p(cupy.cuda.get_current_stream().ptr)
+
+
+def _as_operand(matrix: Any, dtype: Any) -> tuple[Any, c_int, c_int]:
+    """A contiguous matrix, whether cuBLAS has to turn it to get its transpose, and its leading dimension."""
+    is_columnar = matrix.flags.f_contiguous and not matrix.flags.c_contiguous
+    matrix = matrix.astype(dtype, "F" if is_columnar else "C", copy=False)
+    return matrix, c_int(is_columnar), c_int(matrix.shape[0 if is_columnar else 1])
+
+
+def _gemm(a: Any, b: Any, dtype: Any) -> Any:
+    """cuBLAS goes by columns, so it computes the transpose: that of `b` times that of `a`."""
+    (rows, inner), columns = a.shape, b.shape[1]
+    (a, turns_a, step_a), (b, turns_b, step_b) = _as_operand(a, dtype), _as_operand(b, dtype)
+    product, workspace = cupy.empty((rows, columns), dtype), cupy.empty(WORKSPACE, "u1")
+    one, zero, mode = numpy.ones(1, dtype), numpy.zeros(1, dtype), c_int()
+    blas = partial(_call, "cublas")
+    handle = cupy.cuda.device.get_cublas_handle()
+    blas("cublasGetPointerMode_v2", handle, byref(mode))
+    with ExitStack() as stack:
+        stack.callback(blas, "cublasSetPointerMode_v2", handle, mode)
+        stack.callback(blas, "cublasSetStream_v2", handle, None)  # which also drops the workspace
+        blas("cublasSetPointerMode_v2", handle, HOST_POINTERS)
+        blas("cublasSetStream_v2", handle, _stream())
+        blas("cublasSetWorkspace_v2", handle, c_void_p(workspace.data.ptr), c_size_t(WORKSPACE))
+        blas(
+            GEMMS[dtype.char],
+            handle,
+            *(turns_b, turns_a, columns, rows, inner, c_void_p(one.ctypes.data)),
+            *(c_void_p(b.data.ptr), step_b, c_void_p(a.data.ptr), step_a),
+            *(c_void_p(zero.ctypes.data), c_void_p(product.data.ptr), columns),
+        )
+    return product
+
+
+def _product(a: Any, b: Any, out: Any = None) -> Any:
+    """None unless it is one that CuPy would ask cuBLAS for."""
+    if not all(type(each) is cupy.ndarray and each.ndim in (1, 2) and each.size for each in (a, b)):
+        return None
+    dtype, shape = numpy.promote_types(a.dtype, b.dtype), (*a.shape[:-1], *b.shape[1:])
+    is_fit = dtype.char in GEMMS and a.shape[-1] == b.shape[0] and max(*a.shape, *b.shape) <= LARGEST_AXIS
+    if not is_fit or a.size == b.size == b.shape[0]:  # one sum, for which CuPy has a kernel
+        return None
+    if out is not None and not (
+        type(out) is cupy.ndarray and (out.shape, out.dtype) == (shape, dtype) and out.flags.c_contiguous
+    ):
+        return None
+    product = _gemm(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, dtype).reshape(shape)
+    if out is None:
+        return product
+    out[...] = product
+    return out
+
+
+def _dense(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    is_plain = len(args) >= 2 and len(args) + len(kwargs) <= 3 and kwargs.keys() <= {"out"}
+    if is_plain and cupy.cuda.get_current_stream().is_capturing():
+        product = _product(*args, **kwargs)
+        if product is not None:
+            return product
+    return original(*args, **kwargs)
+
+
+def _sparse(name: str, original: Original, handle: int, *args: int) -> int | None:
+    """Each product has a function for the size of its buffer too, with one argument fewer."""
+    if not cupy.cuda.get_current_stream().is_capturing():
+        answer: int | None = original(handle, *args)
+        return answer
+    kinds, size = SPARSE_PRODUCTS[name.partition("_")[0]], c_size_t()
+    typed = [c_void_p(each) if kind == "p" else c_int(each) for kind, each in zip(kinds, args, strict=False)]
+    last = c_void_p(args[-1]) if len(args) > len(kinds) else byref(size)
+    _call("cusparse", "cusparseSetStream", handle, _stream())
+    try:
+        _call("cusparse", f"cusparseS{name[1:]}", handle, *typed, last)
+    finally:
+        _call("cusparse", "cusparseSetStream", handle, None)
+    return size.value
+
+
+def divert_products(stack: ExitStack) -> None:
+    """Until `stack` closes, and for this thread."""
+    for target, name in ((cupy.ndarray, "__matmul__"), (cupy.ndarray, "dot"), (cupy._core, "matmul")):
+        intercept(stack, target, name, _dense)
+    intercept(stack, cupy.matmul, "_func", _dense)
+    if (cusparse := sys.modules.get("cupy_backends.cuda.libs.cusparse")) is not None:
+        for name in (*SPARSE_PRODUCTS, *(f"{each}_bufferSize" for each in SPARSE_PRODUCTS)):
+            intercept(stack, cusparse, name, partial(_sparse, name))

@@ -1,0 +1,108 @@
+"""CuPy's part in a capture."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any
+
+import cupy
+
+from cuda_graphkit._driver import calls
+from cuda_graphkit.interop._intercept import intercept
+from cuda_graphkit.interop.base import (
+    DeviceMemory,
+    Region,
+    Uncacheable,
+    Usage,
+)
+from cuda_graphkit.interop.cupy.linalg import divert_products
+from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_constant, pointer_to
+from cuda_graphkit.interop.duties import Scope
+
+CURAND_HOST_KERNELS = ("gen_sequenced", "gen_mtgp", "gen_quasi", "gen_mt19937")
+HOST_SEEDED = Uncacheable(
+    "it draws from cupy.random's host-side state, which a replay would not advance",
+    "Use a generator from cupy.random.default_rng()",
+)
+
+
+@functools.lru_cache(maxsize=1)
+def _memos(modules_loaded: int) -> list[dict[Any, Any]]:
+    """The tables behind ``cupy.memoize``, which only the closures of the memoised functions lead to."""
+    sample = cupy._core.raw._get_raw_module
+    closure_type = type(gc.get_referents(sample)[0])
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("cupy") and module]
+    functions = [
+        each for module in modules for each in list(vars(module).values()) if type(each) is type(sample)
+    ]
+    closures = [each for each in gc.get_referents(*functions) if type(each) is closure_type]
+    return [each for each in gc.get_referents(*closures) if type(each) is dict]
+
+
+def _grow(blocks: list[Any], size: int) -> Any:
+    with calls.relaxed_capture_mode():
+        blocks.append(cupy.cuda.Memory(size))  # held here, since a pool frees idle blocks when it runs short
+    return cupy.cuda.MemoryPointer(blocks[-1], 0)
+
+
+class CupyScope(Scope):
+    """A pool for graphs alone. In the usual one, later arrays would take memory that a graph writes."""
+
+    splits_blocks = True
+
+    def __init__(self, previous: CupyScope | None) -> None:
+        self.blocks: list[Any] = previous.blocks if previous else []
+        self.pool: Any = previous.pool if previous else cupy.cuda.MemoryPool(partial(_grow, self.blocks))
+        self.sharers: set[int] = previous.sharers if previous else set()
+        self.sharers.add(id(self))
+        self.borrowed: list[object] = []
+        self.constants: list[object] = []
+        self._earlier = self.regions()
+        self._in_use: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
+
+    def redirect(self, stack: ExitStack) -> None:
+        stack.enter_context(cupy.cuda.using_allocator(self._allocate))
+        divert_products(stack)
+        for name in CONSTRUCTORS:
+            intercept(stack, cupy, name, partial(from_constant, self.constants))
+
+    def _allocate(self, size: int) -> Any:
+        pointer = self.pool.malloc(size)
+        if not size:
+            return pointer
+        self._in_use.add(memory := DeviceMemory(pointer.ptr, size, pointer))
+        return pointer_to(memory)
+
+    def reserve(self, size: int) -> None:
+        with suppress(MemoryError):
+            self.pool.malloc(size)
+
+    def has_survivors(self) -> bool:
+        return any(first <= each.address < end for each in self._in_use for first, end in self._earlier)
+
+    def regions_in_use(self) -> list[Region]:
+        return [each.span() for each in self._in_use]
+
+    def secure(self, usage: Usage) -> list[Callable[[], bool]]:
+        if any(part in name for name in usage.kernel_names for part in CURAND_HOST_KERNELS):
+            raise Uncacheable(HOST_SEEDED.detail, HOST_SEEDED.remedy)
+        # The plan cache drops old plans with their workspaces, and clear_memo() unloads kernels.
+        self.borrowed = [node.plan for _, node in cupy.fft.config.get_plan_cache()]
+        self.borrowed += [each for memo in _memos(len(sys.modules)) for each in list(memo.values())]
+        return []
+
+    def regions(self) -> list[Region]:
+        return [(block.ptr, block.ptr + block.size) for block in self.blocks]
+
+    def release(self) -> None:
+        self.borrowed, self.constants = [], []
+        self.sharers.discard(id(self))
+        if not self.sharers:  # a dropped pool would keep its blocks until the collector finds it
+            self.blocks.clear()
+            self.pool.free_all_blocks()
