@@ -53,7 +53,6 @@ REASONS: dict[str, Callable[[torch.Tensor], Any]] = {
     "draws on the host": lambda x: work(x) + random.random(),
     "reads the clock": lambda x: work(x) + time.time(),
     "reads a large host tensor": lambda x: work(x) + large[0],
-    "needs autograd outside": lambda x: work(x * weight),
     "steps default Adam": trains,
 }
 

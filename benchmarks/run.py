@@ -32,6 +32,7 @@ BENCHMARKS = (
     "decode",
     "ordinary",
     "training",
+    "breaks",
     "churn",
     "eager",
     "scaling",

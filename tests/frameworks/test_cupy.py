@@ -128,8 +128,8 @@ def test_a_named_stream_becomes_current():
     "function",
     [
         lambda x: x * float(x.sum()),
-        lambda x: x @ x,
-        lambda x: x + cupy.asarray([1.0, 2.0]),
+        lambda x: cupy.linalg.solve(x + cupy.eye(2), x),
+        lambda x: x + cupy.asarray(np.ones((1 << 14, 2)))[:2],
         lambda x: x[x > 0],
     ],
 )
