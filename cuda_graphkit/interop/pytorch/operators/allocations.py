@@ -1,0 +1,85 @@
+"""The blocks that PyTorch's allocator hands out during a capture, an operator's own temporaries included."""
+
+from __future__ import annotations
+
+import bisect
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+from cuda_graphkit.interop.base import Region, Uncacheable
+
+SIZE_CLASSES = ("small_pool", "large_pool")
+INCOMPLETE = Uncacheable(
+    "PyTorch's memory history lacks some of its allocations", "Stop recording it, or raise its max_entries"
+)
+
+
+class Tally(NamedTuple):
+    """The allocator's running counts. `freed` has the blocks and the bytes of each size class."""
+
+    allocations: int
+    freed: list[tuple[int, int]]
+
+
+def tally(device: int) -> Tally:
+    stats = torch._C._cuda_memoryStats(device)
+    blocks, sizes = stats["allocation"], stats["allocated_bytes"]
+    freed = [(blocks[each]["freed"], sizes[each]["freed"]) for each in SIZE_CLASSES]
+    return Tally(blocks["all"]["allocated"], freed)
+
+
+def sizes_freed(before: Tally, after: Tally) -> list[int]:
+    """One for each block, though only their sums are exact."""
+    pairs = zip(before.freed, after.freed, strict=True)
+    changes = [(later[0] - earlier[0], later[1] - earlier[1]) for earlier, later in pairs]
+    return [size // count for count, size in changes for _ in range(count)]
+
+
+class Allocations:
+    """Those of one capture, from the allocator's history. A tally's count says where in that it was taken."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self._first = 0
+        self._blocks: list[Region] | None = None
+        self._segments: list[dict[str, Any]] = []
+        self._handed_out: list[Region] = []  # sorted, and without those that a later one overlaps
+        self._replayed = 0
+
+    def record(self, stack: ExitStack) -> None:
+        if not torch._C._cuda_isHistoryEnabled():
+            torch.cuda.memory._record_memory_history("all", context=None, stacks="python")
+            stack.callback(torch.cuda.memory._record_memory_history, None)
+        self._first = tally(self.device).allocations
+        stack.callback(self._read)
+
+    def _read(self) -> None:
+        count, snapshot = tally(self.device).allocations - self._first, torch.cuda.memory._snapshot()
+        made = [each for each in snapshot["device_traces"][self.device] if each["action"] == "alloc"]
+        if len(made) >= count and tally(self.device).allocations - self._first == count:
+            self._blocks = [(each["addr"], each["addr"] + each["size"]) for each in made[len(made) - count :]]
+        self._segments = sorted(snapshot["segments"], key=lambda each: each["address"])
+
+    def between(self, start: int, stop: int) -> list[Region]:
+        if self._blocks is None:
+            raise INCOMPLETE
+        return self._blocks[start - self._first : stop - self._first]
+
+    def block_around(self, address: int, count: int) -> Region | None:
+        """As things stood after `count` allocations, which must not be fewer than when last asked."""
+        blocks = self._handed_out
+        for first, end in self.between(self._first + self._replayed, count):
+            start = bisect.bisect_right(blocks, first, key=lambda each: each[1])
+            blocks[start : bisect.bisect_left(blocks, end, key=lambda each: each[0])] = [(first, end)]
+            self._replayed += 1
+        index = bisect.bisect_right(blocks, address, key=lambda each: each[0]) - 1
+        if index >= 0 and address < blocks[index][1]:
+            return blocks[index]
+        index = bisect.bisect_right(self._segments, address, key=lambda each: each["address"]) - 1
+        for block in self._segments[index]["blocks"] if index >= 0 else ():
+            if 0 <= address - block["address"] < block["size"]:
+                size = block["size"] if block["state"] != "inactive" else 0
+                return block["address"], block["address"] + size
+        return None

@@ -1,0 +1,122 @@
+"""Notes each operator's nodes and tensors through a dispatch mode."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from cuda_graphkit.interop.base import Region
+from cuda_graphkit.interop.operators import Operator, OperatorLog
+from cuda_graphkit.interop.pytorch.operators.allocations import Allocations, Tally, sizes_freed, tally
+from cuda_graphkit.interop.pytorch.operators.quarantine import Quarantine
+from cuda_graphkit.interop.pytorch.operators.schemas import Conduct, conduct_of, tensors_in
+from cuda_graphkit.interop.pytorch.tensors import PLAIN_TYPES
+
+# These get their addresses from their operator's tensors. cuBLAS and cuDNN have buffers of their own.
+OWN_KERNEL = re.compile(r"_ZN2at6native")
+
+
+class Begun(NamedTuple):
+    """An operator that is about to run."""
+
+    conduct: Conduct
+    first_node: int
+    tally: Tally
+    tensors: list[tuple[Any, bool]]  # each with whether it is written
+    regions: list[Region | None]  # before the operator could resize or replace them
+
+
+def _region_of(tensor: Any) -> Region | None:
+    """The whole storage, since some operators reach beyond their view."""
+    if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+class TorchOperatorLog(OperatorLog):
+    """It is its own dispatch mode. TorchDispatchMode would set flags that other threads' compilers read."""
+
+    supports_higher_order_operators = False
+
+    def __init__(self, count_nodes: Callable[[], int], spare_bytes: int) -> None:
+        self.count_nodes, self.device = count_nodes, torch.cuda.current_device()
+        self.allocations, self.quarantine = Allocations(self.device), Quarantine(spare_bytes)
+        self._operators: list[Operator] = []
+        self._allocated: dict[range, range] = {}  # by an operator's nodes, the numbers of its allocations
+
+    def record(self, stack: ExitStack, hide: Callable[[Callable[..., Any]], object]) -> None:
+        for bookkeeping in (self._begin, self._end):
+            hide(bookkeeping)
+        stack.callback(self.quarantine.release)
+        self.allocations.record(stack)
+        torch._C._push_on_torch_dispatch_stack(self)
+        stack.callback(torch._C._pop_torch_dispatch_stack, None)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        mode = torch._C._pop_torch_dispatch_stack(None)
+        try:
+            yield
+        finally:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        begun = self._begin(operator, args, kwargs)
+        result = operator._op(*args, **kwargs)
+        self._end(begun, result)
+        return result
+
+    def _begin(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Begun:
+        conduct = conduct_of(operator)
+        places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        tensors = [(each, conduct.writes(place)) for place, value in places for each in tensors_in(value)]
+        with torch._C.DisableTorchFunction():
+            regions = [_region_of(each) for each, _ in tensors]
+        return Begun(conduct, self.count_nodes(), tally(self.device), tensors, regions)
+
+    def _end(self, begun: Begun, result: Any) -> None:
+        nodes, after = range(begun.first_node, self.count_nodes()), tally(self.device)
+        with torch._C.DisableTorchFunction():
+            results = [(each, _region_of(each)) for each in tensors_in(result)]
+            new = [(each, region) for each, region in results if region not in begun.regions]
+            if nodes:
+                self._note(begun, nodes, [region for _, region in new])
+                self._allocated[nodes] = range(begun.tally.allocations, after.allocations)
+            for (tensor, _), region in zip(begun.tensors, begun.regions, strict=True):
+                if region is not None:
+                    self.quarantine.note_use(tensor.untyped_storage())
+            for tensor, region in new:
+                if region is not None and tensor.is_cuda:
+                    self.quarantine.hold(tensor.untyped_storage())
+        for size in sizes_freed(begun.tally, after):
+            self.quarantine.plug(size)
+        self.quarantine.sweep()
+
+    def _note(self, begun: Begun, nodes: range, results: list[Region | None]) -> None:
+        reads: list[Region | None] = []
+        writes = results
+        for (tensor, is_written), region in zip(begun.tensors, begun.regions, strict=True):
+            (writes if is_written else reads).extend({region, _region_of(tensor)})
+        is_known = begun.conduct.is_known and None not in (*reads, *writes)
+        self._operators.append(
+            Operator(begun.conduct.name, nodes, [*filter(None, reads)], [*filter(None, writes)], is_known)
+        )
+
+    def operators(self) -> Sequence[Operator]:
+        made = (self._allocated[each.nodes] for each in self._operators)
+        return [
+            each._replace(writes=[*each.writes, *self.allocations.between(numbers.start, numbers.stop)])
+            for each, numbers in zip(self._operators, made, strict=True)
+        ]
+
+    def block_around(self, address: int, operator: Operator) -> Region | None:
+        return self.allocations.block_around(address, self._allocated[operator.nodes].stop)
+
+    def declares_all(self, kernel_name: str) -> bool:
+        return bool(OWN_KERNEL.match(kernel_name))

@@ -1,0 +1,45 @@
+"""Delays the reuse of memory, since an operator that takes over a block must wait for all that used it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+SWEEPS_PER_BUDGET = 4
+
+
+class Quarantine:
+    """Holds new storages. Of those that nothing else holds, it keeps the latest used, up to `budget` bytes."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self._held: dict[int, Any] = {}  # by identity, the least recently used first
+        self._unswept = 0
+
+    def note_use(self, storage: Any) -> None:
+        if id(storage) in self._held:
+            self._held[id(storage)] = self._held.pop(id(storage))
+
+    def hold(self, storage: Any) -> None:
+        self._held[id(storage)] = storage
+        self._unswept += storage.nbytes()
+
+    def plug(self, size: int) -> None:
+        """Take the block that an operator has just freed, which is the best fit for its own size."""
+        if size <= self.budget // SWEEPS_PER_BUDGET:
+            self.hold(torch.UntypedStorage(size, device="cuda"))
+
+    def sweep(self) -> None:
+        interval = self.budget // SWEEPS_PER_BUDGET
+        if self._unswept < interval:
+            return
+        self._unswept, room = 0, self.budget - interval
+        for key, storage in reversed(list(self._held.items())):
+            if torch._C._storage_Use_Count(storage._cdata) == 1:
+                room -= storage.nbytes()
+                if room < 0:
+                    del self._held[key]
+
+    def release(self) -> None:
+        self._held.clear()
