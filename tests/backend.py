@@ -44,6 +44,9 @@ class SimulatedDriver:
     def set_busy(self, busy):
         self.library.fake_set_busy(busy)
 
+    def run_latest_first(self, is_on):
+        self.library.fake_run_latest_first(is_on)
+
     def set_node_type(self, node, code):
         self.library.fake_set_node_type(ctypes.c_void_p(int(node.handle)), code)
 

@@ -38,6 +38,7 @@ def fake():
     yield SIMULATED
     SIMULATED.stop_failing()
     SIMULATED.set_busy(False)
+    SIMULATED.run_latest_first(False)
 
 
 @pytest.fixture(scope="session")

@@ -96,6 +96,12 @@ cdef extern from "_driver/functions.h" nogil:
         CUresult (*cuGraphGetRootNodes)(CUgraph, CUgraphNode*, size_t*) nogil
         CUresult (*cuGraphNodeGetDependencies)(CUgraphNode, CUgraphNode*, CUgraphEdgeData*, size_t*) nogil
         CUresult (*cuGraphNodeGetDependentNodes)(CUgraphNode, CUgraphNode*, CUgraphEdgeData*, size_t*) nogil
+        CUresult (*cuGraphAddDependencies)(
+            CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, size_t
+        ) nogil
+        CUresult (*cuGraphRemoveDependencies)(
+            CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, size_t
+        ) nogil
         CUresult (*cuGraphNodeGetType)(CUgraphNode, CUgraphNodeType*) nogil
         CUresult (*cuGraphKernelNodeGetParams)(CUgraphNode, CUDA_KERNEL_NODE_PARAMS*) nogil
         CUresult (*cuGraphKernelNodeGetAttribute)(CUgraphNode, int, CUkernelNodeAttrValue*) nogil

@@ -22,6 +22,8 @@
     X(cuGraphGetRootNodes, 10000, (CUgraph, CUgraphNode *, size_t *)) \
     X(cuGraphNodeGetDependencies, 12030, (CUgraphNode, CUgraphNode *, CUgraphEdgeData *, size_t *)) \
     X(cuGraphNodeGetDependentNodes, 12030, (CUgraphNode, CUgraphNode *, CUgraphEdgeData *, size_t *)) \
+    X(cuGraphAddDependencies, 12030, (CUgraph, const CUgraphNode *, const CUgraphNode *, const CUgraphEdgeData *, size_t)) \
+    X(cuGraphRemoveDependencies, 12030, (CUgraph, const CUgraphNode *, const CUgraphNode *, const CUgraphEdgeData *, size_t)) \
     X(cuGraphNodeGetType, 10000, (CUgraphNode, CUgraphNodeType *)) \
     X(cuGraphKernelNodeGetParams, 12000, (CUgraphNode, CUDA_KERNEL_NODE_PARAMS *)) \
     X(cuGraphKernelNodeGetAttribute, 11000, (CUgraphNode, CUkernelNodeAttrID, CUkernelNodeAttrValue *)) \

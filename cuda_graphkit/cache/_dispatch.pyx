@@ -22,6 +22,7 @@ from numbers import Complex
 from types import MethodType
 
 from cuda_graphkit.cache.memory.leases import release_queue
+from cuda_graphkit.cache.policy.referee import STILL_DUE
 from cuda_graphkit.cache.replay._program import NotLaunched
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 
@@ -211,9 +212,15 @@ cdef inline object replay(
         if not variant.program.fits(operands):
             return misplaced(state, arguments)
         return cache._misses.audit(make_call(key, function, arguments), state, variant, is_bypass)
-    refusal = None
+    refusal, result = None, NO_MATCH
+    if variant.is_on_trial and variant.program.fits(operands):
+        call = make_call(key, function, arguments)
+        result = cache._misses.referee.take_turn(call, state, variant, operands, is_bypass)
+        result = NO_MATCH if result is STILL_DUE else result
     try:
-        if variant.itinerary is None:
+        if result is not NO_MATCH:
+            pass  # the referee has run it
+        elif variant.itinerary is None:
             result = run_program(variant.program, operands)
         elif variant.program.fits(operands):
             guards = None if is_bypass else variant.guards

@@ -19,6 +19,7 @@ from cuda_graphkit.cache.front.front import Front
 from cuda_graphkit.cache.memory.leases import release_queue
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.options import Options, ignored, objects, parameter_names
+from cuda_graphkit.cache.policy.overlap import standings
 from cuda_graphkit.graph._stream import stream_handle
 
 if TYPE_CHECKING:
@@ -74,6 +75,8 @@ class GraphCache(Dispatcher):
         replay does not change them.
     buckets
         The axes that vary and the sizes to pad them to, as in ``{"axes": "batch", "batch": [1, 8, 64]}``.
+    overlap
+        Let kernels that touch different memory run side by side, wherever that is measured to be faster.
     """
 
     # With a __dict__, every `cache.run` would first be looked for in there.
@@ -93,10 +96,11 @@ class GraphCache(Dispatcher):
         guard: bool | None = None,
         ignore: list[object] | tuple[object, ...] = (),
         buckets: Mapping[str, Any] | None = None,
+        overlap: bool = False,
     ) -> None:
-        fed, kept = parameter_names(copy_inputs), objects(keep_alive)
+        fed, kept, unseen = parameter_names(copy_inputs), objects(keep_alive), ignored(ignore)
         options = Options(
-            max_entries, max_bytes, check, strict, outputs, fed, kept, audit, guard, ignored(ignore), buckets
+            max_entries, max_bytes, check, strict, outputs, fed, kept, audit, guard, unseen, buckets, overlap
         )
         self._misses = MissHandler(self._table, options, GraphCache)
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
@@ -120,13 +124,14 @@ class GraphCache(Dispatcher):
         state = self._table.states.get(key)
         if state is None:
             return "no call has been seen under this key"
-        lines = [state.history.explain()]
+        lines = [state.history.explain(), *(f"overlap: {each}" for each in standings(state))]
         if state.parts is not None:
             lines += state.parts.explain()
         for cache, subkey in self._misses.offspring.keys_under([key]):
             other = cache._table.states.get(subkey)
             if subkey.is_backward and other is not None and other.history.refusal is not None:
                 lines.append(f"{subkey.name} runs eagerly: {other.history.refusal}")
+            lines += [f"overlap in {subkey.name}: {each}" for each in (standings(other) if other else ())]
         return "\n".join(dict.fromkeys(lines))
 
     def capture_buckets(

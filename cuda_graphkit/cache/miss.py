@@ -10,7 +10,6 @@ from typing import Any
 from cuda_graphkit import interop
 from cuda_graphkit._driver.api import refuse_forked_child
 from cuda_graphkit._interrupts import without_collector
-from cuda_graphkit.cache.capture.feeding import Wishes
 from cuda_graphkit.cache.capture.warm_up import WarmUp
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.convention import convention_of
@@ -18,10 +17,11 @@ from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.origins import place_of_definition
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.backoff import Backoff
-from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome
+from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome, job_like
 from cuda_graphkit.cache.policy.deciding import Decider, Miss, Next
 from cuda_graphkit.cache.policy.offspring import Offspring
 from cuda_graphkit.cache.policy.parts import Parts
+from cuda_graphkit.cache.policy.referee import Referee, launch
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -48,6 +48,7 @@ class MissHandler:
         self.offspring = Offspring(options, spawn)
         self.capturer = Capturer(self.residents, options, self.ignored, self.offspring)
         self.decider = Decider(self.residents, options, self.ignored)
+        self.referee = Referee(self.residents, self.capturer, self.decider)
 
     def handle(self, call: Call, state: KeyState | None) -> Any:
         if call.stream is not None:
@@ -253,9 +254,7 @@ class MissHandler:
         variant, operands = outcome.variant, outcome.result
         assert variant is not None
         try:
-            if variant.itinerary is None:
-                return variant.program.launch(operands)
-            return variant.itinerary.run(variant.program, operands, miss.call, variant.guards)
+            return launch(variant, operands, miss.call, variant.guards)
         except NotLaunched as failure:
             refusal = failure.refusal
         self.residents.drop(variant)
@@ -281,14 +280,11 @@ class MissHandler:
         miss = Miss(call, state)
         if not self.decider.identify(miss):
             return self._run_eagerly(call)
-        origin = variant.origin
-        visitors = [each for watcher in variant.watchers if (each := watcher()) is not None]
-        moving = ((variant.guards and variant.guards.operands_for(call)) or ())[: origin.moving]
-        replaced = [each for position, each in enumerate(moving) if position in origin.replaced]
-        wishes = Wishes(moving, replaced, None, state.history.unsealed_paths if variant.guards else None)
-        outcome = self.capturer.capture(
-            Job(call, state, miss.hashes, origin.reach, wishes, visitors, variant)
-        )
+        job = job_like(variant, call, state, miss.hashes)
+        job.audited = variant
+        if variant.program.holder.lease.as_captured:
+            job.widening = variant.trial.widening(variant)
+        outcome = self.capturer.capture(job)
         if outcome.variant is not None:
             self.table.audits += 1
             self.table.bypassed_replays += is_bypass

@@ -26,6 +26,7 @@ class Options:
     guard: bool | None
     ignore: tuple[object, ...]
     buckets: Mapping[str, Any] | None
+    overlap: bool
 
     def __post_init__(self) -> None:
         _check_count("max_entries", self.max_entries, 1)
@@ -36,6 +37,7 @@ class Options:
             ("check", ("arguments", "graph")),
             ("outputs", ("copy", "borrow")),
             ("guard", (None, True, False)),
+            ("overlap", (True, False)),
         ):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")

@@ -27,6 +27,25 @@ def _all_params(graph: Graph) -> Iterator[tuple[GraphNode, Any]]:
             yield node, None
 
 
+def _plausible(words: Iterable[int]) -> set[int]:
+    return {word for word in words if LOWEST_ADDRESS <= word < HIGHEST_ADDRESS}
+
+
+def _without_structs(kernel: KernelParams) -> Iterator[bytes]:
+    pairs = zip(kernel.arguments, meaningful_bytes(kernel), strict=True)
+    return (data[part] for data, part in pairs if part is not None)
+
+
+def addresses_in(params: KernelParams | CopyParams | FillParams, in_structs: bool) -> set[int]:
+    """The words of one node that could be addresses. `in_structs` takes in those of unknown layout."""
+    if isinstance(params, CopyParams):
+        return {params.source.address, params.destination.address}
+    if isinstance(params, FillParams):
+        return {params.address}
+    arguments = params.arguments if in_structs else _without_structs(params)
+    return _plausible({word for data in arguments for word in aligned_words(data)})
+
+
 class Contents:
     """The parameters of all of a graph's nodes, at any depth, but for those that run `own_kernel`.
 
@@ -74,12 +93,7 @@ class Contents:
     @functools.cached_property
     def addresses(self) -> set[int]:
         """Without the words of structs whose layout is unknown, which hold old addresses as padding."""
-        return self._words(
-            data[part]
-            for kernel in self.kernels
-            for data, part in zip(kernel.arguments, meaningful_bytes(kernel), strict=True)
-            if part is not None
-        )
+        return self._words(data for kernel in self.kernels for data in _without_structs(kernel))
 
     @functools.cached_property
     def possible_addresses(self) -> set[int]:
@@ -89,4 +103,4 @@ class Contents:
         words = {*self.copied, *(each.address for each in self.params if isinstance(each, FillParams))}
         for data in set(arguments):
             words.update(aligned_words(data))
-        return {word for word in words if LOWEST_ADDRESS <= word < HIGHEST_ADDRESS}
+        return _plausible(words)

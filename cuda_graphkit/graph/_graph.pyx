@@ -19,6 +19,9 @@ from cuda_graphkit.graph.params import Edge, NodeType
 
 ctypedef CUresult (*ListNodes)(CUgraph, CUgraphNode*, size_t*) noexcept nogil
 ctypedef CUresult (*ListNeighbours)(CUgraphNode, CUgraphNode*, CUgraphEdgeData*, size_t*) noexcept nogil
+ctypedef CUresult (*ChangeEdges)(
+    CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, size_t
+) noexcept nogil
 
 cdef dict NODE_TYPES = {member.value: member for member in NodeType}
 
@@ -57,6 +60,18 @@ cdef Handles list_neighbours(ListNeighbours function, CUgraphNode node, const ch
     if count:  # it also refuses an array of length 0
         check(function(node, handles.items, <CUgraphEdgeData*><char*>handles.edge_data, &handles.count), call)
     return handles
+
+
+cdef int change_edges(ChangeEdges function, CUgraph graph, list records, const char* call) except -1:
+    cdef Handles sources = Handles(len(records)), targets = Handles(len(records))
+    cdef bytearray room = bytearray(len(records) * sizeof(CUgraphEdgeData))
+    cdef CUgraphEdgeData* data = <CUgraphEdgeData*><char*>room
+    cdef size_t index
+    for index in range(sources.count):
+        source, target, data[index].from_port, data[index].to_port, data[index].type = records[index]
+        sources.items[index] = <CUgraphNode><uintptr_t>source
+        targets.items[index] = <CUgraphNode><uintptr_t>target
+    return check(function(graph, sources.items, targets.items, data, sources.count), call) if records else 0
 
 
 cdef uint64_t node_id(CUgraphNode node) except? 0:
@@ -187,6 +202,11 @@ cdef class Graph(Resource):
                     <uintptr_t>sources.items[edge], <uintptr_t>nodes.items[index],
                     data.from_port, data.to_port, data.type,
                 )
+
+    def _change_edges(self, list removed, list added):
+        """Both are in the form of `_edge_records`."""
+        change_edges(cu.cuGraphRemoveDependencies, self.live(), removed, "cuGraphRemoveDependencies")
+        change_edges(cu.cuGraphAddDependencies, self.live(), added, "cuGraphAddDependencies")
 
     def _passing_nodes(self):
         """Yield each node with its address. Unlike ``nodes``, this keeps no wrapper beyond its turn."""

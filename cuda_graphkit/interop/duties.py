@@ -23,6 +23,7 @@ from cuda_graphkit.interop.base import (
     Usage,
     Witness,
 )
+from cuda_graphkit.interop.operators import OperatorLog
 from cuda_graphkit.interop.padding import Padding
 
 
@@ -235,6 +236,10 @@ class Watching:
         """Whether this code runs users' functions in a form that no longer names what they read."""
         return False
 
+    def folded_names(self, code: CodeType) -> frozenset[str] | None:
+        """If a compiler has made `code`, the attributes and globals whose values it has built in."""
+        return None
+
     def advice(self, holders: Sequence[Any]) -> Uncacheable | None:
         """A better explanation for a change to state inside these objects, the outermost first."""
         return None
@@ -326,6 +331,10 @@ class Library(Allocating, Differentiating, Watching, Composing):
 
     def scope(self, stream: int, previous: Scope | None) -> Scope | None:
         """Prepare for a capture on `stream`. It shares its memory with `previous`."""
+        return None
+
+    def operator_log(self, count_nodes: Callable[[], int], spare_bytes: int) -> OperatorLog | None:
+        """A log for one capture, which may leave `spare_bytes` idle so that operators need not share memory."""
         return None
 
     def meaningful_bytes(self, type_name: str, size: int) -> slice | None:

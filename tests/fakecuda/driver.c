@@ -135,7 +135,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuMemMap) F(cuMemUnmap) F(cuMemSetAccess) F(cuGraphAddMemcpyNode) F(cuGraphAddMemsetNode)
     F(cuGraphCreate) F(cuGraphClone) F(cuGraphDestroy) F(cuGraphDestroyNode) F(cuGraphAddEmptyNode)
     F(cuGraphAddKernelNode) F(cuGraphAddChildGraphNode) F(cuGraphAddNode) F(cuGraphConditionalHandleCreate)
-    F(cuGraphAddDependencies) F(cuGraphGetNodes) F(cuGraphGetRootNodes) F(cuGraphGetEdges)
+    F(cuGraphAddDependencies) F(cuGraphRemoveDependencies) F(cuGraphGetNodes) F(cuGraphGetRootNodes) F(cuGraphGetEdges)
     F(cuGraphNodeGetDependencies) F(cuGraphNodeGetDependentNodes) F(cuGraphNodeGetType)
     F(cuGraphKernelNodeGetParams) F(cuGraphKernelNodeGetAttribute) F(cuGraphMemcpyNodeGetParams)
     F(cuGraphMemsetNodeGetParams) F(cuGraphMemAllocNodeGetParams) F(cuGraphMemFreeNodeGetParams)

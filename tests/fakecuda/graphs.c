@@ -150,6 +150,18 @@ CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CU
     return 0;
 }
 
+CUresult cuGraphRemoveDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, const CUgraphEdgeData *data, size_t count) {
+    ON_GRAPH;
+    Edge *edges = graph->edges.items;
+    for (size_t i = 0; i < count; i++) {
+        size_t at = 0;
+        while (at < graph->edges.count && (edges[at].from != from[i] || edges[at].to != to[i])) at++;
+        if (at == graph->edges.count) return CUDA_ERROR_INVALID_VALUE;
+        memmove(edges + at, edges + at + 1, (--graph->edges.count - at) * sizeof *edges);
+    }
+    return 0;
+}
+
 static CUresult list_nodes(CUgraph graph, bool roots_only, CUgraphNode *nodes, size_t *count) {
     if (nodes && !*count) return CUDA_ERROR_INVALID_VALUE;
     bool *waits = calloc(graph->nodes.count + 1, 1);

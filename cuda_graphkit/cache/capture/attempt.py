@@ -20,6 +20,7 @@ from cuda_graphkit.cache.capture.recording import Recording
 from cuda_graphkit.cache.capture.segments import Segmenter
 from cuda_graphkit.cache.capture.stream_guard import StrayStreams, StreamGuard
 from cuda_graphkit.cache.capture.taping import Taping
+from cuda_graphkit.cache.capture.widening import Widening
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
 from cuda_graphkit.cache.checks.guards import place_of
@@ -82,6 +83,7 @@ class Attempt:
     lease: Lease
     feeding: Feeding | None = None
     taping: Taping | None = None
+    widening: Widening | None = None
     segmenter: Segmenter
     cache_stage: Callable[..., Callable[..., Any]]  # of its backward pass, on a stream
     give_up: Callable[[Refusal | None], None]  # after an error in one of its replays
@@ -134,6 +136,8 @@ class Attempt:
         stream = launch_stream if launch_stream and is_named else lease.side_stream.handle
         self._strays = StrayStreams({stream, launch_stream, *named})
         watch.on_stream = self._strays.note
+        if self.widening is not None:
+            self.widening.prepare(watch, lease, stream)
         with calls.relaxed_capture_mode():
             vacate(pool)
             feeding = self.feeding = self._unseen(
@@ -213,7 +217,10 @@ class Attempt:
             feeding.host.watch(stack, self.watch.libraries)
             if self.taping is not None:
                 self._unseen(self.taping.record, stack)
-            stack.enter_context(listening(self.watch, self.segmenter.hear))
+            hear = self.segmenter.hear
+            if self.widening is not None:
+                hear = self.widening.record(stack, self.watch, hear)
+            stack.enter_context(listening(self.watch, hear))
             self.has_run = True
             result = interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
         self._add_copy_node(stream)

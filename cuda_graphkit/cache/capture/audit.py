@@ -24,7 +24,7 @@ def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | Non
     """
     if len(cached.graphs) != len(fresh.graphs):
         raise AuditError(f"The graph cached under {key!r} is stale: it has other segments.\n{REMEDY}")
-    pairs = zip(cached.graphs, fresh.graphs, strict=True)
+    pairs = zip(cached.as_captured or cached.graphs, fresh.graphs, strict=True)
     notes = [note for graphs in pairs for note in _compare_segments(key, cached, fresh, graphs, change)]
     return "; ".join(dict.fromkeys(notes))
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from cuda_graphkit._driver import calls
@@ -65,16 +65,22 @@ class Widening:
             return sum(count_nodes(each) for each in graphs if each)
 
         involved = (each for each in watch.libraries if watch.involves(each))
-        log = next(filter(None, (each.operator_log(nodes_so_far, self.spare_bytes) for each in involved)), None)
+        log = next(
+            filter(None, (each.operator_log(nodes_so_far, self.spare_bytes) for each in involved)), None
+        )
         if log is None:
             raise _refused("its libraries do not say what memory their kernels use, so all are barriers")
         self.log = log
 
-    def record(self, stack: ExitStack, watch: Watch) -> None:
+    def record(self, stack: ExitStack, watch: Watch, hear: Callable[..., Any]) -> Callable[..., Any]:
+        """Return what is to `hear` of marked functions, whose stops are planned off the record."""
         self.log.record(stack, lambda function: watch.hidden_code.add(id(function.__code__)))
 
-    def paused(self) -> AbstractContextManager[object]:
-        return self.log.paused()
+        def hear_unlogged(*args: Any) -> Any:
+            with self.log.paused():
+                return hear(*args)
+
+        return hear_unlogged
 
     def apply(self, lease: Lease) -> None:
         """The lease keeps copies of its graphs as they were captured."""

@@ -15,6 +15,7 @@ from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.code import facts_of, nested_in
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, package_of
+from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.interop.duties import Library
@@ -36,6 +37,7 @@ class Reach:
         self.exposing_names: set[str] = set()
         self.exposed_types: set[type] = set()
         self.exposed_globals: dict[int, dict[str, Any]] = {}
+        self.folded: dict[int, frozenset[str]] = {}  # the names that are built into compiled codes
         self.hidden_functions: list[weakref.ref[FunctionType]] = []
 
 
@@ -78,6 +80,8 @@ class Walk:
         for reference in earlier.hidden_functions:
             if (function := reference()) is not None:
                 self._add_hidden(function)
+        for key, names in earlier.folded.items():
+            self.add_folded(*earlier.codes[key], names)
 
     def finish(self) -> Reach:
         reach, snapshot = self.reach, self.snapshot
@@ -141,8 +145,26 @@ class Walk:
         self.reach.exposed_globals[id(namespace)] = namespace
         self.snapshot.add_globals(namespace, [name for name in list(namespace) if not name.startswith("__")])
 
+    def add_folded(self, code: CodeType, namespace: dict[str, Any], names: frozenset[str]) -> None:
+        """A compiler has read these `names` for `code`, also through functions that it has made part of it."""
+        snapshot, opened = self.snapshot, set[Record]()
+        self.reach.folded[id(code)] = names
+        snapshot.add_names(names)
+        snapshot.add_globals(namespace, sorted(names & namespace.keys()))
+        snapshot.add_globals(vars(builtins), sorted(names & vars(builtins).keys() - {"_"}))
+        while new := [each for group in snapshot.functions.values() for each in group if each not in opened]:
+            opened.update(new)
+            for function in (each.value for each in new):
+                snapshot.enter(function.__code__)
+                if origin_of_namespace(function.__globals__) is Origin.USER:
+                    codes = function.__code__, *nested_in(function.__code__)
+                    used = {name for each in codes for name in each.co_names}
+                    snapshot.add_globals(
+                        function.__globals__, sorted(used & names & function.__globals__.keys())
+                    )
+
     def assume_all_code_ran(self) -> None:
-        """A compiler has folded away the names that functions read, so take every function in reach."""
+        """For a call that is not to be run: take every function in reach."""
         known = -1
         while known != len(self.reach.codes):
             known = len(self.reach.codes)

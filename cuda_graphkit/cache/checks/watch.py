@@ -175,9 +175,15 @@ class Watch:
         origin = origin_of_namespace(namespace)
         if id(code) in self.hidden_code or host.is_housekeeping(code, origin):
             return Interest.NOTHING_BELOW
-        if origin is Origin.LIBRARY and any(library.is_housekeeping(code) for library in self.libraries):
+        is_generated = "__name__" not in namespace
+        if (origin is Origin.LIBRARY or is_generated) and any(
+            each.is_housekeeping(code) for each in self.libraries
+        ):
             return Interest.NOTHING_BELOW
         self.walk.add_code(code, namespace)
+        for library in self.libraries if id(code) not in self.walk.reach.folded else ():
+            if (names := library.folded_names(code)) is not None:
+                self.walk.add_folded(code, namespace, names)
         if origin is Origin.OURS:
             return Interest.ONCE
         if (caller := self.users_line(frame)) != place(code.co_filename, frame.f_lineno):
@@ -189,8 +195,6 @@ class Watch:
         shows_streams = self.on_stream is not None and facts_of(code).mentions_streams
         if origin is Origin.LIBRARY:
             self._ask_adapters(frame, code)
-            if any(library.runs_compiled_code(code) for library in self.libraries):
-                self.walk.assume_all_code_ran()
             return Interest.EVERY_FRAME if shows_streams and code.co_name == "__exit__" else Interest.ONCE
         if origin is Origin.USER:
             self.walk.add_unreached_closure(frame)

@@ -35,6 +35,7 @@ class Lease(Share):
         super().__init__()
         self.side_stream, self.pool = side_stream, pool
         self.graphs: list[Graph] = []
+        self.as_captured: list[Graph] = []  # copies, if the graphs have been given other edges since
         self.executables: list[GraphExec] = []
         self.kept: list[object] = []
         self.pieces: list[Region] = []  # of the pool's arena
@@ -51,6 +52,7 @@ class Lease(Share):
         is_alike = (
             len(donor.executables) == len(self.graphs) == 1
             and donor.launch_attributes == self.launch_attributes
+            and not (donor.as_captured or self.as_captured)  # an update could pair parallel nodes either way
         )
         if is_alike and donor.has_its_code():
             with suppress(CudaError):
@@ -101,7 +103,7 @@ class Lease(Share):
     def release(self) -> None:
         if self._fence is not None:
             calls.bindings().cuEventDestroy(self._fence)
-        handles: list[GraphExec | Graph] = [*self.executables, *self.graphs]
+        handles: list[GraphExec | Graph] = [*self.executables, *self.graphs, *self.as_captured]
         for handle in handles:
             handle.close()
         self.kept.clear()

@@ -17,6 +17,7 @@ from cuda_graphkit.cache.capture import failures
 from cuda_graphkit.cache.capture.attempt import Attempt
 from cuda_graphkit.cache.capture.audit import compare_captures
 from cuda_graphkit.cache.capture.feeding import Wishes
+from cuda_graphkit.cache.capture.widening import Widening
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._keys import hashes as hashes_of
 from cuda_graphkit.cache.checks.differences import difference
@@ -27,6 +28,7 @@ from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.candidates import Hashes
 from cuda_graphkit.cache.policy.offspring import Offspring
+from cuda_graphkit.cache.policy.overlap import Trial
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.table._states import KeyState, Variant
@@ -93,6 +95,21 @@ class Job:
     visitors: Sequence[object]  # the objects that it was given before, too
     audited: Variant | None = None
     change: str | None = None  # from what the audited variant's guards expect
+    widening: Widening | None = None
+    rivals: Variant | None = None  # the plain variant that it is to be tried against, outside the table
+
+
+def job_like(variant: Variant, call: Call, state: KeyState, hashes: Hashes) -> Job:
+    """For another capture of a call that `variant` matches."""
+    origin = variant.origin
+    moving = ((variant.guards and variant.guards.operands_for(call)) or ())[: origin.moving]
+    replaced = [each for position, each in enumerate(moving) if position in origin.replaced]
+    wishes = Wishes(moving, replaced, None, state.history.unsealed_paths if variant.guards else None)
+    return Job(call, state, hashes, origin.reach, wishes, watched_by(variant))
+
+
+def watched_by(variant: Variant) -> list[object]:
+    return [each for watcher in variant.watchers if (each := watcher()) is not None]
 
 
 class Capturer:
@@ -165,6 +182,7 @@ class Capturer:
                 residents.drop(replaced)
                 if replaced.program.lock is attempt.lock and replaced.program.holder.lease.pool.is_open:
                     pool = replaced.program.holder.lease.pool
+        attempt.widening = job.widening
         attempt.give_up = self.barring(job.call.key, job.hashes, evicts=True)
         if job.reach.taped is not None:
             attempt.cache_stage = partial(self.offspring.backward, job.call.key)
@@ -183,7 +201,9 @@ class Capturer:
         if refusal is not None:
             return self._without_keeping(attempt, refusal)
 
-        evicted = residents.make_room(attempt.lease.footprint)
+        if job.widening is not None:
+            job.widening.apply(attempt.lease)
+        evicted = [] if job.rivals else residents.make_room(attempt.lease.footprint)
         donor = next(
             (each for each in (replaced, *evicted) if each and each.program.lock is attempt.lock), None
         )
@@ -253,7 +273,12 @@ class Capturer:
     def _install(self, job: Job, attempt: Attempt, variant: Variant) -> None:
         call, state, records = job.call, job.state, attempt.watch.snapshot.records.values()
         variant.structure, variant.location = job.hashes.structure, hashes_of(call)[2]
+        if job.rivals is not None:
+            return
         variant.replays = job.audited.replays + 1 if job.audited else 0
+        if self.options.overlap:
+            variant.trial = job.audited.trial if job.audited else Trial(variant, state.history)
+            variant.is_on_trial = variant.trial.is_open()
         unique = [each.value for each in records if each.rule.by_identity and not each.is_root]
         mortals = [each for each in job.visitors if not attempt.plan.only_holds_moving_arrays(each)]
         self.residents.install(call.key, state, variant, [*mortals, *unique] if variant.guards else ())

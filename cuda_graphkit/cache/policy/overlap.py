@@ -8,19 +8,19 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import threading
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
 
-from cuda_graphkit._demangle import short_name
 from cuda_graphkit.cache.capture.widening import Widening
-from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.policy.admission import footprint_of
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
-from cuda_graphkit.cache.table._states import Variant
-from cuda_graphkit.graph._stream import is_being_captured
+from cuda_graphkit.cache.table._states import KeyState, Variant
+from cuda_graphkit.cache.table.history import History
 
 MOST_MEMORY = 2  # times the plain graph's temporaries
 # The shares of those that may lie idle. The allocator rounds up, so a capture can overshoot and try the next.
@@ -29,6 +29,7 @@ MOST_DEPTH = 0.98
 LAPS = 7
 LEAST_GAIN = 1.03
 MOST_NAMED_BARRIERS = 5
+MOST_FINDINGS = 1024
 
 
 class Phase(Enum):
@@ -40,97 +41,107 @@ class Phase(Enum):
     LOST = auto()
 
 
-class Lap(NamedTuple):
-    """What one call of a race launches. Its stopwatch is running."""
-
-    variant: Variant
-    operands: tuple[Any, ...]
-    stopwatch: Stopwatch | None
-
-
-def seconds_of(stopwatches: list[Stopwatch]) -> float | None:
+def seconds_of(laps: Sequence[Stopwatch]) -> float | None:
     """On the host or the device, whichever is slower. A full queue can only add to the host's."""
-    on_device = [each.device_seconds() for each in stopwatches]
-    if None in on_device:
+    on_device = [seconds for each in laps if (seconds := each.device_seconds()) is not None]
+    if len(on_device) < len(laps):
         return None
-    return max(min(each.host_seconds for each in stopwatches), statistics.median(filter(None, on_device) or [0]))
+    return max(min(each.host_seconds for each in laps), statistics.median(on_device))
+
+
+@dataclass
+class Findings:
+    """What trials have shown about a key's calls of one structure. It outlasts their graphs."""
+
+    shares: list[float] = field(default_factory=lambda: list(SPARE_SHARES))  # those still to try
+    defeat: str | None = None
+    gain: float | None = None
+    depths: tuple[int, int] | None = None
+    barriers: Counter[str] = field(default_factory=Counter)
+
+    def describe(self) -> Iterator[str]:
+        from cuda_graphkit.document._names import short_kernel_name
+
+        if self.depths is None:
+            return
+        yield "depth {:,} before and {:,} after".format(*self.depths)
+        if self.gain is not None:
+            yield f"{self.gain:.2f}x as fast"
+        most = self.barriers.most_common(MOST_NAMED_BARRIERS)
+        names = ", ".join(f"{short_kernel_name(name)} ({count})" for name, count in most)
+        yield f"barriers: {self.barriers.total()}, such as {names}" if most else "no barriers"
 
 
 class Trial:
     """One plain variant's, which refers to it. It owns the wide `rival` until that has won or lost."""
 
-    def __init__(self, earlier: Trial | None = None) -> None:
-        """After an audit, the `earlier` trial's verdict stands."""
-        self.phase, self.lock = Phase.CAPTURE, threading.Lock()
+    def __init__(self, plain: Variant, history: History) -> None:
+        if len(history.overlap_findings) >= MOST_FINDINGS:
+            history.overlap_findings.clear()
+        self.findings: Findings = history.overlap_findings.setdefault(plain.structure, Findings())
+        self.lock, self._plain_bytes = threading.Lock(), footprint_of(plain).size()
+        self.restart()
+        if plain.guards is None:
+            self.lose("with check='graph' no graph is kept for long")
+        elif self.findings.defeat is not None:
+            self.phase = Phase.LOST
+
+    def restart(self) -> None:
+        self.phase = Phase.CAPTURE
         self.rival: Variant | None = None
-        self.reason = ""
-        self._shares = list(SPARE_SHARES)
-        self._gain: float | None = None
-        self._depths: tuple[int, int] | None = None
-        self._barriers: Counter[str] = Counter()
         self._laps: tuple[list[Stopwatch], list[Stopwatch]] = [], []  # the plain graph's, and the rival's
-        if earlier is not None and earlier.phase in (Phase.WON, Phase.LOST):
-            self._shares, self._gain, self.reason = earlier._shares, earlier._gain, earlier.reason
-            self._depths, self._barriers = earlier._depths, earlier._barriers
-            self.phase = Phase.LOST if earlier.phase is Phase.LOST else Phase.CAPTURE
 
     def is_open(self) -> bool:
         return self.phase in (Phase.CAPTURE, Phase.RACE)
 
-    def widening(self, plain: Variant) -> Widening:
-        return Widening(plain.program.holder.lease, int(self._shares[0] * footprint_of(plain).size()))
+    def widening(self, earlier: Variant) -> Widening:
+        return Widening(earlier.program.holder.lease, int(self.findings.shares[0] * self._plain_bytes))
 
-    def enter(self, plain: Variant, rival: Variant, widening: Widening, has_room: bool) -> None:
-        self._depths, self._barriers = widening.depths, widening.barriers
-        before, after = widening.depths
+    def enter(self, rival: Variant, widening: Widening, has_room: bool) -> None:
+        findings, (before, after) = self.findings, widening.depths
+        findings.depths, findings.barriers = widening.depths, widening.barriers
         if after > MOST_DEPTH * before:
             self.lose("too few of its nodes are independent")
-        elif has_room and footprint_of(rival).size() <= MOST_MEMORY * footprint_of(plain).size():
-            self.rival, self.phase = rival, Phase.RACE if self._gain is None else Phase.WON
-        elif len(self._shares) > 1:
-            self._shares = self._shares[1:]
+        elif has_room and footprint_of(rival).size() <= MOST_MEMORY * self._plain_bytes:
+            self.rival, self.phase = rival, Phase.RACE
+        elif len(findings.shares) > 1:
+            del findings.shares[0]
         else:
             self.lose("a wide graph would take too much memory")
 
     def lose(self, reason: str) -> None:
-        rival, self.rival, self.phase, self.reason = self.rival, None, Phase.LOST, reason
-        self._laps = [], []
-        if rival is not None:
-            rival.program.retire()
+        self.restart()
+        self.phase, self.findings.defeat = Phase.LOST, reason
 
-    def lap(self, call: Call, plain: Variant, operands: tuple[Any, ...]) -> Lap:
-        stream, (plain_laps, rival_laps), rival = plain.program.lock.stream, self._laps, self.rival
-        if rival is None or rival.guards is None or len(rival_laps) >= LAPS or is_being_captured(stream):
-            return Lap(plain, operands, None)
-        if len(rival_laps) == len(plain_laps):
-            return Lap(plain, operands, Stopwatch(stream))
-        if (its_operands := rival.guards.operands_for(call)) is None:
-            self.lose("the wide graph did not fit a later call")
-            return Lap(plain, operands, None)
-        return Lap(rival, its_operands, Stopwatch(stream))
+    def is_rivals_turn(self) -> bool:
+        return len(self._laps[1]) < len(self._laps[0])
 
-    def note(self, lap: Lap) -> None:
-        """After a launch. The verdict waits until the device has got through all the laps."""
-        if lap.stopwatch is not None:
-            lap.stopwatch.stop()
-            self._laps[lap.variant is self.rival].append(lap.stopwatch)
-        if self.phase is not Phase.RACE or len(self._laps[1]) < LAPS:
-            return
+    def wants_laps(self) -> bool:
+        return self.phase is Phase.RACE and len(self._laps[1]) < LAPS
+
+    def add_lap(self, stopwatch: Stopwatch) -> None:
+        self._laps[self.is_rivals_turn()].append(stopwatch)
+
+    def take_winner(self) -> Variant | None:
+        """The rival, if it has won just now. The verdict waits until the device has got through all laps."""
+        if self.phase is not Phase.RACE or self.wants_laps():
+            return None
         plain, wide = map(seconds_of, self._laps)
-        if plain is not None and wide is not None:
-            self._gain, self.phase, self._laps = plain / wide, Phase.WON, ([], [])
-            if not self._gain >= LEAST_GAIN:
-                self.lose("the wide graph was not clearly faster")
+        if plain is None or wide is None:
+            return None
+        gain = self.findings.gain = None if math.isinf(plain + wide) else plain / wide
+        if gain is None or gain < LEAST_GAIN:
+            self.lose("the wide graph was not clearly faster")
+            return None
+        winner = self.rival
+        self.restart()
+        self.phase = Phase.WON
+        return winner
 
     def explain(self) -> str:
-        standing = {Phase.WON: "in use", Phase.LOST: f"not used, since {self.reason}"}
-        parts = [standing.get(self.phase, "being tried")]
-        if self._depths is not None:
-            parts.append("depth {:,} before and {:,} after".format(*self._depths))
-        if self._gain is not None:
-            parts.append(f"{self._gain:.2f}x as fast")
-        if self._depths is not None:
-            most = self._barriers.most_common(MOST_NAMED_BARRIERS)
-            names = ", ".join(f"{short_name(name)} ({count})" for name, count in most)
-            parts.append(f"{self._barriers.total()} barriers: {names}" if most else "no barriers")
-        return "; ".join(parts)
+        standing = {Phase.WON: "in use", Phase.LOST: f"not used, since {self.findings.defeat}"}
+        return "; ".join([standing.get(self.phase, "being tried"), *self.findings.describe()])
+
+
+def standings(state: KeyState) -> list[str]:
+    return [each.trial.explain() for each in state.variants() if each.trial is not None]

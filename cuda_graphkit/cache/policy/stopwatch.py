@@ -36,7 +36,7 @@ class Stopwatch:
         self.stream, self._events = stream, list[object]()
         weakref.finalize(self, _destroy, self._events).atexit = False
         self._mark()
-        self._started, self._host_seconds = perf_counter(), 0.0
+        self._started, self.host_seconds = perf_counter(), 0.0
 
     def _mark(self) -> None:
         with suppress(CudaError):
@@ -44,22 +44,22 @@ class Stopwatch:
             calls.call("cuEventRecord", self._events[-1], self.stream)
 
     def stop(self) -> None:
-        self._host_seconds = perf_counter() - self._started
+        self.host_seconds = perf_counter() - self._started
         self._mark()
 
     def affordable_bytes(self) -> int | None:
         """None while the device has not finished the call."""
-        device_seconds = self._device_seconds()
+        device_seconds = self.device_seconds()
         if device_seconds is None or math.isinf(device_seconds):
             return None if device_seconds is None else 0
-        return affordable_bytes(self._host_seconds, device_seconds)
+        return affordable_bytes(self.host_seconds, device_seconds)
 
     def seconds(self) -> float | None:
         """On the host or the device, whichever is slower."""
-        device_seconds = self._device_seconds()
-        return None if device_seconds is None else max(self._host_seconds, device_seconds)
+        device_seconds = self.device_seconds()
+        return None if device_seconds is None else max(self.host_seconds, device_seconds)
 
-    def _device_seconds(self) -> float | None:
+    def device_seconds(self) -> float | None:
         if len(self._events) < 2:
             return math.inf
         try:

@@ -10,11 +10,11 @@ cdef class Variant:
     cdef readonly Program program
     cdef readonly Guards guards, bypass_guards
     cdef readonly object origin
-    cdef public object key, watchers, itinerary
+    cdef public object key, watchers, itinerary, trial
     cdef public uint64_t structure, location, last_used, replays
     cdef public uint64_t libraries
     cdef public int device
-    cdef public bint is_bindable
+    cdef public bint is_bindable, is_on_trial
     cdef object __weakref__
 
 

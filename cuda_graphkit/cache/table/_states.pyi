@@ -20,6 +20,8 @@ class Variant:
     libraries: int
     device: int
     is_bindable: bool
+    is_on_trial: bool
+    trial: Any
     def __new__(
         cls, program: Program, guards: Guards | None, bypass_guards: Guards | None, origin: Origin
     ) -> Variant: ...

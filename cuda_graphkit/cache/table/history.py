@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Mapping
 from types import MappingProxyType
+from typing import Any
 
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -42,6 +43,7 @@ class History:
     def __init__(self) -> None:
         self.serial = next(_serials)
         self.reserves: dict[Library, int] = {}  # for its next capture to start a pool with
+        self.overlap_findings: dict[int, Any] = {}  # by the hash of a call's structure
 
     def explain(self) -> str:
         lines = [

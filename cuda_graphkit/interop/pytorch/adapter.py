@@ -12,8 +12,10 @@ import torch
 
 from cuda_graphkit.interop.base import Handles, Stage
 from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.operators import OperatorLog
 from cuda_graphkit.interop.pytorch import labels, module, scope, settings
 from cuda_graphkit.interop.pytorch.autograd.tape import TorchAutograd
+from cuda_graphkit.interop.pytorch.operators.log import TorchOperatorLog
 from cuda_graphkit.interop.pytorch.parts import TorchParts
 from cuda_graphkit.interop.pytorch.uploads import Uploads
 from cuda_graphkit.interop.pytorch.watching import EXCHANGE_API, TorchWatching
@@ -77,6 +79,9 @@ class Adapter(TorchAutograd, TorchWatching, TorchParts, Library):
         if not torch.cuda.is_initialized() or not settings.has_native_allocator():
             return None
         return scope.TorchScope(self, stream, previous if isinstance(previous, scope.TorchScope) else None)
+
+    def operator_log(self, count_nodes: Callable[[], int], spare_bytes: int) -> OperatorLog | None:
+        return TorchOperatorLog(count_nodes, spare_bytes) if torch.cuda.is_initialized() else None
 
     def divert_uploads(self, stack: ExitStack, stage: Stage) -> None:
         Uploads(self, stage).divert(stack)

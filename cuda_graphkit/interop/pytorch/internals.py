@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cuda_graphkit.interop.base import Uncacheable, Usage
+from cuda_graphkit.interop.pytorch.compiled import Compilations
 
 OWN_KERNEL = re.compile(r"_ZN2at")
 RECURRENT_OPERATORS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
@@ -96,16 +97,23 @@ class LibraryBuffers:
     def __init__(self, usage: Usage) -> None:
         self.tests: list[Callable[[], bool]] = []
         self.addresses: list[int] = []
-        self.has_its_code: Callable[[], bool] = lambda: True
+        self._code_tests: list[Callable[[], bool]] = []
+        if "compile_wrapper" in usage.code_names:
+            compilations = Compilations.current()
+            self.tests.append(compilations.none_from_now())
+            self._code_tests.append(compilations.was_not_reset)
         foreign = [name for name in usage.kernel_names if not OWN_KERNEL.match(name)]
         if not foreign or "torch" not in usage.packages:
             return
         self.tests.append(_workspace_clearings().none_from_now())
         if any("fft" in name.lower() for name in foreign) or not FFT_NAMES.isdisjoint(usage.code_names):
-            self.has_its_code = _fft_plans_live()  # a plan has kernels of its own
-            self.tests.append(self.has_its_code)
+            self._code_tests.append(plans_live := _fft_plans_live())  # a plan has kernels of its own
+            self.tests.append(plans_live)
         if not RECURRENT_OPERATORS.isdisjoint(usage.code_names):
             self._add_dropout_state(usage.words)
+
+    def has_its_code(self) -> bool:
+        return all(test() for test in self._code_tests)
 
     def _add_dropout_state(self, words: Collection[int]) -> None:
         finder = DropoutState()

@@ -27,7 +27,7 @@ from cuda_graphkit.interop.base import (
     Witness,
 )
 from cuda_graphkit.interop.duties import Watching
-from cuda_graphkit.interop.pytorch import settings, tensors, witnesses
+from cuda_graphkit.interop.pytorch import compiled, settings, tensors, witnesses
 from cuda_graphkit.interop.pytorch.autograd import tape
 from cuda_graphkit.interop.pytorch.autograd.stages import Stage
 from cuda_graphkit.interop.pytorch.module import GraphedModule
@@ -181,7 +181,7 @@ class TorchWatching(Watching):
         return "get_state" in builtin_names
 
     def is_housekeeping(self, code: CodeType) -> bool:
-        if code is BLANK_MODULE:
+        if code is BLANK_MODULE or compiled.is_a_guard(code):
             return True
         is_frame_hook = code.co_name == "__call__" and code.co_filename.endswith("_dynamo/convert_frame.py")
         return is_frame_hook or (
@@ -190,6 +190,9 @@ class TorchWatching(Watching):
 
     def runs_compiled_code(self, code: CodeType) -> bool:
         return code.co_name == "compile_wrapper"
+
+    def folded_names(self, code: CodeType) -> frozenset[str] | None:
+        return compiled.guarded_names(code)
 
     def advice(self, holders: Sequence[Any]) -> Uncacheable | None:
         for holder in holders:

@@ -47,6 +47,7 @@ class TorchOperatorLog(OperatorLog):
         self.count_nodes, self.device = count_nodes, torch.cuda.current_device()
         self.allocations, self.quarantine = Allocations(self.device), Quarantine(spare_bytes)
         self._operators: list[Operator] = []
+        self._is_paused = False
         self._allocated: dict[range, range] = {}  # by an operator's nodes, the numbers of its allocations
 
     def record(self, stack: ExitStack, hide: Callable[[Callable[..., Any]], object]) -> None:
@@ -59,14 +60,16 @@ class TorchOperatorLog(OperatorLog):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        mode = torch._C._pop_torch_dispatch_stack(None)
+        self._is_paused = True
         try:
             yield
         finally:
-            torch._C._push_on_torch_dispatch_stack(mode)
+            self._is_paused = False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._is_paused:
+            return operator._op(*args, **kwargs)
         begun = self._begin(operator, args, kwargs)
         result = operator._op(*args, **kwargs)
         self._end(begun, result)

@@ -49,7 +49,9 @@ def _has_complete_schemas(name: str) -> bool:
     plain = name.removeprefix("_foreach_").removesuffix("_")
     packet = getattr(torch.ops.aten, plain, None)
     overloads = [] if packet is None else [getattr(packet, each) for each in packet.overloads()]
-    return plain in COMPLETE_NAMES or any(tag.name in COMPLETE_TAGS for each in overloads for tag in each.tags)
+    return plain in COMPLETE_NAMES or any(
+        tag.name in COMPLETE_TAGS for each in overloads for tag in each.tags
+    )
 
 
 @functools.cache

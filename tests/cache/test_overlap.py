@@ -1,0 +1,207 @@
+"""`overlap=True` from end to end, with a small library that declares its kernels' memory."""
+
+import itertools
+
+import kernels
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kernels import Vector
+from support import replays
+
+import cuda_graphkit as gk
+from cuda_graphkit import interop
+from cuda_graphkit.cache.policy import overlap
+from cuda_graphkit.interop.operators import Operator, OperatorLog
+
+CALLS_OF_A_TRIAL = 2 * overlap.LAPS + 5
+
+
+def region(vector):
+    return vector.address, vector.address + 4 * vector.size
+
+
+class Log(OperatorLog):
+    def __init__(self, count_nodes):
+        self.count_nodes, self.noted = count_nodes, []
+
+    def record(self, stack, hide):
+        Declaring.logs.append(self)
+        stack.callback(Declaring.logs.clear)
+
+    def operators(self):
+        return self.noted
+
+
+class Declaring(interop.Library):
+    logs = []  # noqa: RUF012
+
+    def operator_log(self, count_nodes, spare_bytes):
+        return Log(count_nodes)
+
+
+def note(reads, writes):
+    """After one launch."""
+    for log in Declaring.logs:
+        count = log.count_nodes()
+        nodes, regions = range(count - 1, count), [[*map(region, each)] for each in (reads, writes)]
+        log.noted.append(Operator("kernel", nodes, *regions, True))
+
+
+def scale(out, x, factor, stream):
+    kernels.scale(out, x, factor, stream)
+    note([x], [out])
+
+
+@pytest.fixture(autouse=True)
+def declaring(device, monkeypatch):
+    monkeypatch.setitem(interop._loaded, "declaring", Declaring())
+    monkeypatch.setattr("cuda_graphkit.cache.checks.watch.Watch.involves", lambda watch, library: True)
+
+
+@pytest.fixture
+def wide_wins(monkeypatch):
+    monkeypatch.setattr(overlap, "LEAST_GAIN", 0)
+
+
+def overlapped(function, **options):
+    return gk.graphed(function, overlap=True, ignore=[Declaring], **options)
+
+
+def branches(x, left, right, stream):
+    kernels.add(x, 1, stream)
+    note([], [x])
+    scale(left, x, 2, stream)
+    scale(right, x, 3, stream)
+
+
+def run_branches(cached, stream, calls=CALLS_OF_A_TRIAL):
+    x, left, right = (Vector([0]) for _ in range(3))
+    for call in range(1, calls + 1):
+        cached(x, left, right, stream=stream)
+        assert [x.read(), left.read(), right.read()] == [[call], [2 * call], [3 * call]]
+    return x, left, right
+
+
+def edges(cached):
+    (document,) = cached.documents()
+    return document.edges
+
+
+def test_a_winner_takes_the_plain_graphs_place(stream, wide_wins):
+    cached = overlapped(branches)
+    _alive = run_branches(cached, stream)
+    assert "overlap: in use; depth 3 before and 2 after; " in cached.explain()
+    assert "x as fast; no barriers" in cached.explain()
+    assert (cached.stats.entries, cached.stats.captures) == (1, 2)
+    assert len({edge.source for edge in edges(cached)}) == 1
+
+
+def test_a_loser_is_dropped_and_not_tried_again(stream, monkeypatch):
+    monkeypatch.setattr(overlap, "LEAST_GAIN", 1e9)
+    cached = overlapped(branches)
+    first = run_branches(cached, stream)
+    assert "not used, since the wide graph was not clearly faster" in cached.explain()
+    assert len({edge.source for edge in edges(cached)}) == 2
+    (variant,) = cached.cache._misses.residents.admission.variants
+    variant.program.holder.lease.evict("its pool has closed")
+    for _ in range(5):
+        cached(*first, stream=stream)
+    assert (cached.stats.captures, cached.stats.entries) == (3, 1) and "not used" in cached.explain()
+
+
+def test_an_undeclared_kernel_is_a_barrier(stream, wide_wins):
+    def step(x, left, right, stream):
+        branches(x, left, right, stream)
+        kernels.negate(right, right, stream)
+        scale(right, right, -1, stream)
+
+    cached = overlapped(step)
+    _alive = run_branches(cached, stream)
+    assert "depth 5 before and 4 after" in cached.explain()
+    assert "barriers: 1, such as negate (1)" in cached.explain()
+
+
+def test_an_address_that_an_operator_hides_counts_as_written(stream, wide_wins):
+    def step(x, left, right, stream):
+        kernels.add(x, 1, stream)
+        note([], [])
+        scale(left, x, 2, stream)
+        scale(right, x, 3, stream)
+
+    cached = overlapped(step)
+    _alive = run_branches(cached, stream)
+    assert "depth 3 before and 2 after" in cached.explain()
+
+
+@pytest.mark.parametrize("period", [2, 7])
+def test_audits_pass_and_keep_the_verdict(stream, wide_wins, period):
+    cached = overlapped(branches, audit=period)
+    _alive = run_branches(cached, stream, 3 * CALLS_OF_A_TRIAL)
+    assert "overlap: in use" in cached.explain() and cached.stats.audits > 5
+    assert len({edge.source for edge in edges(cached)}) == 1
+
+
+def test_a_generation_reaches_the_winner(stream, wide_wins):
+    cached, (x, left, right) = overlapped(branches), (Vector([0]) for _ in range(3))
+    for _ in range(CALLS_OF_A_TRIAL + 3):
+        cached(x, left, right, stream=stream, generation=5)
+    assert right.read() == [3 * (CALLS_OF_A_TRIAL + 3)] and "in use" in cached.explain()
+    assert cached.stats.checked_replays == 1
+
+
+def test_a_marked_function_runs_once_a_call(stream, wide_wins):
+    seen = []
+    mark = gk.eager(lambda: seen.append(len(seen)))
+
+    def step(x, left, right, stream):
+        branches(x, left, right, stream)
+        mark()
+        scale(left, x, 2, stream)
+        scale(right, x, 3, stream)
+
+    cached = overlapped(step)
+    _alive = run_branches(cached, stream)
+    assert len(seen) == CALLS_OF_A_TRIAL and "overlap: in use" in cached.explain()
+
+
+def test_without_a_library_that_declares_the_plain_graph_stays(stream, monkeypatch):
+    monkeypatch.delitem(interop._loaded, "declaring")
+    cached = overlapped(branches)
+    _alive = run_branches(cached, stream)
+    assert "not used, since its libraries do not say" in cached.explain()
+    assert replays(cached) == CALLS_OF_A_TRIAL - 2 and not cached.stats.failures
+
+
+@pytest.mark.parametrize("call", ["cuGraphRemoveDependencies", "cuGraphClone", "cuGraphInstantiateWithFlags"])
+def test_a_failure_of_the_driver_leaves_the_plain_graph(stream, fake, call):
+    cached = overlapped(branches)
+    x, left, right = run_branches(cached, stream, 2)
+    fake.fail(call)
+    cached(x, left, right, stream=stream)
+    assert fake.stop_failing() and right.read() == [9]
+    assert "not used" in cached.explain() and cached.stats.eager == 1
+
+
+def test_the_option_is_checked():
+    with pytest.raises(ValueError, match="overlap must be one of"):
+        gk.GraphCache(overlap="yes")
+
+
+STEPS = st.lists(st.tuples(*[st.integers(0, 5)] * 2, st.booleans()), min_size=2, max_size=10)
+
+
+@settings(max_examples=25)
+@given(steps=STEPS)
+def test_random_programs_equal_eager_in_any_order_that_the_edges_allow(steps, stream, fake, wide_wins):
+    def program(views, stream):
+        for (out, x, is_declared), factor in zip(steps, itertools.cycle([-1, 2, 0.5])):
+            (scale if is_declared else kernels.scale)(views[out], views[x], factor, stream)
+
+    def run(function):
+        memory = Vector(range(1, 11))
+        views = [memory[first : first + 2] for first in (0, 1, 3, 5, 6, 8)]
+        return [(function(views, stream=stream), memory.read()) for _ in range(CALLS_OF_A_TRIAL)]
+
+    fake.run_latest_first(True)
+    assert run(overlapped(program)) == run(program)
