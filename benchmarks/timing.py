@@ -70,6 +70,7 @@ def report(
     unit: str,
     against: tuple[str, Measured] | None = None,
     target: str = "",
+    **details: object,
 ) -> None:
     """Print one row for run.py. `target` bounds the ratio, or else the value, as in "<= 1.1"."""
     row = {
@@ -79,6 +80,7 @@ def report(
         "spread": value.spread,
         "unit": unit,
         "target": target,
+        **details,
     }
     if against:
         row |= {"against": against[0], "ratio": value.median / against[1].median}

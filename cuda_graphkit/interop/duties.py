@@ -334,7 +334,7 @@ class Library(Allocating, Differentiating, Watching, Composing):
         return None
 
     def operator_log(self, count_nodes: Callable[[], int], spare_bytes: int) -> OperatorLog | None:
-        """A log for one capture, which may leave `spare_bytes` idle so that operators need not share memory."""
+        """A log for one capture, which may leave `spare_bytes` idle so that operators share less memory."""
         return None
 
     def meaningful_bytes(self, type_name: str, size: int) -> slice | None:

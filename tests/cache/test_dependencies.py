@@ -16,7 +16,7 @@ REGIONS = st.lists(
 
 @st.composite
 def captures(draw):
-    """Operators of a few nodes each, some of them barriers, on up to three streams that wait for each other."""
+    """Operators of a few nodes each, some of them barriers, on streams that wait for each other."""
     captured, accesses, tips = [], [], {}
     for _ in range(draw(st.integers(1, 12))):
         stream, start = draw(st.sampled_from([0, 0, 0, 1, 2])), len(captured)

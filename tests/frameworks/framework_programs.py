@@ -51,6 +51,17 @@ def once_captured(function, *args):
         cached(*args)
 
 
+def wide_graph():
+    """Execution 2 is the wide graph's."""
+    cached, x = (
+        gk.graphed(lambda x: x.sin() * x.cos() + x.exp(), overlap=True),
+        torch.rand(256, device="cuda"),
+    )
+    for _ in range(3):
+        cached(x)
+    assert "being tried; depth" in cached.explain(), cached.explain()
+
+
 def libraries():
     import cupy_stencil
     from torch.nn.attention.varlen import varlen_attn

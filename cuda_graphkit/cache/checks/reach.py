@@ -146,7 +146,7 @@ class Walk:
         self.snapshot.add_globals(namespace, [name for name in list(namespace) if not name.startswith("__")])
 
     def add_folded(self, code: CodeType, namespace: dict[str, Any], names: frozenset[str]) -> None:
-        """A compiler has read these `names` for `code`, also through functions that it has made part of it."""
+        """A compiler has read these `names` for `code`, also through functions that it has inlined."""
         snapshot, opened = self.snapshot, set[Record]()
         self.reach.folded[id(code)] = names
         snapshot.add_names(names)

@@ -10,7 +10,7 @@ SWEEPS_PER_BUDGET = 4
 
 
 class Quarantine:
-    """Holds new storages. Of those that nothing else holds, it keeps the latest used, up to `budget` bytes."""
+    """Holds new storages. Of those that nothing else holds, it keeps the latest `budget` bytes."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
