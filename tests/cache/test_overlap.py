@@ -34,6 +34,7 @@ class Log(OperatorLog):
 
 
 class Declaring(interop.Library):
+    packages = ("cuda",)
     logs = []  # noqa: RUF012
 
     def operator_log(self, count_nodes, spare_bytes):
@@ -56,7 +57,6 @@ def scale(out, x, factor, stream):
 @pytest.fixture(autouse=True)
 def declaring(device, monkeypatch):
     monkeypatch.setitem(interop._loaded, "declaring", Declaring())
-    monkeypatch.setattr("cuda_graphkit.cache.checks.watch.Watch.involves", lambda watch, library: True)
 
 
 @pytest.fixture

@@ -66,3 +66,11 @@ def test_a_call_that_the_device_bounds_affords_less():
 )
 def test_what_is_copied_of_a_view(shape, strides, extent):
     assert extent_of([ArrayInfo(GIB, shape, strides, "float32", 4, 0)]) == extent
+
+
+@pytest.mark.parametrize(("size", "fed"), [(1024, {0, 1}), (3 << 20, {0})])
+def test_small_weights_move_together(size, fed):
+    placement = Placement([array(size, is_weight=True), array(size, is_weight=True), array(size)])
+    placement.observe([1 << 30, 2 << 30, 3 << 30], [])
+    site = placement.observe(moved := [4 << 30, 2 << 30, 3 << 30], [])
+    assert placement.choose(site, moved, arguments_move=False).fed == fed

@@ -205,6 +205,21 @@ def test_small_weights_that_move_need_no_more_captures():
     assert trains_replayed(program, at_least=16).stats.captures <= 4
 
 
+def test_clearing_the_workspaces_again_needs_no_more_captures():
+    def program(wrap):
+        model, others = wrap(nn.Sequential(nn.Linear(1 << 14, 8), nn.Linear(8, 8)).cuda()), []
+        for _ in range(5):
+            yield from loop(model, lambda _: model(randn(4, 1 << 14)).square().sum(), range(5))
+            assert all(bool((each == 7).all()) for each in others)
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+            others = [
+                torch.full((size,), 7, dtype=torch.uint8, device="cuda") for size in (1 << 20, 32 << 20)
+            ]
+
+    assert trains_replayed(program, at_least=12).stats.captures <= 6
+
+
 def move_weights(model):
     earlier = [each.data for each in model.parameters()]
     for each in model.parameters():

@@ -91,12 +91,15 @@ def test_a_constant_follows_what_it_is_made_from():
 
 def test_cupy_is_left_as_it_was_and_other_threads_are_not_diverted():
     def functions():
-        return cupy.ndarray.dot, cupy.ndarray.__matmul__, cupy._core.matmul, cupy.matmul._func, cupy.asarray
+        return cupy.ndarray.dot, cupy.ndarray.__matmul__, cupy._core.matmul, cupy.asfortranarray, cupy.asarray
 
     a, before, seen = cupy.ones((4, 4)), functions(), []
 
     def elsewhere():
         with cupy.cuda.Stream(non_blocking=True):
+            (a @ a).tolist()  # a thread's first product sets cuBLAS up, which would break any capture
+            is_ready.set()
+            asked.wait()
             seen.append((a @ a)[0].tolist())
 
     def step(a):
@@ -105,9 +108,9 @@ def test_cupy_is_left_as_it_was_and_other_threads_are_not_diverted():
             thread.join()
         return a @ a
 
-    asked = threading.Event()
-    thread = threading.Thread(target=lambda: asked.wait() and elsewhere())
+    is_ready, asked, thread = threading.Event(), threading.Event(), threading.Thread(target=elsewhere)
     thread.start()
+    is_ready.wait()
     cached = gk.graphed(step, guard=False, ignore=[asked, thread])
     assert [cached(a)[0].tolist() for _ in range(4)] == seen * 4 == [[4] * 4] * 4
     assert replays(cached) and functions() == before and (a @ a)[0].tolist() == [4] * 4

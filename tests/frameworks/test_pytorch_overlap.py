@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from hypothesis import Phase, find, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from rerunning import recorded, succeeds
 from support import ROOT, gpu_library
@@ -109,8 +109,12 @@ def test_without_the_edges_from_reads_to_writes_that_test_fails(delays, monkeypa
             return super().add(access, nodes)
 
     monkeypatch.setattr(dependencies, "Cells", Forgetful)
-    quick = settings(max_examples=40, phases=[Phase.generate])
-    assert find(PROGRAMS, lambda steps: not equals_eager(steps), settings=quick)
+    chance = random.Random(0)
+    programs = (
+        [(chance.choice(sorted(OPERATIONS)), *chance.choices(range(6), k=3)) for _ in range(16)]
+        for _ in range(40)
+    )
+    assert not all(map(equals_eager, programs))
 
 
 class Branches(nn.Module):
@@ -220,8 +224,7 @@ def test_labels_documents_and_profiles_follow_the_wide_graph():
             synchronised(cached(x))
     assert is_wide(cached)
     (document,) = cached.documents()
-    sources = [edge.source for edge in document.edges]
-    assert max(map(sources.count, sources)) >= 3
+    assert len(document.nodes) - len({edge.target for edge in document.edges}) >= 3
     with gk.profile() as prof:
         synchronised([cached(x) for _ in range(5)])
     report = prof.report()

@@ -12,7 +12,7 @@ from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._interrupts import InterruptsDeferred
 from cuda_graphkit.cache.capture import failures, findings
-from cuda_graphkit.cache.capture.breaks import listening
+from cuda_graphkit.cache.capture.breaks import listen
 from cuda_graphkit.cache.capture.feeding import Feeding, Wishes
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
@@ -220,7 +220,7 @@ class Attempt:
             hear = self.segmenter.hear
             if self.widening is not None:
                 hear = self.widening.record(stack, self.watch, hear)
-            stack.enter_context(listening(self.watch, hear))
+            listen(self.watch, hear)
             self.has_run = True
             result = interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
         self._add_copy_node(stream)

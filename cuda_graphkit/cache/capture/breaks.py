@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from cuda_graphkit.cache.replay.itinerary import are_the_same, contents_of
 from cuda_graphkit.cache.replay.recipes import Recipe
 from cuda_graphkit.cache.replay.returned import Discarded, Frozen, Returned, Unseen, form_of
 from cuda_graphkit.cache.replay.steps import Operands
-from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.base import Switch, Uncacheable
 
 # A replay calls whatever function the mark has then, so nothing of it is compared.
 WRAPPERS[eager] = ()
@@ -48,15 +49,11 @@ def refusal_for_variation(earlier: Sequence[Break], later: Sequence[Break]) -> R
     return None
 
 
-@contextmanager
-def listening(watch: Watch, listener: Callable[..., Any]) -> Iterator[None]:
-    """Nothing that `listener` runs is watched."""
+def listen(watch: Watch, listener: Callable[..., Any]) -> None:
+    """During its next run. Nothing that `listener` runs is watched, and no interrupt can leave it there."""
     watch.hidden_code.add(id(listener.__code__))
-    outer, watched.listener = watched.listener, listener
-    try:
-        yield
-    finally:
-        watched.listener = outer
+    put = partial(setattr, watched, "listener")
+    watch.switches.append(Switch(partial(put, listener), partial(put, watched.listener)))
 
 
 def passed_arrays(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

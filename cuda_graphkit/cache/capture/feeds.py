@@ -36,6 +36,7 @@ class Mobility(NamedTuple):
     is_named: bool  # in copy_inputs
     is_argument: bool
     is_replaced: bool  # the call drops it from its state
+    is_weight: bool = False  # it needs gradients, and is no argument
 
 
 def extent_of(arrays: Sequence[ArrayInfo]) -> Extent:
@@ -122,12 +123,15 @@ class Feedability:
         library = record.rule.library
         if library is None:
             return f"we cannot make a {record.rule.cls.__name__}"
-        by_proxy = library is self.watch.walk.reach.taped and library.can_be_fed_by_proxy(record.value)
-        if not (by_proxy or library.can_stand_in_for(record.value)):
+        if not (self._is_fed_by_proxy(record) or library.can_stand_in_for(record.value)):
             return "a copy would lack its class or its gradient"
         if not is_named and self._is_looked_behind(library):
             return "the code looks at the storage or the identity of arrays"
         return None if self.can_be_replaced(record) else "it is held where it cannot be replaced"
+
+    def _is_fed_by_proxy(self, record: Record) -> bool:
+        taped = self.watch.walk.reach.taped
+        return taped is not None and record.rule.library is taped and taped.can_be_fed_by_proxy(record.value)
 
     def feedable(self, wanted: Iterable[Record], named: Collection[Record]) -> list[Record]:
         """Those that have no obstacle, and overlap no array that stays in place."""
@@ -178,6 +182,7 @@ class Feedability:
                     record in named,
                     id(record.value) in arguments,
                     record in replaced,
+                    id(record.value) not in arguments and self._is_fed_by_proxy(record),
                 )
             )
         return found

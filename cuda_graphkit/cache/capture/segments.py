@@ -22,7 +22,7 @@ from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.itinerary import Stop, Touched, are_the_same, contents_of
-from cuda_graphkit.cache.replay.returned import Array, Returned, layout_of
+from cuda_graphkit.cache.replay.returned import Array, Returned
 from cuda_graphkit.cache.replay.steps import Extent, FeedStep, Operands, OutputStep, Steps
 from cuda_graphkit.document.model import RESUMES, STOPS
 from cuda_graphkit.graph._annotations import Mark, annotations_of
@@ -115,7 +115,7 @@ class Segmenter:
         if recipe.with_history and (library := rule_of(recipe.with_history[0]).library):
             recipe.attaches(library.without_history, ())
         layouts = [
-            (recipe.slot_of(each), reader, layout_of(reader, each))
+            (recipe.slot_of(each), reader, reader.layout_of(each))
             for each in recipe.new_arrays
             if (reader := rule_of(each).reader)
         ]

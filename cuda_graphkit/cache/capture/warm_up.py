@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from cuda_graphkit.cache.capture import findings
-from cuda_graphkit.cache.capture.breaks import BreakLearner, listening
+from cuda_graphkit.cache.capture.breaks import BreakLearner, listen
 from cuda_graphkit.cache.capture.feeds import Feedability, Mobility
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
@@ -74,8 +74,8 @@ class WarmUp:
     def run(self) -> Any:
         if self.watch is None:
             return eagerly(self.call)
-        with listening(self.watch, BreakLearner(self.watch).hear):
-            return eagerly(self.call, self.watch.run)
+        listen(self.watch, BreakLearner(self.watch).hear)
+        return eagerly(self.call, self.watch.run)
 
     def describe_state(self, lesson: Lesson, replaced: Sequence[Any] = ()) -> None:
         """Give `lesson` the guards and the arrays of the state that the call met, or would meet."""

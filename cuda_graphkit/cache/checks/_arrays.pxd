@@ -52,6 +52,7 @@ cdef class ArrayReader:
 
     cdef Py_ssize_t read_quickly(self, object array, uint64_t* words) except -1
     cdef Py_ssize_t read(self, object array, uint64_t* words) except -1
+    cpdef bytes layout_of(self, object array)
     cdef uint64_t address_of(self, object array) except? 0
 
 

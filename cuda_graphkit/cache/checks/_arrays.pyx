@@ -54,6 +54,16 @@ cdef class ArrayReader:
             put_strides(words + FIXED_WORDS, len(shape), strides)
         return count
 
+    cpdef bytes layout_of(self, object array):
+        """Its words after the address, or None if it hides its memory."""
+        cdef uint64_t words[MOST_WORDS]
+        cdef Py_ssize_t count
+        try:
+            count = self.read(array, words)
+        except Uncacheable:
+            return None
+        return (<char*>(words + 1))[:(count - 1) * sizeof(uint64_t)]
+
     cdef uint64_t address_of(self, object array) except? 0:
         cdef uint64_t words[MOST_WORDS]
         self.read(array, words)

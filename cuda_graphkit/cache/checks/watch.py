@@ -30,7 +30,7 @@ from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
-from cuda_graphkit.interop.base import Setting
+from cuda_graphkit.interop.base import Setting, Switch
 from cuda_graphkit.interop.duties import Library
 
 MOST_VOUCHED_ITEMS = 20_000
@@ -71,6 +71,7 @@ class Watch:
         self.has_loaded_kernels = False
         self.builtin_names: set[str] = set()  # of those that an adapter finds noteworthy
         self.hidden_code: set[int] = set()  # by identity
+        self.switches: list[Switch] = []  # for the next run
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
         self._entered_from: dict[int, str] = {}
         self._reflective: set[int] = set()
@@ -106,10 +107,10 @@ class Watch:
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._caller = sys._getframe()
         try:
-            switches = [switch for library in self.libraries for switch in library.switches_for_watching()]
-            return self.tracer.run(self, function, args, kwargs, switches)
+            self.switches += [each for library in self.libraries for each in library.switches_for_watching()]
+            return self.tracer.run(self, function, args, kwargs, self.switches)
         finally:
-            self._caller = None
+            self._caller, self.switches = None, []
 
     def involves(self, library: Library) -> bool:
         return not self.snapshot.packages.isdisjoint(library.packages)

@@ -50,6 +50,10 @@ class Placement:
         self.counts_replaced = False
         self.only_feeds_named = False
         self._unfeedable = [position for position, each in enumerate(arrays) if each.obstacle]
+        weights = {at for at, each in enumerate(arrays) if each.is_weight and not each.obstacle}
+        self._small_weights = (
+            weights if sum(arrays[at].cost for at in weights) <= ALWAYS_AFFORDABLE else set()
+        )
         self._sites: dict[int, Site] = {}
         self._previous: Sequence[int] = ()
         self._latest: Sequence[int] = ()
@@ -66,6 +70,9 @@ class Placement:
         self._sites[name] = site
         if addresses != site.addresses:
             site.moved.update(at for at, was in enumerate(site.addresses) if was != addresses[at])
+            # A model moves as a whole, even if the allocator gives some weights their old places back.
+            if not site.moved.isdisjoint(self._small_weights):
+                site.moved |= self._small_weights
         return site
 
     def has_moving_argument(self, site: Site) -> bool:

@@ -8,7 +8,7 @@ the operands. They are numbered from the end, since the others are not all known
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,8 +22,8 @@ from cuda_graphkit.cache.checks.rules import are_equal, rule_of
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._program import UNAVAILABLE, NotLaunched, Program
-from cuda_graphkit.cache.replay.recipes import Finisher
-from cuda_graphkit.cache.replay.returned import Mismatch, Returned, layout_of
+from cuda_graphkit.cache.replay._slots import Finisher, Mismatch, call_marked
+from cuda_graphkit.cache.replay.returned import Returned
 from cuda_graphkit.errors import CaptureError
 
 
@@ -93,14 +93,14 @@ class Stop:
         if self.touched or self.made:
             self._run_with_care(operands, outputs)
         else:
-            self._call(self.finisher.fill(operands, outputs), outputs)
+            call_marked(self, self.finisher.fill(operands, outputs), outputs)
 
     def _run_with_care(self, operands: Sequence[Any], outputs: list[Any]) -> None:
         old = [each.read(operands) for each in self.touched]
         slots = self.finisher.fill(operands, outputs)
         before = self._state(operands, slots)
         try:
-            self._call(slots, outputs)
+            call_marked(self, slots, outputs)
             if not are_the_same(before, self._state(operands, slots)):
                 raise Mismatch("but changed an object that the rest of the call made or set")
         except BaseException:
@@ -114,21 +114,6 @@ class Stop:
     def _state(self, operands: Sequence[Any], slots: list[Any]) -> list[Any]:
         stored = [value for each in self.touched for value in each.read(operands)[1]]
         return stored + contents_of(slots[slot] for slot in self.made)
-
-    def _call(self, slots: list[Any], outputs: list[Any]) -> None:
-        function = slots[self.function].__wrapped__ if self.is_marked else slots[self.function]
-        args = [slots[slot] for slot in self.args]
-        if self.modes or self.kwargs:
-            with ExitStack() as stack:
-                for mode in self.modes:
-                    stack.enter_context(mode())
-                result = function(*args, **{name: slots[slot] for name, slot in self.kwargs.items()})
-        else:
-            result = function(*args)
-        for slot, reader, layout in self.layouts:
-            if layout_of(reader, slots[slot]) != layout:
-                raise Mismatch("but changed the shape of an array that it was given")
-        self.returned.collect(result, [slots[slot] for slot in self.passed], outputs)
 
 
 class Itinerary:
@@ -158,7 +143,7 @@ class Itinerary:
 
     def _travel(self, first: Program, own: tuple[Any, ...], call: Call, guards: Guards | None) -> Any:
         result, operands = first.launch(own), own
-        crossings: list[Any] = []
+        crossings: tuple[Any, ...] = ()
         for stop, program in self.legs:
             try:
                 stop.run(operands, result)
@@ -168,8 +153,8 @@ class Itinerary:
             except Mismatch as mismatch:
                 raise self._stranded(call, stop, Kind.BREAK, f"`{stop.name}` returned {mismatch}") from None
             if result:
-                crossings[:0] = reversed(result)
-                operands = (*own, *crossings)
+                crossings = tuple(result[::-1]) + crossings
+                operands = own + crossings
             try:
                 result = program.launch(operands)
             except NotLaunched as failure:

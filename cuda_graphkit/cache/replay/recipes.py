@@ -21,6 +21,7 @@ from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import Rule, is_constant, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
+from cuda_graphkit.cache.replay._slots import Finisher
 from cuda_graphkit.cache.replay.arrays import NewArrays
 from cuda_graphkit.cache.replay.steps import Operands
 from cuda_graphkit.interop.autograd import Attach
@@ -31,39 +32,6 @@ Step = Callable[[list[Any]], None]
 DEEPEST = 100
 FILLED_TYPES = (object, SimpleNamespace, dict, OrderedDict, defaultdict, list, set, deque)
 VALUE_TYPES = (int, float, str, bytes)
-
-
-class Finisher:
-    """Follows a recipe. It holds none of the captured call's objects but its constants."""
-
-    def __init__(
-        self,
-        template: list[Any],
-        operands: list[tuple[int, int]],
-        outputs: list[int],
-        steps: list[Step],
-        result: int,
-    ) -> None:
-        self.template, self.operands, self.outputs, self.steps, self.result = (
-            template,
-            operands,
-            outputs,
-            steps,
-            result,
-        )
-
-    def __call__(self, operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        return self.fill(operands, outputs)[self.result]
-
-    def fill(self, operands: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-        slots = self.template.copy()
-        for slot, position in self.operands:
-            slots[slot] = operands[position]
-        for slot, array in zip(self.outputs, outputs, strict=True):
-            slots[slot] = array
-        for step in self.steps:
-            step(slots)
-        return slots
 
 
 class Recipe:

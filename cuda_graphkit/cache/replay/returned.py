@@ -9,17 +9,13 @@ from typing import Any
 
 from cuda_graphkit.cache.checks._arrays import ArrayReader
 from cuda_graphkit.cache.checks.rules import are_equal, is_constant, rule_of
+from cuda_graphkit.cache.replay._slots import Mismatch
 from cuda_graphkit.cache.replay.arrays import describe
 from cuda_graphkit.interop.base import HOST, ArrayInfo, Uncacheable
 from cuda_graphkit.interop.duties import Library
 
-ADDRESS_BYTES = 8
 DEEPEST = 8
 REMEDY = "Return None, or device arrays in tuples, lists or dicts"
-
-
-class Mismatch(Exception):
-    """Its text is what was found."""
 
 
 def text_of(value: Any) -> str:
@@ -102,7 +98,7 @@ class Array(Returned):
             if value is not passed[self.source]:
                 raise Mismatch("another object instead of its own argument")
             return
-        if type(value) is not self.cls or layout_of(self.reader, value) != self.layout:
+        if type(value) is not self.cls or self.reader.layout_of(value) != self.layout:
             raise Mismatch(f"{text_of(value)} instead of {self.text}")
         if self.library is not None and self.library.flags(value) != self.flags:
             raise Mismatch("an array that differs in its need for gradients, or in a lazy sign")
@@ -137,13 +133,6 @@ class Container(Returned):
             form.collect(each, passed, found)
 
 
-def layout_of(reader: ArrayReader, array: Any) -> bytes | None:
-    try:
-        return reader.words(array)[0][ADDRESS_BYTES:]
-    except Uncacheable:
-        return None
-
-
 def form_of(value: Any, passed: Sequence[Any], depth: int = 0) -> Returned:
     """Raises Uncacheable, with a detail that says what the value is."""
     cls = type(value)
@@ -172,7 +161,7 @@ def _form_of_array(array: Any, passed: Sequence[Any]) -> Array:
                 source, offset = at, info.address - other.address
     return Array(
         rule.cls,
-        layout_of(rule.reader, array) or b"",
+        rule.reader.layout_of(array) or b"",
         library and library.flags(array),
         source,
         offset,

@@ -105,6 +105,18 @@ def _dense(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def _by_columns(original: Original, /, a: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    """CuPy transposes a matrix through cuBLAS."""
+    if (
+        type(a) is cupy.ndarray
+        and a.ndim == 2
+        and not kwargs
+        and cupy.cuda.get_current_stream().is_capturing()
+    ):
+        return a.astype(a.dtype if dtype is None else dtype, "F", copy=False)
+    return original(a, dtype, **kwargs)
+
+
 def _sparse(name: str, original: Original, handle: int, *args: int) -> int | None:
     """Each product has a function for the size of its buffer too, with one argument fewer."""
     if not cupy.cuda.get_current_stream().is_capturing():
@@ -125,7 +137,8 @@ def divert_products(stack: ExitStack) -> None:
     """Until `stack` closes, and for this thread."""
     for target, name in ((cupy.ndarray, "__matmul__"), (cupy.ndarray, "dot"), (cupy._core, "matmul")):
         intercept(stack, target, name, _dense)
-    intercept(stack, cupy.matmul, "_func", _dense)
+    intercept(stack, cupy.matmul._ops_register, "_default_func", _dense)
+    intercept(stack, cupy, "asfortranarray", _by_columns)
     if (cusparse := sys.modules.get("cupy_backends.cuda.libs.cusparse")) is not None:
         for name in (*SPARSE_PRODUCTS, *(f"{each}_bufferSize" for each in SPARSE_PRODUCTS)):
             intercept(stack, cusparse, name, partial(_sparse, name))

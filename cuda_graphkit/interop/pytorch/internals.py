@@ -14,37 +14,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cuda_graphkit.interop.base import Uncacheable, Usage
+from cuda_graphkit.interop.pytorch import workspaces
+from cuda_graphkit.interop.pytorch.clearings import Clearings
 from cuda_graphkit.interop.pytorch.compiled import Compilations
 
 OWN_KERNEL = re.compile(r"_ZN2at")
 RECURRENT_OPERATORS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 FFT_NAMES = frozenset({"fft", "stft", "istft"})
-
-
-class Clearings:
-    """Counts the calls of the functions that empty one of PyTorch's caches, by standing in for them."""
-
-    def __init__(self, module: Any, *names: str) -> None:
-        self.count = 0
-        for name in names:
-            setattr(module, name, self._counting(getattr(module, name)))
-
-    def _counting(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def counted(*args: Any) -> Any:
-            self.count += 1
-            return function(*args)
-
-        return counted
-
-    def none_from_now(self) -> Callable[[], bool]:
-        count = self.count
-        return lambda: self.count == count
-
-
-@functools.cache
-def _workspace_clearings() -> Clearings:
-    return Clearings(torch._C, "_cuda_clearCublasWorkspaces")
 
 
 @functools.cache
@@ -94,7 +70,7 @@ class DropoutState(TorchDispatchMode):  # type: ignore[misc]
 class LibraryBuffers:
     """Those that one graph may use: the `tests` that they live, and the `addresses` that are known."""
 
-    def __init__(self, usage: Usage) -> None:
+    def __init__(self, usage: Usage, doubtful_segments: list[dict[str, Any]] | None) -> None:
         self.tests: list[Callable[[], bool]] = []
         self.addresses: list[int] = []
         self._code_tests: list[Callable[[], bool]] = []
@@ -105,7 +81,7 @@ class LibraryBuffers:
         foreign = [name for name in usage.kernel_names if not OWN_KERNEL.match(name)]
         if not foreign or "torch" not in usage.packages:
             return
-        self.tests.append(_workspace_clearings().none_from_now())
+        self.tests += workspaces.tests_for(usage, doubtful_segments)
         if any("fft" in name.lower() for name in foreign) or not FFT_NAMES.isdisjoint(usage.code_names):
             self._code_tests.append(plans_live := _fft_plans_live())  # a plan has kernels of its own
             self.tests.append(plans_live)

@@ -12,7 +12,7 @@ import torch
 from cuda_graphkit._driver import calls
 from cuda_graphkit.interop.base import Region, Uncacheable, Usage
 from cuda_graphkit.interop.duties import Scope
-from cuda_graphkit.interop.pytorch import internals
+from cuda_graphkit.interop.pytorch import internals, workspaces
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 
 # Only empty_cache() frees a released graph pool, and it is slow, so pools are freed in batches.
@@ -69,6 +69,8 @@ class TorchScope(Scope):
         self.buffers: internals.LibraryBuffers | None = None
         self.own: list[Region] = []
         self.others: list[dict[str, Any]] = []
+        self.has_lasting_workspaces = workspaces.are_made_to_last()
+        self.on_other_streams: list[dict[str, Any]] = []  # of its own segments
 
     def redirect(self, stack: ExitStack) -> None:
         # A cast cached outside the capture would be freed under the graph; one cached inside is not computed.
@@ -84,6 +86,8 @@ class TorchScope(Scope):
         ]
 
     def begin(self) -> bool:
+        if self.has_lasting_workspaces and not self.shells:
+            workspaces.make()
         shell = torch.cuda.CUDAGraph(keep_graph=True)
         # The generator's device state is made here, and later captures outside inference mode write to it.
         with torch.inference_mode(False):
@@ -115,6 +119,11 @@ class TorchScope(Scope):
         self.own = [_region(each) for each in segments if each["segment_pool_id"] == self.pool]
         self.tally.size = sum(end - first for first, end in self.own)
         self.others = [each for each in segments if each["segment_pool_id"] != self.pool]
+        self.on_other_streams = [
+            each
+            for each in segments
+            if each["segment_pool_id"] == self.pool and each["stream"] != self.stream
+        ]
 
     def regions(self) -> list[Region]:
         return self.own
@@ -143,7 +152,8 @@ class TorchScope(Scope):
         return [(address, address + size) for address, size in self.in_use]
 
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
-        buffers = self.buffers = internals.LibraryBuffers(usage)
+        doubtful = [*self.others, *self.on_other_streams] if self.has_lasting_workspaces else None
+        buffers = self.buffers = internals.LibraryBuffers(usage, doubtful)
         accounted = [*usage.accounted, *buffers.addresses]
         if HOLDS_CONSTANTS.isdisjoint(usage.code_names) and any(
             self._is_unaccounted(address, accounted) for address in usage.strays
@@ -166,7 +176,7 @@ class TorchScope(Scope):
         return False
 
     def preparation(self) -> dict[int, Callable[[], object]]:
-        self.others = []
+        self.others, self.on_other_streams = [], []
         drawing = {index: shell.replay for index, shell in enumerate(self.shells) if self._draws(shell)}
         self.generators = []
         # PyTorch had no part in this graph. Even once reset, a shell holds the generator's device memory.

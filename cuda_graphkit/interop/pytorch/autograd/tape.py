@@ -14,6 +14,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from cuda_graphkit.interop.autograd import Attach, Backing, Differentiating, Tape, TapedArrays
 from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.pytorch import workspaces
 from cuda_graphkit.interop.pytorch.autograd.hooks import hooks_in_force
 from cuda_graphkit.interop.pytorch.autograd.partition import Edge, Part, in_order, partition
 from cuda_graphkit.interop.pytorch.autograd.passes import SECOND_ORDER, Replayer, Wiring, release_idle_memory
@@ -51,9 +52,7 @@ class TorchTape(Tape):
         self._has_hooks = self._has_foreign_code = False
         self._gradients: list[tuple[Any, Any]] = []
         # Made in the capture, cuBLAS's workspaces would pass for something that the tape holds.
-        with torch.no_grad(), torch.autocast("cuda", enabled=False):
-            square = torch.zeros(16, 16, device="cuda", dtype=torch.float32)
-            torch.addmm(square[0], square.mm(square), square)
+        workspaces.make()
 
     def proxy(self, original: Any, memory: Any) -> Any:
         with torch.enable_grad():

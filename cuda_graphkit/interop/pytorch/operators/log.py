@@ -47,7 +47,6 @@ class TorchOperatorLog(OperatorLog):
         self.count_nodes, self.device = count_nodes, torch.cuda.current_device()
         self.allocations, self.quarantine = Allocations(self.device), Quarantine(spare_bytes)
         self._operators: list[Operator] = []
-        self._is_paused = False
         self._allocated: dict[range, range] = {}  # by an operator's nodes, the numbers of its allocations
 
     def record(self, stack: ExitStack, hide: Callable[[Callable[..., Any]], object]) -> None:
@@ -60,16 +59,15 @@ class TorchOperatorLog(OperatorLog):
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self._is_paused = True
-        try:
+        depth = torch._C._len_torch_dispatch_stack()
+        with ExitStack() as stack:
+            if depth and torch._C._get_dispatch_stack_at(depth - 1) is self:
+                torch._C._pop_torch_dispatch_stack(None)
+                stack.callback(torch._C._push_on_torch_dispatch_stack, self)
             yield
-        finally:
-            self._is_paused = False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._is_paused:
-            return operator._op(*args, **kwargs)
         begun = self._begin(operator, args, kwargs)
         result = operator._op(*args, **kwargs)
         self._end(begun, result)

@@ -1,0 +1,19 @@
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+class Mismatch(Exception): ...
+
+@final
+class Finisher:
+    def __new__(
+        cls,
+        template: list[Any],
+        operands: list[tuple[int, int]],
+        outputs: list[int],
+        steps: list[Callable[[list[Any]], None]],
+        result: int,
+    ) -> Finisher: ...
+    def __call__(self, operands: Sequence[Any], outputs: Sequence[Any]) -> Any: ...
+    def fill(self, operands: Sequence[Any], outputs: Sequence[Any]) -> list[Any]: ...
+
+def call_marked(stop: Any, slots: list[Any], outputs: list[Any]) -> None: ...

@@ -1,0 +1,66 @@
+"""cuBLAS's workspaces, which PyTorch keeps for each thread and stream and lets go without telling anybody.
+
+A graph that may use one is captured again after that. Some programs clear them often, as Lightning does
+around each fit. From the first time on, ours are made in a pool that nothing else gets memory from.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from cuda_graphkit.interop.base import Usage
+from cuda_graphkit.interop.pytorch.clearings import Clearings
+
+SMALLEST_BLOCK = 512  # such as a generator's state
+
+
+@functools.cache
+def _clearings() -> Clearings:
+    return Clearings(torch._C, "_cuda_clearCublasWorkspaces")
+
+
+@functools.cache
+def _lasting_pool() -> tuple[int, int]:
+    pool: tuple[int, int] = torch.cuda.graph_pool_handle()
+    return pool
+
+
+def are_made_to_last() -> bool:
+    return bool(_clearings.cache_info().currsize and _clearings().count)
+
+
+def make() -> None:
+    """Those of this thread and the current stream, outside any capture."""
+    with ExitStack() as stack:
+        for mode in (torch._C.DisableTorchFunction(), torch.no_grad(), torch.autocast("cuda", enabled=False)):
+            stack.enter_context(mode)
+        if are_made_to_last():  # the pool is never released
+            place = torch.cuda.current_device(), _lasting_pool()
+            torch._C._cuda_beginAllocateCurrentThreadToPool(*place)
+            stack.callback(torch._C._cuda_endAllocateToPool, *place)
+        square = torch.zeros(16, 16, device="cuda", dtype=torch.float32)
+        torch.addmm(square[0], square.mm(square), square)
+
+
+def _lies_in(addresses: Sequence[int], block: dict[str, Any]) -> bool:
+    index = bisect.bisect_left(addresses, block["address"])
+    return index < len(addresses) and addresses[index] < block["address"] + block["size"]
+
+
+def tests_for(usage: Usage, segments: Iterable[dict[str, Any]] | None) -> list[Callable[[], bool]]:
+    """`segments` could hold a workspace that `make` has not made to last. With None, any could."""
+    words, accounted = sorted(usage.words), sorted(usage.accounted)
+    is_at_risk = segments is None or any(
+        _lies_in(words, block) and not _lies_in(accounted, block)
+        for segment in segments
+        if segment["stream"] and segment["segment_pool_id"] != _lasting_pool()  # no capture is on stream 0
+        for block in segment["blocks"]
+        if block["state"] != "inactive" and block["size"] > SMALLEST_BLOCK
+    )
+    return [_clearings().none_from_now()] if is_at_risk else []
