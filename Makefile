@@ -28,10 +28,10 @@ lint: $(VENV)/installed
 	$(PY) -m mypy.stubtest --mypy-config-file pyproject.toml --allowlist .ci/stubtest-allowlist \
 	  $(subst /,.,$(basename $(filter %.pyx,$(CORE))))
 
-cupti-headers: $(addprefix build/cupti/13.,0 1 2 3 4 5)
+cupti-headers: $(addprefix build/cupti/13.,0 1 2 3 4 5) $(addprefix build/cupti/12.,4 5 6 8 9)
 
 build/cupti/%: | $(VENV)/installed
-	$(PY) -m pip install -q --no-deps --target $@ 'nvidia-cuda-cupti==$*.*'
+	$(PY) -m pip install -q --no-deps --target $@ 'nvidia-cuda-cupti$(if $(filter 12.%,$*),-cu12)==$*.*'
 
 $(VENV)/installed: pyproject.toml setup.py $(CORE)
 	test -x $(PY) || $(PYTHON) -m venv $(VENV)

@@ -1,33 +1,45 @@
-"""Atomic writes."""
+"""Atomic writes, which never take the place of an input."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+# Such a name leads to a file that the shell has opened, perhaps to append to.
+OPEN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
+READ_IN_FOLDERS = ("graph-*.json", "log-*.jsonl", "blobs/*")
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     """`path` ends up with either all that the block writes, or what it held before."""
-    path = path.resolve()
-    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-        with open(path, "wb") as file:
+    if OPEN_DESCRIPTOR.fullmatch(os.path.abspath(path)) or (path.exists() and not path.is_file()):
+        with open(path, "ab") as stream, tempfile.TemporaryFile() as file:  # in which a zip can seek
             yield file
+            file.seek(0)
+            shutil.copyfileobj(file, stream)
         return
+    path = path.resolve()
     partial = path.with_name(f".{os.urandom(8).hex()}.partial")
     try:
-        with open(partial, "xb") as file:
-            yield file
+        with open(partial, "xb") as new:
+            if path.exists():
+                os.fchmod(new.fileno(), stat.S_IMODE(path.stat().st_mode))
+            yield new
             if durable:
-                file.flush()
-                os.fsync(file.fileno())
+                new.flush()
+                os.fsync(new.fileno())
         partial.replace(path)
     except OSError as error:
-        if error.filename in (None, str(partial)):
-            error.filename, error.filename2 = str(path), None
+        if error.errno and error.filename in (None, str(partial)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
         raise
     finally:
         partial.unlink(missing_ok=True)
@@ -36,3 +48,17 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: str | bytes | memoryview, durable: bool = True) -> None:
     with replacing(path, durable) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+def is_among_inputs(output: Path, inputs: Iterable[Path]) -> bool:
+    """Of a folder, the files that a command reads count."""
+    if not output.is_file():
+        return False
+    files = [
+        file
+        for each in inputs
+        for file in (
+            [f for pattern in READ_IN_FOLDERS for f in each.glob(pattern)] if each.is_dir() else [each]
+        )
+    ]
+    return any(each.exists() and each.samefile(output) for each in files)

@@ -14,6 +14,18 @@ from cuda_graphkit.document._names import printable
 
 MOST_ROWS = 30
 NARROWEST = 100
+MOST_FOLDED_ROWS = 500
+WIDEST_PADDING = 60
+
+
+def _unfolded(columns: Sequence[str], rows: Sequence[Sequence[object]], numbers: Sequence[str]) -> str:
+    """A line for each row. Folding cells to the terminal's width takes a millisecond a row."""
+    laid_out = []
+    for title, cells in zip(columns, zip(*rows, strict=True), strict=True):
+        texts = [title, *("" if cell is None else printable(str(cell)) for cell in cells)]
+        width, pad = min(max(map(len, texts)), WIDEST_PADDING), str.rjust if title in numbers else str.ljust
+        laid_out.append([pad(text, width) for text in texts])
+    return "\n".join(["", *(" " + "  ".join(line).rstrip() for line in zip(*laid_out, strict=True)), ""])
 
 
 def table_text(
@@ -21,6 +33,8 @@ def table_text(
 ) -> str:
     if not rows:
         return ""
+    if whole and len(rows) > MOST_FOLDED_ROWS:
+        return _unfolded(columns, rows, numbers)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for column in columns:
         table.add_column(

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cuda_graphkit import __version__
-from cuda_graphkit._files import write_atomically
+from cuda_graphkit._files import is_among_inputs, write_atomically
 from cuda_graphkit.doctor import examine
 from cuda_graphkit.document import GraphDocument, picture
 from cuda_graphkit.document._names import printable
@@ -34,6 +34,16 @@ def _doctor(options: argparse.Namespace) -> int:
     findings, healthy = examine()
     for topic, finding in findings:
         print(f"{topic + ':':<30}{finding}")
+    if options.self_test:
+        from cuda_graphkit.self_test import PASSED, self_test
+
+        verdicts = []
+        for name, verdict in self_test():
+            print(f"{name + ': ':<30}{printable(verdict)}", flush=True)
+            verdicts.append(verdict)
+        if not verdicts:
+            print("Nothing was tested. Install PyTorch, CuPy, numba-cuda or cuda.core.")
+        healthy = healthy and set(verdicts) == {PASSED}
     return 0 if healthy else 1
 
 
@@ -48,7 +58,7 @@ def _show(options: argparse.Namespace) -> int:
         raise ValueError(
             "Name the picture's format: --format dot or svg, or an output ending in .dot or .svg."
         )
-    elif options.output and options.output.resolve() == options.file.resolve():
+    elif options.output and is_among_inputs(options.output, [options.file]):
         raise ValueError("The picture would overwrite the document. Choose another output.")
     elif options.output:
         write_atomically(options.output, PICTURES[kind](document, options.label))
@@ -77,7 +87,7 @@ def _report(options: argparse.Namespace) -> int:
     from cuda_graphkit.profiling.report import report_of_files
 
     inputs = [options.trace, *options.graphs, *(options.baseline or ())]
-    if options.output and options.output.resolve() in [each.resolve() for each in inputs]:
+    if options.output and is_among_inputs(options.output, inputs):
         raise ValueError("The report would overwrite one of its inputs. Choose another output.")
     if options.baseline and options.output:
         raise ValueError("A comparison is printed. Leave out --output, or --baseline.")
@@ -99,6 +109,11 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     doctor = commands.add_parser("doctor", help="say what this machine offers and what it lacks")
+    doctor.add_argument(
+        "--self-test",
+        action="store_true",
+        help="compare cached calls with eager ones, for each installed library",
+    )
     doctor.set_defaults(run=_doctor)
 
     show = commands.add_parser("show", help="summarise or draw a graph document")

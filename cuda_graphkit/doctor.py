@@ -3,18 +3,51 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib import metadata
 
 from cuda_graphkit import __version__
+from cuda_graphkit._cupti.library import release
 from cuda_graphkit._driver.api import load, too_old, version_text
 from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph._ids import id_source
+from cuda_graphkit.interop.needs import NEEDS
+from cuda_graphkit.interop.releases import problem_with_version, remedy_for
 
 NEWER_FEATURES = (
     ("graph of a bare node", 13010),
     ("conditional bodies", 13020),
     ("device_node_update_supported", 13030),
 )
+
+
+def installed_libraries() -> dict[str, str]:
+    """Their versions, by the module that a user imports. None is imported."""
+    found = {}
+    for module, needs in NEEDS.items():
+        for distribution in needs.distributions:
+            with suppress(metadata.PackageNotFoundError):
+                found[module] = metadata.version(distribution)
+    return found
+
+
+def _libraries() -> Iterator[tuple[str, str]]:
+    installed = installed_libraries()
+    for module, needs in NEEDS.items():
+        if (version := installed.get(module)) is None:
+            yield from [(needs.title, "not installed")] if needs.oldest else ()
+        elif problem_with_version(needs, version):
+            yield needs.title, f"{version}, not supported, so its calls run eagerly. {remedy_for(needs)}."
+        else:
+            yield needs.title, f"{version}, supported"
+
+
+def _cupti() -> str:
+    try:
+        return "from CUPTI {}.{}".format(*divmod(release(), 100))
+    except UnavailableError as error:
+        return f"missing. {error}"
 
 
 def examine() -> tuple[list[tuple[str, str]], bool]:
@@ -33,5 +66,6 @@ def examine() -> tuple[list[tuple[str, str]], bool]:
     except UnavailableError as error:
         findings.append((topic, f"missing. {error}"))
         healthy = False
+    findings += [("profiles and repros", _cupti()), *_libraries()]
     findings.append(("SVG pictures", "yes" if shutil.which("dot") else "missing. Install graphviz."))
     return findings, healthy

@@ -8,7 +8,7 @@ import nvidia
 import pytest
 from backend import ROOT
 
-from cuda_graphkit._cupti.library import ACCEPTED_RELEASES
+from cuda_graphkit._cupti.library import ACCEPTED_RELEASES, CUDA_12_RELEASES
 
 PACKAGE = ROOT / "cuda_graphkit"
 INCLUDES = [Path(folder, "cu13", "include") for folder in nvidia.__path__]
@@ -66,17 +66,20 @@ def test_prototypes(tmp_path, recent_headers):
 
 @pytest.mark.parametrize("release", ACCEPTED_RELEASES)
 def test_cupti_records(tmp_path, release):
-    include = ROOT / "build" / "cupti" / f"{release // 100}.{release % 100}" / "nvidia" / "cu13" / "include"
-    if not include.exists():
+    folder = ROOT / "build" / "cupti" / f"{release // 100}.{release % 100}"
+    if (include := next(folder.glob("nvidia/*/include"), None)) is None:
         pytest.skip("needs `make cupti-headers`")
-    assert f"CUPTI_API_VERSION {release}" in (include / "cupti_version.h").read_text()
+    version = int(re.search(r"define CUPTI_API_VERSION (\d+)", (include / "cupti_version.h").read_text())[1])
+    assert CUDA_12_RELEASES.get(version, version // 100) == release
     # The headers of the runtime API need a compiler's files, and the records need only one of its types.
     for name in ("builtin_types.h", "driver_types.h"):
         (tmp_path / name).write_text("typedef void *cudaStream_t;")
     declarations = (include / "cupti_activity.h").read_text()
     theirs = "#include <cupti_activity.h>\n#include <cupti_driver_cbid.h>\n" + "\n".join(
         f"typedef {name} {kind}Record;"
-        for name, kind in re.findall(r"^\} (CUpti_Activity(Kernel|Memcpy|Memset)\d+);", declarations, re.M)
+        for name, kind in re.findall(
+            r"^\} (CUpti_Activity(Kernel|Memcpy|MemcpyPtoP|Memset)\d+);", declarations, re.M
+        )
     )
     # Ours are the first parts of theirs, so whole sizes differ.
     wanted = [

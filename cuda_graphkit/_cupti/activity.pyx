@@ -14,6 +14,7 @@ from cuda_graphkit._cupti.library import address_of, call, release
 cdef extern from "_cupti/types.h" nogil:
     enum:
         CUPTI_ACTIVITY_KIND_MEMCPY
+        CUPTI_ACTIVITY_KIND_MEMCPY2
         CUPTI_ACTIVITY_KIND_MEMSET
         CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL
         CUPTI_ACTIVITY_FLAG_FLUSH_FORCED
@@ -32,7 +33,12 @@ cdef extern from "_cupti/types.h" nogil:
         uint64_t start, end, graphNodeId, sourceGraphNodeId
         uint32_t deviceId, streamId, correlationId
 
+    ctypedef struct MemcpyPtoPRecord:
+        uint64_t start, end, graphNodeId
+        uint32_t deviceId, streamId, correlationId
+
 ctypedef fused Native:
+    MemcpyPtoPRecord
     KernelRecord
     MemcpyRecord
     MemsetRecord
@@ -51,6 +57,7 @@ cdef enum:
 
 cdef tuple KINDS = (
     CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMSET,
+    CUPTI_ACTIVITY_KIND_MEMCPY2,
 )
 cdef PyThread_type_lock lock = PyThread_allocate_lock()
 cdef NextRecord next_record = NULL
@@ -75,8 +82,11 @@ cdef void keep(Native* native, const char* name) noexcept nogil:
     if count == room or native.start == 0 or native.end < native.start:  # full, or cut off while running
         dropped += 1
         return
+    cdef uint64_t source = 0
+    if Native is not MemcpyPtoPRecord:
+        source = native.sourceGraphNodeId if has_sources else 0
     records[count] = Record(
-        native.start, native.end, native.graphNodeId, native.sourceGraphNodeId if has_sources else 0,
+        native.start, native.end, native.graphNodeId, source,
         native.deviceId, native.streamId, native.correlationId, name,
     )
     count += 1
@@ -92,6 +102,8 @@ cdef void take_buffer(void* context, uint32_t stream, char* buffer, size_t size,
             keep(record, record.name if record.name != NULL else <const char*>"")
         elif record.kind == CUPTI_ACTIVITY_KIND_MEMCPY:
             keep(<MemcpyRecord*>record, "[copy]")
+        elif record.kind == CUPTI_ACTIVITY_KIND_MEMCPY2:
+            keep(<MemcpyPtoPRecord*>record, "[copy]")
         elif record.kind == CUPTI_ACTIVITY_KIND_MEMSET:
             keep(<MemsetRecord*>record, "[fill]")
     count_dropped(context, stream, &lost)

@@ -12,8 +12,10 @@ from cuda_graphkit.errors import UnavailableError
 INSTALL_HINT = (
     "install CUPTI with `pip install nvidia-cuda-cupti` (`nvidia-cuda-cupti-cu12` on a CUDA 12 driver)"
 )
-# The releases whose record layouts have been compared with ours, as CUPTI_API_VERSION // 100.
-ACCEPTED_RELEASES = range(1300, 1306)
+# CUDA 12 counted its API versions up. Later ones are the release, and two more digits.
+CUDA_12_RELEASES = {22: 1204, 23: 1205, 24: 1206, 26: 1208, 28: 1209}
+# The releases whose record layouts have been compared with ours.
+ACCEPTED_RELEASES = (*CUDA_12_RELEASES.values(), *range(1300, 1306))
 HELD_BY_ANOTHER = 39
 
 
@@ -62,9 +64,10 @@ def call(name: str, *args: object) -> None:
 def release() -> int:
     version = ctypes.c_uint32()
     call("cuptiGetVersion", ctypes.byref(version))
-    if version.value // 100 not in ACCEPTED_RELEASES:
+    found = CUDA_12_RELEASES.get(version.value, version.value // 100)
+    if found not in ACCEPTED_RELEASES:
         raise UnavailableError(
             f"The records of CUPTI API version {version.value} have a layout that we have not checked. "
-            "Install CUPTI 13.0 to 13.5, or upgrade cuda_graphkit."
+            "Install CUPTI 12.4 to 13.5, or upgrade cuda_graphkit."
         )
-    return version.value // 100
+    return found

@@ -9,6 +9,7 @@ enum {
     CUPTI_ACTIVITY_KIND_MEMCPY = 1,
     CUPTI_ACTIVITY_KIND_MEMSET = 2,
     CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL = 10,
+    CUPTI_ACTIVITY_KIND_MEMCPY2 = 22,
     CUPTI_ACTIVITY_FLAG_FLUSH_FORCED = 1,
     CUPTI_API_EXIT = 1,
     CUPTI_CB_DOMAIN_DRIVER_API = 1,
@@ -44,6 +45,16 @@ typedef struct {
     char reserved2[32];
     uint64_t sourceGraphNodeId;
 } MemcpyRecord;
+
+typedef struct {
+    char reserved0[16];
+    uint64_t start, end;
+    uint32_t deviceId, contextId, streamId;
+    char reserved1[16];
+    uint32_t correlationId;
+    char reserved2[8];
+    uint64_t graphNodeId;
+} MemcpyPtoPRecord;
 
 typedef struct {
     char reserved0[16];

@@ -15,6 +15,7 @@ cdef extern from "_driver/types.h" nogil:
 
     enum:
         CUDA_ERROR_INVALID_VALUE
+        CUDA_ERROR_NOT_SUPPORTED
         CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE
         CU_STREAM_CAPTURE_STATUS_ACTIVE
         CU_STREAM_CAPTURE_MODE_RELAXED
@@ -28,6 +29,7 @@ cdef extern from "_driver/types.h" nogil:
         CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         CU_LAUNCH_ATTRIBUTE_PRIORITY
         CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
+        CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
 
     ctypedef struct CUDA_KERNEL_NODE_PARAMS:
         CUfunction func
@@ -105,6 +107,7 @@ cdef extern from "_driver/functions.h" nogil:
         CUresult (*cuGraphNodeGetType)(CUgraphNode, CUgraphNodeType*) nogil
         CUresult (*cuGraphKernelNodeGetParams)(CUgraphNode, CUDA_KERNEL_NODE_PARAMS*) nogil
         CUresult (*cuGraphKernelNodeGetAttribute)(CUgraphNode, int, CUkernelNodeAttrValue*) nogil
+        CUresult (*cuGraphKernelNodeSetAttribute)(CUgraphNode, int, const CUkernelNodeAttrValue*) nogil
         CUresult (*cuGraphMemcpyNodeGetParams)(CUgraphNode, CUDA_MEMCPY3D*) nogil
         CUresult (*cuGraphMemsetNodeGetParams)(CUgraphNode, CUDA_MEMSET_NODE_PARAMS*) nogil
         CUresult (*cuGraphChildGraphNodeGetGraph)(CUgraphNode, CUgraph*) nogil

@@ -27,6 +27,7 @@
     X(cuGraphNodeGetType, 10000, (CUgraphNode, CUgraphNodeType *)) \
     X(cuGraphKernelNodeGetParams, 12000, (CUgraphNode, CUDA_KERNEL_NODE_PARAMS *)) \
     X(cuGraphKernelNodeGetAttribute, 11000, (CUgraphNode, CUkernelNodeAttrID, CUkernelNodeAttrValue *)) \
+    X(cuGraphKernelNodeSetAttribute, 11000, (CUgraphNode, CUkernelNodeAttrID, const CUkernelNodeAttrValue *)) \
     X(cuGraphMemcpyNodeGetParams, 10000, (CUgraphNode, CUDA_MEMCPY3D *)) \
     X(cuGraphMemsetNodeGetParams, 10000, (CUgraphNode, CUDA_MEMSET_NODE_PARAMS *)) \
     X(cuGraphChildGraphNodeGetGraph, 10000, (CUgraphNode, CUgraph *)) \

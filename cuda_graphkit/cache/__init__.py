@@ -16,7 +16,8 @@ Whichever way it goes, a call has its effects exactly once. Hashes and policy ch
 result rests on them. docs/architecture.md lists the layers.
 """
 
-from cuda_graphkit.cache.api import GraphCache, graphed, next_generation
+from cuda_graphkit.cache._dispatch import Graphed
+from cuda_graphkit.cache.api import CacheStats, GraphCache, graphed, next_generation
 from cuda_graphkit.cache.marked import eager
 
-__all__ = ["GraphCache", "eager", "graphed", "next_generation"]
+__all__ = ["CacheStats", "GraphCache", "Graphed", "eager", "graphed", "next_generation"]

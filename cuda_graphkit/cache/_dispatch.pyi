@@ -1,5 +1,6 @@
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, final
+from types import GenericAlias
+from typing import Any, Generic, TypeVar, final
 
 from typing_extensions import disjoint_base
 
@@ -10,6 +11,7 @@ from cuda_graphkit.cache.table._states import Table
 from cuda_graphkit.document import GraphDocument
 
 _R = TypeVar("_R")
+_R_co = TypeVar("_R_co", covariant=True)
 
 @disjoint_base
 class Dispatcher:
@@ -34,15 +36,18 @@ class Dispatcher:
 def dispatch_prepared(cache: Dispatcher, call: Call) -> Any: ...
 
 @final
-class Graphed:
+class Graphed(Generic[_R_co]):
     cache: GraphCache
-    _function: Callable[..., Any]
+    _function: Callable[..., _R_co]
+    __wrapped__: Callable[..., _R_co]
     _stream: object
     def __new__(
-        cls, cache: GraphCache, key: Hashable, function: Callable[..., Any], stream: object
-    ) -> Graphed: ...
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
-    def __get__(self, instance: object, owner: type | None = None, /) -> Graphed: ...
+        cls, cache: GraphCache, key: Hashable, function: Callable[..., _R_co], stream: object
+    ) -> Graphed[_R_co]: ...
+    @classmethod
+    def __class_getitem__(cls, result: Any) -> GenericAlias: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> _R_co: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Graphed[_R_co]: ...
     def __copy__(self) -> Any: ...
     def __deepcopy__(self, memo: dict[int, Any]) -> Any: ...
     @property

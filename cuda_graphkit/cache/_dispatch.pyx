@@ -19,7 +19,7 @@ from cuda_graphkit.graph._stream cimport read_stream
 
 import copy
 from numbers import Complex
-from types import MethodType
+from types import GenericAlias, MethodType
 
 from cuda_graphkit.cache.memory.leases import release_queue
 from cuda_graphkit.cache.policy.referee import STILL_DUE
@@ -332,6 +332,10 @@ cdef class Graphed:
         self.vectorcall = <void*>call_graphed
         self.cache, self.key, self._function, self._stream = cache, key, function, stream
 
+    @classmethod
+    def __class_getitem__(cls, result):
+        return GenericAlias(cls, result)
+
     def __call__(self, *args, **kwargs):
         return self.cache.run(self.key, self._function, *args, **{"stream": self._stream, **kwargs})
 
@@ -354,6 +358,7 @@ cdef class Graphed:
 
     @property
     def stats(self):
+        """Its cache's CacheStats, as they stand now."""
         return self.cache.stats
 
     def explain(self):
@@ -365,9 +370,11 @@ cdef class Graphed:
         self.cache.capture_buckets(self.key, self._function, *args, **{"stream": self._stream, **kwargs})
 
     def documents(self):
+        """Export each of its graphs, oldest first, as a GraphDocument."""
         return self.cache.documents(self.key)
 
     def clear(self):
+        """Drop its graphs, and give their memory back. Later calls capture again."""
         self.cache.clear()
 
 

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, overload
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache._dispatch import Dispatcher, Graphed
@@ -18,13 +18,16 @@ from cuda_graphkit.cache.checks.rules import WRAPPERS
 from cuda_graphkit.cache.front.front import Front
 from cuda_graphkit.cache.memory.leases import release_queue
 from cuda_graphkit.cache.miss import MissHandler
-from cuda_graphkit.cache.options import Options, ignored, objects, parameter_names
+from cuda_graphkit.cache.options import Keywords, Options, ignored, objects, parameter_names
 from cuda_graphkit.cache.policy.overlap import standings
 from cuda_graphkit.graph._stream import stream_handle
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from cuda_graphkit.document import GraphDocument
 
+R = TypeVar("R")
 DISABLE_VARIABLE = "CUDA_GRAPHKIT_DISABLE"
 
 # Far above the small numbers that a program would pick for itself.
@@ -33,7 +36,12 @@ WRAPPERS[Graphed] = "_function", "_stream"
 
 
 class CacheStats(NamedTuple):
-    """A cache's counts of calls and events, and the variants and bytes that it holds now."""
+    """A cache's counts of calls and events, and the variants and bytes that it holds now.
+
+    `eager` counts the calls that ran without a graph, and `bypassed_replays` those that a generation spared
+    the check. The launch that follows a capture is no replay. `updates` are captures that could reuse an
+    executable, and `failures` are calls that could not be captured. `bytes` is the graphs' temporaries.
+    """
 
     eager: int
     captures: int
@@ -172,7 +180,7 @@ class GraphCache(Dispatcher):
         self._misses.forget(list(self._table.states))
         release_queue.sweep(wait=True)
 
-    def _reduce(self, wrapper: Graphed) -> str | tuple[Any, ...]:
+    def _reduce(self, wrapper: Graphed[Any]) -> str | tuple[Any, ...]:
         """A decorated function is pickled by its name, as it would be without the decorator."""
         with suppress(AttributeError, KeyError):
             name: str = vars(wrapper)["__qualname__"]
@@ -193,11 +201,31 @@ def next_generation() -> int:
     return next(_generations)
 
 
+class Model(Protocol):
+    """What a type checker can tell a PyTorch module by. Its stand-in has all its attributes, and more."""
+
+    def state_dict(self) -> Any: ...
+    def modules(self) -> Any: ...
+
+
+class Decorator(Protocol):
+    """What `graphed` gives for options alone."""
+
+    @overload
+    def __call__(self, function: Model, /) -> Any: ...
+    @overload
+    def __call__(self, function: Callable[..., R], /) -> Graphed[R]: ...
+
+
 @overload
-def graphed(function: Callable[..., Any], /, *, stream: object = None, **options: Any) -> Graphed: ...
+def graphed(function: Model, /, *, stream: object = None, **options: Unpack[Keywords]) -> Any: ...
 @overload
-def graphed(*, stream: object = None, **options: Any) -> Callable[[Callable[..., Any]], Graphed]: ...
-def graphed(function: Callable[..., Any] | None = None, /, *, stream: object = None, **options: Any) -> Any:
+def graphed(
+    function: Callable[..., R], /, *, stream: object = None, **options: Unpack[Keywords]
+) -> Graphed[R]: ...
+@overload
+def graphed(*, stream: object = None, **options: Unpack[Keywords]) -> Decorator: ...
+def graphed(function: Any = None, /, *, stream: object = None, **options: Any) -> Any:
     """Put a function, method or module behind its own GraphCache, which takes the `options`.
 
     `stream` is the default for calls that give no ``stream=``. For a PyTorch module the result is a module

@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from cuda_graphkit.cache.bucket_spec import BucketSpec
 from cuda_graphkit.cache.reasons import Kind, Refusal
+
+
+class Keywords(TypedDict, total=False):
+    """The options as a user passes them, for type checkers."""
+
+    max_entries: int
+    max_bytes: int | None
+    check: Literal["arguments", "graph"]
+    strict: bool
+    outputs: Literal["copy", "borrow"]
+    copy_inputs: str | Iterable[str]
+    keep_alive: Sequence[object]
+    audit: int
+    guard: bool | None
+    ignore: Sequence[object]
+    buckets: Mapping[str, Any] | None
+    overlap: bool
 
 
 @dataclass(frozen=True)

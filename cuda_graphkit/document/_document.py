@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -17,7 +17,8 @@ from cuda_graphkit.document.model import Count, Edge, Executable, GraphBody, Nod
 from cuda_graphkit.errors import DocumentError
 
 FORMAT: Literal["cuda_graphkit.graph"] = "cuda_graphkit.graph"
-VERSION: Literal["2.0"] = "2.0"
+Version = Literal["2.0", "2.1"]
+VERSIONS = get_args(Version)
 MOST_BYTES = 256 << 20
 
 
@@ -33,7 +34,7 @@ class GraphDocument(Part, dict=True, gc=True):
     """
 
     format: Literal["cuda_graphkit.graph"]
-    version: Literal["2.0"]
+    version: Version
     process: Count
     recorded_gid: Count = msgspec.field(name="gid")
     graphs: list[GraphBody]
@@ -48,14 +49,17 @@ class GraphDocument(Part, dict=True, gc=True):
 
     @property
     def id(self) -> int:
+        """The driver's ID of the graph, in the process that it was exported from."""
         return self.graphs[0].id
 
     @property
     def nodes(self) -> list[Node]:
+        """The top-level nodes, in the order in which they were added."""
         return self.graphs[0].nodes
 
     @property
     def edges(self) -> list[Edge]:
+        """The dependencies between the top-level nodes, by their local IDs."""
         return self.graphs[0].edges
 
     def _check(self) -> None:
@@ -64,6 +68,7 @@ class GraphDocument(Part, dict=True, gc=True):
         self.__dict__["local_gid"] = next_gid()
 
     def to_json(self) -> str:
+        """The document as JSON text, which `from_json` reads."""
         return msgspec.json.encode(self, enc_hook=int).decode()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -72,6 +77,7 @@ class GraphDocument(Part, dict=True, gc=True):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> GraphDocument:
+        """Read and check a file, or raise DocumentError."""
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > MOST_BYTES:
                 raise _too_large()
@@ -108,6 +114,15 @@ class GraphDocument(Part, dict=True, gc=True):
         return document
 
 
+def version_for(graphs: list[GraphBody]) -> Version:
+    """The oldest that can hold them, so that more releases can read the file."""
+    return (
+        "2.1"
+        if any(node.kernel and node.kernel.attributes for each in graphs for node in each.nodes)
+        else "2.0"
+    )
+
+
 def _too_large() -> DocumentError:
     return DocumentError(
         "limit", "$", f"a document takes at most {MOST_BYTES >> 20} MiB. Export a smaller graph"
@@ -131,20 +146,18 @@ def _check_header(text: str) -> None:
         )
     version = header.version
     if not isinstance(version, str) or not re.fullmatch(r"[0-9]{1,9}\.[0-9]{1,9}", version):
-        raise DocumentError(
-            "version", "$.version", f'expected a version such as "{VERSION}", not {version!r:.40}'
-        )
+        raise DocumentError("version", "$.version", f'expected a version such as "2.0", not {version!r:.40}')
     if version.startswith("1."):
         raise DocumentError(
             "version",
             "$.version",
             "version 1 refers to tensors by name, so it cannot be upgraded safely. Export the graph again",
         )
-    if version != VERSION:
+    if version not in VERSIONS:
         raise DocumentError(
             "version",
             "$.version",
-            f"version {version} is unknown; this release reads {VERSION}. Upgrade cuda_graphkit",
+            f"version {version} is unknown; this release reads up to {VERSIONS[-1]}. Upgrade cuda_graphkit",
         )
 
 

@@ -13,6 +13,8 @@ LONGEST_NAME = 70
 # Generic launchers say what they do only in their template arguments.
 OPERATION = re.compile(r"\b(\w+(?:Functor\w*|_kernel_cuda|_kernel_impl|_cuda_out|_kernel|Ops))\b")
 NOT_OPERATIONS = re.compile(r"gpu_kernel_impl\w*|[AB]?(Unary|Binary)Functor")
+LAUNCHERS = frozenset({"Kernel", "Kernel2", "kernel", "device_kernel", "kernel_impl"})
+FIRST_ARGUMENT = re.compile(r"(?:\w+::)*([^\W\d]\w*)")
 
 
 def printable(text: str) -> str:
@@ -27,13 +29,15 @@ def clipped(text: str, length: int = LONGEST_NAME) -> str:
 @functools.lru_cache(maxsize=8192)
 def short_kernel_name(name: str) -> str:
     readable = demangle(name)
-    if readable == name:
+    if readable == name and not (name.startswith("void ") or "::" in name):  # PyTorch's come demangled
         return clipped(name)
     readable = readable.replace("(anonymous namespace)::", "")
     qualified, *rest = re.split(r"[<(]", readable.removeprefix("void "), maxsplit=1)
     function = qualified.rpartition("::")[2]
     operations = (each for each in OPERATION.findall("".join(rest)) if not NOT_OPERATIONS.fullmatch(each))
     operation = next(operations, None)
+    if function in LAUNCHERS and (first := FIRST_ARGUMENT.match(readable.partition(f"{function}<")[2])):
+        operation = first[1]
     return clipped(f"{function}<{operation}>" if operation else function)
 
 

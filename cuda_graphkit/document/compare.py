@@ -10,6 +10,7 @@ import msgspec
 
 from cuda_graphkit._demangle import demangle
 from cuda_graphkit.document._addresses import word_at
+from cuda_graphkit.document._attributes import ACCESS_POLICY
 from cuda_graphkit.document._document import GraphDocument
 from cuda_graphkit.document._names import clipped, label_path, node_name
 from cuda_graphkit.document.model import Argument, GraphBody, Node, Tensor
@@ -142,6 +143,12 @@ class Comparison:
                     yield from self.fields(
                         f"{name} {field}".strip(), getattr(old, field), getattr(new, field)
                     )
+        elif name == "attributes":
+            for key in {**old, **new}:
+                was, now = old.get(key, "the usual"), new.get(key, "the usual")
+                is_moved = key == ACCESS_POLICY and len(was) > 1 and was[1:] == now[1:]
+                if was != now and not (is_moved and self.same_address(was[0], now[0])):
+                    yield f"{clipped(key)} changed from {clipped(str(was))} to {clipped(str(now))}"
         elif name.endswith("address"):
             if old != new and not self.same_address(old, new):
                 yield f"{name} changed from {old:#x} to {new:#x}"

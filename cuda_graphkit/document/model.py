@@ -57,6 +57,7 @@ class Kernel(Part):
     cluster: Triple | None = None
     cooperative: bool = False
     priority: Signed = 0
+    attributes: dict[str, tuple[int | float, ...]] = {}  # from version 2.1
 
 
 class Endpoint(Part):

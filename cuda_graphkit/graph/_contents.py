@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from cuda_graphkit.document._attributes import unusual_attributes
 from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph._graph import Graph, GraphNode
 from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
@@ -25,6 +26,18 @@ def _all_params(graph: Graph) -> Iterator[tuple[GraphNode, Any]]:
                     yield from _all_params(child)
         except UnavailableError:  # an older driver does not show a conditional's bodies
             yield node, None
+
+
+def _launch_attributes(graph: Graph) -> list[object]:
+    kernels = ((node, each) for node, each in _all_params(graph) if isinstance(each, KernelParams))
+    return [
+        (p.cluster, p.cooperative, p.priority, unusual_attributes(node._attribute)) for node, p in kernels
+    ]
+
+
+def have_one_launch(graph: Graph, other: Graph) -> bool:
+    """Whether their kernels have the same launch attributes."""
+    return _launch_attributes(graph) == _launch_attributes(other)
 
 
 def _plausible(words: Iterable[int]) -> set[int]:

@@ -168,12 +168,14 @@ cdef int launch_recorded(GraphExec executable, object stream) except -1:
         return enqueue(executable, cu.cuGraphLaunch, stream, "cuGraphLaunch")
 
 
-def instantiate(Resource graph, bint auto_free):
+def instantiate(Resource graph, bint auto_free, bint has_priorities):
     cdef CUgraph definition = complete(graph)
     source = Source(graph)
     cdef CUgraphExec handle
     cdef CUresult status
     cdef unsigned long long flags = abi.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH if auto_free else 0
+    if has_priorities:  # otherwise the launching stream's is the better one
+        flags |= abi.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
     graph.calls_in_progress += 1
     with nogil:
         status = cu.cuGraphInstantiateWithFlags(&handle, definition, flags)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from cuda_graphkit._driver import calls
 from cuda_graphkit._gc import collector_paused
 from cuda_graphkit.document import GraphDocument, model
-from cuda_graphkit.document._document import FORMAT, VERSION
+from cuda_graphkit.document._attributes import unusual_attributes
+from cuda_graphkit.document._document import FORMAT, version_for
 from cuda_graphkit.document._ids import next_gid
 from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph import params
@@ -39,7 +40,13 @@ def export(graph: Graph) -> GraphDocument:
     described = (describe_executable(source, graphs) for source in list(annotations.sources))
     executables = sorted(filter(None, described), key=lambda each: each.id)
     return GraphDocument(
-        FORMAT, VERSION, os.getpid(), gid_of(graph), graphs, executables, list(annotations.tensors)
+        FORMAT,
+        version_for(graphs),
+        os.getpid(),
+        gid_of(graph),
+        graphs,
+        executables,
+        list(annotations.tensors),
     )
 
 
@@ -56,7 +63,8 @@ def describe_executable(source: Source, graphs: list[model.GraphBody]) -> model.
 
 def outline(graph: Graph) -> GraphDocument:
     """The work alone, for comparing. Positions stand in for IDs, which could cost a load of CUPTI."""
-    return GraphDocument(FORMAT, VERSION, 0, 0, Exporter([], with_ids=False).read(graph), [], [])
+    graphs = Exporter([], with_ids=False).read(graph)
+    return GraphDocument(FORMAT, version_for(graphs), 0, 0, graphs, [], [])
 
 
 def _label(mark: Mark) -> model.Label:
@@ -127,6 +135,8 @@ class Exporter:
             self.describe(node, live.params)
             if node_type in (params.NodeType.GRAPH, params.NodeType.CONDITIONAL):
                 node.children = tuple(self.add(child) for child in live.child_graphs)
+        if node.kernel:
+            node.kernel.attributes = unusual_attributes(live._attribute)
         if self.finder:
             node.ports = self.finder.ports(node)
         return node

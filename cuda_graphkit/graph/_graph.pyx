@@ -3,7 +3,9 @@
 cimport cython
 from cpython.weakref cimport PyWeakref_NewRef
 from libc.stdint cimport uint64_t, uintptr_t
+from libc.string cimport memcpy, memset
 
+from cuda_graphkit._driver cimport api as abi
 from cuda_graphkit._driver.api cimport CUgraph, CUgraphEdgeData, CUgraphNode, CUresult, check, cu, load
 from cuda_graphkit.graph._ids cimport GRAPH, NODE, ids_are_loaded, read_id, read_local_id
 from cuda_graphkit.graph._params cimport kernel_function, nested_graphs, read_params, supports_device_update
@@ -72,6 +74,24 @@ cdef int change_edges(ChangeEdges function, CUgraph graph, list records, const c
         sources.items[index] = <CUgraphNode><uintptr_t>source
         targets.items[index] = <CUgraphNode><uintptr_t>target
     return check(function(graph, sources.items, targets.items, data, sources.count), call) if records else 0
+
+
+cdef bint has_priorities(CUgraph graph) except -1:
+    cdef Handles nodes = list_nodes(cu.cuGraphGetNodes, graph, "cuGraphGetNodes")
+    cdef abi.CUkernelNodeAttrValue value
+    cdef CUgraphNode node
+    cdef CUgraph child
+    cdef int code, kernel = NodeType.KERNEL, holder = NodeType.GRAPH
+    for node in nodes.items[:nodes.count]:
+        check(cu.cuGraphNodeGetType(node, &code), "cuGraphNodeGetType")
+        if code == kernel:
+            status = cu.cuGraphKernelNodeGetAttribute(node, abi.CU_LAUNCH_ATTRIBUTE_PRIORITY, &value)
+            check(status, "cuGraphKernelNodeGetAttribute")
+            if value.priority:
+                return True
+        elif code == holder and not cu.cuGraphChildGraphNodeGetGraph(node, &child) and has_priorities(child):
+            return True
+    return False
 
 
 cdef uint64_t node_id(CUgraphNode node) except? 0:
@@ -169,7 +189,7 @@ cdef class Graph(Resource):
 
         With `auto_free`, each launch first frees what the previous one allocated and did not free.
         """
-        return instantiate(self, auto_free)
+        return instantiate(self, auto_free, not self.capturing and has_priorities(self.live()))
 
     def close(self):
         """Destroy the graph if it is owned, or let go of it if it is borrowed."""
@@ -310,6 +330,22 @@ cdef class GraphNode(Resource):
         if self.type is not NodeType.KERNEL:
             raise TypeError(f"Only kernel nodes have this attribute, and this is a {self.type.name} node.")
         return supports_device_update(kernel_function(self.pointer))
+
+    def _attribute(self, int number):
+        """The bytes of a kernel's launch attribute, or None if the driver does not have it for nodes."""
+        cdef abi.CUkernelNodeAttrValue value
+        memset(&value, 0, sizeof(value))
+        status = cu.cuGraphKernelNodeGetAttribute(self.live(), number, &value)
+        if status in (abi.CUDA_ERROR_INVALID_VALUE, abi.CUDA_ERROR_NOT_SUPPORTED):
+            return None
+        check(status, "cuGraphKernelNodeGetAttribute")
+        return (<char*>&value)[:sizeof(value)]
+
+    def _set_attribute(self, int number, bytes data not None):
+        cdef abi.CUkernelNodeAttrValue value
+        memset(&value, 0, sizeof(value))
+        memcpy(&value, <char*>data, min(<size_t>len(data), sizeof(value)))
+        check(cu.cuGraphKernelNodeSetAttribute(self.live(), number, &value), "cuGraphKernelNodeSetAttribute")
 
 
 cdef int hand_to_executables(Graph graph) except -1:

@@ -5,8 +5,8 @@ from cuda_graphkit._attribute cimport Property, read_property
 from cuda_graphkit._driver.api cimport CUstream
 
 
-cdef extern from "Python.h":
-    PyObject* PyWeakref_GET_OBJECT(PyObject*)
+cdef extern from "_weak.h":
+    PyObject* gk_referent(PyObject*)
 
 
 cpdef enum:
@@ -27,7 +27,7 @@ cpdef bint is_being_captured(uintptr_t stream) except -1
 
 
 cdef inline int read_stream(object stream, CUstream* result) except -1:
-    if recent.reference != NULL and PyWeakref_GET_OBJECT(recent.reference) == <PyObject*>stream:
+    if recent.reference != NULL and gk_referent(recent.reference) == <PyObject*>stream:
         result[0] = recent.handle
         if stream is not None and read_property(recent.is_closed, stream) is False:
             return 0

@@ -2,10 +2,27 @@
 
 from __future__ import annotations
 
+from typing import Any, Literal, TypeVar, overload
+
 from cuda_graphkit import interop
 from cuda_graphkit.errors import ClosedError
 from cuda_graphkit.graph._exec import GraphExec
 from cuda_graphkit.graph._graph import Graph, GraphNode
+
+Wrapper = TypeVar("Wrapper", Graph, GraphExec, GraphNode)
+
+
+@overload
+def wrap(foreign: Wrapper) -> Wrapper: ...
+@overload
+def wrap(
+    foreign: object, *, executable: Literal[True], graph: object = None, take_ownership: bool = False
+) -> GraphExec: ...
+@overload
+def wrap(
+    foreign: object, *, executable: bool = False, graph: object = None, take_ownership: bool = False
+) -> Any:
+    """Which of the three it is depends on what the object holds when the program runs."""
 
 
 def wrap(

@@ -47,6 +47,8 @@ class Edge(NamedTuple):
 
 
 class KernelParams(NamedTuple):
+    """A kernel node's launch. `name` is mangled, and `function` is the address of its ``CUfunction``."""
+
     name: str
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
@@ -77,6 +79,8 @@ class CopyParams(NamedTuple):
 
 
 class FillParams(NamedTuple):
+    """A fill of `height` rows, `pitch` bytes apart, each of `width` elements."""
+
     address: int
     value: int
     element_size: int
@@ -97,3 +101,6 @@ class ConditionalParams(NamedTuple):
 
     kind: str
     bodies: int
+
+
+NodeParams = KernelParams | CopyParams | FillParams | MemoryParams | ConditionalParams | None

@@ -2,50 +2,28 @@
 
 from __future__ import annotations
 
-import importlib
 import operator
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from cuda_graphkit.interop import protocols
-from cuda_graphkit.interop.base import Handles, Rule, Uncacheable
+from cuda_graphkit.interop import protocols, releases
+from cuda_graphkit.interop.base import Handles, Rule
 from cuda_graphkit.interop.bindings import Bindings, handle_type
 from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.needs import NEEDS
 
 __all__ = ["Library", "handle_type"]
-
-ADAPTERS = {"torch": "pytorch", "cupy": "cupy", "numba.cuda": "numba", "cuda.core": "core", "numpy": "numpy"}
-
-
-class Broken(Library):
-    """Stands in for an adapter that did not load, so that calls which use its library run eagerly."""
-
-    def __init__(self, module: str, error: Exception) -> None:
-        self.name, self.packages = module, (module.partition(".")[0],)
-        self.problem = f"the adapter for {module} did not load ({type(error).__name__}: {error})"
-
-    def objection_to_surroundings(self) -> Uncacheable | None:
-        return Uncacheable(self.problem, f"Install a supported release of {self.name}")
-
-
-def _load(module: str, adapter: str) -> Library:
-    try:
-        library: Library = importlib.import_module(f"{__name__}.{adapter}").Adapter()
-    except Exception as error:
-        return Broken(module, error)
-    return library
-
 
 _loaded: dict[str, Library] = {"cuda.bindings": Bindings()}
 
 
 def libraries() -> list[Library]:
     """The adapters of the libraries imported so far. The list only ever grows at its end."""
-    for module, adapter in ADAPTERS.items():
+    for module, needs in NEEDS.items():
         if module not in _loaded and sys.modules.get(module) is not None:
-            _loaded.setdefault(module, _load(module, adapter))
+            _loaded.setdefault(module, releases.load(needs))
     return list(_loaded.values())
 
 

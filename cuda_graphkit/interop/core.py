@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import struct
 from collections import defaultdict
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from cuda_graphkit.interop.base import (
     Rule,
 )
 from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.needs import CUDA_CORE
 
 ANY_STREAM = -1
 SCALAR_FORMATS = {
@@ -34,13 +36,11 @@ SCALAR_FORMATS = {
     "complex64": "ff",
     "complex128": "dd",
 }
-LAUNCH_FIELDS = (
-    "grid",
-    "cluster",
-    "block",
-    "shmem_size",
-    "is_cooperative",
-    "programmatic_stream_serialization",
+# Releases add to them.
+LAUNCH_FIELDS = tuple(
+    name
+    for name, each in vars(core.LaunchConfig).items()
+    if name[0] != "_" and inspect.isdatadescriptor(each)
 )
 
 
@@ -145,7 +145,7 @@ class Adapter(Library):
     """The adapter for cuda.core."""
 
     name = "cuda.core"
-    packages = ("cuda",)
+    packages = CUDA_CORE.packages
     default_stream_names = ("default_stream", "legacy_default", "LEGACY_DEFAULT_STREAM")
     kernel_loading_names = ("get_kernel",)
     makes_scalars = True

@@ -24,6 +24,7 @@ from cuda_graphkit.interop.base import (
     Rule,
 )
 from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.needs import NUMBA
 
 DEFAULT_STREAMS = (0, 1)
 
@@ -54,8 +55,7 @@ class NumbaScope(Scope):
         intercept(stack, cuda.current_context(), "memalloc", self._allocate)
         intercept(stack, cuda.cudadrv.driver, "device_to_device", self._copy)
         intercept(stack, cuda.cudadrv.driver, "host_to_device", self._copy)
-        if hasattr(cuda.dispatcher, "launch"):
-            intercept(stack, cuda.dispatcher, "launch", self._launch)
+        intercept(stack, cuda.dispatcher, "launch", self._launch)
 
     def _allocate(self, memalloc: Callable[[int], Any], size: int) -> Any:
         memory = next((each for each in self._idle if each.size >= size), None)
@@ -91,7 +91,7 @@ class Adapter(Library):
     """The adapter for Numba."""
 
     name = "Numba"
-    packages = ("numba", "numba_cuda", "llvmlite")
+    packages = NUMBA.packages
     makes_scalars = True
 
     def rule(self, cls: type) -> Rule | None:

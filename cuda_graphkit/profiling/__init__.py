@@ -1,5 +1,5 @@
 """Joins profilers' records with graph nodes and labels. Only recording needs a GPU."""
 
-from cuda_graphkit.profiling._blocks import profile, save_graphs
+from cuda_graphkit.profiling._blocks import Profile, profile, save_graphs
 
-__all__ = ["profile", "save_graphs"]
+__all__ = ["Profile", "profile", "save_graphs"]

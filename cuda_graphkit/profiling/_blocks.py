@@ -21,7 +21,7 @@ _one_at_a_time = threading.Lock()
 
 
 class Profile:
-    """What a ``profile()`` block recorded."""
+    """What a ``profile()`` block recorded. After the block, ask for its `report`, or `save` it."""
 
     _trace: Trace | None = None
 

@@ -11,8 +11,8 @@ from cuda_graphkit.errors import TraceError
 from cuda_graphkit.profiling._progress import progress
 from cuda_graphkit.profiling.trace import COPY, FILL, NodeId, Record, Trace
 
-DEVICE_EVENTS = {"kernel": None, "gpu_memcpy": COPY, "gpu_memset": FILL}
-HOST_CALLS = ("cuda_runtime", "cuda_driver")
+DEVICE_EVENTS = {"kernel": None, "gpu_memcpy": COPY, "gpu_memset": FILL, "memcpy": COPY, "memset": FILL}
+HOST_CALLS = ("cuda_runtime", "cuda_driver", "runtime")
 LATEST_MICROSECOND = 2**63 // 2000
 
 
@@ -51,7 +51,7 @@ def read_chrome(events: list[msgspec.Raw]) -> Trace:
     launches: dict[bool, set[int]] = {False: set(), True: set()}
     with progress() as bar:
         for raw in bar.track(events, description="Reading events"):
-            category = categories.decode(raw).cat
+            category = categories.decode(raw).cat.lower()  # older releases wrote "Kernel"
             if category in HOST_CALLS:
                 event = decoder.decode(raw)
                 processes.add(event.pid)

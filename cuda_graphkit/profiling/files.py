@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import tempfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -37,6 +38,17 @@ def _read_text(path: Path, is_packed: bool) -> str:
         raise TraceError(f"it holds over {MOST_BYTES >> 30} GiB of JSON. Profile a shorter stretch")
     with progress() as bar, bar.open(path, "rb", description="Reading the trace") as file:
         return (gzip.GzipFile(fileobj=file) if is_packed else file).read().decode("utf-8-sig")
+
+
+def _read_from_pipe(path: Path) -> list[Trace]:
+    """It can be read only once, and SQLite needs a file."""
+    with open(path, "rb") as pipe, tempfile.NamedTemporaryFile() as copy:
+        while copy.tell() <= MOST_BYTES and (block := pipe.read(1 << 20)):
+            copy.write(block)
+        if copy.tell() > MOST_BYTES:
+            raise TraceError(f"a pipe may bring at most {MOST_BYTES >> 30} GiB. Pass a file")
+        copy.flush()
+        return _read(Path(copy.name))
 
 
 def _read(path: Path) -> list[Trace]:
@@ -80,14 +92,10 @@ def _documents(paths: Sequence[Path]) -> list[GraphDocument]:
 def open_trace(path: Path, graphs: Sequence[Path], process: int | None) -> Trace:
     try:
         with collector_paused():
-            traces = _read(path)
+            traces = _read_from_pipe(path) if path.is_fifo() else _read(path)
     except TraceError as error:
         raise TraceError(f"{path}: {error}.") from error
     documents = [*traces[0].documents, *_documents(graphs)]
-    if not documents and any(t.grids is not None or any(record[3] for record in t.records) for t in traces):
-        raise TraceError(
-            "No graph documents were given. Pass the folder that save_graphs() wrote in the traced run."
-        )
     owners = sorted({document.process for document in documents})
     if traces[0].process is None:  # a trace with no host calls does not name its process
         traces[0].process = owners[0] if len(owners) == 1 else process

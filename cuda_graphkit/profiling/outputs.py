@@ -39,6 +39,11 @@ def node_title(row: Row) -> str:
     return f"{number}{row.name} in {clipped(row.label[-1])}" if row.label else number + row.name
 
 
+def label_title(report: Timings, row: Row) -> str:
+    details = ", ".join(f"{key}={value}" for key, value in report.metadata.get(row.label, {}).items())
+    return f"{row.name} ({clipped(details)})" if details else row.name
+
+
 def graph_lines(report: Timings, graph: GraphTimes) -> list[str]:
     rows = {row.tools_id: row for row in report.nodes}
     widest = [gap for gap in sorted(graph.gaps, key=lambda gap: -gap.median)[:MOST_GAPS] if gap.median]
@@ -67,15 +72,27 @@ def _shallow(labels: list[Row]) -> list[Row]:
 
 def as_text(report: Timings, whole: bool) -> str:
     graphs = report.graphs if whole else report.graphs[:MOST_ROWS]
-    lines = [counts_line(report), *(line for graph in graphs for line in graph_lines(report, graph))]
+    lines = [
+        counts_line(report),
+        *report.notes,
+        *(line for graph in graphs for line in graph_lines(report, graph)),
+    ]
     labels = report.labels if whole else _shallow(report.labels)
-    label_rows = [("  " * (len(row.label) - 1) + row.name, *times(row)) for row in labels]
+    label_rows = [("  " * (len(row.label) - 1) + label_title(report, row), *times(row)) for row in labels]
+    label_rows += [(row.name, *times(row)) for row in (report.unlabelled,) if row and labels]
+    kernels, types, launches = (
+        [(row.name, *times(row)) for row in rows]
+        for rows in (report.kernels, report.module_types, report.launches if report.counts.unresolved else ())
+    )
     node_rows = [(node_title(row), f"{row.tools_id:#x}", *times(row)) for row in by_total(report.nodes)]
     plain_rows = [(row.name, *times(row)) for row in by_total(report.plain)]
     break_rows = [(row.name, *times(row)) for row in by_total(report.breaks)]
     return "".join(
         [
             *(f"{line}\n" for line in lines),
+            table_text(("Kernel", *TIMES), kernels, whole, numbers=TIMES),
+            table_text(("Module type", *TIMES), types, whole, numbers=TIMES),
+            table_text(("Launch", *TIMES), launches, whole, numbers=TIMES),
             table_text(("Label", *TIMES), label_rows, whole or len(labels) <= 2 * MOST_ROWS, numbers=TIMES),
             table_text(("Node", "Tools ID", *TIMES), node_rows, whole, numbers=TIMES),
             table_text(("Outside graphs", *TIMES), plain_rows, whole, numbers=TIMES),
@@ -99,11 +116,13 @@ def as_json(report: Timings) -> str:
     graphs = [{**graph._asdict(), "gaps": [gap._asdict() for gap in graph.gaps]} for graph in report.graphs]
     tables = {
         name: [_fields(row) for row in getattr(report, name)]
-        for name in ("labels", "nodes", "plain", "breaks")
+        for name in ("labels", "nodes", "plain", "breaks", "kernels", "module_types", "launches")
     }
-    return (
-        msgspec.json.encode({"counts": report.counts._asdict(), **tables, "graphs": graphs}).decode() + "\n"
-    )
+    for fields, row in zip(tables["labels"], report.labels, strict=True):
+        fields["metadata"] = report.metadata.get(row.label, {})
+    whole = {"counts": report.counts._asdict(), **tables, "graphs": graphs, "notes": report.notes}
+    unlabelled = report.unlabelled and _fields(report.unlabelled)
+    return msgspec.json.encode({**whole, "unlabelled": unlabelled}).decode() + "\n"
 
 
 def _as_cell(text: str) -> str:

@@ -12,6 +12,7 @@ from cuda_graphkit.profiling.outputs import (
     by_total,
     counts_line,
     graph_lines,
+    label_title,
     microseconds,
     node_title,
     times,
@@ -115,21 +116,23 @@ def _heading(title: str, column: str) -> str:
     return f'<h2>{title}</h2><div class="row head">{cells}</div>'
 
 
-def _label_tree(labels: list[Row]) -> str:
+def _label_tree(report: Timings) -> str:
+    labels = report.labels
     parts = [_heading("Time per label and launch", "Label")]
     for row, following in zip(labels, [*(len(row.label) for row in labels[1:]), 1], strict=True):
-        depth = len(row.label)
+        depth, title = len(row.label), label_title(report, row)
         if following > depth:
-            parts.append(
-                f"<details{' open' * (row.share > 0.25)}>{_line(row.name, row, 'summary', depth - 1)}"
-            )
+            parts.append(f"<details{' open' * (row.share > 0.25)}>{_line(title, row, 'summary', depth - 1)}")
         else:
-            parts.append(_line(row.name, row, indent=depth - 1) + "</details>" * (depth - following))
+            parts.append(_line(title, row, indent=depth - 1) + "</details>" * (depth - following))
+    if report.unlabelled:
+        parts.append(_line(report.unlabelled.name, report.unlabelled))
     return "".join(parts)
 
 
 def as_html(report: Timings) -> str:
     parts = ["<h1>Graph profile</h1>", f"<p>{counts_line(report)}.</p>"]
+    parts += [f"<p>{escape(note)}</p>" for note in report.notes]
     views = {view.id: view for view in report._joined.sites.views}
     graphs = sorted(report.graphs, key=lambda graph: -graph.span * graph.launches)
     for graph in graphs[:MOST_GRAPHS]:
@@ -140,8 +143,11 @@ def as_html(report: Timings) -> str:
     if len(graphs) > MOST_GRAPHS:
         parts.append(f"<p>{len(graphs) - MOST_GRAPHS:,} graphs that took less time are not drawn.</p>")
     if report.labels:
-        parts.append(_label_tree(report.labels))
+        parts.append(_label_tree(report))
     for title, rows in (
+        ("Time per kernel", report.kernels),
+        ("Time per module type", report.module_types),
+        ("Time per launch", report.launches if report.counts.unresolved else []),
         ("Time per node", report.nodes),
         ("Outside graphs", report.plain),
         ("Between segments", report.breaks),

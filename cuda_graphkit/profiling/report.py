@@ -15,7 +15,12 @@ SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".html": "html"}
 
 
 class Report(Timings):
-    """`labels`, `nodes`, `plain` and `breaks` are lists of Row. Shares are of all the recorded time."""
+    """Where a profile's time went. Print it, or `save` it as a page.
+
+    `kernels`, `module_types`, `launches`, `labels`, `nodes`, `plain` and `breaks` are lists of Row, whose
+    shares are of all the recorded time. `unlabelled` is the Row of the nodes without a label, `metadata` has
+    each label's by its path, `graphs` has GraphTimes, and `counts` and `notes` say what may be missing.
+    """
 
     def render(self, format: str = "text", *, whole: bool = False) -> str:
         """The report as "text", "json", "csv", "html" or "perfetto". Text is shortened unless `whole`."""

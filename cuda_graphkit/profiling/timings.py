@@ -5,18 +5,25 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cuda_graphkit._gc import collector_paused
 from cuda_graphkit.document._names import node_name, short_kernel_name
 from cuda_graphkit.document.model import RESUMES, STOPS
+from cuda_graphkit.profiling import totals
 from cuda_graphkit.profiling.join import join
 from cuda_graphkit.profiling.sites import PLAIN, UNRESOLVED, View
 from cuda_graphkit.profiling.trace import Trace
 
+NO_LABEL = -1
+
 
 class Counts(NamedTuple):
-    """`plain` records ran outside any graph, and `dropped` ones were lost by the recorder."""
+    """A report's records, by how they were matched with nodes.
+
+    `plain` records ran outside any graph, and `dropped` ones were lost by the recorder.
+    """
 
     matched: int
     inferred: int
@@ -26,7 +33,10 @@ class Counts(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A node's samples are its runs. A label's are the sums over its nodes, one for each launch."""
+    """One line of a report, with times in nanoseconds over `runs` samples.
+
+    A node's samples are its runs. A label's are the sums over its nodes, one for each launch.
+    """
 
     name: str
     label: tuple[str, ...]
@@ -67,6 +77,27 @@ class Timings:
             self._tabulate_records()
             self._tabulate_launches()
             self._tabulate_breaks()
+            self.kernels = self._rows_of(totals.by_kernel(trace))
+            self.launches = self._rows_of(totals.by_launch(trace, self._joined))
+            self.notes = list(self._notes())
+
+    def _rows_of(self, samples: totals.Samples) -> list[Row]:
+        rows = (self._row(name, (), None, times) for name, times in samples.items())
+        return sorted(rows, key=lambda row: -row.total)
+
+    def _notes(self) -> Iterator[str]:
+        if self.counts.unresolved and not self._trace.documents:
+            yield "No graph documents were given, so there are no nodes or labels. save_graphs() writes them."
+        launches = {graph.id: graph.launches for graph in self.graphs}
+        runs = {row.tools_id: row.runs for row in self.nodes}
+        for document in {each.id: each for each in self._trace.documents if each.id in launches}.values():
+            loops = (node for body in document.graphs for node in body.nodes if node.condition == "while")
+            bodies = (document.graphs[child].nodes for loop in loops for child in loop.children)
+            if any(all(runs.get(n.tools_id, 0) <= launches[document.id] for n in body) for body in bodies):
+                yield (
+                    f"Records may be missing: a loop in graph {document.id} shows at most one turn a launch. "
+                    "CUPTI can miss the later turns of a graph instantiated before the profile began."
+                )
 
     def _row(self, name: str, label: tuple[str, ...], tools_id: int | None, samples: list[int]) -> Row:
         samples.sort()
@@ -100,6 +131,17 @@ class Timings:
             if site in by_site
         }
         self.nodes = list(self._rows.values())
+        by_type: totals.Samples = defaultdict(list)
+        for site in self._rows:
+            if kind := totals.module_type_of(sites.nodes[site].node):
+                by_type[kind] += by_site[site]
+        self.module_types = self._rows_of(by_type)
+        self.metadata = {
+            each.path[: len(each.path) - above]: label.metadata
+            for each in sites.nodes
+            for above, label in enumerate(reversed(each.node.labels))
+            if label.metadata and not label.metadata.keys() & {STOPS, RESUMES}
+        }
         self.plain = [
             self._row(short_kernel_name(trace.names[name]), (), None, times)
             for name, times in by_name.items()
@@ -111,6 +153,7 @@ class Timings:
         # Each site's label and the labels around it, numbered in the order in which they first run.
         around = [
             [paths.setdefault(each.path[:depth], len(paths)) for depth in range(1, len(each.path) + 1)]
+            or [NO_LABEL]
             for each in sites.nodes
         ]
         view_of = {site: number for number, view in enumerate(sites.views) for site in view.sites}
@@ -140,6 +183,9 @@ class Timings:
             for path in in_tree_order
             if paths[path] in by_label
         ]
+        self.unlabelled = (
+            self._row("(no label)", (), None, by_label[NO_LABEL]) if NO_LABEL in by_label else None
+        )
         self.graphs = [
             GraphTimes(
                 view.id,

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit.document._attributes import packed_attributes
 from cuda_graphkit.document._names import short_kernel_name
 from cuda_graphkit.document.model import Copy, Fill, Kernel
 from cuda_graphkit.errors import CudaError, ReproError
-from cuda_graphkit.graph import Graph
+from cuda_graphkit.graph import Graph, GraphNode
 from cuda_graphkit.repro.format import CHUNK, AddressMap, Allocation, Step
 from cuda_graphkit.repro.steps import check_steps
 from cuda_graphkit.repro.storage import LARGEST_IMAGE, Blobs, chunks_of
 
 RESERVATION = 32 << 20
 PAGE = 2 << 20
+COOPERATIVE, CLUSTER_DIMENSION, PRIORITY = 2, 4, 8
 
 # The driver may refuse an address that it has freed, so reservations stay. They hold no memory.
 _idle_blocks: set[int] = set()
@@ -158,7 +161,10 @@ class Machine:
         graph = Graph.from_handle(calls.call("cuGraphCreate", 0), take_ownership=True)
         nodes: list[Any] = []
         for step in self.steps[first:stop]:
-            after = [nodes[position - first] for position in dict.fromkeys(step.after) if position >= first]
+            special = {earlier: data for earlier, *data in step.special_edges if earlier >= first}
+            after = [
+                nodes[at - first] for at in dict.fromkeys(step.after) if at >= first and at not in special
+            ]
             place = graph.handle, after, len(after)
             if step.kernel:
                 nodes.append(
@@ -178,6 +184,8 @@ class Machine:
                 )
             else:
                 nodes.append(calls.call("cuGraphAddEmptyNode", *place))
+            edges = [(int(nodes[at - first]), int(nodes[-1]), a, b, c) for at, (a, b, c) in special.items()]
+            graph._change_edges([], edges)
         return graph
 
     def run(self, first: int, stop: int) -> CudaError | None:
@@ -191,7 +199,7 @@ class Machine:
         return None
 
     def _add_kernel(self, place: tuple[Any, ...], kernel: Kernel, function: Any) -> Any:
-        driver, params = self._driver, self._driver.CUDA_KERNEL_NODE_PARAMS()
+        params = self._driver.CUDA_KERNEL_NODE_PARAMS()
         arguments = (ctypes.c_char_p * len(kernel.arguments))(*(each.data for each in kernel.arguments))
         params.func, params.kernelParams, params.sharedMemBytes = (
             function,
@@ -200,18 +208,18 @@ class Machine:
         )
         params.gridDimX, params.gridDimY, params.gridDimZ = kernel.grid
         params.blockDimX, params.blockDimY, params.blockDimZ = kernel.block
-        node, kinds = calls.call("cuGraphAddKernelNode", *place, params), driver.CUkernelNodeAttrID
-        if kernel.cluster:
-            value = driver.CUkernelNodeAttrValue()
-            value.clusterDim.x, value.clusterDim.y, value.clusterDim.z = kernel.cluster
-            calls.call(
-                "cuGraphKernelNodeSetAttribute", node, kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value
-            )
-        if kernel.cooperative:
-            value = driver.CUkernelNodeAttrValue()
-            value.cooperative = 1
-            calls.call("cuGraphKernelNodeSetAttribute", node, kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, value)
-        return node
+        handle = calls.call("cuGraphAddKernelNode", *place, params)
+        own = {
+            CLUSTER_DIMENSION: struct.pack("3I", *kernel.cluster or (0, 0, 0)),
+            COOPERATIVE: struct.pack("i", kernel.cooperative),
+            PRIORITY: struct.pack("i", kernel.priority),
+        }
+        for number, data in (
+            *(each for each in own.items() if any(each[1])),
+            *packed_attributes(kernel.attributes),
+        ):
+            GraphNode.from_handle(handle)._set_attribute(number, data)
+        return handle
 
     def _copy(self, copy: Copy) -> Any:
         params = self._driver.CUDA_MEMCPY3D()

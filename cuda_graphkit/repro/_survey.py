@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from typing import cast
 
 from cuda_graphkit._cupti.images import loaded_images
 from cuda_graphkit._driver import calls
@@ -11,18 +12,23 @@ from cuda_graphkit.cache.replay import copy_kernel
 from cuda_graphkit.document import GraphDocument
 from cuda_graphkit.document._flat import Flat
 from cuda_graphkit.graph import GraphNode
+from cuda_graphkit.graph.params import KernelParams
 from cuda_graphkit.repro.format import AddressMap, Allocation, TensorDump, digest_of
 from cuda_graphkit.repro.steps import copied_spans, pointers, refusal
 
 HOST_MEMORY = 1
 
 
+def _kernel_of(node: GraphNode) -> KernelParams:
+    return cast(KernelParams, node.params)
+
+
 def _image_of(each: Flat, node: GraphNode, images: list[tuple[int, memoryview]]) -> memoryview:
-    driver, name = calls.bindings(), node.params.name
+    driver, name = calls.bindings(), _kernel_of(node).name
     if name == copy_kernel.NAME:  # which the cache may have loaded long before
         return memoryview(copy_kernel.ptx())
     params = calls.call("cuGraphKernelNodeGetParams", node.handle)
-    origins = {int(driver.cuFuncGetModule(node.params.function)[1] or 0)}
+    origins = {int(driver.cuFuncGetModule(_kernel_of(node).function)[1] or 0)}
     if int(params.kern):
         origins.add(int(driver.cuKernelGetLibrary(params.kern)[1] or 0))
     defines = re.compile(re.escape(name.encode() + b"\0")).search
@@ -50,7 +56,7 @@ def find_images(
     for each in flat:
         if each.node.kernel:
             node = live[each.node.tools_id]
-            if (function := node.params.function) not in by_function:
+            if (function := _kernel_of(node).function) not in by_function:
                 image = _image_of(each, node, loaded)
                 if id(image) not in by_image:
                     by_image[id(image)] = store(image)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from cuda_graphkit._files import is_among_inputs
 from cuda_graphkit.errors import ReproError
 from cuda_graphkit.repro import shrink
 from cuda_graphkit.repro._machine import AddressTaken
@@ -90,7 +91,7 @@ def _open(path: Path) -> tuple[list[Execution], Blobs]:
 
 def _choose(options: argparse.Namespace, everything: bool = False) -> list[Rerun]:
     """The chosen execution, all that have dumps, or the last of those."""
-    if getattr(options, "output", None) and options.output.resolve() == options.source.resolve():
+    if getattr(options, "output", None) and is_among_inputs(options.output, [options.source]):
         raise ReproError("The output would overwrite its source. Choose another name.")
     executions, blobs = _open(options.source)
     found = [
@@ -131,9 +132,11 @@ def _list(options: argparse.Namespace) -> int:
 
 
 def _report_written(path: Path, what: str) -> None:
-    print(f"Wrote {what} to {path} ({path.stat().st_size:,} bytes).")
+    is_stdout = path.exists() and os.path.samestat(path.stat(), os.fstat(1))
     print(
-        "It holds your data and kernels: every allocation that the nodes touch, whole. Share it accordingly."
+        f"Wrote {what} to {path} ({path.stat().st_size:,} bytes).\n"
+        "It holds your data and kernels: every allocation that the nodes touch, whole. Share it accordingly.",
+        file=sys.stderr if is_stdout else sys.stdout,
     )
 
 

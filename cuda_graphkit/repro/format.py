@@ -12,11 +12,12 @@ from msgspec import Meta
 
 from cuda_graphkit.document import Tid, Uid
 from cuda_graphkit.document._document import Header, decode_id
-from cuda_graphkit.document.model import Copy, Count, Fill, Kernel, Part
+from cuda_graphkit.document.model import Byte, Copy, Count, Fill, Kernel, Part
 from cuda_graphkit.errors import ReproError
 
 LOG, ARCHIVE, PLAN = "cuda_graphkit.log", "cuda_graphkit.repro", "cuda_graphkit.plan"
 VERSION = "1.0"
+FULLER_PLAN = "1.1"  # with edge data or launch attributes
 CHUNK = 1 << 20
 MOST_MEMORY = 256 << 30
 HIGHEST_ADDRESS = 1 << 57
@@ -75,6 +76,7 @@ class Step(Part):
     image: Digest | None = None
     copy: Copy | None = None
     fill: Fill | None = None
+    special_edges: tuple[tuple[Count, Byte, Byte, Byte], ...] = ()  # one of `after`, and its edge's data
 
 
 class Binding(Part):
@@ -118,9 +120,11 @@ def check_header(data: bytes, expected: str, what: str) -> None:
             f"{what} is a {header.format!r:.40} file, not {expected!r}. "
             "`repro extract` makes archives, and `repro plan` makes plans."
         )
-    if header.version != VERSION:
+    known = (VERSION, FULLER_PLAN) if expected == PLAN else (VERSION,)
+    if header.version not in known:
         raise ReproError(
-            f"{what} has version {header.version!r:.20}; this release reads {VERSION}. Upgrade cuda_graphkit."
+            f"{what} has version {header.version!r:.20}; this release reads {' and '.join(known)}. "
+            "Upgrade cuda_graphkit."
         )
 
 

@@ -68,7 +68,9 @@ def write_plan(path: Path, rerun: Rerun, uids: Mapping[int, int], keep_the_rest:
     if len({binding.uid for binding in bindings}) < len(bindings):
         raise ReproError("Two tensors have one uid. Give each its own.")
     memory = [Allocation(each.address, each.size, each.before) for each in rerun.dump.memory]
-    plan = PlanFile(format.PLAN, format.VERSION, rerun.dump.architecture, rerun.steps, memory, bindings)
+    is_fuller = any(each.special_edges or (each.kernel and each.kernel.attributes) for each in rerun.steps)
+    version = format.FULLER_PLAN if is_fuller else format.VERSION
+    plan = PlanFile(format.PLAN, version, rerun.dump.architecture, rerun.steps, memory, bindings)
     write_zip(
         path,
         plan,
@@ -143,6 +145,7 @@ class Plan:
 
     @property
     def uids(self) -> tuple[Uid, ...]:
+        """The keys under which `run` takes its arrays."""
         return tuple(each.uid for each in self._file.bindings)
 
     def run(self, arrays: Mapping[int, Any]) -> None:

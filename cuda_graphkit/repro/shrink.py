@@ -87,8 +87,8 @@ def _document(rerun: Rerun, kept: range) -> GraphDocument:
             )
         )
         edges += [
-            Edge(ids[earlier], ids[position])
-            for earlier in dict.fromkeys(each for each, _ in after)
+            replace(edge or Edge(0, 0), source=ids[earlier], target=ids[position])
+            for earlier, edge in dict(after).items()
             if earlier in kept
         ]
     used = {port.tid for node in nodes for port in node.ports}

@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 
 from cuda_graphkit.document._addresses import addresses_in, first_byte
+from cuda_graphkit.document._attributes import packed_attributes
 from cuda_graphkit.document._flat import Flat
 from cuda_graphkit.document._names import clipped, node_name
-from cuda_graphkit.document.model import Node
+from cuda_graphkit.document.model import Kernel, Node
 from cuda_graphkit.errors import ReproError
 from cuda_graphkit.repro.format import AddressMap, Step
 
@@ -70,8 +71,18 @@ def steps_of(flat: list[Flat], images: dict[int, str]) -> list[Step]:
         node, after = each.node, sorted({position for position, _ in each.after})
         if node.kernel and node.tools_id not in images:
             raise refusal(each, "its kernel's image is missing. Record the execution again")
-        steps.append(Step(after, node.kernel, images.get(node.tools_id), node.copy, node.fill))
+        edges = ((at, edge.from_port, edge.to_port, edge.type) for at, edge in each.after if edge)
+        special = tuple(edge for edge in edges if any(edge[1:]))
+        steps.append(Step(after, node.kernel, images.get(node.tools_id), node.copy, node.fill, special))
     return steps
+
+
+def _has_sound_attributes(kernel: Kernel) -> bool:
+    try:
+        list(packed_attributes(kernel.attributes))
+    except ValueError:
+        return False
+    return abs(kernel.priority) < 2**31
 
 
 def check_steps(steps: list[Step], addresses: AddressMap) -> None:
@@ -84,7 +95,8 @@ def check_steps(steps: list[Step], addresses: AddressMap) -> None:
         )
         if (
             any(earlier >= position for earlier in step.after)
-            or (step.kernel and not step.image)
+            or any(earlier not in step.after for earlier, *_ in step.special_edges)
+            or (step.kernel and not (step.image and _has_sound_attributes(step.kernel)))
             or any(size >= 2**31 for size in sizes)
             or (step.fill and max(step.fill.value, step.fill.element_size) >= 2**32)
             or any(addresses.find(first, end) is None for first, end in copied_spans(step))

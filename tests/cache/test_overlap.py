@@ -34,7 +34,7 @@ class Log(OperatorLog):
 
 
 class Declaring(interop.Library):
-    packages = ("cuda",)
+    packages = ("cuda.core",)
     logs = []  # noqa: RUF012
 
     def operator_log(self, count_nodes, spare_bytes):

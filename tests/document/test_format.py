@@ -31,7 +31,7 @@ def test_the_recorded_document_opens_whole():
 
 
 def test_the_published_schema_is_current_and_accepts_the_recording():
-    published = (ROOT / "docs" / "graph-2.0.schema.json").read_text()
+    published = (ROOT / "docs" / "graph.schema.json").read_text()
     assert json.loads(published) == json.loads(_document.json_schema())
     jsonschema = pytest.importorskip("jsonschema")
     jsonschema.validate(recorded(), json.loads(published))
@@ -51,7 +51,7 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path):
     ("path", "value", "kind", "place"),
     [
         (("version",), "1.0", "version", "$.version"),
-        (("version",), "2.1", "version", "$.version"),
+        (("version",), "2.2", "version", "$.version"),
         (("version",), 2.0, "version", "$.version"),
         (("format",), "other", "format", "$.format"),
         (("tensors",), {"x": {}}, "tensors", "$.tensors"),

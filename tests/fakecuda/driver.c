@@ -137,7 +137,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuGraphAddKernelNode) F(cuGraphAddChildGraphNode) F(cuGraphAddNode) F(cuGraphConditionalHandleCreate)
     F(cuGraphAddDependencies) F(cuGraphRemoveDependencies) F(cuGraphGetNodes) F(cuGraphGetRootNodes) F(cuGraphGetEdges)
     F(cuGraphNodeGetDependencies) F(cuGraphNodeGetDependentNodes) F(cuGraphNodeGetType)
-    F(cuGraphKernelNodeGetParams) F(cuGraphKernelNodeGetAttribute) F(cuGraphMemcpyNodeGetParams)
+    F(cuGraphKernelNodeGetParams) F(cuGraphKernelNodeGetAttribute) F(cuGraphKernelNodeSetAttribute) F(cuGraphMemcpyNodeGetParams)
     F(cuGraphMemsetNodeGetParams) F(cuGraphMemAllocNodeGetParams) F(cuGraphMemFreeNodeGetParams)
     F(cuGraphChildGraphNodeGetGraph) F(cuUserObjectCreate) F(cuUserObjectRelease) F(cuGraphRetainUserObject)
     F(cuGraphReleaseUserObject)

@@ -27,12 +27,14 @@ struct CUfunc_st {
     const char *parameters; /* one letter each: p is a pointer, l has 8 bytes, c is the copies, and the rest have 4 */
 };
 
+enum { MOST_ATTRIBUTES = 19, ATTRIBUTE_SIZE = sizeof(CUaccessPolicyWindow) };
+
 typedef struct {
     CUgraphNodeType type;
     CUDA_KERNEL_NODE_PARAMS kernel;
     unsigned long long arguments[MOST_ARGUMENTS];
     void *copies; /* the argument of the cache's kernel, which only an executable's node is ever given */
-    CUkernelNodeAttrValue cluster;
+    char attributes[MOST_ATTRIBUTES][ATTRIBUTE_SIZE];
     CUDA_MEMCPY3D copy;
     CUDA_MEMSET_NODE_PARAMS fill;
     CUDA_HOST_NODE_PARAMS host;

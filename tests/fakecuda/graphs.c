@@ -199,7 +199,12 @@ CUresult cuGraphMemFreeNodeGetParams(CUgraphNode node, CUdeviceptr *address) { O
 CUresult cuGraphChildGraphNodeGetGraph(CUgraphNode node, CUgraph *child) { ON_NODE_OF(GRAPH); return *child = node->work.bodies[0], 0; }
 CUresult cuGraphKernelNodeGetAttribute(CUgraphNode node, CUkernelNodeAttrID attribute, CUkernelNodeAttrValue *value) {
     ON_NODE_OF(KERNEL);
-    return *value = attribute == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION ? node->work.cluster : (CUkernelNodeAttrValue){0}, 0;
+    return attribute >= (int)MOST_ATTRIBUTES ? CUDA_ERROR_INVALID_VALUE : (memcpy(value, node->work.attributes[attribute], ATTRIBUTE_SIZE), 0);
+}
+
+CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID attribute, const CUkernelNodeAttrValue *value) {
+    ON_NODE_OF(KERNEL);
+    return attribute >= (int)MOST_ATTRIBUTES ? CUDA_ERROR_INVALID_VALUE : (memcpy(node->work.attributes[attribute], value, ATTRIBUTE_SIZE), 0);
 }
 
 CUresult cuGraphMemAllocNodeGetParams(CUgraphNode node, CUDA_MEM_ALLOC_NODE_PARAMS *params) {

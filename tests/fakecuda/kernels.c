@@ -130,7 +130,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **a
     TRY(kernel_work(&work, &(CUDA_KERNEL_NODE_PARAMS){function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX,
                                                       c->blockDimY, c->blockDimZ, c->sharedMemBytes, arguments}));
     for (unsigned i = 0; i < c->numAttrs; i++)
-        if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) work.cluster = c->attrs[i].value;
+        if (c->attrs[i].id < (int)MOST_ATTRIBUTES) memcpy(work.attributes[c->attrs[i].id], &c->attrs[i].value, ATTRIBUTE_SIZE);
     if (!function->run && !is_capturing(c->hStream)) work.copies = arguments[0];
     return enqueue(c->hStream, &work);
 }

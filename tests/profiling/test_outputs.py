@@ -10,6 +10,7 @@ import pytest
 from backend import ROOT
 
 from cuda_graphkit.cli import main
+from cuda_graphkit.document._names import short_kernel_name
 from cuda_graphkit.profiling.report import report_of_files
 
 OWN = ROOT / "tests" / "data" / "profile-1.0.json"
@@ -34,6 +35,64 @@ def test_terminal_json_and_csv_keep_text_as_text(hostile):
     rows = list(csv.DictReader(io.StringIO(hostile.render("csv"))))
     assert "'" + HOSTILE in [row["name"] for row in rows]
     assert sum(float(row["share"]) for row in rows if row["kind"] != "label") == pytest.approx(1)
+
+
+def edited(tmp_path, change):
+    saved = json.loads(OWN.read_text())
+    change(saved, saved["graphs"][0]["graphs"][0]["nodes"])
+    (tmp_path / "edited.json").write_text(json.dumps(saved))
+    return report_of_files(tmp_path / "edited.json", [], None)
+
+
+def test_totals_by_kernel_and_module_type_and_for_no_label(tmp_path):
+    def change(saved, nodes):
+        for node in nodes:
+            node["labels"] = []
+        model = {"name": "model", "metadata": {"module": "Net"}}
+        for node, name in zip(nodes, ["a", "b", "b backward"], strict=False):
+            node["labels"] = [model, {"name": name, "metadata": {"module": "Norm", "note": HOSTILE}}]
+
+    report = edited(tmp_path, change)
+    totals = [row.total for row in report.nodes]
+    assert {row.name: row.total for row in report.module_types} == {
+        "Norm": sum(totals[:2]),
+        "Norm backward": totals[2],
+    }
+    assert report.unlabelled.total == sum(totals) - report.labels[0].total > 0
+    assert sum(row.total for row in report.kernels) == sum(totals) + sum(row.total for row in report.plain)
+    for text in (str(report), report.render("html")):
+        assert all(part in text for part in ("model (module=Net)", "(no label)", "Norm backward"))
+        assert "\x1b" not in text
+    assert "<script>" not in report.render("html")
+    assert json.loads(report.render("json"))["labels"][0]["metadata"] == {"module": "Net"}
+
+
+def test_a_loop_that_shows_one_turn_a_launch_gets_a_note(tmp_path):
+    def change(saved, nodes):
+        document = saved["graphs"][0]
+        loop = {"local_id": 900, "tools_id": 900, "type": "conditional", "condition": "while"}
+        nodes.append({**loop, "children": [len(document["graphs"])]})
+        document["graphs"].append({"id": 901, "nodes": [{**nodes[0], "tools_id": 901}], "edges": []})
+        for each in document["executables"]:
+            each["node_numbers"][0].append(900)
+            each["node_numbers"].append([901])
+
+    assert report_of_files(OWN, [], None).notes == []
+    assert "Records may be missing: a loop" in str(edited(tmp_path, change))
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        ("_ZN7cutlass7Kernel2I20cutlass_80_sgemm_64xEEvNT_6ParamsE", "Kernel2<cutlass_80_sgemm_64x>"),
+        (
+            "void cutlass::Kernel2<cutlass_75_wmma_32x32>(cutlass_75_wmma_32x32::Params)",
+            "Kernel2<cutlass_75_wmma_32x32>",
+        ),
+    ],
+)
+def test_a_generic_launcher_is_named_by_what_it_launches(name, short):
+    assert short_kernel_name(name) == short
 
 
 def test_perfetto_has_the_timestamps_untouched_and_labels_around_their_records():

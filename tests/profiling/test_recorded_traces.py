@@ -205,5 +205,16 @@ def test_a_trace_without_node_data_or_without_graphs(tmp_path):
     with pytest.raises(gk.TraceError, match="--cuda-graph-trace=node"):
         report_of_files(altered_database(tmp_path, script), [NSIGHT.parent], None)
     for trace in (NSIGHT, PYTORCH):
-        with pytest.raises(gk.TraceError, match="save_graphs"):
-            report_of_files(trace, [], None)
+        bare, whole = (report_of_files(trace, graphs, None) for graphs in ([], [trace.parent]))
+        assert bare.kernels == whole.kernels and sum(row.share for row in bare.kernels) == pytest.approx(1)
+        assert [row.runs for row in bare.launches if row.runs > 1] == [each.launches for each in whole.graphs]
+        assert not bare.nodes and "save_graphs" in str(bare) and "Launch" in str(bare)
+
+
+def test_the_categories_of_older_releases(tmp_path):
+    older = PYTORCH.read_text().replace('"kernel"', '"Kernel"').replace('"cuda_runtime"', '"Runtime"')
+    (tmp_path / "older.json").write_text(older)
+    found, wanted = (
+        report_of_files(each, [PYTORCH.parent], None) for each in (tmp_path / "older.json", PYTORCH)
+    )
+    assert '"Kernel"' in older and found.nodes == wanted.nodes != []

@@ -233,9 +233,6 @@ class Attempt:
         self._segments.append(Contents(lease.graphs[-1], copy_kernel.NAME) if self._segments else contents)
         if contents.allocations and self.breaks:
             raise Refused(ALLOCATES_ACROSS_BREAKS)
-        lease.launch_attributes = [
-            (each.cluster, each.cooperative, each.priority) for each in contents.kernels
-        ]
         pooled = [region for scope in lease.scopes.values() for region in scope.regions()]
         lease.temporaries = Regions([*contents.allocations, *pooled])
         feeding.settle(contents, lease)

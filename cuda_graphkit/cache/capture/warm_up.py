@@ -120,7 +120,7 @@ class WarmUp:
 
     def _learn(self, watch: Watch, result: Any, lesson: Lesson) -> None:
         if not watch.is_complete:
-            lesson.refusal = watch.refusals[-1]
+            lesson.refusal = next(iter(watch.surrounding_objections()), watch.refusals[-1])
             return
         unseen = watch.tracer.unseen
         effects = unseen(Effects, watch.snapshot)

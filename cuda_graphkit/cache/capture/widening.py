@@ -34,8 +34,8 @@ def _refused(detail: str, remedy: str = "") -> Refused:
 
 def _work_of(graphs: Sequence[Graph]) -> Counter[object]:
     """Without addresses and copies, since under a dispatch mode some operators no longer work in place."""
-    kernels = (node.params for graph in graphs for node in graph.nodes if node.type is NodeType.KERNEL)
-    return Counter((each.name, each.grid, each.block) for each in kernels)
+    kernels = (node.params for graph in graphs for node in graph.nodes)
+    return Counter(each[:3] for each in kernels if isinstance(each, KernelParams))
 
 
 class Widening:
@@ -100,7 +100,8 @@ class Widening:
     def _accesses(
         self, operators: Sequence[Operator], nodes: Sequence[GraphNode], offset: int
     ) -> Iterator[Access]:
-        params, unclaimed = [node.params for node in nodes], set(range(len(nodes)))
+        params: list[Any] = [node.params for node in nodes]
+        unclaimed = set(range(len(nodes)))
         for operator in operators:
             own = range(operator.nodes.start - offset, operator.nodes.stop - offset)
             unclaimed -= set(own)

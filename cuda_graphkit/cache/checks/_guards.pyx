@@ -62,7 +62,10 @@ cdef extern from "cache/checks/objects.h":
     PyObject** PySequence_Fast_ITEMS(PyObject*)
     Py_ssize_t PySet_GET_SIZE(PyObject*)
     int PySet_Contains(PyObject*, PyObject*) except -1
-    PyObject* PyWeakref_GET_OBJECT(PyObject*)
+
+
+cdef extern from "_weak.h":
+    PyObject* gk_referent(PyObject*)
 
 cdef object absent = PYTHON_ABSENT
 cdef PyObject* ABSENT = <PyObject*>absent
@@ -323,7 +326,7 @@ cdef inline bint run_one(Guards self, Guard* guard, PyObject* value) except -1:
     if guard.op == Op.SAME:
         return value == self.registers[guard.number] or fail(self, ALIAS, guard - self.guards, -1, ABSENT)
     if guard.op == Op.IDENTITY:
-        is_itself = PyWeakref_GET_OBJECT(guard.first) == value
+        is_itself = gk_referent(guard.first) == value
         return is_itself or fail(self, OBJECT, guard - self.guards, -1, value)
     if guard.op == Op.HOLD:
         self.held.append(<object>value)

@@ -33,7 +33,9 @@ class Origin(Enum):
 
 
 def package_of(module: object) -> str:
-    return module.partition(".")[0] if isinstance(module, str) else ""
+    """`cuda` is a namespace that several projects share."""
+    parts = module.split(".", 2) if isinstance(module, str) else [""]
+    return "cuda.core" if parts[:2] == ["cuda", "core"] else parts[0]
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph import Graph, GraphExec
 from cuda_graphkit.graph._annotations import annotations_of
 from cuda_graphkit.graph._capture import open_captures
+from cuda_graphkit.graph._contents import have_one_launch
 from cuda_graphkit.graph._stream import capturing_graph, stream_handle
 from cuda_graphkit.graph._tensors import declare
 from cuda_graphkit.interop.base import ArrayInfo, Region
@@ -39,7 +40,6 @@ class Lease(Share):
         self.executables: list[GraphExec] = []
         self.kept: list[object] = []
         self.pieces: list[Region] = []  # of the pool's arena
-        self.launch_attributes: list[object] = []
         self.undeclared_tensors: list[tuple[ArrayInfo, str]] = []
         self._fence: Any = None
 
@@ -51,11 +51,10 @@ class Lease(Share):
         """False if it cannot be updated to this graph. An update can succeed and keep old attributes."""
         is_alike = (
             len(donor.executables) == len(self.graphs) == 1
-            and donor.launch_attributes == self.launch_attributes
             and not (donor.as_captured or self.as_captured)  # an update could pair parallel nodes either way
         )
-        if is_alike and donor.has_its_code():
-            with suppress(CudaError):
+        with suppress(CudaError):
+            if is_alike and donor.has_its_code() and have_one_launch(donor.graphs[0], self.graphs[0]):
                 donor.set_fence()
                 donor.executables[0].update(self.graphs[0])
                 self.executables, donor.executables = donor.executables, []

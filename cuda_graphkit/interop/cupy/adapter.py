@@ -29,6 +29,7 @@ from cuda_graphkit.interop.base import (
 from cuda_graphkit.interop.cupy.scope import HOST_SEEDED, CupyScope
 from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_mirror, pointer_to
 from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.needs import CUPY
 from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 
 STREAM_TYPES = (cupy.cuda.Stream, cupy.cuda.ExternalStream)
@@ -41,6 +42,12 @@ def _describe(array: Any) -> ArrayInfo:
     )
 
 
+def _external(stream: int) -> Any:
+    if hasattr(cupy.cuda.Stream, "from_external"):  # from CuPy 14
+        return cupy.cuda.Stream.from_external(StreamHandle(stream))
+    return cupy.cuda.ExternalStream(stream)
+
+
 def _on_error(give_back: Callable[[], object], error: Any) -> None:
     """Before CuPy's pool gives up, it collects garbage while it handles the runtime's error."""
     if isinstance(error, cupy.cuda.runtime.CUDARuntimeError) and error.status == OUT_OF_MEMORY:
@@ -51,7 +58,7 @@ class Adapter(Library):
     """The adapter for CuPy."""
 
     name = "CuPy"
-    packages = ("cupy", "cupyx", "cupy_backends")
+    packages = CUPY.packages
     default_stream_names = ("null",)
     storage_names = ("base", "owndata", "OWNDATA", "mem", "as_strided")
     has_current_stream = makes_scalars = True
@@ -88,7 +95,7 @@ class Adapter(Library):
     def on_stream(self, stream: int) -> Iterator[None]:
         previous = cupy.cuda.get_current_stream()
         try:
-            with cupy.cuda.Stream.from_external(StreamHandle(stream)):
+            with _external(stream):
                 yield
         finally:  # CuPy returns to the enclosing block's stream, and forgets one that use() made current
             previous.use()

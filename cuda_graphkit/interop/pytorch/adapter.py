@@ -43,7 +43,8 @@ class Adapter(TorchAutograd, TorchWatching, TorchParts, Library):
     def graph_handles(self, obj: Any) -> Handles | None:
         if not isinstance(obj, torch.cuda.CUDAGraph):
             return None
-        return Handles(_or_zero(obj.raw_cuda_graph), _or_zero(obj.raw_cuda_graph_exec))
+        executable = getattr(obj, "raw_cuda_graph_exec", lambda: 0)  # from 2.9
+        return Handles(_or_zero(obj.raw_cuda_graph), _or_zero(executable))
 
     def capture_token(self, obj: Any) -> object:
         return obj.pool()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -12,12 +13,13 @@ import torch
 from cuda_graphkit._driver import calls
 from cuda_graphkit.interop.base import Region, Uncacheable, Usage
 from cuda_graphkit.interop.duties import Scope
-from cuda_graphkit.interop.pytorch import internals, workspaces
+from cuda_graphkit.interop.pytorch import internals, release, workspaces
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 
 # Only empty_cache() frees a released graph pool, and it is slow, so pools are freed in batches.
 TRIM_THRESHOLD = 64 << 20
 DEFAULT_POOL = (0, 0)
+RANDOM_KERNEL = re.compile("philox|distribution|dropout|rand|flash|fmha|sdpa|triton", re.I)
 # Compiled and scripted code holds its constants for as long as it lives itself.
 HOLDS_CONSTANTS = frozenset({"compile_wrapper", "ScriptModule", "ScriptFunction", "ScriptMethod"})
 
@@ -34,7 +36,7 @@ def _region(segment: dict[str, Any]) -> Region:
 
 def _segments() -> list[dict[str, Any]]:
     # Given a pool, PyTorch 2.11's snapshot drops a reference to its ID, and corrupts the heap.
-    segments: list[dict[str, Any]] = torch.cuda.memory_snapshot(include_traces=False)
+    segments: list[dict[str, Any]] = torch.cuda.memory_snapshot(**release.SNAPSHOT_OPTIONS)
     return segments
 
 
@@ -52,6 +54,7 @@ class TorchScope(Scope):
     """
 
     splits_blocks = True
+    may_draw_unseen = False  # from a generator that only compiled code holds
 
     def __init__(self, tensors: Tensors, stream: int, previous: TorchScope | None) -> None:
         self.tensors, self.stream = tensors, stream
@@ -87,11 +90,11 @@ class TorchScope(Scope):
 
     def begin(self) -> bool:
         if self.has_lasting_workspaces and not self.shells:
-            workspaces.make()
+            workspaces.make_anew(self.stream)
         shell = torch.cuda.CUDAGraph(keep_graph=True)
         # The generator's device state is made here, and later captures outside inference mode write to it.
         with torch.inference_mode(False):
-            for generator in self.generators[1:]:
+            for generator in () if release.GENERATORS_REGISTER_THEMSELVES else self.generators[1:]:
                 shell.register_generator_state(generator)
             shell.capture_begin(pool=self.pool, capture_error_mode="thread_local")
         self.shells.append(shell)
@@ -154,6 +157,9 @@ class TorchScope(Scope):
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
         doubtful = [*self.others, *self.on_other_streams] if self.has_lasting_workspaces else None
         buffers = self.buffers = internals.LibraryBuffers(usage, doubtful)
+        self.may_draw_unseen = release.GENERATORS_REGISTER_THEMSELVES and any(
+            map(RANDOM_KERNEL.search, usage.kernel_names)
+        )
         accounted = [*usage.accounted, *buffers.addresses]
         if HOLDS_CONSTANTS.isdisjoint(usage.code_names) and any(
             self._is_unaccounted(address, accounted) for address in usage.strays
@@ -177,11 +183,16 @@ class TorchScope(Scope):
 
     def preparation(self) -> dict[int, Callable[[], object]]:
         self.others, self.on_other_streams = [], []
-        drawing = {index: shell.replay for index, shell in enumerate(self.shells) if self._draws(shell)}
+        drawing = {
+            index: shell.replay
+            for index, shell in enumerate(self.shells)
+            if self.may_draw_unseen or self._draws(shell)
+        }
         self.generators = []
         # PyTorch had no part in this graph. Even once reset, a shell holds the generator's device memory.
         if not (drawing or self.own):
             self.shells, self.pool = [], None
+            workspaces.note_reset(self.stream)
         return drawing
 
     def _draws(self, shell: Any) -> bool:
@@ -196,6 +207,7 @@ class TorchScope(Scope):
     def release(self) -> None:
         for shell in self.shells:
             shell.reset()
+        workspaces.note_reset(self.stream)
         self.tally.sharers -= 1
         if not self.tally.sharers:
             self.tensors.released_bytes += self.tally.size

@@ -110,9 +110,13 @@ def _kernel_choices() -> Iterator[Setting]:
                 (f"_ZN{const}2at7Context{len(method)}{method}Ev" for const in ("K", "")) if method else ()
             )
             yield Setting(name, getattr(_C, getter), True, any(is_found(each.encode()) for each in symbols))
-    for number, (operation, name) in enumerate(PRECISIONS.items(), 1):
-        read = partial(_C._get_fp32_precision_getter, "cuda", operation)
-        yield Setting(name, read, True, is_found(PRECISION_METHOD, CUDA_BACKEND, number))
+    if hasattr(_C, "_get_fp32_precision_getter"):  # from 2.9
+        for number, (operation, name) in enumerate(PRECISIONS.items(), 1):
+            read = partial(_C._get_fp32_precision_getter, "cuda", operation)
+            yield Setting(name, read, True, is_found(PRECISION_METHOD, CUDA_BACKEND, number))
+    else:
+        yield Setting(PRECISIONS["conv"], _C._get_cudnn_allow_tf32, True)
+        yield Setting(PRECISIONS["matmul"], torch.get_float32_matmul_precision, True)
     hooks = partial(_C._autograd._top_saved_tensors_default_hooks, False)
     yield Setting("saved-tensor hooks", hooks, True, is_left_to_tape=True)
     if native is not None:

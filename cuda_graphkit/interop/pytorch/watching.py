@@ -27,7 +27,8 @@ from cuda_graphkit.interop.base import (
     Witness,
 )
 from cuda_graphkit.interop.duties import Watching
-from cuda_graphkit.interop.pytorch import compiled, settings, tensors, witnesses
+from cuda_graphkit.interop.needs import PYTORCH
+from cuda_graphkit.interop.pytorch import compiled, release, settings, tensors, witnesses
 from cuda_graphkit.interop.pytorch.autograd import tape
 from cuda_graphkit.interop.pytorch.autograd.stages import Stage
 from cuda_graphkit.interop.pytorch.module import GraphedModule
@@ -78,7 +79,7 @@ def _is_rewinding(frame: FrameType | None) -> bool:
 class TorchWatching(Watching):
     """The adapter's knowledge of PyTorch's host state."""
 
-    packages = ("torch", "triton", "functorch")
+    packages = PYTORCH.packages
     default_stream_names = ("default_stream",)
     note_writes = torch._C._increment_version
 
@@ -169,7 +170,7 @@ class TorchWatching(Watching):
         if (
             isinstance(generator, torch.Generator)
             and called.__name__ in SEED_METHODS
-            and not _is_rewinding(frame)
+            and not (release.REPEATS_REWINDS and _is_rewinding(frame))
         ):
             return Uncacheable(
                 f"`{called.__name__}()` uses a generator's state on the host, which a replay would not",

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import bisect
 import functools
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -16,8 +18,11 @@ import torch
 
 from cuda_graphkit.interop.base import Usage
 from cuda_graphkit.interop.pytorch.clearings import Clearings
+from cuda_graphkit.interop.pytorch.release import RESET_FREES_WORKSPACES
 
 SMALLEST_BLOCK = 512  # such as a generator's state
+
+_resets: Counter[int] = Counter()  # by stream
 
 
 @functools.cache
@@ -32,7 +37,7 @@ def _lasting_pool() -> tuple[int, int]:
 
 
 def are_made_to_last() -> bool:
-    return bool(_clearings.cache_info().currsize and _clearings().count)
+    return RESET_FREES_WORKSPACES or bool(_clearings.cache_info().currsize and _clearings().count)
 
 
 def make() -> None:
@@ -48,6 +53,24 @@ def make() -> None:
         torch.addmm(square[0], square.mm(square), square)
 
 
+def note_reset(stream: int) -> None:
+    """Of a PyTorch graph that was captured on `stream`."""
+    _resets[stream] += RESET_FREES_WORKSPACES
+
+
+def make_anew(stream: int) -> None:
+    """The current stream's. Where one of our resets would free older ones under a graph, that comes first."""
+    if RESET_FREES_WORKSPACES:
+        with warnings.catch_warnings(), torch.inference_mode(False):
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            empty = torch.cuda.CUDAGraph(keep_graph=True)
+            empty.capture_begin(capture_error_mode="thread_local")
+            empty.capture_end()
+            empty.reset()
+        note_reset(stream)
+    make()
+
+
 def _lies_in(addresses: Sequence[int], block: dict[str, Any]) -> bool:
     index = bisect.bisect_left(addresses, block["address"])
     return index < len(addresses) and addresses[index] < block["address"] + block["size"]
@@ -55,12 +78,19 @@ def _lies_in(addresses: Sequence[int], block: dict[str, Any]) -> bool:
 
 def tests_for(usage: Usage, segments: Iterable[dict[str, Any]] | None) -> list[Callable[[], bool]]:
     """`segments` could hold a workspace that `make` has not made to last. With None, any could."""
+    if segments is None:
+        return [_clearings().none_from_now()]
     words, accounted = sorted(usage.words), sorted(usage.accounted)
-    is_at_risk = segments is None or any(
-        _lies_in(words, block) and not _lies_in(accounted, block)
+    at_risk = {
+        segment["stream"]: _resets[segment["stream"]]
         for segment in segments
         if segment["stream"] and segment["segment_pool_id"] != _lasting_pool()  # no capture is on stream 0
         for block in segment["blocks"]
         if block["state"] != "inactive" and block["size"] > SMALLEST_BLOCK
-    )
-    return [_clearings().none_from_now()] if is_at_risk else []
+        if _lies_in(words, block) and not _lies_in(accounted, block)
+    }
+
+    def none_was_reset() -> bool:
+        return all(_resets[stream] == count for stream, count in at_risk.items())
+
+    return [_clearings().none_from_now(), none_was_reset] if at_risk else []
