@@ -16,6 +16,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from headline_page import TABLE
 from headline_workloads import BY_HAND, COMPILED, EAGER, GRAPHED, OVERLAP, REDUCED, ROWS
 from timing import Measured, interleaved, report
 from workers import Remote, new_process
@@ -23,7 +24,6 @@ from workers import Remote, new_process
 import cuda_graphkit as gk
 from cuda_graphkit.cache.memory import pools
 
-TABLE = "Headline"
 ROUNDS, CALLS_TO_SETTLE = 7, 45
 OWN_POOL = {"max_bytes": 1 << 34}
 

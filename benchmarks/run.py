@@ -17,6 +17,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import headline_page
 from cuda.core import Device
 
 from cuda_graphkit._driver.api import load, version_text
@@ -26,6 +27,9 @@ PAGE = HERE.parent / "docs" / "performance.md"
 SAVED = HERE.parent / "build" / "benchmarks"
 MARKER = "<!-- benchmarks/run.py writes all that follows. -->"
 BENCHMARKS = (
+    "headline",
+    "overlap",
+    "architectures",
     "launch",
     "compiled",
     "workloads",
@@ -38,6 +42,7 @@ BENCHMARKS = (
     "scaling",
     "documents",
     "profiling",
+    "commands",
 )
 PACKAGES = ("torch", "cupy-cuda13x", "cuda-core", "cuda-bindings", "numba-cuda", "transformers")
 Row = dict[str, Any]
@@ -55,8 +60,12 @@ def measure(name: str) -> None:
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
     print(f"Running {name}", file=sys.stderr)
     output = subprocess.check_output([sys.executable, HERE / f"{name}.py"], env=env, text=True)
+    keep(name, output, setting())
+
+
+def keep(name: str, output: str, where: str) -> None:
     rows = [
-        {**json.loads(line), "setting": setting()} for line in output.splitlines() if line.startswith("{")
+        {**json.loads(line), "setting": where} for line in output.splitlines() if line.startswith('{"table"')
     ]
     SAVED.mkdir(parents=True, exist_ok=True)
     (SAVED / f"{name}.json").write_text(json.dumps(rows))
@@ -84,36 +93,20 @@ def tables(rows: list[Row]) -> str:
         lines += ["", f"## {table}", ""]
         for other in {row["setting"] for row in rows if row["table"] == table} - {rows[0]["setting"]}:
             lines += [other, ""]
-        lines += ["| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
-        lines += [f"| {' | '.join(cells(row))} |" for row in rows if row["table"] == table]
+        own = [row for row in rows if row["table"] == table]
+        if table == headline_page.TABLE:
+            lines += headline_page.tables(own)
+        else:
+            lines += ["| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
+            lines += [f"| {' | '.join(cells(row))} |" for row in own]
     return "\n".join(lines) + "\n"
-
-
-def chart(rows: list[Row]) -> str:
-    """A bar for each row of the first table."""
-    bars = [row for row in rows if row["table"] == rows[0]["table"]]
-    scale, height = 380 / max(row["median"] for row in bars), 26 * len(bars) + 44
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}"',
-        ' font-family="sans-serif" font-size="13">',
-        '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="10" y="22" font-weight="bold">Host microseconds per call (blue: cuda_graphkit)</text>',
-    ]
-    for index, row in enumerate(bars):
-        top, width = 36 + 26 * index, row["median"] * scale
-        colour = "#2563eb" if " hit" in row["name"] or "GraphExec" in row["name"] else "#9ca3af"
-        parts.append(
-            f'<text x="244" y="{top + 14}" text-anchor="end">{row["name"].replace("`", "")}</text>'
-            f'<rect x="250" y="{top}" width="{width:.0f}" height="19" fill="{colour}"/>'
-            f'<text x="{256 + width:.0f}" y="{top + 14}">{row["median"]:.2f}</text>'
-        )
-    return "\n".join([*parts, "</svg>\n"])
 
 
 def write_page() -> None:
     rows = saved_rows(BENCHMARKS)
     PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n\n{tables(rows)}")
-    PAGE.with_name("launch.svg").write_text(chart(rows))
+    headline = [row for row in rows if row["table"] == headline_page.TABLE]
+    PAGE.with_name("headline.svg").write_text(headline_page.chart(headline))
 
 
 def main() -> None:

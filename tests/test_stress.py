@@ -1,10 +1,13 @@
 """Long mixed runs, and processes that end badly. STRESS_CALLS=1000000 gives the full length."""
 
+import copy
 import os
 import random
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ import pytest
 from cuda.bindings import driver
 from cuda.core import Device
 from kernels import Vector, add, checked, enqueue
-from support import replays, run_python, settle
+from support import replays, run_python, settle, window_on
 
 import cuda_graphkit as gk
 
@@ -37,6 +40,55 @@ def uncapturable(x, amount, stream):
     stream.sync()
 
 
+@gk.eager
+def checked_add(x, amount, stream):
+    add(x, amount, stream)
+    stream.sync()
+
+
+def with_a_break(x, amount, stream):
+    add(x, 1, stream)
+    checked_add(x, amount, stream)
+    add(x, -1, stream)
+
+
+def through_a_new_buffer(x, amount, buffer, stream):
+    enqueue("scale", stream, buffer, x.address, np.float32(1), np.int32(1))
+    enqueue("add", stream, buffer, np.float32(amount), np.int32(1))
+    enqueue("scale", stream, x.address, buffer, np.float32(1), np.int32(1))
+
+
+class Training:
+    """A graphed model and its eager twin, on a stream of their own. Without PyTorch and a GPU, nothing."""
+
+    def __init__(self):
+        self.torch = (
+            None if "FAKECUDA_VERSION" in os.environ or not find_spec("torch") else import_module("torch")
+        )
+        if torch := self.torch:
+            self.stream = torch.cuda.Stream()
+            model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1)).cuda()
+            self.models = copy.deepcopy(model), gk.graphed(model)
+            self.batches = torch.randn(64, 4, 8, device="cuda")
+            torch.cuda.synchronize()
+            self.run(4)  # libraries set themselves up with waits that would break other threads' captures
+
+    def run(self, steps):
+        for model in self.models if self.torch else ():
+            with self.torch.cuda.stream(self.stream):
+                optimizer = self.torch.optim.SGD(model.parameters(), 0.01)
+                for step in range(steps):
+                    optimizer.zero_grad()
+                    (model(self.batches[step % 64]) - 1).square().mean().backward()
+                    optimizer.step()
+
+    def check(self):
+        if self.torch:
+            self.stream.synchronize()
+            assert all(map(self.torch.equal, *(each.parameters() for each in self.models)))
+            assert replays(self.models[1])
+
+
 def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
@@ -48,23 +100,28 @@ def test_mixed_calls_from_eight_threads(device):
 
     def work(x, stream, chooser):
         Device().set_current()
-        total, left = 0, calls
+        total, left, room = 0, calls, Device().allocate(2048, stream=stream)
         while left:
-            (function,) = chooser.choices((add, with_scratch, uncapturable), (10, 10, 1))
+            (function,) = chooser.choices(
+                (add, with_scratch, through_a_new_buffer, with_a_break, uncapturable), (10, 10, 4, 2, 1)
+            )
             amount, key = chooser.randrange(-3, 4), chooser.randrange(4)
-            promise = chooser.choice((0, hash((x.address, function, str(amount))) % 2**64))
+            moves = function is through_a_new_buffer
+            promise = 0 if moves else chooser.choice((0, hash((x.address, function, str(amount))) % 2**64))
             for _ in range(min(chooser.choice((3, 3, 400) if function is not uncapturable else (3,)), left)):
-                cache.run(key, function, x, amount, generation=promise, stream=stream)
+                new = [window_on(room, 4 * chooser.randrange(60))] if moves else []
+                cache.run(key, function, x, amount, *new, generation=promise, stream=stream)
                 total, left = total + amount, left - 1
         return total
 
-    expected, start = [0] * THREADS, time.monotonic()
+    expected, training, start = [0] * THREADS, Training(), time.monotonic()
     with ThreadPoolExecutor(THREADS) as pool, warnings.catch_warnings():
         warnings.simplefilter("ignore", gk.EagerFallbackWarning)
         for _ in range(ROUNDS):
-            expected = [
-                sum(pair) for pair in zip(expected, pool.map(work, *zip(*workers, strict=True)), strict=True)
-            ]
+            totals = pool.map(work, *zip(*workers, strict=True))
+            training.run(calls // 200)
+            expected = [sum(pair) for pair in zip(expected, totals, strict=True)]
+            training.check()
             assert [x.read() for x, _, _ in workers] == [[each] for each in expected]
             settle()
             used.append((resident_bytes(), cache.stats.bytes, checked(driver.cuMemGetInfo())[0]))

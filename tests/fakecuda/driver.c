@@ -141,7 +141,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuGraphMemsetNodeGetParams) F(cuGraphMemAllocNodeGetParams) F(cuGraphMemFreeNodeGetParams)
     F(cuGraphChildGraphNodeGetGraph) F(cuUserObjectCreate) F(cuUserObjectRelease) F(cuGraphRetainUserObject)
     F(cuGraphReleaseUserObject)
-    F(cuGraphInstantiateWithFlags) F(cuGraphInstantiateWithParams) F(cuGraphLaunch) F(cuGraphUpload)
+    F(cuGraphInstantiateWithFlags) F(cuGraphInstantiateWithParams) F(cuGraphLaunch) F(cuGraphUpload) F(cuGraphExecGetFlags)
     F(cuGraphExecUpdate) F(cuGraphExecKernelNodeSetParams) F(cuGraphExecDestroy)
     SINCE(13010, cuGraphGetId) SINCE(13010, cuGraphExecGetId) SINCE(13010, cuGraphNodeGetLocalId)
     SINCE(13010, cuGraphNodeGetToolsId) SINCE(13010, cuGraphNodeGetContainingGraph) SINCE(13020, cuGraphNodeGetParams)

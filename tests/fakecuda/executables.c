@@ -82,6 +82,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
     TRY(unsafe_call());
     if (graph->executables++ && holds(graph, CU_GRAPH_NODE_TYPE_MEM_ALLOC)) return CUDA_ERROR_NOT_SUPPORTED;
     *executable = new_handle(EXECUTABLES, sizeof **executable);
+    (*executable)->flags = flags;
     (*executable)->id = next_graph_id(), (*executable)->graph = copy_graph(graph), (*executable)->source_id = graph->id;
     return number_nested((*executable)->graph, &(unsigned){graph->next_local_id}), 0;
 }
@@ -94,6 +95,7 @@ CUresult cuGraphInstantiateWithParams(CUgraphExec *executable, CUgraph graph, CU
 #define ON_EXECUTABLE ENTER; NEED(executable, EXECUTABLES)
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream) ?: run_graph(executable->graph, (Launch){executable->id, ++last_correlation}); }
+CUresult cuGraphExecGetFlags(CUgraphExec executable, cuuint64_t *flags) { ON_EXECUTABLE; return *flags = executable->flags, 0; }
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream); }
 
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *params) {

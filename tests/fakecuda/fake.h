@@ -64,7 +64,7 @@ struct CUgraph_st {
 };
 
 /* The local IDs in an executable's copy of its graph are the numbers that profilers show. */
-struct CUgraphExec_st { Handle handle; unsigned id, source_id; CUgraph graph; };
+struct CUgraphExec_st { Handle handle; unsigned id, source_id, flags; CUgraph graph; };
 
 /* Set by the simulated CUPTI. */
 typedef struct {

@@ -124,6 +124,21 @@ def full_disk(stream):
     assert x.read() == [40] * 16
 
 
+def with_attributes(stream):
+    """The two kernels touch different memory, so the edge between them can be programmatic."""
+    x, y = Vector([0] * 16), Vector([0] * 16)
+    with gk.capture(stream) as graph, gk.label("both"):
+        add(x, 1, stream)
+        add(y, 2, stream)
+    first, second = graph.nodes
+    ends = int(first.handle), int(second.handle)
+    graph._change_edges([(*ends, 0, 0, 0)], [(*ends, 1, 0, 1)])
+    second._set_attribute(8, np.int32(-1).tobytes())
+    second._set_attribute(10, np.int32(1).tobytes())
+    graph.instantiate().launch(stream)
+    stream.sync()
+
+
 def late(stream):
     compiled()
     chain(stream)

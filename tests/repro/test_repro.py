@@ -35,6 +35,23 @@ def first_value(recording, execution, tid, side):
     return struct.unpack_from("f", recording.blob(chunk, 1 << 20), dumped.offset)[0]
 
 
+def test_edge_data_priority_and_launch_attributes_reach_a_rerun_a_shrunk_archive_and_a_plan(tmp_path):
+    recording, plan = recorded(tmp_path, "with_attributes"), tmp_path / "plan.zip"
+    assert "bit for bit" in succeeds("run", recording)
+    succeeds("shrink", recording, "--label", "both", "-o", tmp_path / "shrunk.zip")
+    succeeds("plan", tmp_path / "shrunk.zip", "-o", plan)
+    code = """
+        import sys, cuda_graphkit as gk
+        (plan := gk.Plan.load(sys.argv[1])).run({})
+        document = plan._executable._source.graph.to_document()
+        (edge,), kernel = document.edges, document.nodes[1].kernel
+        print(plan._file.version, document.version, end=" ")
+        print(edge.from_port, edge.type, kernel.priority, kernel.attributes)
+    """
+    done = run_plan(plan, code)
+    assert done.stdout == "1.1 2.1 1 1 -1 {'mem_sync_domain': (1,)}\n", done.stderr
+
+
 def test_three_launches_give_three_dumps_and_one_document(recording):
     found = Recording(recording)
     assert [(each.number, each.gid) for each in found.executions] == [(1, 1), (2, 1), (3, 1)]
