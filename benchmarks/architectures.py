@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from timing import Measured, end_to_end, interleaved, report
-from workers import Remote, new_process
+from workers import Remote, end_processes, new_process
 
 import cuda_graphkit as gk
 
@@ -132,6 +132,7 @@ def main() -> None:
         print(f"{name}: {ratios[-1]:.2f} of the temporaries; {verdict}", file=sys.stderr)
         report(TABLE, name, times["wide"], "us", ("plain", times["plain"]), "<= 1.02")
     report(TABLE, "the most temporaries of any", Measured(max(ratios)), "times plain's", target="<= 2")
+    end_processes()
     sys.exit("\n".join(failed) or None)
 
 

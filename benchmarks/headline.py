@@ -19,7 +19,7 @@ import torch
 from headline_page import TABLE
 from headline_workloads import BY_HAND, COMPILED, EAGER, GRAPHED, OVERLAP, REDUCED, ROWS
 from timing import Measured, interleaved, report
-from workers import Remote, new_process
+from workers import Remote, end_processes, new_process
 
 import cuda_graphkit as gk
 from cuda_graphkit.cache.memory import pools
@@ -142,6 +142,7 @@ def main() -> None:
             measure(row, {way: each for way, each in ways.items() if not each.made.exception()})
         except Exception as error:
             failed.append(f"{row}: {error!r}")
+    end_processes()
     sys.exit("\n".join(failed) or None)
 
 

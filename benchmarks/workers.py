@@ -22,6 +22,12 @@ def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
+def end_processes() -> None:
+    """They hold nothing worth a clean exit, and one of them can hang in it."""
+    for process in multiprocessing.active_children():
+        process.kill()
+
+
 class Remote:
     """An object in another process, which makes it as soon as it can."""
 

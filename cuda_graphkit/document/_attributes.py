@@ -21,7 +21,7 @@ WORD = struct.Struct("i")
 ACCESS_POLICY = "access_policy_window"  # its first value is an address
 ATTRIBUTES = {
     ACCESS_POLICY: Attribute(1, struct.Struct("QQfii"), ((0, 0, 0, 0, 0),)),
-    "cluster_scheduling_policy_preference": Attribute(5, WORD),
+    "cluster_scheduling_policy_preference": Attribute(5, WORD, ((0,), (1,))),  # the default is to spread
     "mem_sync_domain_map": Attribute(9, struct.Struct("BB"), ((0, 0), (0, 1))),
     "mem_sync_domain": Attribute(10, WORD),
     "preferred_cluster_dimension": Attribute(11, struct.Struct("III"), ((0, 0, 0),)),

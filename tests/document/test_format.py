@@ -94,7 +94,7 @@ def test_only_explicit_uids_must_be_unique():
         (FIXTURE.read_text().encode("utf-16"), "syntax"),
         (b"[]", "format"),
         (b'{"json_version": "1.0", "nodes": [], "tensors": {}}', "format"),
-        (b'{"a":' * 100_000, "limit"),
+        (b'{"a":' * 2_000_000, "limit"),
     ],
     ids=range(6),
 )

@@ -29,6 +29,8 @@ CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params) {
     if (!params->gridDimX || !params->blockDimX) return CUDA_ERROR_INVALID_VALUE;
     *work = (Work){CU_GRAPH_NODE_TYPE_KERNEL, .kernel = *params};
     work->kernel.func = function, work->kernel.kern = (CUkernel)function;
+    work->attributes[CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE][0] = CU_CLUSTER_SCHEDULING_POLICY_SPREAD;
+    work->attributes[CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP][1] = 1;
     for (size_t i = 0; function->run && function->parameters[i]; i++)
         memcpy(&work->arguments[i], params->kernelParams[i], size_of(function->parameters[i]));
     return 0;

@@ -101,19 +101,24 @@ def test_cupy_is_left_as_it_was_and_other_threads_are_not_diverted():
             is_ready.set()
             asked.wait()
             seen.append((a @ a)[0].tolist())
+            answered.set()
+            is_over.wait()  # and so would cuBLAS's end with the thread
 
     def step(a):
         if cupy.cuda.get_current_stream().is_capturing():
             asked.set()
-            thread.join()
+            answered.wait()
         return a @ a
 
-    is_ready, asked, thread = threading.Event(), threading.Event(), threading.Thread(target=elsewhere)
-    thread.start()
+    is_ready, asked, answered, is_over = (threading.Event() for _ in range(4))
+    (thread := threading.Thread(target=elsewhere, daemon=True)).start()
     is_ready.wait()
-    cached = gk.graphed(step, guard=False, ignore=[asked, thread])
-    assert [cached(a)[0].tolist() for _ in range(4)] == seen * 4 == [[4] * 4] * 4
-    assert replays(cached) and functions() == before and (a @ a)[0].tolist() == [4] * 4
+    cached = gk.graphed(step, guard=False, ignore=[asked, answered])
+    found = [cached(a)[0].tolist() for _ in range(4)]
+    is_over.set()
+    thread.join()
+    assert found == seen * 4 == [[4] * 4] * 4 and replays(cached), cached.explain()
+    assert functions() == before and (a @ a)[0].tolist() == [4] * 4
 
 
 @pytest.mark.parametrize("is_dense", [False, True])

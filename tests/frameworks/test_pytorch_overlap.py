@@ -222,7 +222,7 @@ def test_labels_documents_and_profiles_follow_the_wide_graph():
     with gk.label_modules(model):
         for _ in range(CALLS):
             synchronised(cached(x))
-    assert is_wide(cached)
+    assert is_wide(cached), cached.explain()
     (document,) = cached.documents()
     assert len(document.nodes) - len({edge.target for edge in document.edges}) >= 3
     with gk.profile() as prof:

@@ -31,12 +31,13 @@ def test_a_plain_graph_keeps_the_older_version(stream):
 
 
 @pytest.mark.parametrize(
-    "name", ["access_policy_window", "mem_sync_domain", "cluster_scheduling_policy_preference"]
+    ("name", "value"),
+    [("access_policy_window", None), ("mem_sync_domain", 1), ("cluster_scheduling_policy_preference", 2)],
 )
-def test_a_document_has_them_and_a_comparison_names_them(name, stream):
+def test_a_document_has_them_and_a_comparison_names_them(name, value, stream):
     x = Vector([0] * 64)
     plain, graph = chain(stream, x, 1), chain(stream, x, 1)
-    values = (x.address, 256, 0.5, 2, 1) if name == "access_policy_window" else (1,)
+    values = (x.address, 256, 0.5, 2, 1) if value is None else (value,)
     graph.nodes[0]._set_attribute(*next(packed_attributes({name: values})))
     document = gk.GraphDocument.from_json(graph.to_json())
     assert document.version == "2.1" and document.nodes[0].kernel.attributes == {name: values}

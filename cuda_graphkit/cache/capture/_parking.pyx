@@ -1,4 +1,7 @@
-"""Makes other threads call a function before they run their next line of Python."""
+"""Makes the threads that exist now call a function before they run their next line of Python."""
+
+import sys
+from threading import get_ident
 
 from cpython.object cimport PyObject
 
@@ -16,12 +19,10 @@ cdef extern from "Python.h":
     }
 
     static void gk_trace_other_threads(Py_tracefunc function, PyObject *argument) {
-    #if PY_VERSION_HEX >= 0x030C0000
-        PyEval_SetTraceAllThreads(function, argument);
-    #else
+    #if PY_VERSION_HEX < 0x030C0000
         GK_FOR_EACH_THREAD(thread) _PyEval_SetTrace(thread, function, argument);
-    #endif
         PyEval_SetTrace(NULL, NULL);
+    #endif
     }
     """
     ctypedef struct PyFrameObject
@@ -30,6 +31,11 @@ cdef extern from "Python.h":
     bint gk_is_any_thread_traced()
     void gk_trace_other_threads(Py_tracefunc, PyObject*)
 
+# From Python 3.12 on. PyEval_SetTraceAllThreads can crash on 3.14, while a thread is leaving a frame.
+cdef object monitoring = getattr(sys, "monitoring", None)
+cdef int TOOL = 4  # one that Python has not set aside
+cdef tuple EVENTS = ("LINE", "JUMP", "PY_START", "PY_RESUME", "PY_RETURN")
+
 
 cdef int on_event(PyObject* park, PyFrameObject* frame, int event, PyObject* detail) except -1:
     held = <object>park  # the hook may be removed while this thread waits
@@ -37,13 +43,43 @@ cdef int on_event(PyObject* park, PyFrameObject* frame, int event, PyObject* det
     return 0
 
 
+cdef class Monitor:
+    """Hears the events of every thread, and parks the others."""
+
+    cdef object park
+    cdef set others
+
+    def __init__(self, park):
+        self.park, self.others = park, sys._current_frames().keys() - {get_ident()}
+
+    def __call__(self, *details):
+        if get_ident() in self.others:
+            self.park()
+
+
+cdef int monitor_with(Monitor monitor) except -1:
+    events = [getattr(monitoring.events, name) for name in EVENTS]
+    for event in events:
+        monitoring.register_callback(TOOL, event, monitor)
+    monitoring.set_events(TOOL, 0 if monitor is None else sum(events))
+    return 0
+
+
 def hook_other_threads(park):
     """False if a debugger or a coverage tool has the hook."""
-    if gk_is_any_thread_traced():
+    if gk_is_any_thread_traced() or (monitoring is not None and monitoring.get_tool(TOOL) is not None):
         return False
-    gk_trace_other_threads(on_event, <PyObject*>park)
+    if monitoring is None:
+        gk_trace_other_threads(on_event, <PyObject*>park)
+    else:
+        monitoring.use_tool_id(TOOL, "cuda_graphkit")
+        monitor_with(Monitor(park))
     return True
 
 
 def unhook_other_threads():
-    gk_trace_other_threads(NULL, NULL)
+    if monitoring is None:
+        gk_trace_other_threads(NULL, NULL)
+    else:
+        monitor_with(None)
+        monitoring.free_tool_id(TOOL)
