@@ -18,7 +18,7 @@ import cuda_graphkit as gk
 
 TABLE = "Training, with only the model wrapped"
 STEPS = 200
-BY_HAND, COMPILED = "`make_graphed_callables`", "reduce-overhead"
+GRAPHED, BY_HAND, COMPILED = "`graphed`", "`make_graphed_callables`", "reduce-overhead"
 torch.backends.cudnn.deterministic = True
 
 
@@ -39,7 +39,7 @@ def by_hand(model: nn.Module, shape: tuple[int, ...]) -> Any:
 
 
 WRAPPERS: dict[str, Callable[[nn.Module, tuple[int, ...]], Any]] = {
-    "`graphed`": lambda model, _: gk.graphed(model),
+    GRAPHED: lambda model, _: gk.graphed(model),
     BY_HAND: by_hand,
     "eager": lambda model, _: model,
     COMPILED: lambda model, _: torch.compile(model, mode="reduce-overhead"),
@@ -82,16 +82,19 @@ def compare(ways: list[str]) -> None:
             step()
     found = {job: json.loads(child.communicate()[0]) for job, child in children.items()}
     for name in MODELS:
-        times = interleaved({way: end_to_end(step, 5) for way, step in steps[name].items()}, 40, 1)
+        cases = {way: end_to_end(step, 5) for way, step in steps[name].items()}
+        # These two differ by less than a round's noise, so they get many more rounds.
+        close = {BY_HAND: cases[BY_HAND], GRAPHED: cases.pop(GRAPHED)}
         memory = {way: Measured(found[name, way][0]) for way in ways if way != COMPILED}
         for what, figures, unit, target in (
-            ("step", times, "us", "<= 1.08"),
+            ("step", interleaved(close, 160, 1), "us", "<= 1.08"),
+            ("step", interleaved(cases, 10, 1), "us", ""),
             ("peak memory", memory, "MiB", "<= 1.15"),
         ):
             for way in (each for each in figures if each != BY_HAND):
-                against, bound = (BY_HAND, figures[BY_HAND]), target * (way == "`graphed`")
+                against, bound = (BY_HAND, figures[BY_HAND]), target * (way == GRAPHED)
                 report(TABLE, f"{name}: {what}, {way}", figures[way], unit, against, bound)
-        pairs = zip(found[name, "`graphed`"][1], found[name, "eager"][1], strict=True)
+        pairs = zip(found[name, GRAPHED][1], found[name, "eager"][1], strict=True)
         differing = Measured(sum(mine != eager for mine, eager in pairs))
         report(TABLE, f"{name}: losses that are not eager's, of {STEPS}", differing, "steps", target="<= 0")
 

@@ -26,7 +26,7 @@ class SimulatedDriver:
         os.environ["LD_PRELOAD"] = f"{os.environ.get('LD_PRELOAD', '')} {BUILT}/cupti/libcupti.so.13".strip()
         self.library = ctypes.CDLL(BUILT / "libcuda.so.1")
         self.cupti = ctypes.CDLL(BUILT / "cupti" / "libcupti.so.13")
-        self.library.fake_fail.restype = ctypes.c_bool
+        self.library.fake_fail.restype = self.library.fake_uses_priorities.restype = ctypes.c_bool
 
     def live(self):
         return {kind: self.library.fake_live(index) for index, kind in enumerate(KINDS)}
@@ -46,6 +46,9 @@ class SimulatedDriver:
 
     def run_latest_first(self, is_on):
         self.library.fake_run_latest_first(is_on)
+
+    def uses_priorities(self, executable):
+        return self.library.fake_uses_priorities(ctypes.c_void_p(int(executable.handle)))
 
     def set_node_type(self, node, code):
         self.library.fake_set_node_type(ctypes.c_void_p(int(node.handle)), code)

@@ -95,7 +95,13 @@ CUresult cuGraphInstantiateWithParams(CUgraphExec *executable, CUgraph graph, CU
 #define ON_EXECUTABLE ENTER; NEED(executable, EXECUTABLES)
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream) ?: run_graph(executable->graph, (Launch){executable->id, ++last_correlation}); }
-CUresult cuGraphExecGetFlags(CUgraphExec executable, cuuint64_t *flags) { ON_EXECUTABLE; return *flags = executable->flags, 0; }
+CONTROL bool fake_uses_priorities(CUgraphExec executable) { return executable->flags & CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY; }
+
+CUresult cuGraphExecGetFlags(CUgraphExec executable, cuuint64_t *flags) {
+    ON_EXECUTABLE;
+    return *flags = executable->flags & ~CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY, 0; /* as the real one */
+}
+
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream); }
 
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *params) {

@@ -222,15 +222,18 @@ def test_labels_documents_and_profiles_follow_the_wide_graph():
     with gk.label_modules(model):
         for _ in range(CALLS):
             synchronised(cached(x))
-    assert is_wide(cached), cached.explain()
-    (document,) = cached.documents()
+        assert is_wide(cached), cached.explain()
+        (document,) = cached.documents()
+        with gk.profile() as prof:  # without the labels' hooks, it would be another call
+            synchronised([cached(x) for _ in range(5)])
     assert len(document.nodes) - len({edge.target for edge in document.edges}) >= 3
-    with gk.profile() as prof:
-        synchronised([cached(x) for _ in range(5)])
     report = prof.report()
     assert report.counts.unresolved == 0 and {row.runs for row in report.nodes} == {5}
-    activations = [row.label[-1] for row in report.nodes if "Gelu" in row.name]
-    assert activations == [f"parts.{index}.2" for index in range(3)]
+    activations = {
+        node.labels[-1].name for node in document.nodes if node.kernel and "Gelu" in node.kernel.name
+    }
+    assert activations == {f"parts.{index}.2" for index in range(3)}
+    assert activations <= {row.label[-1] for row in report.nodes if row.label}
 
 
 def test_a_wide_graph_reruns_as_a_repro(tmp_path):

@@ -68,7 +68,9 @@ class Findings:
         if self.gain is not None:
             yield f"{self.gain:.2f}x as fast"
         most = self.barriers.most_common(MOST_NAMED_BARRIERS)
-        names = ", ".join(f"{short_kernel_name(name)} ({count})" for name, count in most)
+        # An operator's name has its namespace, and a kernel's is mangled.
+        short = ((name if "::" in name else short_kernel_name(name), count) for name, count in most)
+        names = ", ".join(f"{name} ({count})" for name, count in short)
         yield f"barriers: {self.barriers.total()}, such as {names}" if most else "no barriers"
 
 
