@@ -1,11 +1,15 @@
 import gc
 import os
+import signal
 
 import pytest
 from backend import SimulatedDriver, has_gpu
 from hypothesis import HealthCheck, settings
 
 SIMULATED = SimulatedDriver() if "FAKECUDA_VERSION" in os.environ or not has_gpu() else None
+
+# A shell's background job ignores interrupts, and some tests wait for one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
