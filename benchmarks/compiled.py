@@ -7,6 +7,8 @@ from timing import burst, interleaved, report
 
 import cuda_graphkit as gk
 
+TABLE = "Host time beside torch.compile"
+
 
 def layer(x: torch.Tensor, up: torch.Tensor, down: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     return torch.relu(x @ up + bias) @ down + x
@@ -25,8 +27,8 @@ functions = {
 found = interleaved({name: burst("f(*args)", {"f": f, "args": args}) for name, f in functions.items()}, 500)
 assert torch.equal(functions["cached"](*args), layer(*args))
 peer = '`torch.compile(mode="reduce-overhead")`', found["torch.compile"]
-report("Beside the peers", "checked hit, one copied result", found["cached"], "us", peer, "<= 0.2")
-report("Beside the peers", "checked hit, one borrowed result", found["borrowed"], "us", peer)
+report(TABLE, "checked hit, one copied result", found["cached"], "us", peer, "<= 0.2")
+report(TABLE, "checked hit, one borrowed result", found["borrowed"], "us", peer)
 
 
 def same_layer(x: torch.Tensor, up: torch.Tensor, down: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -43,4 +45,4 @@ found, args = interleaved(cases, 500), next(fresh)
 assert torch.equal(cached(*args), same_layer(*args)) and cached.stats.checked_replays > 7000
 assert found["torch.compile"].median < 4 * peer[1].median, "torch.compile is not replaying"
 peer = peer[0], found["torch.compile"]
-report("Beside the peers", "4 fresh tensors in, one new tensor out", found["cached"], "us", peer, "<= 0.15")
+report(TABLE, "4 fresh tensors in, one new tensor out", found["cached"], "us", peer, "<= 0.15")

@@ -121,7 +121,7 @@ def measure(row: str, cells: dict[str, Remote]) -> None:
         report(TABLE, row, found[way], "us", (EAGER, found[EAGER]), way=way, **costs)
     if row.startswith("Llama"):
         name = f"{row}, {COMPILED}"
-        report("Beside the peers", name, found[COMPILED], "us", (REDUCED, found[REDUCED]), "<= 0.8")
+        report("Over torch.compile", name, found[COMPILED], "us", (REDUCED, found[REDUCED]), "<= 0.8")
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """Runs benchmarks, each in a process of its own, and prints their tables.
 
-Each one's rows are kept in build/benchmarks. With --write, the latest rows of all of them replace the
-tables and the chart of docs/performance.md.
+Each one's rows are kept in build/benchmarks. With --write, they replace their tables in docs/performance.md.
 """
 
 from __future__ import annotations
@@ -10,6 +9,7 @@ import argparse
 import json
 import operator
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -49,10 +49,12 @@ Row = dict[str, Any]
 
 
 def setting() -> str:
+    return f"{Device().name}, CUDA {version_text(load())} driver."
+
+
+def software() -> str:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in PACKAGES)
-    return (
-        f"{Device().name}, CUDA {version_text(load())} driver, Python {sys.version.split()[0]}, {versions}."
-    )
+    return f"Python {sys.version.split()[0]}, {versions}."
 
 
 def measure(name: str) -> None:
@@ -86,27 +88,27 @@ def cells(row: Row) -> list[str]:
     return [row["name"], f"{row['median']:,.2f}{spread} {row['unit']}", ratio, verdict]
 
 
-def tables(rows: list[Row]) -> str:
-    """A table that was measured in another setting than the first says so."""
-    lines = [rows[0]["setting"]]
-    for table in dict.fromkeys(row["table"] for row in rows):
-        lines += ["", f"## {table}", ""]
-        for other in {row["setting"] for row in rows if row["table"] == table} - {rows[0]["setting"]}:
-            lines += [other, ""]
-        own = [row for row in rows if row["table"] == table]
-        if table == headline_page.TABLE:
-            lines += headline_page.tables(own)
+def sections(rows: list[Row]) -> dict[str, str]:
+    """Each table by its title, with the hardware that it was measured on."""
+    found = {}
+    for title in dict.fromkeys(row["table"] for row in rows):
+        own = [row for row in rows if row["table"] == title]
+        if title == headline_page.TABLE:
+            lines = headline_page.tables(own)
         else:
-            lines += ["| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
+            lines = ["| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
             lines += [f"| {' | '.join(cells(row))} |" for row in own]
-    return "\n".join(lines) + "\n"
+        found[title] = "\n".join([f"## {title}", "", own[0]["setting"], "", *lines, ""])
+    return found
 
 
-def write_page() -> None:
-    rows = saved_rows(BENCHMARKS)
-    PAGE.write_text(f"{PAGE.read_text().partition(MARKER)[0]}{MARKER}\n\n{tables(rows)}")
-    headline = [row for row in rows if row["table"] == headline_page.TABLE]
-    PAGE.with_name("headline.svg").write_text(headline_page.chart(headline))
+def write_page(rows: list[Row], versions: str) -> None:
+    """Tables that were not measured again stay as they are."""
+    prose, _, old = PAGE.read_text().partition(MARKER)
+    kept = {match[1]: match[0].rstrip() + "\n" for match in re.finditer(r"## (.*)\n(?:(?!## ).*\n)*", old)}
+    PAGE.write_text("\n".join([f"{prose}{MARKER}\n", f"{versions}\n", *(kept | sections(rows)).values()]))
+    if headline := [row for row in rows if row["table"] == headline_page.TABLE]:
+        PAGE.with_name("headline.svg").write_text(headline_page.chart(headline))
 
 
 def main() -> None:
@@ -116,9 +118,10 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.names or BENCHMARKS:
         measure(name)
-    print(tables(saved_rows(options.names or BENCHMARKS)))
+    rows = saved_rows(options.names or BENCHMARKS)
+    print(*sections(rows).values(), sep="\n")
     if options.write:
-        write_page()
+        write_page(rows, software())
 
 
 if __name__ == "__main__":

@@ -224,7 +224,9 @@ cdef inline object replay(
             result = run_program(variant.program, operands)
         elif variant.program.fits(operands):
             guards = None if is_bypass else variant.guards
-            result = variant.itinerary.run(variant.program, operands, make_call(key, function, arguments), guards)
+            result = variant.itinerary.run(
+                variant.program, operands, make_call(key, function, arguments), guards
+            )
         else:
             result = MISPLACED
     except NotLaunched as failure:

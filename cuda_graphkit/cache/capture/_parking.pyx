@@ -3,6 +3,7 @@
 import sys
 from threading import get_ident
 
+cimport cython
 from cpython.object cimport PyObject
 
 
@@ -43,6 +44,7 @@ cdef int on_event(PyObject* park, PyFrameObject* frame, int event, PyObject* det
     return 0
 
 
+@cython.internal
 cdef class Monitor:
     """Hears the events of every thread, and parks the others."""
 

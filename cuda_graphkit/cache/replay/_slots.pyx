@@ -1,4 +1,4 @@
-"""The parts of a recipe that run on every replay: filling its slots, and calling a marked function on them."""
+"""The parts of a recipe that run on every replay: filling its slots, and calling a marked function."""
 
 cimport cython
 
