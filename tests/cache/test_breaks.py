@@ -1,5 +1,6 @@
 """Marked functions, which really run between the segments of a graph."""
 
+import functools
 import pickle
 import threading
 import types
@@ -103,6 +104,30 @@ def test_arrays_flow_on_and_come_back_as_themselves(stream):
         return seen, list(map(first, made))
 
     replays_like_eager(program)
+
+
+@pytest.mark.parametrize("stores", [False, True])
+@pytest.mark.parametrize("period", [1, 2, 100])
+def test_a_memo_that_is_filled_before_a_mark(stream, period, stores):
+    def program(wrap):
+        seen, state = [], types.SimpleNamespace(last=None)
+        amount, note = functools.cache(lambda key: key + 1), gk.eager(lambda x: seen.append(first(x)))
+
+        def step(x, key):
+            bump(x, stream, amount(key))
+            note(x)
+            if stores:
+                state.last = negated(x, stream)
+
+        cached, x = wrap(step, stream=stream), filled(stream, 0)
+        for index in range(16):
+            cached(x, index % period)
+        return seen, stores and first(state.last), amount.cache_info().currsize
+
+    if period < 100:
+        replays_like_eager(program)
+    else:
+        against_eager(program)
 
 
 def test_marks_that_are_made_during_the_call(stream):

@@ -145,7 +145,9 @@ class BreakLearner:
         ):
             raise Uncacheable("no `except` or `finally` block to raise into", "Move the `try` into it")
         earlier = Effects(snapshot)
-        plan = BreakRecipe(watch, earlier.changes, Operands(), NewArrays(snapshot))
+        # A filled memo may be set-up. That is judged when the call ends, as it is without breaks.
+        changes = [each for each in earlier.changes if not each.record.is_memo]
+        plan = BreakRecipe(watch, changes, Operands(), NewArrays(snapshot))
         plan.add_call(marked, args, kwargs)
         made, contents = plan.recipe.mutable, contents_of(plan.recipe.mutable)
         differentiated: list[object] = []
