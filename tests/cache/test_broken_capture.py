@@ -133,7 +133,7 @@ def test_a_stream_that_the_function_makes(device, stream, joins):
         cached, x, y = wrap(functools.partial(step, stream=stream), stream=stream), Vector([0]), Vector([0])
         for _ in range(6):
             cached(x, y)
-            device.sync()  # nothing else orders the unjoined streams of two calls
+            checked(driver.cuCtxSynchronize())  # nothing else orders the unjoined streams of two calls
         return x.read(), y.read()
 
     cached, texts = against_eager(program)
