@@ -35,6 +35,10 @@ class PackedByUser:
         by_position = dict(enumerate(arrays))
 
         def shown(each: Saved) -> Any:
+            if each.is_seed:  # without dropout it has no value, and is not worth waiting for
+                return (
+                    each.tensor.cpu() if each.is_read_on_host else torch.empty_like(each.tensor, device="cpu")
+                )
             if each.region is not None:
                 offset = stash.offsets[each.region] + each.tensor.data_ptr() - each.region[0]
                 return tensors.viewer(each.tensor, offset)(stash.buffer)
@@ -49,7 +53,15 @@ class PackedByUser:
     def unpack(self) -> Callable[[], object]:
         """Returns what puts the tensors back into the graph's memory."""
         found = [(each, self._unpack(token)) for each, token in self._packed]
-        pairs = [(each.tensor, tensor) for each, tensor in found if each.region is not None]
+        pairs = [(each.tensor, tensor) for each, tensor in found if each.region and not each.is_seed]
+        seeds = [(each.tensor, tensor) for each, tensor in found if each.is_read_on_host]
         places = [_without_repeats(place, place) for place, _ in pairs]
         values = [_without_repeats(tensor, place) for place, tensor in pairs]
-        return partial(torch._foreach_copy_, places, values) if pairs else lambda: None
+
+        def put_back() -> None:
+            if places:
+                torch._foreach_copy_(places, values)
+            for place, seed in seeds:  # one host tensor among the others would have each copied on its own
+                place.copy_(seed)
+
+        return put_back

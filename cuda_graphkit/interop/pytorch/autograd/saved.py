@@ -24,6 +24,7 @@ class Saved:
     region: Region | None = None
     position: int | None = None
     original: int | None = None  # the same, or the array that the region is a copy of
+    is_seed = is_read_on_host = False  # see seeds.py
     _view: Callable[[Any], Any]
 
     def __init__(self, tensor: Any) -> None:
@@ -89,7 +90,12 @@ class SavedTensors:
         return packed
 
     def unpack(self, packed: Packed) -> Any:
-        return packed.saved.value(self.arrays) if packed.tensor is None else packed.tensor
+        if packed.tensor is not None:
+            return packed.tensor
+        value = packed.saved.value(self.arrays)
+        if packed.saved.is_read_on_host and not torch.cuda.is_current_stream_capturing():
+            return value.cpu()
+        return value
 
     def settle(self, tensors: Tensors, arrays: TapedArrays, backing: Backing) -> None:
         for reference in self._packed:

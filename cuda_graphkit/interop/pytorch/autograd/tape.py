@@ -20,6 +20,7 @@ from cuda_graphkit.interop.pytorch.autograd.partition import Edge, Part, in_orde
 from cuda_graphkit.interop.pytorch.autograd.passes import SECOND_ORDER, Replayer, Wiring, release_idle_memory
 from cuda_graphkit.interop.pytorch.autograd.rewinds import Rewinds
 from cuda_graphkit.interop.pytorch.autograd.saved import Saved, SavedTensors, saved_by
+from cuda_graphkit.interop.pytorch.autograd.seeds import mark_seeds
 from cuda_graphkit.interop.pytorch.autograd.stages import Stage
 from cuda_graphkit.interop.pytorch.tensors import PLAIN_TYPES, Tensors
 
@@ -87,6 +88,7 @@ class TorchTape(Tape):
         parts = partition(edges, self._proxies)
         self._check_proxies(results, arrays)
         self._check(parts, edges, arrays)
+        mark_seeds(node for part in parts for node in part.nodes)
         self.saved.settle(self.tensors, arrays, backing)
 
         hidden = [edge for part in parts for edge in part.roots if edge not in edges]
@@ -244,6 +246,11 @@ class TorchAutograd(Tensors, Differentiating):
         if "run_backward" in code_names:
             return Uncacheable(
                 "it runs a backward pass, and a result still needs autograd", "Detach that tensor"
+            )
+        if "SelectiveCheckpointContext" in code_names:  # it hands out what it has kept only once
+            return Uncacheable(
+                "a selective checkpoint's backward pass cannot be run twice",
+                "Run backward inside the function",
             )
         return None
 

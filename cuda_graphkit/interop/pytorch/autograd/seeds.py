@@ -1,0 +1,68 @@
+"""Memory-efficient attention saves its dropout's seed and offset on the host, but on the device if captured.
+
+Its backward pass makes the same choice, and reads the wrong kind of address if only one of the two passes
+is captured. So whatever runs outside a capture gets them on the host.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.pytorch.autograd.saved import Packed
+
+ATTENTION = frozenset({"ScaledDotProductEfficientAttentionBackward0", "EfficientAttentionBackward0"})
+OUT_OF_REACH = Uncacheable(
+    "it keeps the seed of an attention's dropout where the backward pass could not read it",
+    "Run backward inside the function",
+)
+
+
+def mark_seeds(nodes: Iterable[Any]) -> None:
+    checkpoints = set()
+    for node in nodes:
+        if isinstance(node, BackwardCFunction) and _may_hold_seeds(node):
+            raise OUT_OF_REACH
+        if node.name() not in ATTENTION:
+            continue
+        has_dropout = node._saved_dropout_p > 0
+        for slot in node._raw_saved_philox_seed, node._raw_saved_philox_offset:
+            if isinstance(slot.data, Packed):
+                slot.data.saved.is_seed, slot.data.saved.is_read_on_host = True, has_dropout
+            elif type(slot.data).__module__ == "torch.utils.checkpoint":  # which makes them anew
+                checkpoints.add(inspect.getclosurevars(slot.unpack_hook).nonlocals["frame"])
+            elif has_dropout:
+                raise OUT_OF_REACH
+    for frame in checkpoints:
+        _let_seeds_move(frame)
+
+
+def _could_be_seed(shape: Any, dtype: Any) -> bool:
+    return dtype == torch.int64 and not shape
+
+
+def _without_a_seeds_device(facts: dict[str, Any]) -> dict[str, Any]:
+    return {**facts, "device": None} if _could_be_seed(facts["shape"], facts["dtype"]) else facts
+
+
+def _let_seeds_move(frame: Any) -> None:
+    """A checkpoint makes sure that its second run saves the same kinds of tensor as its first."""
+    describe = frame.metadata_fn
+    if any(frame.x_metadatas):  # they are None if the user has turned that off
+        frame.x_metadatas[:] = map(_without_a_seeds_device, frame.x_metadatas)
+        frame.metadata_fn = lambda tensor: _without_a_seeds_device(describe(tensor))
+
+
+def _may_hold_seeds(context: Any) -> bool:
+    """A custom function may call the attention's two operators itself, as xFormers does."""
+    held = [slot.data for slot in context._raw_saved_tensors]
+    values = [each.tensor for each in held if isinstance(each, Packed)]
+    for attribute in vars(context).values():
+        values += attribute if isinstance(attribute, tuple | list) else [attribute]
+    on_device = [each for each in values if isinstance(each, torch.Tensor) and not each.is_cpu]
+    return sum(_could_be_seed(each.shape, each.dtype) for each in on_device) >= 2

@@ -1,0 +1,95 @@
+"""What a tape does about attention's seeds. Tensors on the meta device stand in for a capture's."""
+
+import pytest
+from support import gpu_library
+
+torch = gpu_library("torch")
+from torch.utils.checkpoint import CheckpointError, checkpoint  # noqa: E402
+
+from cuda_graphkit.interop.base import Uncacheable  # noqa: E402
+from cuda_graphkit.interop.pytorch.autograd.saved import SavedTensors, saved_by  # noqa: E402
+from cuda_graphkit.interop.pytorch.autograd.seeds import mark_seeds  # noqa: E402
+
+
+def query():
+    return torch.empty(1, 2, 8, 8, device="meta", requires_grad=True)
+
+
+def attend(x, dropout=0.5):
+    return torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, True, dropout)[0]
+
+
+def taping():
+    saved = SavedTensors()
+    return torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_the_seed_and_offset_are_found_and_read_only_for_dropout(dropout):
+    with taping():
+        result = attend(query(), dropout)
+    mark_seeds([result.grad_fn])
+    seeds = [each for each in saved_by(result.grad_fn) if each.is_seed]
+    assert [(each.dtype, each.is_read_on_host) for each in seeds] == [(torch.int64, dropout > 0)] * 2
+
+
+def test_seeds_under_other_hooks_are_refused_if_they_would_be_read():
+    with taping(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], lambda held: held[0]):
+        plain, dropped = attend(query(), 0.0), attend(query())
+    mark_seeds([plain.grad_fn])
+    with pytest.raises(Uncacheable, match="seed of an attention's dropout"):
+        mark_seeds([dropped.grad_fn])
+
+
+class Keeps(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, saved, attribute):
+        context.save_for_backward(*saved)
+        context.attribute = attribute
+        return x * 1
+
+    @staticmethod
+    def backward(context, gradient):
+        assert context.saved_tensors
+        return gradient, None, None
+
+
+def pair(device, dtype=torch.int64):
+    return [torch.zeros((), dtype=dtype, device=device) for _ in range(2)]
+
+
+def test_a_custom_function_with_seeds_on_the_device_is_refused():
+    with taping():
+        harmless = Keeps.apply(query(), pair("cpu"), pair("meta", torch.float32))
+        with_seeds = Keeps.apply(query(), pair("meta"), None), Keeps.apply(query(), [], pair("meta"))
+    mark_seeds([harmless.grad_fn])
+    for each in with_seeds:
+        with pytest.raises(Uncacheable):
+            mark_seeds([each.grad_fn])
+
+
+def checkpointed(dtype, **options):
+    """Its first run saves two scalars on the device, and its second saves them on the host."""
+    devices, x = ["cpu", "meta"], query()
+    with taping():
+        result = checkpoint(
+            lambda x: attend(Keeps.apply(x, pair(devices.pop(), dtype), None)),
+            x,
+            use_reentrant=False,
+            **options,
+        )
+    mark_seeds([result.grad_fn])
+    return result, x
+
+
+@pytest.mark.parametrize("options", [{}, {"determinism_check": "none"}, {"debug": True}])
+def test_a_checkpoint_may_make_its_seeds_again_on_the_host(options):
+    result, x = checkpointed(torch.int64, **options)
+    result.sum().backward()
+    assert x.grad.shape == x.shape
+
+
+def test_a_checkpoint_still_checks_its_other_tensors():
+    result, _ = checkpointed(torch.float32)
+    with pytest.raises(CheckpointError):
+        result.sum().backward()
