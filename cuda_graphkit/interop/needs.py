@@ -39,7 +39,6 @@ PYTORCH = Needs(
             """
             DisableTorchFunction ScriptModule ScriptObject _are_functorch_transforms_active
             _autograd._get_current_graph_task_keep_graph _autograd._top_saved_tensors_default_hooks
-            _autograd.SavedTensor.data _autograd.SavedTensor.unpack_hook
             _construct_storage_from_data_pointer _dispatch_keys _dynamo.eval_frame.set_eval_frame
             _dynamo.eval_frame._debug_get_cache_entry_list _dynamo.guards.DictGuardManager
             _dynamo.guards.GuardManager.get_source _dynamo.guards.RootGuardManager.get_epilogue_lambda_guards

@@ -8,7 +8,9 @@ from torch.utils.checkpoint import CheckpointError, checkpoint  # noqa: E402
 
 from cuda_graphkit.interop.base import Uncacheable  # noqa: E402
 from cuda_graphkit.interop.pytorch.autograd.saved import SavedTensors, saved_by  # noqa: E402
-from cuda_graphkit.interop.pytorch.autograd.seeds import mark_seeds  # noqa: E402
+from cuda_graphkit.interop.pytorch.autograd.seeds import SHOWS_HOLDERS, mark_seeds  # noqa: E402
+
+needs_holders = pytest.mark.skipif(not SHOWS_HOLDERS, reason="this PyTorch refuses the attention")
 
 
 def query():
@@ -19,26 +21,28 @@ def attend(x, dropout=0.5):
     return torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, True, dropout)[0]
 
 
-def taping():
-    saved = SavedTensors()
+def taping(saved=None):
+    saved = saved or SavedTensors()
     return torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack)
 
 
+@needs_holders
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_the_seed_and_offset_are_found_and_read_only_for_dropout(dropout):
     with taping():
         result = attend(query(), dropout)
-    mark_seeds([result.grad_fn])
+    mark_seeds([result.grad_fn], [])
     seeds = [each for each in saved_by(result.grad_fn) if each.is_seed]
     assert [(each.dtype, each.is_read_on_host) for each in seeds] == [(torch.int64, dropout > 0)] * 2
 
 
+@needs_holders
 def test_seeds_under_other_hooks_are_refused_if_they_would_be_read():
     with taping(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], lambda held: held[0]):
         plain, dropped = attend(query(), 0.0), attend(query())
-    mark_seeds([plain.grad_fn])
+    mark_seeds([plain.grad_fn], [])
     with pytest.raises(Uncacheable, match="seed of an attention's dropout"):
-        mark_seeds([dropped.grad_fn])
+        mark_seeds([dropped.grad_fn], [])
 
 
 class Keeps(torch.autograd.Function):
@@ -58,14 +62,24 @@ def pair(device, dtype=torch.int64):
     return [torch.zeros((), dtype=dtype, device=device) for _ in range(2)]
 
 
+def mark_custom_function(to_save, attribute):
+    saved = SavedTensors()
+    with taping(saved):
+        result = Keeps.apply(query(), to_save, attribute)
+    mark_seeds([result.grad_fn], saved.in_order)
+
+
 def test_a_custom_function_with_seeds_on_the_device_is_refused():
-    with taping():
-        harmless = Keeps.apply(query(), pair("cpu"), pair("meta", torch.float32))
-        with_seeds = Keeps.apply(query(), pair("meta"), None), Keeps.apply(query(), [], pair("meta"))
-    mark_seeds([harmless.grad_fn])
-    for each in with_seeds:
+    mark_custom_function(pair("cpu"), pair("meta", torch.float32))
+    for to_save, attribute in (pair("meta"), None), ([], pair("meta")):
         with pytest.raises(Uncacheable):
-            mark_seeds([each.grad_fn])
+            mark_custom_function(to_save, attribute)
+
+
+def test_the_attention_is_refused_where_pytorch_hides_what_holds_the_seeds(monkeypatch):
+    monkeypatch.setattr("cuda_graphkit.interop.pytorch.autograd.seeds.SHOWS_HOLDERS", False)
+    with pytest.raises(Uncacheable, match="memory-efficient attention"):
+        mark_seeds([attend(query()).grad_fn], [])
 
 
 def checkpointed(dtype, **options):
@@ -78,10 +92,11 @@ def checkpointed(dtype, **options):
             use_reentrant=False,
             **options,
         )
-    mark_seeds([result.grad_fn])
+    mark_seeds([result.grad_fn], [])
     return result, x
 
 
+@needs_holders
 @pytest.mark.parametrize("options", [{}, {"determinism_check": "none"}, {"debug": True}])
 def test_a_checkpoint_may_make_its_seeds_again_on_the_host(options):
     result, x = checkpointed(torch.int64, **options)
@@ -89,6 +104,7 @@ def test_a_checkpoint_may_make_its_seeds_again_on_the_host(options):
     assert x.grad.shape == x.shape
 
 
+@needs_holders
 def test_a_checkpoint_still_checks_its_other_tensors():
     result, _ = checkpointed(torch.float32)
     with pytest.raises(CheckpointError):

@@ -7,29 +7,37 @@ is captured. So whatever runs outside a capture gets them on the host.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
 from cuda_graphkit.interop.base import Uncacheable
-from cuda_graphkit.interop.pytorch.autograd.saved import Packed
+from cuda_graphkit.interop.pytorch.autograd.saved import Packed, Saved, saved_by
 
 ATTENTION = frozenset({"ScaledDotProductEfficientAttentionBackward0", "EfficientAttentionBackward0"})
 OUT_OF_REACH = Uncacheable(
     "it keeps the seed of an attention's dropout where the backward pass could not read it",
     "Run backward inside the function",
 )
+SHOWS_HOLDERS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+NOT_SHOWN = Uncacheable(
+    "it has memory-efficient attention, and this PyTorch does not show where that keeps its seed",
+    "Upgrade PyTorch, or run backward inside the function",
+)
 
 
-def mark_seeds(nodes: Iterable[Any]) -> None:
+def mark_seeds(nodes: Iterable[Any], saved: Sequence[Saved]) -> None:
+    """`saved` is all that the tape's hooks have packed."""
     checkpoints = set()
     for node in nodes:
-        if isinstance(node, BackwardCFunction) and _may_hold_seeds(node):
+        if isinstance(node, BackwardCFunction) and _may_hold_seeds(node, saved):
             raise OUT_OF_REACH
         if node.name() not in ATTENTION:
             continue
+        if not SHOWS_HOLDERS:
+            raise NOT_SHOWN
         has_dropout = node._saved_dropout_p > 0
         for slot in node._raw_saved_philox_seed, node._raw_saved_philox_offset:
             if isinstance(slot.data, Packed):
@@ -58,11 +66,10 @@ def _let_seeds_move(frame: Any) -> None:
         frame.metadata_fn = lambda tensor: _without_a_seeds_device(describe(tensor))
 
 
-def _may_hold_seeds(context: Any) -> bool:
+def _may_hold_seeds(context: Any, saved: Sequence[Saved]) -> bool:
     """A custom function may call the attention's two operators itself, as xFormers does."""
-    held = [slot.data for slot in context._raw_saved_tensors]
-    values = [each.tensor for each in held if isinstance(each, Packed)]
+    held: list[Any] = list(saved_by(context) if SHOWS_HOLDERS else saved)
     for attribute in vars(context).values():
-        values += attribute if isinstance(attribute, tuple | list) else [attribute]
-    on_device = [each for each in values if isinstance(each, torch.Tensor) and not each.is_cpu]
-    return sum(_could_be_seed(each.shape, each.dtype) for each in on_device) >= 2
+        values = attribute if isinstance(attribute, tuple | list) else [attribute]
+        held += [each for each in values if isinstance(each, torch.Tensor)]
+    return sum(each.device.type != "cpu" and _could_be_seed(each.shape, each.dtype) for each in held) >= 2

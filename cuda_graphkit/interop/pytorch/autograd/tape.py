@@ -88,7 +88,7 @@ class TorchTape(Tape):
         parts = partition(edges, self._proxies)
         self._check_proxies(results, arrays)
         self._check(parts, edges, arrays)
-        mark_seeds(node for part in parts for node in part.nodes)
+        mark_seeds([node for part in parts for node in part.nodes], self.saved.in_order)
         self.saved.settle(self.tensors, arrays, backing)
 
         hidden = [edge for part in parts for edge in part.roots if edge not in edges]
