@@ -3,19 +3,43 @@
 import warnings
 
 import torch
+from torch import nn
 
 import cuda_graphkit as gk
+
+STEPS = range(7)
 
 
 def randn(*shape, **options):
     return torch.randn(*shape, device="cuda", **options)
 
 
+def mlp(dropout=0.2):
+    layers = (
+        nn.Linear(8, 16),
+        nn.BatchNorm1d(16),
+        nn.ReLU(inplace=True),
+        nn.Dropout(dropout),
+        nn.Linear(16, 8),
+    )
+    return nn.Sequential(*layers).cuda()
+
+
+def loop(model, loss_of, steps=STEPS):
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for step in steps:
+        optimizer.zero_grad()
+        loss = loss_of(step)
+        loss.backward()
+        yield loss, model
+        optimizer.step()
+
+
 def noted(*values):
     """Copies of tensors as they are now. A module stands for its gradients and buffers."""
     found = []
     for value in values:
-        if isinstance(value, torch.nn.Module):
+        if isinstance(value, nn.Module):
             found += noted(*(each.grad for each in value.parameters()), *value.buffers())
         else:
             found.append(value.detach().clone() if isinstance(value, torch.Tensor) else value)

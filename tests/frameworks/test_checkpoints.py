@@ -1,0 +1,92 @@
+"""What a graphed call saves for its backward pass, under checkpoints and other saved-tensor hooks."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+from support import gpu_library
+
+torch = gpu_library("torch")
+from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
+from training_support import like_eager, loop, mlp, randn, trains_replayed  # noqa: E402
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("where", ["inside", "around"])
+def test_checkpoints(where, is_reentrant, dropout):
+    def program(wrap):
+        parts = nn.Sequential(mlp(dropout), mlp(dropout), nn.Linear(8, 8).cuda())
+        first, second = (wrap(each) if where == "around" else each for each in parts[:2])
+
+        def net(x):
+            x = checkpoint(first, nn.functional.dropout(x, dropout), use_reentrant=is_reentrant)
+            return parts[2](checkpoint(lambda x: second(x).tanh(), x, use_reentrant=is_reentrant))
+
+        net = wrap(net) if where == "inside" else net
+        yield from loop(parts, lambda _: sum(net(randn(4, 8, requires_grad=True)).sum() for _ in range(2)))
+        yield (randn(2),)
+
+    trains_replayed(program, is_exact=False)
+
+
+def test_activations_that_are_kept_on_the_host():
+    def program(wrap):
+        model = wrap(mlp())
+
+        def loss_of(step):
+            with torch.autograd.graph.save_on_cpu():
+                return model(randn(4, 8)).sum() + model(randn(4, 8)).square().sum()
+
+        yield from loop(model, loss_of)
+
+    trains_replayed(program)
+
+
+def attention(dropout):
+    """In float32 this is the memory-efficient kind, which saves its seed on the device only if captured."""
+    return nn.TransformerEncoderLayer(16, 2, 32, dropout, batch_first=True).cuda()
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("saving", [nullcontext, torch.autograd.graph.save_on_cpu])
+def test_attention_in_full_precision(saving, dropout):
+    def program(wrap):
+        model = wrap(attention(dropout))
+
+        def loss_of(step):
+            with saving():
+                return sum((model(randn(2, 5, 16)) * randn(16)).sum() for _ in range(2))
+
+        yield from loop(model, loss_of)
+
+    trains_replayed(program, is_exact=False)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("where", ["inside", "around"])
+def test_attention_in_a_checkpoint(where, is_reentrant, dropout):
+    def program(wrap):
+        layer = attention(dropout)
+        inner = wrap(layer) if where == "around" else layer
+
+        def net(x):
+            return checkpoint(inner, x, use_reentrant=is_reentrant)
+
+        net = wrap(net) if where == "inside" else net
+        yield from loop(layer, lambda _: (net(randn(2, 5, 16, requires_grad=True)) * randn(16)).sum())
+
+    trains_replayed(program, is_exact=False)
+
+
+def test_a_selective_checkpoint_stays_eager():
+    def program(wrap):
+        model = mlp(0.0)
+        contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+        net = wrap(lambda x: checkpoint(model[0], x, use_reentrant=False, context_fn=contexts).tanh())
+        yield from loop(model, lambda _: net(randn(4, 8)).sum())
+
+    _, warnings = like_eager(program)
+    assert any("selective checkpoint" in each for each in warnings)
