@@ -101,6 +101,8 @@ def test_mixed_calls_from_eight_threads(device):
     def work(x, stream, chooser):
         Device().set_current()
         total, left, room = 0, calls, Device().allocate(2048, stream=stream)
+        for _ in range(3):  # among the churn below, timing decides whether its capture is ever tried
+            cache.run("fails", uncapturable, x, 0, stream=stream)
         while left:
             (function,) = chooser.choices(
                 (add, with_scratch, through_a_new_buffer, with_a_break, uncapturable), (10, 10, 4, 2, 1)
