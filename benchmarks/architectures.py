@@ -16,7 +16,7 @@ from workers import Remote, end_processes, new_process
 import cuda_graphkit as gk
 
 TABLE = "Overlap, by architecture"
-PROCESSES, CALLS_OF_A_TRIAL = 12, 24
+PROCESSES, CALLS_OF_A_TRIAL, MOST_TRIALS = 12, 24, 3
 Built = tuple[torch.nn.Module, Callable[[], torch.Tensor]]
 
 
@@ -106,9 +106,12 @@ class Pair:
         wanted = [seeded(self.plain) for _ in range(4)]
         is_repeatable = all(torch.equal(each, wanted[0]) for each in wanted)
         tolerance = {"rtol": 0, "atol": 0} if is_repeatable else {"rtol": 0.02, "atol": 1e-4}
-        for _ in range(CALLS_OF_A_TRIAL):
-            torch.testing.assert_close(seeded(self.wide), wanted[0], **tolerance)
-        times = interleaved({"plain": end_to_end(self.plain, 4), "wide": end_to_end(self.wide, 4)}, 7, 1)
+        for _ in range(MOST_TRIALS):
+            for _ in range(CALLS_OF_A_TRIAL):
+                torch.testing.assert_close(seeded(self.wide), wanted[0], **tolerance)
+            if "being tried" not in self.wide.explain():
+                break
+        times = interleaved({"plain": end_to_end(self.plain, 4), "wide": end_to_end(self.wide, 4)}, 15, 1)
         verdict = self.wide.explain().splitlines()[-1] + ("" if is_repeatable else "; adds in any order")
         return times, [self.plain.stats.bytes, self.wide.stats.bytes], verdict
 
@@ -129,7 +132,7 @@ def main() -> None:
             failed.append(f"{name}: {error!r}")
             continue
         ratios.append(wide_bytes / plain_bytes)
-        print(f"{name}: {ratios[-1]:.2f} of the temporaries; {verdict}", file=sys.stderr)
+        print(f"{name}: {ratios[-1]:.2f} of {plain_bytes >> 20} MiB; {verdict}", file=sys.stderr)
         report(TABLE, name, times["wide"], "us", ("plain", times["plain"]), "<= 1.02")
     report(TABLE, "the most temporaries of any", Measured(max(ratios)), "times plain's", target="<= 2")
     end_processes()

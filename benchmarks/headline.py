@@ -80,6 +80,7 @@ class Cell:
         self.workload = ROWS[row].build(self._wrap)
         if way in (REDUCED, COMPILED):
             self.start()
+            print(f"{row}, {way}: compiled in {self.first_rounds[0]:.0f} s", file=sys.stderr)
 
     def _wrap(self, function: Any) -> Any:
         self.wrappers.append(wrapped(self.way, function))

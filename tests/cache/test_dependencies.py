@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from cuda_graphkit.cache.capture import dependencies
 from cuda_graphkit.cache.capture.dependencies import Access, depth_of, true_dependencies
+from cuda_graphkit.cache.capture.lanes import LANES, in_lanes
 
 REGIONS = st.lists(
     st.builds(lambda first, size: (first, first + size), st.integers(0, 30), st.integers(0, 8)), max_size=2
@@ -97,3 +98,29 @@ def test_the_branches_of_a_diamond_are_side_by_side():
     steps = [([], [x]), ([x], [left]), ([x], [right]), ([left, right], [x])]
     accesses = [Access(range(at, at + 1), *step) for at, step in enumerate(steps)]
     assert true_dependencies([[], [0], [1], [2]], accesses) == [[], [0], [0], [2, 1]]
+
+
+@given(captures(), st.integers(1, 4))
+def test_lanes_keep_all_needed_order_and_add_only_the_captures(capture, most):
+    captured, accesses = capture
+    needed = true_dependencies(captured, accesses)
+    assert ordered_pairs(needed) <= ordered_pairs(in_lanes(captured, needed, most)) <= ordered_pairs(captured)
+
+
+@given(captures(), st.integers(1, 3))
+def test_no_more_nodes_of_one_stream_are_side_by_side_than_there_are_lanes(capture, most):
+    nodes = range(len(capture[0]))
+    chain = [[each - 1] if each else [] for each in nodes]
+    pairs = ordered_pairs(in_lanes(chain, true_dependencies(chain, capture[1]), most))
+    groups = itertools.combinations(nodes, most + 1)
+    assert not any(pairs.isdisjoint(itertools.combinations(group, 2)) for group in groups)
+
+
+def test_side_work_shares_a_lane_and_leaves_the_longest_path_alone():
+    """As under autocast: each layer casts its weight, and a gradient hangs off it."""
+    needed = []
+    for layer in range(0, 60, 3):
+        needed += [[], [layer, layer - 2] if layer else [layer], [layer + 1]]
+    folded = in_lanes([[each - 1] if each else [] for each in range(60)], needed)
+    assert depth_of(folded) == depth_of(needed) == 22
+    assert needed.count([]) == 20 and folded.count([]) <= LANES

@@ -58,29 +58,48 @@ def _conflicts(count: int, accesses: Sequence[Access]) -> list[int]:
     return [each | barriers for each in conflicts]
 
 
-def true_dependencies(captured: Predecessors, accesses: Sequence[Access]) -> list[list[int]]:
-    """No two nodes get an order that the capture did not give them, so the user's streams stay apart."""
-    before_in_capture: list[int] = []
-    before: list[int] = []
-    found: list[list[int]] = []
-    for sources, conflicts in zip(captured, _conflicts(len(captured), accesses), strict=True):
+def ancestors_of(predecessors: Predecessors) -> list[int]:
+    found: list[int] = []
+    for sources in predecessors:
         earlier = 0
         for source in sources:
-            earlier |= before_in_capture[source] | 1 << source
-        before_in_capture.append(earlier)
-        awaited, needed = 0, conflicts & earlier
-        found.append([])
-        while needed:
-            found[-1].append(latest := needed.bit_length() - 1)
-            awaited |= before[latest] | 1 << latest
-            needed &= ~awaited
-        before.append(awaited)
+            earlier |= found[source] | 1 << source
+        found.append(earlier)
     return found
 
 
-def depth_of(predecessors: Predecessors) -> int:
-    """The number of nodes on the longest path."""
+class Ordering:
+    """Takes nodes in turn, and gives each the fewest edges that make it wait as it has to."""
+
+    def __init__(self) -> None:
+        self.predecessors: list[list[int]] = []
+        self.ancestors: list[int] = []
+
+    def add(self, needed: int) -> None:
+        sources, awaited = [], 0
+        while needed:
+            sources.append(latest := needed.bit_length() - 1)
+            awaited |= self.ancestors[latest] | 1 << latest
+            needed &= ~awaited
+        self.predecessors.append(sources)
+        self.ancestors.append(awaited)
+
+
+def true_dependencies(captured: Predecessors, accesses: Sequence[Access]) -> list[list[int]]:
+    """No two nodes get an order that the capture did not give them, so the user's streams stay apart."""
+    ordering = Ordering()
+    for earlier, conflicts in zip(ancestors_of(captured), _conflicts(len(captured), accesses), strict=True):
+        ordering.add(conflicts & earlier)
+    return ordering.predecessors
+
+
+def depths_of(predecessors: Predecessors) -> list[int]:
+    """For each node, the number of nodes on the longest path that ends in it."""
     depths: list[int] = []
     for sources in predecessors:
         depths.append(1 + max((depths[each] for each in sources), default=0))
-    return max(depths, default=0)
+    return depths
+
+
+def depth_of(predecessors: Predecessors) -> int:
+    return max(depths_of(predecessors), default=0)

@@ -10,6 +10,7 @@ from typing import Any
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import buffer_id
 from cuda_graphkit.cache.capture.dependencies import Access, depth_of, true_dependencies
+from cuda_graphkit.cache.capture.lanes import in_lanes
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.memory.regions import Regions
@@ -153,7 +154,7 @@ def _rewire(graph: Graph, nodes: Sequence[GraphNode], accesses: Sequence[Access]
     captured: list[list[int]] = [[] for _ in nodes]
     for source, target, *_ in records:
         captured[numbers[target]].append(numbers[source])
-    needed = true_dependencies(captured, accesses)
+    needed = in_lanes(captured, true_dependencies(captured, accesses))
     added = [
         (handles[source], handles[target], 0, 0, 0)
         for target, sources in enumerate(needed)

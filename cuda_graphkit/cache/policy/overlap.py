@@ -1,7 +1,7 @@
 """``overlap=True``: tries a wide graph against the plain one, and keeps the faster.
 
 1. A call is captured as usual. That graph shows which kernels are eager's, and how much memory they need.
-2. Its first replay captures it again, with its operators watched, and drops the edges that are not needed.
+2. Its first replay captures it again, with its operators watched, and lays its nodes out in lanes.
 3. The following calls take turns on the two, and are timed. Each call runs once.
 4. The wide graph takes the plain one's place, or is dropped.
 """
@@ -54,6 +54,7 @@ class Findings:
     """What trials have shown about a key's calls of one structure. It outlasts their graphs."""
 
     shares: list[float] = field(default_factory=lambda: list(SPARE_SHARES))  # those still to try
+    plain_bytes: float = math.inf  # the least, since a later capture may find larger blocks in its pool
     defeat: str | None = None
     gain: float | None = None
     depths: tuple[int, int] | None = None
@@ -81,7 +82,8 @@ class Trial:
         if len(history.overlap_findings) >= MOST_FINDINGS:
             history.overlap_findings.clear()
         self.findings: Findings = history.overlap_findings.setdefault(plain.structure, Findings())
-        self.lock, self._plain_bytes = threading.Lock(), footprint_of(plain).size()
+        self.findings.plain_bytes = min(self.findings.plain_bytes, footprint_of(plain).size())
+        self.lock = threading.Lock()
         self.restart()
         if plain.guards is None:
             self.lose("with check='graph' no graph is kept for long")
@@ -97,14 +99,15 @@ class Trial:
         return self.phase in (Phase.CAPTURE, Phase.RACE)
 
     def widening(self, earlier: Variant) -> Widening:
-        return Widening(earlier.program.holder.lease, int(self.findings.shares[0] * self._plain_bytes))
+        spare_bytes = int(self.findings.shares[0] * self.findings.plain_bytes)
+        return Widening(earlier.program.holder.lease, spare_bytes)
 
     def enter(self, rival: Variant, widening: Widening, has_room: bool) -> None:
         findings, (before, after) = self.findings, widening.depths
         findings.depths, findings.barriers = widening.depths, widening.barriers
         if after > MOST_DEPTH * before:
             self.lose("too few of its nodes are independent")
-        elif has_room and footprint_of(rival).size() <= MOST_MEMORY * self._plain_bytes:
+        elif has_room and footprint_of(rival).size() <= MOST_MEMORY * findings.plain_bytes:
             self.rival, self.phase = rival, Phase.RACE
         elif len(findings.shares) > 1:
             del findings.shares[0]
