@@ -167,16 +167,13 @@ class TorchWatching(Watching):
 
     def reseeding(self, called: Any, frame: FrameType) -> Uncacheable | None:
         generator = getattr(called, "__self__", None)
-        if (
-            isinstance(generator, torch.Generator)
-            and called.__name__ in SEED_METHODS
-            and not (release.REPEATS_REWINDS and _is_rewinding(frame))
-        ):
-            return Uncacheable(
-                f"`{called.__name__}()` uses a generator's state on the host, which a replay would not",
-                "Seed outside the function",
-            )
-        return None
+        if not isinstance(generator, torch.Generator) or called.__name__ not in SEED_METHODS:
+            return None
+        detail = f"`{called.__name__}()` uses a generator's state on the host, which a replay would not"
+        if not _is_rewinding(frame):
+            return Uncacheable(detail, "Seed outside the function")
+        remedy = "If a checkpoint does that and draws no random numbers, pass it preserve_rng_state=False"
+        return None if release.REPEATS_REWINDS else Uncacheable(detail, remedy)
 
     def rewinds_generators(self, builtin_names: Collection[str]) -> bool:
         return "get_state" in builtin_names
