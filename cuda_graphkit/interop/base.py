@@ -153,6 +153,18 @@ class Blind(NamedTuple):
     reveal: Callable[[Any], object]
 
 
+class StreamArgument(NamedTuple):
+    """Where a function takes its stream: in a parameter, or in that parameter's `attribute`."""
+
+    position: int
+    name: str
+    attribute: str | None = None
+
+    def among(self, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
+        value = args[self.position] if self.position < len(args) else kwargs.get(self.name)
+        return value if self.attribute is None else getattr(value, self.attribute, None)
+
+
 class Switch(NamedTuple):
     """A setting that is changed while a call lasts. Both are compiled, so no interrupt parts them."""
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import re
+import sys
+from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
-from cuda_graphkit.interop.base import AsConstant, Handles, Rule
+from cuda_graphkit.interop.base import AsConstant, Handles, Rule, StreamArgument
 from cuda_graphkit.interop.duties import Library
 
 RUNTIME_NAMES = {
@@ -17,6 +21,9 @@ RUNTIME_NAMES = {
     "cudaFunction_t": "CUfunction",
 }
 HANDLE_FIELDS = {"CUgraph": "graph", "CUgraphExec": "executable", "CUgraphNode": "node"}
+MODULES = ("cuda.bindings.driver", "cuda.bindings.runtime")
+SENDS_WORK = re.compile(r"cu\w*(Launch|Mem(cpy|set)\w*Async|WriteValue|BatchMemOp|AddCallback)")
+STREAM_PARAMETERS = {"hStream": None, "stream": None, "config": "hStream"}
 
 
 def _driver_name(cls: type) -> str | None:
@@ -28,6 +35,21 @@ def _driver_name(cls: type) -> str | None:
 def handle_type(obj: object) -> str | None:
     """The driver's name for the type of a cuda.bindings object, such as "CUgraph"."""
     return _driver_name(type(obj))
+
+
+@functools.cache
+def _enqueuers_of(module: ModuleType) -> dict[Any, StreamArgument]:
+    codes = {
+        each: each.__code__
+        for name, each in vars(module).items()
+        if SENDS_WORK.match(name) and hasattr(each, "__code__")
+    }
+    return {
+        function: StreamArgument(position, name, STREAM_PARAMETERS[name])
+        for function, code in codes.items()
+        for position, name in enumerate(code.co_varnames[: code.co_argcount])
+        if name in STREAM_PARAMETERS
+    }
 
 
 class Bindings(Library):
@@ -43,6 +65,10 @@ class Bindings(Library):
 
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return int if _driver_name(cls) == "CUstream" else None
+
+    def enqueuers(self) -> Mapping[Any, StreamArgument]:
+        modules = filter(None, map(sys.modules.get, MODULES))
+        return {function: where for each in modules for function, where in _enqueuers_of(each).items()}
 
     def rule(self, cls: type) -> Rule | None:
         # Function handles stay compared by identity: an unloaded function's address is reused.

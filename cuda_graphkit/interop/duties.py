@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import CodeType, FrameType
 from typing import Any
@@ -18,6 +18,7 @@ from cuda_graphkit.interop.base import (
     Rule,
     Setting,
     Stage,
+    StreamArgument,
     Switch,
     Uncacheable,
     Usage,
@@ -296,6 +297,10 @@ class Library(Allocating, Differentiating, Watching, Composing):
 
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return None
+
+    def enqueuers(self) -> Mapping[Any, StreamArgument]:
+        """Its compiled functions that send work to a stream, which they also take as a bare integer."""
+        return {}
 
     def closed_flag(self, cls: type) -> str | None:
         """For a stream whose handle never changes, the attribute that is True once it is closed."""

@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import functools
 import gc
@@ -6,6 +7,7 @@ import warnings
 
 import pytest
 from cuda.bindings import driver
+from cuda.bindings.driver import cuMemcpyAsync
 from kernels import Vector, add, checked
 from support import against_eager, chain, replays, settle, until_replayed
 
@@ -138,6 +140,52 @@ def test_a_stream_that_the_function_makes(device, stream, joins):
 
     cached, texts = against_eager(program)
     assert bool(replays(cached)) == joins and any("never joins" in each for each in texts) != joins
+
+
+def copy_by_module(target, source, stream):
+    checked(driver.cuMemcpyAsync(target.address, source.address, 4, stream))
+
+
+def copy_by_imported_name(target, source, stream):
+    checked(cuMemcpyAsync(target.address, source.address, 4, hStream=stream))
+
+
+def copy_and_catch(target, source, stream):
+    with contextlib.suppress(Exception):
+        copy_by_module(target, source, stream)
+
+
+@pytest.mark.parametrize("check", ["arguments", "graph"])
+@pytest.mark.parametrize("joins", [False, True])
+@pytest.mark.parametrize("copy", [copy_by_module, copy_by_imported_name, copy_and_catch])
+def test_a_stream_that_is_a_bare_integer(device, stream, copy, joins, check):
+    other = device.create_stream()
+    number, event = int(other.handle), int(checked(driver.cuEventCreate(2)))
+
+    def order(first, then):
+        if joins:
+            checked(driver.cuEventRecord(event, first))
+            checked(driver.cuStreamWaitEvent(then, event, 0))
+
+    def program(wrap):
+        def step(x, source, target, stream):
+            add(x, 1, stream)
+            order(stream.handle, number)
+            copy(target, source, number)
+            order(number, stream.handle)
+
+        cached, seen = wrap(functools.partial(step, stream=stream), stream=stream), []
+        x, source, target = (Vector([0]) for _ in range(3))
+        for call in range(6):
+            source.write([call])
+            cached(x, source, target)
+            seen.append((x.read(), target.read()))
+        return seen
+
+    cached, texts = against_eager(program, check=check)
+    checked(driver.cuEventDestroy(event))
+    assert bool(cached.stats.captures) == joins and any("never joins" in each for each in texts) != joins
+    assert driver.cuMemcpyAsync is cuMemcpyAsync and cuMemcpyAsync.__name__ == "cuMemcpyAsync"
 
 
 @pytest.mark.parametrize("check", ["arguments", "graph"])

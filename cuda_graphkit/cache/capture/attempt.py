@@ -18,7 +18,8 @@ from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
 from cuda_graphkit.cache.capture.recording import Recording
 from cuda_graphkit.cache.capture.segments import Segmenter
-from cuda_graphkit.cache.capture.stream_guard import StrayStreams, StreamGuard
+from cuda_graphkit.cache.capture.strays import USES_A_STRAY_STREAM, StrayStreams
+from cuda_graphkit.cache.capture.stream_guard import StreamGuard
 from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.capture.widening import Widening
 from cuda_graphkit.cache.checks._call import Call
@@ -57,11 +58,6 @@ NAMES_DEFAULT_STREAM = Refusal(
     Kind.CAPTURE_FAILED,
     "it mentions the default stream, and beside a busy thread work sent there cannot be caught",
     remedy="Use the current stream, or pass guard=False if it sends none",
-)
-USES_A_STRAY_STREAM = Refusal(
-    Kind.CAPTURE_FAILED,
-    "it uses a stream that never joins the captured one, so a replay would lack the work on it",
-    remedy="Make that stream wait for the current one, and the current one for it",
 )
 ALLOCATES_ACROSS_BREAKS = Refusal(
     Kind.BREAK, "it has marked functions and stream-ordered allocations", remedy="Allocate from the device"
@@ -171,6 +167,8 @@ class Attempt:
             pool.note_growth(lease)
         if self.segmenter.refusal is not None:  # which the function has caught
             raise Refused(self.segmenter.refusal)
+        if self._strays.has_stopped_work:  # likewise
+            raise Refused(USES_A_STRAY_STREAM)
         if stream != launch_stream:
             calls.order_streams(stream, launch_stream)
         self._unseen(self._inspect, feeding)
@@ -211,7 +209,8 @@ class Attempt:
         call, substitution = self.call, feeding.substitution
         with ExitStack() as stack:
             stack.callback(self._unseen, substitution.take_away)
-            self._unseen(substitution.put_in_place)
+            stack.callback(self._strays.close)
+            self._unseen(substitution.put_in_place, self._strays.checkpoints(self.watch))
             args = tuple(map(substitution.instead_of, call.args))
             kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
             feeding.host.watch(stack, self.watch.libraries)

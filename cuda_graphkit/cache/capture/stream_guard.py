@@ -9,23 +9,7 @@ from contextlib import suppress
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.capture.threads import Parking, is_alone
 from cuda_graphkit.errors import CudaError
-from cuda_graphkit.graph._stream import PER_THREAD_STREAM, is_being_captured, stream_handle
-
-
-class StrayStreams:
-    """Those that turn up only while the function runs, too late to be guarded, and never join the capture."""
-
-    def __init__(self, known: set[int]) -> None:
-        self._joined, self._seen = {0, PER_THREAD_STREAM, *known}, set[int]()
-
-    def note(self, stream: object) -> None:
-        with suppress(RuntimeError, ValueError):  # a closed one
-            self._seen.add(handle := stream_handle(stream))
-            if is_being_captured(handle):
-                self._joined.add(handle)
-
-    def __bool__(self) -> bool:
-        return not self._seen <= self._joined
+from cuda_graphkit.graph._stream import PER_THREAD_STREAM, is_being_captured
 
 
 class StreamGuard:
