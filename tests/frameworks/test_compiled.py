@@ -5,6 +5,7 @@ from compiled_cases import CASES
 from support import gpu_library, replays, until_replayed
 
 import cuda_graphkit as gk
+from cuda_graphkit.cache.checks.reach import Walk
 
 torch = gpu_library("torch")
 pytestmark = pytest.mark.usefixtures("device")
@@ -58,6 +59,27 @@ def test_fused_kernels_replay_through_recompiles_and_a_reset():
     torch.compiler.reset()
     check(4)
     assert cached.stats.captures > captures
+
+
+def test_a_compiled_backward_pass_inside_replays_and_its_compiler_is_not_followed(monkeypatch):
+    followed, add_code = set(), Walk.add_code
+
+    def note_and_add(walk, code, namespace):
+        followed.add(code.co_name)
+        add_code(walk, code, namespace)
+
+    monkeypatch.setattr(Walk, "add_code", note_and_add)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU()).cuda()
+    loss_of = torch.compile(lambda x: model(x).square().mean())
+
+    def gradients(x):
+        return torch.autograd.grad(loss_of(x), list(model.parameters()))
+
+    cached = gk.graphed(gradients)
+    for _ in range(8):
+        x = torch.randn(4, 16, device="cuda")
+        assert all(map(torch.equal, cached(x), gradients(x)))
+    assert replays(cached) and "gradients" in followed and "compile_fx_inner" not in followed
 
 
 def test_a_stance_is_followed():

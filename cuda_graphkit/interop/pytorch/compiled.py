@@ -19,6 +19,13 @@ MADE_BY_THE_COMPILER = ("__compiled_fn", "__resume_at")
 TABLE_OF_BUILTINS = "__builtins"
 NAME = re.compile(r"[^\W\d]\w*")
 QUOTED = re.compile(r"'([^'\n]*)'")
+# By name and the end of their files' paths. A backward pass is compiled later, when it first runs.
+COMPILERS = {
+    "__call__": ("_dynamo/convert_frame.py",),
+    "_wrapped_bw_compiler": ("_dynamo/backends/common.py",),
+    "try_save_cache_entry": ("graph_compile.py", "jit_compile_runtime_wrappers.py"),
+    "_do_compile": ("runtime/jit.py",),
+}
 
 
 def _texts_of(manager: Any) -> Iterator[str]:
@@ -35,6 +42,11 @@ def _texts_of(manager: Any) -> Iterator[str]:
 def is_a_guard(code: CodeType) -> bool:
     """It holds a module's globals as one table, of which it reads only what it names."""
     return (code.co_name, code.co_filename, code.co_varnames[:1]) == ("guard", "<string>", ("L",))
+
+
+def is_a_compiler(code: CodeType) -> bool:
+    """What it reads has no bearing on later calls, and following it would take minutes."""
+    return code.co_filename.endswith(COMPILERS.get(code.co_name, ()))
 
 
 def guarded_names(code: CodeType) -> frozenset[str] | None:

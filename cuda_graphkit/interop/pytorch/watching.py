@@ -179,12 +179,7 @@ class TorchWatching(Watching):
         return "get_state" in builtin_names
 
     def is_housekeeping(self, code: CodeType) -> bool:
-        if code is BLANK_MODULE or compiled.is_a_guard(code):
-            return True
-        is_frame_hook = code.co_name == "__call__" and code.co_filename.endswith("_dynamo/convert_frame.py")
-        return is_frame_hook or (
-            code.co_name == "_do_compile" and code.co_filename.endswith("runtime/jit.py")
-        )
+        return code is BLANK_MODULE or compiled.is_a_guard(code) or compiled.is_a_compiler(code)
 
     def runs_compiled_code(self, code: CodeType) -> bool:
         return code.co_name == "compile_wrapper"
