@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -17,6 +18,7 @@ import cuda_graphkit as gk
 
 TABLE = "Overlap, by architecture"
 PROCESSES, CALLS_OF_A_TRIAL, MOST_TRIALS = 12, 24, 3
+VERDICT = re.compile("overlap: (?:in use|not used).*")
 Built = tuple[torch.nn.Module, Callable[[], torch.Tensor]]
 
 
@@ -109,10 +111,10 @@ class Pair:
         for _ in range(MOST_TRIALS):
             for _ in range(CALLS_OF_A_TRIAL):
                 torch.testing.assert_close(seeded(self.wide), wanted[0], **tolerance)
-            if "being tried" not in self.wide.explain():
+            if verdicts := VERDICT.findall(self.wide.explain()):
                 break
         times = interleaved({"plain": end_to_end(self.plain, 4), "wide": end_to_end(self.wide, 4)}, 15, 1)
-        verdict = self.wide.explain().splitlines()[-1] + ("" if is_repeatable else "; adds in any order")
+        verdict = verdicts[-1] + ("" if is_repeatable else "; adds in any order")
         return times, [self.plain.stats.bytes, self.wide.stats.bytes], verdict
 
 

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernels import Vector
-from support import replays
+from support import replays, settle
 
 import cuda_graphkit as gk
 from cuda_graphkit import interop
+from cuda_graphkit.cache.memory import pools
 from cuda_graphkit.cache.policy import overlap
 from cuda_graphkit.interop.operators import Operator, OperatorLog
 
@@ -22,8 +23,8 @@ def region(vector):
 
 
 class Log(OperatorLog):
-    def __init__(self, count_nodes):
-        self.count_nodes, self.noted = count_nodes, []
+    def __init__(self, count_nodes, spare_bytes):
+        self.count_nodes, self.spare_bytes, self.noted = count_nodes, spare_bytes, []
 
     def record(self, stack, hide):
         Declaring.logs.append(self)
@@ -38,7 +39,7 @@ class Declaring(interop.Library):
     logs = []  # noqa: RUF012
 
     def operator_log(self, count_nodes, spare_bytes):
-        return Log(count_nodes)
+        return Log(count_nodes, spare_bytes)
 
 
 def note(reads, writes):
@@ -108,6 +109,21 @@ def test_a_loser_is_dropped_and_not_tried_again(stream, monkeypatch):
     for _ in range(5):
         cached(*first, stream=stream)
     assert (cached.stats.captures, cached.stats.entries) == (3, 1) and "not used" in cached.explain()
+
+
+@pytest.mark.parametrize("greed", [1, 4])
+def test_a_wide_graph_leaves_at_most_twice_the_memory(device, stream, wide_wins, greed):
+    size = 1 << 20
+
+    def step(x, left, right, stream):
+        spare = [log.spare_bytes for log in Declaring.logs]
+        _held = [device.allocate(each, stream=stream) for each in (size, *(greed * each for each in spare))]
+        branches(x, left, right, stream)
+
+    cached = overlapped(step)
+    _alive = run_branches(cached, stream, 3 * CALLS_OF_A_TRIAL)
+    settle()
+    assert "overlap: in use" in cached.explain() and size < pools.bytes_in_pools() <= 2 * size
 
 
 def test_an_undeclared_kernel_is_a_barrier(stream, wide_wins):

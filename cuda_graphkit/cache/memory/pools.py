@@ -32,6 +32,7 @@ class Share:
         self.temporaries = Regions()  # all that it could use
         self.footprint = Regions()  # what it does
         self.growth: set[Region] = set()  # the blocks that its capture added to the pool
+        self.added_bytes = 0  # less than those, where one has only been extended
         self.evict: Callable[[str], object] = lambda reason: None
 
 
@@ -68,7 +69,8 @@ class Pool:
         member.growth = {
             each for each in regions if not (each[0] in self._held and each[1] - 1 in self._held)
         }
-        self._held = Regions([*self._held, *regions])
+        before, self._held = self._held.size(), Regions([*self._held, *regions])
+        member.added_bytes = self._held.size() - before
 
     def wanted_reserves(self, latest: Share) -> dict[Library, int]:
         """If rising sizes have left many blocks that are too small, the size of one that would do for all."""

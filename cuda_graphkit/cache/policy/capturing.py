@@ -246,6 +246,10 @@ class Capturer:
         if reserves := lease.pool.wanted_reserves(lease):
             job.state.history.reserves = reserves
             lease.pool.close("its graph was evicted, so that its pool could start again with one large block")
+        elif job.rivals is not None and lease.pool is job.rivals.program.holder.lease.pool:
+            job.rivals.trial.findings.note_rival(lease)
+            if job.rivals.trial.findings.has_overfilled(lease.pool):
+                lease.pool.close("its graph was evicted, so that a wide one's memory could be given back")
 
     def _note_host_reads(self, job: Job, attempt: Attempt, has_failed: bool) -> bool:
         history, feeding = job.state.history, attempt.feeding

@@ -11,12 +11,15 @@ from __future__ import annotations
 import math
 import statistics
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from cuda_graphkit.cache.capture.widening import Widening
+from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.policy.admission import footprint_of
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.table._states import KeyState, Variant
@@ -55,10 +58,18 @@ class Findings:
 
     shares: list[float] = field(default_factory=lambda: list(SPARE_SHARES))  # those still to try
     plain_bytes: float = math.inf  # the least, since a later capture may find larger blocks in its pool
+    growth: weakref.WeakKeyDictionary[Pool, int] = field(default_factory=weakref.WeakKeyDictionary)
     defeat: str | None = None
     gain: float | None = None
     depths: tuple[int, int] | None = None
     barriers: Counter[str] = field(default_factory=Counter)
+
+    def note_rival(self, lease: Lease) -> None:
+        self.growth[lease.pool] = self.growth.get(lease.pool, 0) + lease.added_bytes
+
+    def has_overfilled(self, pool: Pool) -> bool:
+        """What rivals add to a pool stays in it, even after they have gone."""
+        return self.growth.get(pool, 0) > (MOST_MEMORY - 1) * self.plain_bytes
 
     def describe(self) -> Iterator[str]:
         from cuda_graphkit.document._names import short_kernel_name
@@ -105,6 +116,7 @@ class Trial:
     def enter(self, rival: Variant, widening: Widening, has_room: bool) -> None:
         findings, (before, after) = self.findings, widening.depths
         findings.depths, findings.barriers = widening.depths, widening.barriers
+        has_room &= not findings.has_overfilled(rival.program.holder.lease.pool)
         if after > MOST_DEPTH * before:
             self.lose("too few of its nodes are independent")
         elif has_room and footprint_of(rival).size() <= MOST_MEMORY * findings.plain_bytes:
