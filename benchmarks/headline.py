@@ -24,7 +24,7 @@ from workers import Remote, end_processes, new_process
 import cuda_graphkit as gk
 from cuda_graphkit.cache.memory import pools
 
-ROUNDS, CALLS_TO_SETTLE = 7, 45
+ROUNDS, CALLS_TO_SETTLE = 15, 45
 OWN_POOL = {"max_bytes": 1 << 34}
 
 
