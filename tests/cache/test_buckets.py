@@ -63,6 +63,33 @@ def test_a_difference_is_an_error_every_time(function, text):
             cached(np.full((3, 2), 2.0))
 
 
+def test_padding_that_changes_an_array_which_eager_leaves_alone():
+    zeros = np.zeros(1, int)
+
+    def count(x):
+        zeros[0] += (x == 0).sum()
+
+    with pytest.raises(gk.AuditError, match="`zeros` has other values"):
+        gk.graphed(count, buckets=ROWS)(np.ones(3))
+
+
+def test_rounding_in_an_array_which_eager_leaves_alone():
+    mean = np.ones(1)
+
+    def store(x):
+        mean[0] = 1 + 1e-12 * (len(x) - 3)
+
+    gk.graphed(store, buckets=ROWS)(np.ones(3))
+    assert mean.tolist() == [1 + 1e-12]
+
+
+def test_padding_that_changes_an_array_which_cannot_be_padded(stream):
+    rows = Vector([0])
+    cached = gk.graphed(lambda x, stream: add(rows, len(x), stream), buckets=ROWS, stream=stream)
+    with pytest.raises(gk.AuditError, match="`rows` has other bytes"):
+        cached(np.ones(3))
+
+
 def test_a_tolerance_of_ones_own():
     assert (
         gk.graphed(lambda x: x + x.mean(), buckets={**ROWS, "tolerance": 0.2})(np.ones(3)).tolist()

@@ -33,7 +33,7 @@ def _noted(leaf: Any) -> Any:
 
 
 class Rehearsal:
-    """Keeps the bytes of every array that the call reaches, on the host, until it has put them back.
+    """Keeps the bytes of every array that the call reaches, on the host: to put back, and to compare.
 
     If there is an `obstacle`, nothing was taken back, and the call has simply run.
     """
@@ -42,7 +42,7 @@ class Rehearsal:
         self.call, self.stream = call, where(call.stream)[1]
         self.obstacle: Refusal | None = None
         self._before: dict[Record, bytearray] = {}
-        self._written: list[Record] = []
+        self._after: dict[Record, bytearray] = {}
         self._restorers = [library.random_state_restorer() for library in interop.libraries()]
         self.watch = Watch(call, ignored, True, on_array=self._keep)
         self.watch.read_surroundings()
@@ -56,6 +56,9 @@ class Rehearsal:
         contents = bytearray(end - first)
         self._copy(record, describe_buffer(contents).address, first, end - first)
         return contents
+
+    def _put(self, record: Record, contents: bytearray) -> None:
+        self._copy(record, record.span()[0], describe_buffer(contents).address, len(contents))
 
     def _copy(self, record: Record, destination: int, source: int, size: int) -> None:
         if record.words:
@@ -85,27 +88,26 @@ class Rehearsal:
         if self.obstacle is None and (watch.tracer.was_displaced or not self._effects.can_be_undone()):
             self.obstacle = IRREVERSIBLE
         if self.obstacle is None:
-            self._written = [
-                each for each, contents in self._before.items() if self._bytes_of(each) != contents
-            ]
             self._wanted = {path: _noted(leaf) for path, leaf in self._outcome(result)}
             self._take_back()
         self._before = {}
         return result
 
     def _take_back(self) -> None:
-        for record in self._written:
-            contents = self._before[record]
-            self._copy(record, record.span()[0], describe_buffer(contents).address, len(contents))
+        for record, before in self._before.items():
+            is_written = (after := self._bytes_of(record)) != before
+            if is_written:
+                self._put(record, before)
+            if id(record.value) in self.watch.snapshot.records:
+                self._after[record] = after if is_written else before
         undo_call(self.watch, self._effects)
         for restore in self._restorers:
             restore()
 
     def _outcome(self, result: Any) -> Iterator[tuple[str, Any]]:
-        """The result, and the state that the eager call changed, as it is now."""
+        """The result, and what the eager call stored on objects, as it is now."""
         known = self.watch.snapshot.records
         yield from leaves("result", result, known).items()
-        yield from ((record.path, record.value) for record in self._written if id(record.value) in known)
         for change in self._effects.changes:
             if not change.record.is_memo:
                 keys, values = change.part.facet.read(change.record.value, change.keys)
@@ -120,4 +122,22 @@ class Rehearsal:
                 return f"`{path}` is there in only one of them"
             if text := closeness.difference(self._wanted[path], found[path], working, tolerance):
                 return f"`{path}` {text}"
+        # All of them, since padding can change an array that the eager call leaves as it was.
+        for record, wanted in self._after.items():
+            if (contents := self._bytes_of(record)) == wanted:
+                continue
+            if padding_of(record.value) is None:
+                return f"`{record.path}` has other bytes"
+            if text := closeness.difference(
+                self._with(record, wanted, contents), record.value, working, tolerance
+            ):
+                return f"`{record.path}` {text}"
         return None
+
+    def _with(self, record: Record, wanted: bytearray, present: bytearray) -> Any:
+        """A copy of the array as it would be with the `wanted` bytes."""
+        self._put(record, wanted)
+        try:
+            return _noted(record.value)
+        finally:
+            self._put(record, present)
