@@ -262,6 +262,26 @@ def test_hundreds_of_pools(x):
     gc.collect()
 
 
+def test_pools_that_have_gone_leave_no_host_memory_behind():
+    """In a new process, which has no freed memory for a leak to hide in."""
+    code = """
+    import resource, torch, cuda.core, cuda_graphkit as gk, kernels
+    torch.ones(1, device="cuda")
+    device = cuda.core.Device(); device.set_current()
+    x, stream = kernels.Vector([0]), device.create_stream()
+    def kibibytes_after(captures):
+        for _ in range(captures):
+            cached = gk.graphed(kernels.add, stream=stream)
+            cached(x, 1), cached(x, 1)
+            assert cached.stats.captures == 1
+            cached.clear()
+        return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 10
+    print(-kibibytes_after(200) + kibibytes_after(400))
+    """
+    done = run_python(code=code)
+    assert done.returncode == 0 and int(done.stdout) < 6000, done.stdout + done.stderr
+
+
 def test_a_graph_without_pytorch_holds_none_of_its_memory(x):
     cupy = pytest.importorskip("cupy")
     settle()

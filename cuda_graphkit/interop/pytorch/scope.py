@@ -16,8 +16,6 @@ from cuda_graphkit.interop.duties import Scope
 from cuda_graphkit.interop.pytorch import internals, release, workspaces
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 
-# Only empty_cache() frees a released graph pool, and it is slow, so pools are freed in batches.
-TRIM_THRESHOLD = 64 << 20
 DEFAULT_POOL = (0, 0)
 RANDOM_KERNEL = re.compile("philox|distribution|dropout|rand|flash|fmha|sdpa|triton", re.I)
 # Compiled and scripted code holds its constants for as long as it lives itself.
@@ -210,6 +208,4 @@ class TorchScope(Scope):
         workspaces.note_reset(self.stream)
         self.tally.sharers -= 1
         if not self.tally.sharers:
-            self.tensors.released_bytes += self.tally.size
-        if self.tensors.released_bytes >= TRIM_THRESHOLD:
-            self.tensors.trim(is_urgent=False)
+            self.tensors.note_released_pool(self.tally.size)

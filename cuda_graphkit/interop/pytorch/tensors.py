@@ -18,6 +18,9 @@ from cuda_graphkit.interop.pytorch.settings import has_native_allocator
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # What torch.compile's code allocates with: it skips the dispatcher, and takes the current device.
 EMPTY_STRIDED = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+# Only emptying the caches frees a released graph pool, and that is slow, so pools are freed in batches.
+MOST_RELEASED_BYTES = 64 << 20
+MOST_RELEASED_POOLS = 64  # even an empty one takes 50 KB of host memory, for its twin in the pinned allocator
 
 _base = vars(torch._C.TensorBase)
 BACKWARD = ("run_backward",)
@@ -79,7 +82,7 @@ class Tensors(Allocating):
         *("_base", "_is_view", "_version", "is_pinned", "is_shared"),
     )
     makes_scalars = True
-    released_bytes = 0
+    released_bytes = released_pools = 0
     _hears_of_shortage = False
 
     def storage_of(self, array: Any) -> Region:
@@ -150,6 +153,17 @@ class Tensors(Allocating):
         if not torch.cuda.is_initialized() or (fraction := torch.cuda.get_per_process_memory_fraction()) >= 1:
             return None
         return int(fraction * torch.cuda.mem_get_info()[1]) - int(torch.cuda.memory_reserved())
+
+    def note_released_pool(self, size: int) -> None:
+        self.released_bytes += size
+        self.released_pools += 1
+        if self.released_pools >= MOST_RELEASED_POOLS:
+            self.released_pools = 0
+            with calls.relaxed_capture_mode():
+                torch._C._host_emptyCache()
+            self.trim(is_urgent=True)
+        elif self.released_bytes >= MOST_RELEASED_BYTES:
+            self.trim(is_urgent=False)
 
     def trim(self, is_urgent: bool) -> None:
         if self.released_bytes or is_urgent:
