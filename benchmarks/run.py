@@ -10,6 +10,7 @@ import json
 import operator
 import os
 import re
+import statistics
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -88,6 +89,13 @@ def cells(row: Row) -> list[str]:
     return [row["name"], f"{row['median']:,.2f}{spread} {row['unit']}", ratio, verdict]
 
 
+def settings_of(rows: list[Row]) -> str:
+    """The one that most rows have, and then the exceptions."""
+    usual = statistics.mode(row["setting"] for row in rows)
+    others = {f'"{row["name"]}": {row["setting"]}': None for row in rows if row["setting"] != usual}
+    return "\n".join([usual, *others])
+
+
 def sections(rows: list[Row]) -> dict[str, str]:
     """Each table by its title, with the hardware that it was measured on."""
     found = {}
@@ -98,7 +106,7 @@ def sections(rows: list[Row]) -> dict[str, str]:
         else:
             lines = ["| Case | Median | Ratio | Target |", "|---|--:|---|---|"]
             lines += [f"| {' | '.join(cells(row))} |" for row in own]
-        found[title] = "\n".join([f"## {title}", "", own[0]["setting"], "", *lines, ""])
+        found[title] = "\n".join([f"## {title}", "", settings_of(own), "", *lines, ""])
     return found
 
 
