@@ -73,6 +73,21 @@ def test_padding_that_changes_an_array_which_eager_leaves_alone():
         gk.graphed(count, buckets=ROWS)(np.ones(3))
 
 
+def test_state_that_is_reached_through_overlapping_views():
+    def program(wrap):
+        whole = np.zeros(4)
+        head, tail = whole[:3], whole[1:]
+
+        def step(x):
+            head[:] += x.sum()
+            tail[:] += whole[0]
+
+        wrap(step, buckets=ROWS)(np.ones(3))
+        return whole.tolist()
+
+    against_eager(program)
+
+
 def test_rounding_in_an_array_which_eager_leaves_alone():
     mean = np.ones(1)
 

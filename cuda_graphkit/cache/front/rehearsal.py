@@ -94,12 +94,18 @@ class Rehearsal:
         return result
 
     def _take_back(self) -> None:
-        for record, before in self._before.items():
-            is_written = (after := self._bytes_of(record)) != before
-            if is_written:
-                self._put(record, before)
-            if id(record.value) in self.watch.snapshot.records:
-                self._after[record] = after if is_written else before
+        # Arrays can overlap, so all are read before any is put back.
+        written = {
+            record: after
+            for record, before in self._before.items()
+            if (after := self._bytes_of(record)) != before
+        }
+        for record in written:
+            self._put(record, self._before[record])
+        known = self.watch.snapshot.records
+        self._after = {
+            each: data for each, data in (self._before | written).items() if id(each.value) in known
+        }
         undo_call(self.watch, self._effects)
         for restore in self._restorers:
             restore()
