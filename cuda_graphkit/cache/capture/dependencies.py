@@ -58,13 +58,17 @@ def _conflicts(count: int, accesses: Sequence[Access]) -> list[int]:
     return [each | barriers for each in conflicts]
 
 
+def with_ancestors(nodes: Iterable[int], ancestors: Sequence[int]) -> int:
+    found = 0
+    for node in nodes:
+        found |= ancestors[node] | 1 << node
+    return found
+
+
 def ancestors_of(predecessors: Predecessors) -> list[int]:
     found: list[int] = []
     for sources in predecessors:
-        earlier = 0
-        for source in sources:
-            earlier |= found[source] | 1 << source
-        found.append(earlier)
+        found.append(with_ancestors(sources, found))
     return found
 
 

@@ -9,7 +9,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from operator import methodcaller
 
-from cuda_graphkit.cache.capture.dependencies import Ordering, Predecessors, ancestors_of, depths_of
+from cuda_graphkit.cache.capture.dependencies import (
+    Ordering,
+    Predecessors,
+    ancestors_of,
+    depths_of,
+    with_ancestors,
+)
 
 # Decoding still gains from a fifth and a sixth, and the driver has eight queues by default.
 LANES = 6
@@ -55,9 +61,7 @@ def in_lanes(captured: Predecessors, needed: Predecessors, most: int = LANES) ->
     depths, heights = depths_of(needed), _heights(needed)
     heirs, ordering, lanes = _heirs(needed, depths, heights), Ordering(), list[Lane]()
     for node, earlier in enumerate(ancestors_of(captured)):
-        awaited = 0
-        for source in needed[node]:
-            awaited |= ordering.ancestors[source] | 1 << source
+        awaited = with_ancestors(needed[node], ordering.ancestors)
         allowed = (each for each in lanes if earlier >> each.tail & 1)
         lane = min(allowed, key=methodcaller("harm", node, awaited), default=None)
         if lane is None or (lane.harm(node, awaited) > HARMLESS and len(lanes) < most):
