@@ -150,6 +150,22 @@ def copy_by_imported_name(target, source, stream):
     checked(cuMemcpyAsync(target.address, source.address, 4, hStream=stream))
 
 
+def copy_by_default(target, source, stream, copy=cuMemcpyAsync):
+    checked(copy(target.address, source.address, 4, stream))
+
+
+class Held:
+    static, partial = staticmethod(cuMemcpyAsync), functools.partial(cuMemcpyAsync, ByteCount=4)
+
+
+def copy_by_static_method(target, source, stream):
+    checked(Held.static(*(target.address, source.address, 4, stream)))
+
+
+def copy_by_partial(target, source, stream):
+    checked(Held.partial(target.address, source.address, hStream=stream))
+
+
 def copy_and_catch(target, source, stream):
     with contextlib.suppress(Exception):
         copy_by_module(target, source, stream)
@@ -157,7 +173,17 @@ def copy_and_catch(target, source, stream):
 
 @pytest.mark.parametrize("check", ["arguments", "graph"])
 @pytest.mark.parametrize("joins", [False, True])
-@pytest.mark.parametrize("copy", [copy_by_module, copy_by_imported_name, copy_and_catch])
+@pytest.mark.parametrize(
+    "copy",
+    [
+        copy_by_module,
+        copy_by_imported_name,
+        copy_by_default,
+        copy_by_static_method,
+        copy_by_partial,
+        copy_and_catch,
+    ],
+)
 def test_a_stream_that_is_a_bare_integer(device, stream, copy, joins, check):
     other = device.create_stream()
     number, event = int(other.handle), int(checked(driver.cuEventCreate(2)))
@@ -186,6 +212,27 @@ def test_a_stream_that_is_a_bare_integer(device, stream, copy, joins, check):
     checked(driver.cuEventDestroy(event))
     assert bool(cached.stats.captures) == joins and any("never joins" in each for each in texts) != joins
     assert driver.cuMemcpyAsync is cuMemcpyAsync and cuMemcpyAsync.__name__ == "cuMemcpyAsync"
+
+
+def test_another_thread_may_use_its_own_stream_during_a_capture(device, stream):
+    x, source, target, other = Vector([0]), Vector([7]), Vector([0]), device.create_stream()
+
+    def copy():
+        device.set_current()
+        copy_by_module(target, source, int(other.handle))
+
+    def meanwhile():
+        if is_being_captured(int(stream.handle)):
+            (thread := threading.Thread(target=copy)).start()
+            thread.join()
+
+    def step(stream):
+        add(x, 1, stream)
+        meanwhile()
+
+    cached = gk.graphed(step, stream=stream, guard=False, ignore=[meanwhile])
+    until_replayed(cached, cached)
+    assert target.read() == [7]
 
 
 @pytest.mark.parametrize("check", ["arguments", "graph"])

@@ -209,8 +209,7 @@ class Attempt:
         call, substitution = self.call, feeding.substitution
         with ExitStack() as stack:
             stack.callback(self._unseen, substitution.take_away)
-            stack.callback(self._strays.close)
-            self._unseen(substitution.put_in_place, self._strays.checkpoints(self.watch))
+            self._unseen(substitution.put_in_place)
             args = tuple(map(substitution.instead_of, call.args))
             kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
             feeding.host.watch(stack, self.watch.libraries)
@@ -220,6 +219,7 @@ class Attempt:
             if self.widening is not None:
                 hear = self.widening.record(stack, self.watch, hear)
             listen(self.watch, hear)
+            self.watch.switches.append(self._strays.checking(self.watch.libraries))
             self.has_run = True
             result = interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
         self._add_copy_node(stream)

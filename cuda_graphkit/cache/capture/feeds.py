@@ -70,7 +70,7 @@ def is_made_anew(holder: Record) -> bool:
     return not holder.is_root and (is_plain_tuple or holder.rule.cls is weakref.ref)
 
 
-def can_put(holder: Record, part: Part, index: int) -> bool:
+def _can_put(holder: Record, part: Part, index: int) -> bool:
     if index >= len(part.values) or not part.facet.can_put or holder.repair is not None:
         return False
     key = part.keys[index]
@@ -206,6 +206,6 @@ class Feedability:
 
     def can_be_replaced(self, record: Record) -> bool:
         return not record.is_root and all(
-            self.can_be_replaced(holder) if is_made_anew(holder) else can_put(holder, part, index)
+            self.can_be_replaced(holder) if is_made_anew(holder) else _can_put(holder, part, index)
             for holder, part, index in self.holdings.get(id(record.value), ())
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -101,21 +101,15 @@ class Substitution:
             found |= holders
         return pending
 
-    def put_in_place(self, wrappers: Iterable[tuple[Holding, Any]]) -> None:
-        """The `wrappers` of functions go in too. They do what their originals do, for whoever finds one."""
-        for (holder, part, index), wrapper in wrappers:
-            self._put(holder, part, index, wrapper)
+    def put_in_place(self) -> None:
         replaced = set(pending := self._replaced())
         for record in pending:
             replacement = self._replacement(record, replaced)
             self.snapshot.stand_ins[id(replacement)] = record
             for holder, part, index in self._holdings(record):
                 if not is_made_anew(holder):
-                    self._put(holder, part, index, replacement)
-
-    def _put(self, holder: Record, part: Part, index: int, replacement: Any) -> None:
-        self._placed.append((holder, part, index, replacement))
-        part.facet.put(holder.value, part.keys[index], replacement)
+                    self._placed.append((holder, part, index, replacement))
+                    part.facet.put(holder.value, part.keys[index], replacement)
 
     def is_needed(self) -> bool:
         return bool(self._replacements)

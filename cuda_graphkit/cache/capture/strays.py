@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from cuda_graphkit.cache.capture.feeds import Holding, can_put
-from cuda_graphkit.cache.checks.rules import are_scalars
-from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.capture._diversion import Diversion
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM, is_being_captured, stream_handle
-from cuda_graphkit.interop.base import StreamArgument
+from cuda_graphkit.interop.base import Switch
+from cuda_graphkit.interop.duties import Library
 
 USES_A_STRAY_STREAM = Refusal(
     Kind.CAPTURE_FAILED,
@@ -26,7 +24,6 @@ class StrayStreams:
 
     def __init__(self, known: set[int]) -> None:
         self._joined, self._seen = {0, PER_THREAD_STREAM, *known}, set[int]()
-        self._thread: int | None = threading.get_ident()
         self.has_stopped_work = False
 
     def __bool__(self) -> bool:
@@ -38,29 +35,17 @@ class StrayStreams:
             if is_being_captured(handle):
                 self._joined.add(handle)
 
-    def checkpoints(self, watch: Watch) -> Iterator[tuple[Holding, Callable[..., Any]]]:
-        """An integer shows itself as a stream only when it is used. These go where its users are held."""
-        known = {
-            id(each): where for library in watch.libraries for each, where in library.enqueuers().items()
-        }
-        for holder in watch.snapshot.all_records():
-            for part in (each for each in holder.parts if not are_scalars(each.values)):
-                for index, value in enumerate(part.values):
-                    if id(value) in known and can_put(holder, part, index):
-                        yield (holder, part, index), self._checked(value, known[id(value)])
+    def checking(self, libraries: Iterable[Library]) -> Switch:
+        """An integer shows itself as a stream only when it is used, so such calls are heard and stopped."""
+        enqueuers = {each: where for library in libraries for each, where in library.enqueuers().items()}
 
-    def close(self) -> None:
-        """Somebody may have kept a checkpoint."""
-        self._thread = None
-
-    def _checked(self, enqueue: Callable[..., Any], where: StreamArgument) -> Callable[..., Any]:
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == self._thread and _misses_the_capture(where.among(args, kwargs)):
+        def check(function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+            if _misses_the_capture(enqueuers[function].among(args, kwargs)):
                 self.has_stopped_work = True
                 raise Refused(USES_A_STRAY_STREAM)
-            return enqueue(*args, **kwargs)
 
-        return checked
+        diversion = Diversion(enqueuers, check)
+        return Switch(diversion.on, diversion.off)
 
 
 def _misses_the_capture(stream: object) -> bool:
