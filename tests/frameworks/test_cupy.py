@@ -304,3 +304,46 @@ def test_graphs_are_given_back_before_an_allocation_fails():
         cupy.empty(1 << 42, "b")
     assert cached.stats.bytes == 0 and "short of memory" in cached.explain()
     assert (until_replayed(cached, lambda: cached(x))[-1] == polynomial(x)).all()
+
+
+@pytest.mark.parametrize("joins", [False, True])
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_the_runtime_given_a_stream_that_is_a_bare_integer(by_keyword, joins):
+    runtime = cupy.cuda.runtime
+    other, event = runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.eventCreateWithFlags(2)
+
+    def order(first, then):
+        if joins:
+            runtime.eventRecord(event, first)
+            runtime.streamWaitEvent(then, event)
+
+    def copy(target, source, number):
+        arguments = target.data.ptr, source.data.ptr, source.nbytes, runtime.memcpyDeviceToDevice
+        if by_keyword:
+            runtime.memcpyAsync(*arguments, stream=number)
+        else:
+            runtime.memcpyAsync(arguments[0], arguments[1], arguments[2], arguments[3], number)
+
+    def program(wrap):
+        def step(x, source, target):
+            x += 1
+            order(cupy.cuda.get_current_stream().ptr, other)
+            copy(target, source, other)
+            order(other, cupy.cuda.get_current_stream().ptr)
+
+        cached, seen = wrap(step), []
+        x, source, target = (cupy.zeros(1) for _ in range(3))
+        for _ in range(100):  # the interpreter shortens a builtin's call once it has made it often
+            copy(target, source, other)
+        for call in range(6):
+            source.fill(call)
+            runtime.deviceSynchronize()
+            cached(x, source, target)
+            runtime.deviceSynchronize()
+            seen.append((x.item(), target.item()))
+        return seen
+
+    cached, texts = against_eager(program)
+    runtime.eventDestroy(event)
+    runtime.streamDestroy(other)
+    assert bool(replays(cached)) == joins and any("never joins" in each for each in texts) != joins

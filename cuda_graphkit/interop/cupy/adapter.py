@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FrameType
@@ -23,9 +23,11 @@ from cuda_graphkit.interop.base import (
     Region,
     Rule,
     Stage,
+    StreamArgument,
     StreamHandle,
     Uncacheable,
 )
+from cuda_graphkit.interop.cupy.enqueuers import enqueuers
 from cuda_graphkit.interop.cupy.scope import HOST_SEEDED, CupyScope
 from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_mirror, pointer_to
 from cuda_graphkit.interop.duties import Library, Scope
@@ -73,6 +75,9 @@ class Adapter(Library):
 
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return operator.attrgetter("ptr") if issubclass(cls, STREAM_TYPES) else None
+
+    def enqueuers(self) -> Mapping[Any, StreamArgument]:
+        return enqueuers()
 
     def rule(self, cls: type) -> Rule | None:
         if issubclass(cls, cupy.ndarray):
