@@ -22,6 +22,11 @@ class Uncacheable(Exception):
         self.detail, self.remedy = detail, remedy
 
 
+ASKS_ABOUT_MEMORY = Uncacheable(
+    "it looks at how much device memory is in use, which a replay would not", "Do that outside the function"
+)
+
+
 class Handles(NamedTuple):
     """The driver handles that another library's object holds. 0 means none."""
 
@@ -114,7 +119,14 @@ class AsGenerator:
     restore: Callable[[Any, Any], object]
 
 
-Rule = AsArray | AsConstant | AsFields | AsIdentity | AsMembers | AsGenerator
+@dataclass(frozen=True)
+class AsEvent:
+    """It owns one of the driver's events. `read` gives the handle, or 0 while there is none."""
+
+    read: Callable[[Any], int]
+
+
+Rule = AsArray | AsConstant | AsEvent | AsFields | AsIdentity | AsMembers | AsGenerator
 
 
 class Field(NamedTuple):
@@ -153,8 +165,8 @@ class Blind(NamedTuple):
     reveal: Callable[[Any], object]
 
 
-class StreamArgument(NamedTuple):
-    """Where a function takes its stream: in a parameter, or in that parameter's `attribute`."""
+class Parameter(NamedTuple):
+    """Where a function takes a value: in a parameter, or in that parameter's `attribute`."""
 
     position: int
     name: str
@@ -163,6 +175,13 @@ class StreamArgument(NamedTuple):
     def among(self, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         value = args[self.position] if self.position < len(args) else kwargs.get(self.name)
         return value if self.attribute is None else getattr(value, self.attribute, None)
+
+
+class Enqueuer(NamedTuple):
+    """Where a function takes its stream. With an `event`, it only records that or waits for it."""
+
+    stream: Parameter
+    event: Parameter | None = None
 
 
 class Switch(NamedTuple):

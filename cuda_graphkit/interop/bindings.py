@@ -6,10 +6,10 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Mapping
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
-from cuda_graphkit.interop.base import AsConstant, Handles, Rule, StreamArgument
+from cuda_graphkit.interop.base import AsConstant, Enqueuer, Handles, Parameter, Rule
 from cuda_graphkit.interop.duties import Library
 
 RUNTIME_NAMES = {
@@ -22,8 +22,11 @@ RUNTIME_NAMES = {
 }
 HANDLE_FIELDS = {"CUgraph": "graph", "CUgraphExec": "executable", "CUgraphNode": "node"}
 MODULES = ("cuda.bindings.driver", "cuda.bindings.runtime")
-SENDS_WORK = re.compile(r"cu\w*(Launch|Mem(cpy|set)\w*Async|WriteValue|BatchMemOp|AddCallback)")
+ENQUEUES = re.compile(
+    r"cu\w*(Launch|Mem(cpy|set)\w*Async|WriteValue|BatchMemOp|AddCallback|EventRecord|StreamWaitEvent)"
+)
 STREAM_PARAMETERS = {"hStream": None, "stream": None, "config": "hStream"}
+EVENT_PARAMETERS = {"hEvent": None, "event": None}
 
 
 def _driver_name(cls: type) -> str | None:
@@ -37,18 +40,22 @@ def handle_type(obj: object) -> str | None:
     return _driver_name(type(obj))
 
 
+def _parameter(code: CodeType, attributes: Mapping[str, str | None]) -> Parameter | None:
+    names = enumerate(code.co_varnames[: code.co_argcount])
+    return next((Parameter(at, name, attributes[name]) for at, name in names if name in attributes), None)
+
+
 @functools.cache
-def _enqueuers_of(module: ModuleType) -> dict[Any, StreamArgument]:
+def _enqueuers_of(module: ModuleType) -> dict[Any, Enqueuer]:
     codes = {
         each: each.__code__
         for name, each in vars(module).items()
-        if SENDS_WORK.match(name) and hasattr(each, "__code__")
+        if ENQUEUES.match(name) and hasattr(each, "__code__")
     }
     return {
-        function: StreamArgument(position, name, STREAM_PARAMETERS[name])
+        function: Enqueuer(stream, _parameter(code, EVENT_PARAMETERS))
         for function, code in codes.items()
-        for position, name in enumerate(code.co_varnames[: code.co_argcount])
-        if name in STREAM_PARAMETERS
+        if (stream := _parameter(code, STREAM_PARAMETERS))
     }
 
 
@@ -66,7 +73,7 @@ class Bindings(Library):
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return int if _driver_name(cls) == "CUstream" else None
 
-    def enqueuers(self) -> Mapping[Any, StreamArgument]:
+    def enqueuers(self) -> Mapping[Any, Enqueuer]:
         modules = filter(None, map(sys.modules.get, MODULES))
         return {function: where for each in modules for function, where in _enqueuers_of(each).items()}
 

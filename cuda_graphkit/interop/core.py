@@ -16,6 +16,7 @@ from cuda_graphkit._driver import calls
 from cuda_graphkit.interop.base import (
     ArrayInfo,
     AsArray,
+    AsEvent,
     AsFields,
     AsIdentity,
     Blank,
@@ -173,6 +174,8 @@ class Adapter(Library):
             return AsArray(_describe)
         if issubclass(cls, core.Kernel | core.ObjectCode):
             return AsIdentity(owns_kernels=True)
+        if issubclass(cls, core.Event):
+            return AsEvent(lambda event: int(event.handle))
         return AsFields(LAUNCH_FIELDS) if issubclass(cls, core.LaunchConfig) else None
 
     def scope(self, stream: int, previous: Scope | None) -> Scope | None:

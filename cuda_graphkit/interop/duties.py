@@ -12,13 +12,13 @@ from cuda_graphkit.interop.base import (
     Blank,
     Blind,
     DeviceMemory,
+    Enqueuer,
     Field,
     Handles,
     Region,
     Rule,
     Setting,
     Stage,
-    StreamArgument,
     Switch,
     Uncacheable,
     Usage,
@@ -214,15 +214,15 @@ class Watching:
         return False
 
     def is_noteworthy(self, builtin: Any) -> bool:
-        """Whether `host_read`, `reseeding` or a tape could ever have something to say about this function."""
+        """Whether `host_read`, `objection_to_call` or a tape could ever have something to say about it."""
         return False
 
     def host_read(self, builtin: Any) -> str | None:
         """The operation's name, if this call brings a value from the device."""
         return None
 
-    def reseeding(self, called: Any, frame: FrameType) -> Uncacheable | None:
-        """The objection, if this builtin or code object touches random state that a graph would freeze."""
+    def objection_to_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        """If this builtin or code object uses state that a graph would freeze, such as a seed."""
         return None
 
     def rewinds_generators(self, builtin_names: Collection[str]) -> bool:
@@ -298,8 +298,8 @@ class Library(Allocating, Differentiating, Watching, Composing):
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return None
 
-    def enqueuers(self) -> Mapping[Any, StreamArgument]:
-        """Its compiled functions that send work to a stream, which they also take as a bare integer."""
+    def enqueuers(self) -> Mapping[Any, Enqueuer]:
+        """Its compiled functions that use a stream or an event, which they also take as a bare integer."""
         return {}
 
     def closed_flag(self, cls: type) -> str | None:

@@ -37,7 +37,7 @@ PYTORCH = Needs(
         *_in(
             "torch._C",
             """
-            DisableTorchFunction ScriptModule ScriptObject _are_functorch_transforms_active
+            DisableTorchFunction ScriptMethod.owner ScriptModule ScriptObject _are_functorch_transforms_active
             _autograd._get_current_graph_task_keep_graph _autograd._top_saved_tensors_default_hooks
             _construct_storage_from_data_pointer _dispatch_keys _dynamo.eval_frame.set_eval_frame
             _dynamo.eval_frame._debug_get_cache_entry_list _dynamo.guards.DictGuardManager
@@ -56,7 +56,7 @@ PYTORCH = Needs(
             Tensor._make_subclass _foreach_copy_ autograd.Variable._execution_engine autograd._get_sequence_nr
             autograd._is_checkpoint_valid autograd.forward_ad._current_level nn.Module._call_impl
             nn.Module._compiled_call_impl ops.aten._cudnn_rnn ops.aten.add.Tensor._op
-            ops.aten.add.Tensor._schema
+            ops.aten.add.Tensor._schema library._impls library.CustomOpDef
             cuda.CUDAGraph.__new__(keep_graph) cuda.CUDAGraph.capture_begin(pool,capture_error_mode)
             cuda.memory._record_memory_history(context,stacks) cuda.memory._snapshot
             """,
@@ -112,7 +112,7 @@ NUMBA = Needs(
         "numba.cuda",
         """
         dispatcher.launch cudadrv.driver.device_to_device(stream) cudadrv.driver.host_to_device(stream)
-        cudadrv.driver.Context.memalloc cudadrv.driver.MemoryPointer.device_pointer_value
+        cudadrv.driver.Event cudadrv.driver.Context.memalloc cudadrv.driver.MemoryPointer.device_pointer_value
         cudadrv.driver.MemoryPointer.view defer_cleanup from_cuda_array_interface(sync)
         """,
     ),

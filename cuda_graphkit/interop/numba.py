@@ -17,6 +17,7 @@ from cuda_graphkit.interop.base import (
     UNKNOWN_DEVICE,
     ArrayInfo,
     AsArray,
+    AsEvent,
     AsIdentity,
     Blank,
     DeviceMemory,
@@ -97,6 +98,8 @@ class Adapter(Library):
     def rule(self, cls: type) -> Rule | None:
         if getattr(cls, "__cuda_ndarray__", False):
             return AsArray(_describe, has_attributes=False)
+        if issubclass(cls, cuda.cudadrv.driver.Event):
+            return AsEvent(lambda event: int(event.handle))
         if hasattr(cls, "__cuda_stream__") or cls.__module__.partition(".")[0] not in self.packages:
             return None
         # A kernel freezes the globals that it names when it is compiled.

@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import datetime
+import hashlib
 import io
 import itertools
 import logging
 import random
+import threading
 import time
 import types
 
@@ -122,6 +124,54 @@ def test_reseeding_inside(stream, module):
         return [(step(), module.random()) for _ in range(8)], x.read()
 
     against_eager(program, stream=stream)
+
+
+@pytest.mark.parametrize("is_signal", [False, True])
+def test_a_lock_that_another_thread_could_be_waiting_for(stream, is_signal):
+    def program(wrap):
+        x, lock, seen = Vector([0]), threading.Lock(), []
+        step = wrap(lambda: (is_signal or lock.acquire(), add(x, 1, stream), lock.release()))
+        for _ in range(6):
+            if is_signal:
+                lock.acquire(blocking=False)
+            step()
+            seen.append(lock.locked())
+        return seen, x.read()
+
+    cached, _ = against_eager(program, stream=stream)
+    assert bool(replays(cached)) != is_signal
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_an_object_of_the_standard_library_that_hides_its_state(stream, is_kept):
+    def program(wrap):
+        x, checksum = Vector([0]), hashlib.sha256()
+        step = wrap(lambda: add(x, (checksum if is_kept else hashlib.sha256()).digest()[0], stream))
+        for _ in range(2):
+            for _ in range(4):
+                step()
+            checksum.update(b"more")
+        return x.read()
+
+    cached, _ = against_eager(program, stream=stream)
+    assert bool(replays(cached)) != is_kept
+
+
+def test_an_operator_that_a_class_gains(stream):
+    def program(wrap):
+        class Amounts(list):
+            pass
+
+        x, amounts = Vector([0]), Amounts([1])
+        step = wrap(lambda: add(x, amounts[0], stream))
+        for _ in range(2):
+            for _ in range(4):
+                step()
+            Amounts.__getitem__ = lambda self, index: 100
+        return x.read()
+
+    cached, _ = against_eager(program, stream=stream)
+    assert replays(cached) == 4
 
 
 def test_printing_and_logging_repeat(stream, capsys, caplog):

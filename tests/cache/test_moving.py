@@ -362,3 +362,17 @@ def test_a_profile_and_a_document_of_a_graph_that_feeds(stream):
     ]
     (document,) = cached.documents()
     assert {each.name for each in document.tensors} == {"x", "result"}
+
+
+@pytest.mark.parametrize("listed", [slice(None), slice(8, None)])
+def test_arrays_that_are_looked_up_by_their_address(stream, listed):
+    def program(wrap):
+        buffers = [filled(stream, 0) for _ in range(12)]
+        amounts = {int(each.handle): 2 + index for index, each in enumerate(buffers[listed])}
+        step = wrap(lambda x: bump(x, stream, amounts.get(int(x.handle), 1)))
+        for each in buffers * 4:
+            step(each)
+        return [first(each) for each in buffers]
+
+    cached, _ = against_eager(program, stream=stream)
+    assert replays(cached)

@@ -14,7 +14,7 @@ typedef struct {
 } Capture;
 
 struct CUstream_st { Handle handle; unsigned flags; Capture *capture; Nodes tips; };
-struct CUevent_st { Handle handle; unsigned graph_id; Nodes tips; double milliseconds; };
+struct CUevent_st { Handle handle; unsigned graph_id; Nodes tips; double milliseconds; bool is_timed; };
 
 static LIST(CUstream) capturing;
 static struct CUstream_st legacy_stream = {{.kind = STREAMS, .alive = true}};
@@ -195,13 +195,23 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
     return cuStreamGetCaptureInfo(stream, status, NULL, NULL, NULL, NULL, NULL);
 }
 
-CUresult cuEventCreate(CUevent *event, unsigned flags) { ENTER; return *event = new_handle(EVENTS, sizeof **event), 0; }
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    ENTER;
+    *event = new_handle(EVENTS, sizeof **event);
+    return (*event)->is_timed = !(flags & CU_EVENT_DISABLE_TIMING), 0;
+}
+
+/* An event that a capture has recorded is of no use outside it. */
+static CUresult usable(CUevent event) { return event->graph_id ? CUDA_ERROR_INVALID_VALUE : 0; }
+
 CUresult cuEventDestroy(CUevent event) { ENTER_CLEANUP; NEED(event, EVENTS); return free(event->tips.items), free_handle(event), 0; }
-CUresult cuEventQuery(CUevent event) { ENTER; return unsafe_call() ?: device_is_busy ? CUDA_ERROR_NOT_READY : 0; }
-CUresult cuEventSynchronize(CUevent event) { ENTER; return device_is_busy = false, unsafe_call(); }
+CUresult cuEventQuery(CUevent event) { ENTER; return unsafe_call() ?: usable(event) ?: device_is_busy ? CUDA_ERROR_NOT_READY : 0; }
+CUresult cuEventSynchronize(CUevent event) { ENTER; return device_is_busy = false, unsafe_call() ?: usable(event); }
 
 CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
     ENTER;
+    TRY(usable(start) ?: usable(end));
+    if (!start->is_timed || !end->is_timed) return CUDA_ERROR_INVALID_HANDLE;
     return device_is_busy ? CUDA_ERROR_NOT_READY : (*milliseconds = end->milliseconds - start->milliseconds, 0);
 }
 
@@ -230,5 +240,5 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
         stream->capture = capture;
         return merge(&stream->tips, &event->tips), 0;
     }
-    return 0;
+    return usable(event);
 }

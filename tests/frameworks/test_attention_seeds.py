@@ -82,12 +82,12 @@ def test_the_attention_is_refused_where_pytorch_hides_what_holds_the_seeds(monke
         mark_seeds([attend(query()).grad_fn], [])
 
 
-def checkpointed(dtype, **options):
+def checkpointed(dtype, then=attend, **options):
     """Its first run saves two scalars on the device, and its second saves them on the host."""
     devices, x = ["cpu", "meta"], query()
     with taping():
         result = checkpoint(
-            lambda x: attend(Keeps.apply(x, pair(devices.pop(), dtype), None)),
+            lambda x: then(Keeps.apply(x, pair(devices.pop(), dtype), None)),
             x,
             use_reentrant=False,
             **options,
@@ -100,6 +100,13 @@ def checkpointed(dtype, **options):
 @pytest.mark.parametrize("options", [{}, {"determinism_check": "none"}, {"debug": True}])
 def test_a_checkpoint_may_make_its_seeds_again_on_the_host(options):
     result, x = checkpointed(torch.int64, **options)
+    result.sum().backward()
+    assert x.grad.shape == x.shape
+
+
+@needs_holders
+def test_so_may_one_whose_attention_is_in_a_custom_function():
+    result, x = checkpointed(torch.int64, then=torch.neg)
     result.sum().backward()
     assert x.grad.shape == x.shape
 

@@ -233,6 +233,17 @@ def test_a_result_can_be_changed_in_place():
     trains_replayed(program)
 
 
+def test_a_result_that_the_backward_pass_needs_cannot_be_changed_in_place():
+    def program(wrap):
+        linear = nn.Linear(8, 8).cuda()
+        net = wrap(lambda x: linear(x).sigmoid())
+        yield from loop(linear, lambda _: net(randn(4, 8)).sum())
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            net(randn(4, 8)).mul_(2).sum().backward()
+
+    trains_replayed(program)
+
+
 def test_results_that_share_memory_cannot_be_changed_in_place():
     linear = nn.Linear(8, 8).cuda()
     net = gk.graphed(lambda x: (lambda y: (y, y[0]))(linear(x)))

@@ -347,3 +347,12 @@ def test_the_runtime_given_a_stream_that_is_a_bare_integer(by_keyword, joins):
     runtime.eventDestroy(event)
     runtime.streamDestroy(other)
     assert bool(replays(cached)) == joins and any("never joins" in each for each in texts) != joins
+
+
+def test_a_look_at_the_memory_in_use():
+    x = cupy.ones(4)
+    cached = gk.graphed(lambda: (x + 1, cupy.get_default_memory_pool().used_bytes()))
+    with pytest.warns(gk.EagerFallbackWarning, match="how much device memory"):
+        for _ in range(4):
+            cached()
+    assert replays(cached) == 0

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+from unittest import mock
 
 import pytest
 from support import against_eager, gpu_library, line_of, replays, run_python, until_replayed
@@ -360,3 +361,86 @@ def test_decoding_with_a_static_cache(family, replays_too):
 
     cached, warned = against_eager(program)
     assert replays(cached) >= 8 if replays_too else "cumulative_length" in warned[0]
+
+
+def before_and_after(step, change):
+    seen = [step().tolist() for _ in range(4)]
+    with change():
+        return seen + [step().tolist() for _ in range(4)]
+
+
+def test_a_patched_operator():
+    def program(wrap):
+        x = numbers(4)
+        return before_and_after(
+            wrap(lambda: x * 3), lambda: mock.patch.object(torch.Tensor, "__mul__", torch.sub)
+        )
+
+    cached, _ = against_eager(program)
+    assert replays(cached) == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_module_gets_another_parameter():
+    def program(wrap):
+        x = numbers(4)
+        traced = torch.jit.trace(nn.Linear(4, 4).cuda().requires_grad_(False), x)
+        bias = nn.Parameter(x, requires_grad=False)
+        return before_and_after(
+            wrap(lambda: traced(x)), lambda: contextlib.nullcontext(setattr(traced, "bias", bias))
+        )
+
+    cached, _ = against_eager(program)
+    assert replays(cached) >= 2
+
+
+@pytest.mark.parametrize("devices", [None, "cuda"])
+def test_an_operator_gets_another_kernel(devices):
+    def program(wrap):
+        @torch.library.custom_op("graphkit_tests::changing", mutates_args=(), device_types=devices)
+        def changing(x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+
+        x, call = numbers(4), changing if devices else torch.ops.graphkit_tests.changing
+        return before_and_after(
+            wrap(lambda: call(x)), lambda: contextlib.nullcontext(changing.register_kernel("cuda", torch.neg))
+        )
+
+    cached, _ = against_eager(program)
+    assert replays(cached) >= 2
+
+
+@pytest.mark.parametrize("query", ["memory_allocated", "max_memory_reserved", "mem_get_info"])
+def test_a_look_at_the_memory_in_use(query):
+    x, look = numbers(4), getattr(torch.cuda, query)
+    cached = gk.graphed(lambda: (x + 1, look()))
+    with pytest.warns(gk.EagerFallbackWarning, match="how much device memory"):
+        for _ in range(4):
+            cached()
+    assert replays(cached) == 0
+
+
+@pytest.mark.parametrize("api", [torch.cuda, torch])
+def test_a_prefetching_stream_and_an_event(api):
+    def program(wrap):
+        side, done, batch, seen = api.Stream(device="cuda"), api.Event(), numbers(4), []
+        torch.cuda.synchronize()
+
+        @wrap
+        def step():
+            current = torch.accelerator.current_stream() if api is torch else torch.cuda.current_stream()
+            current.wait_stream(side)
+            result = batch * 2
+            done.record(current)
+            return result
+
+        for value in range(6):
+            with side:
+                torch.cuda._sleep(20_000_000)
+                batch.fill_(value)
+            seen.append(step())
+            side.wait_event(done)
+        return [each.tolist() for each in seen]
+
+    cached, warned = against_eager(program)
+    assert (replays(cached), warned) == (4, [])

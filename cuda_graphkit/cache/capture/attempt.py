@@ -14,6 +14,7 @@ from cuda_graphkit._interrupts import InterruptsDeferred
 from cuda_graphkit.cache.capture import failures, findings
 from cuda_graphkit.cache.capture.breaks import listen
 from cuda_graphkit.cache.capture.feeding import Feeding, Wishes
+from cuda_graphkit.cache.capture.junctions import Junctions
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
 from cuda_graphkit.cache.capture.recording import Recording
@@ -45,7 +46,6 @@ from cuda_graphkit.cache.replay.tenancy import TapeBacking, vacate
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._contents import Contents
-from cuda_graphkit.graph._stream import stream_handle
 from cuda_graphkit.interop.base import Uncacheable
 from cuda_graphkit.interop.duties import Library
 
@@ -124,13 +124,11 @@ class Attempt:
         self.lease, self._pieces = Lease(self.lock.side_stream, pool), Pieces(pool.arena)
         self.holder = LeaseHolder(self.lease)
         lease, watch, launch_stream = self.lease, self.watch, self.place.stream
-        named = set()
-        for each in watch.snapshot.records.values():
-            with suppress(RuntimeError, ValueError):  # a closed one
-                named |= {stream_handle(each.value)} if each.rule.is_stream else set()
+        junctions = Junctions(watch)
+        named = set(junctions.named_streams())
         is_named = self.call.stream is not None or launch_stream in named
         stream = launch_stream if launch_stream and is_named else lease.side_stream.handle
-        self._strays = StrayStreams({stream, launch_stream, *named})
+        self._strays = StrayStreams({stream, launch_stream, *named}, junctions.hear)
         watch.on_stream = self._strays.note
         if self.widening is not None:
             self.widening.prepare(watch, lease, stream)
@@ -165,13 +163,15 @@ class Attempt:
         finally:
             del self.segmenter.cut
             pool.note_growth(lease)
+            junctions.mend_events(launch_stream)
         if self.segmenter.refusal is not None:  # which the function has caught
             raise Refused(self.segmenter.refusal)
         if self._strays.has_stopped_work:  # likewise
             raise Refused(USES_A_STRAY_STREAM)
         if stream != launch_stream:
             calls.order_streams(stream, launch_stream)
-        self._unseen(self._inspect, feeding)
+        ordering = self._unseen(junctions.ordering, self.segmenter.operands, launch_stream, stream)
+        self._unseen(self._inspect, feeding, Steps(ordering=ordering))
 
     def _begin_taping(self, library: Library, feeding: Feeding, stream: int) -> None:
         # A node runs on the stream that it was made on, so that is where the backward pass is captured too.
@@ -225,7 +225,7 @@ class Attempt:
         self._add_copy_node(stream)
         return result
 
-    def _inspect(self, feeding: Feeding) -> None:
+    def _inspect(self, feeding: Feeding, steps: Steps) -> None:
         lease = self.lease
         self._segments = [Contents(each, copy_kernel.NAME) for each in lease.graphs[:-1]]
         contents = self.contents = Contents(lease.graphs[-1], copy_kernel.NAME, self._segments)
@@ -236,7 +236,7 @@ class Attempt:
         lease.temporaries = Regions([*contents.allocations, *pooled])
         feeding.settle(contents, lease)
         lease.temporaries = Regions([*lease.temporaries, *lease.pieces])
-        ownership, steps = Ownership(self.watch, contents, lease, self.options.keep_alive), Steps()
+        ownership = Ownership(self.watch, contents, lease, self.options.keep_alive)
         try:
             ownership.secure(steps)
         except Uncacheable as objection:
@@ -336,6 +336,7 @@ class Attempt:
         self._prepare_launch()
         steps = self.plan.steps
         once = Steps(
+            ordering=steps.ordering,
             feeds=steps.feeds,
             uploads=steps.uploads,
             before_launch=steps.before_launch,
@@ -377,7 +378,7 @@ class Attempt:
         pieces, scopes = self._pieces, self.lease.scopes.values()
         backing = self.taping.backing if self.taping is not None and self.taping.has_foreign_code else None
         self.result = self.raised = self.effects = self.feeding = self.taping = None
-        del self.plan, self.watch, self.segmenter
+        del self.plan, self.watch, self.segmenter, self._strays
 
         def are_any_left() -> bool:
             return any([bool(pieces.regions_in_use()), *(scope.has_survivors() for scope in scopes)])

@@ -50,6 +50,7 @@ class Feeding:
         self.named = set(feedability.named_arrays(names))
         wanted = {*self.named, *map(record_of, wishes.moving)}
         moving = feedability.feedable([each for each in self.snapshot.arrays if each in wanted], self.named)
+        self._held_addresses = feedability.held_addresses if moving else Regions()
         self.replaced = set(map(record_of, wishes.replaced)) - self.named
         host_arrays = {} if wishes.unsealed_paths is None else feedability.host_arrays(wishes.unsealed_paths)
         if wishes.unsealed_paths is not None and (refusal := feedability.refusal_for_large_ones(host_arrays)):
@@ -158,5 +159,5 @@ class Feeding:
             in_place = [
                 each for each in self.snapshot.arrays if each.words and each not in self.stand_ins.arrays
             ]
-            bare = [(address, address + 1) for address in contents.addresses]
+            bare = [*((address, address + 1) for address in contents.addresses), *self._held_addresses]
             steps.fixed_memory = Regions([*map(Record.span, in_place), *lease.temporaries, *bare])

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES, refusal_for_size
+from cuda_graphkit.cache.checks.integers import held_integers
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.rules import are_scalars
@@ -21,6 +22,7 @@ from cuda_graphkit.interop.duties import Library
 
 LARGEST_SPAN_OF_ROWS = 256 << 20
 WIDEST_UNIT = 16
+POSSIBLE_ADDRESSES = range(1 << 32, 1 << 57)
 
 Holding = tuple[Record, Part, int]  # the holder, and where among its values
 
@@ -93,6 +95,12 @@ class Feedability:
                         found[id(value)].append((holder, part, index))
         return found
 
+    @functools.cached_property
+    def held_addresses(self) -> Regions:
+        """The call could look an array up by one of these, and would not find a copy of it."""
+        integers = held_integers(self.watch.call, self.snapshot)
+        return Regions((each, each + 1) for each in integers if each in POSSIBLE_ADDRESSES)
+
     def arguments(self, names: Collection[str] | None = None) -> dict[str, object]:
         call = self.watch.call
         values = zip(argument_names(call), call.values(), strict=True)
@@ -127,6 +135,8 @@ class Feedability:
             return "a copy would lack its class or its gradient"
         if not is_named and self._is_looked_behind(library):
             return "the code looks at the storage or the identity of arrays"
+        if self.held_addresses.overlaps(*record.span()):
+            return "the call also holds its address as a number"
         return None if self.can_be_replaced(record) else "it is held where it cannot be replaced"
 
     def _is_fed_by_proxy(self, record: Record) -> bool:

@@ -7,13 +7,11 @@ each launch, or else the graph is refused.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import buffer_id
+from cuda_graphkit.cache.checks.integers import held_integers
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import is_constant
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.checks.watch import Watch, snapshot_of
 from cuda_graphkit.cache.memory.leases import Lease
@@ -24,16 +22,6 @@ from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.interop.base import Region, Uncacheable, Usage
 
 PAGEABLE = 0
-
-
-def _integers(values: Iterable[Any]) -> Iterator[int]:
-    for value in values:
-        if type(value) is int:
-            yield value
-        elif type(value) is tuple:
-            yield from _integers(value)
-        elif type(value).__name__ in ("CUdeviceptr", "uint64", "int64") and is_constant(value):
-            yield int(value)
 
 
 def _reach_of(record: Record) -> Region:
@@ -56,9 +44,7 @@ class Ownership:
     @functools.cached_property
     def _held_integers(self) -> set[int]:
         """A bare address that the call is given is the caller's to keep valid, as it is in an eager call."""
-        call = self.watch.call
-        parts = (part for each in self.snapshots for record in each.all_records() for part in record.parts)
-        return set(_integers([*call.values(), *(value for part in parts for value in part.values)]))
+        return held_integers(self.watch.call, *self.snapshots)
 
     def secure(self, steps: Steps) -> None:
         """Raises Uncacheable if even one launch would be unsafe."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -22,7 +22,9 @@ USES_A_STRAY_STREAM = Refusal(
 class StrayStreams:
     """True once the function has used one that has not joined the capture."""
 
-    def __init__(self, known: set[int]) -> None:
+    def __init__(self, known: set[int], hear: Callable[[int, object], object]) -> None:
+        """`hear` is told of each use of a stream, with the event that it records or waits for, or None."""
+        self._hear = hear
         self._joined, self._seen = {0, PER_THREAD_STREAM, *known}, set[int]()
         self.has_stopped_work = False
 
@@ -32,6 +34,7 @@ class StrayStreams:
     def note(self, stream: object) -> None:
         with suppress(RuntimeError, ValueError):  # a closed one
             self._seen.add(handle := stream_handle(stream))
+            self._hear(handle, None)
             if is_being_captured(handle):
                 self._joined.add(handle)
 
@@ -40,18 +43,16 @@ class StrayStreams:
         enqueuers = {each: where for library in libraries for each, where in library.enqueuers().items()}
 
         def check(function: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
-            if _misses_the_capture(enqueuers[function].among(args, kwargs)):
+            stream, event = (where and where.among(args, kwargs) for where in enqueuers[function])
+            try:
+                handle = stream_handle(stream)
+            except (RuntimeError, TypeError, ValueError):  # a wrong argument is the library's business
+                return
+            self._hear(handle, event)
+            # The default stream is the guard's.
+            if event is None and handle not in (0, PER_THREAD_STREAM) and not is_being_captured(handle):
                 self.has_stopped_work = True
                 raise Refused(USES_A_STRAY_STREAM)
 
         diversion = Diversion(enqueuers, check)
         return Switch(diversion.on, diversion.off)
-
-
-def _misses_the_capture(stream: object) -> bool:
-    """The default stream is the guard's business, and a wrong argument the library's."""
-    try:
-        handle = stream_handle(stream)
-    except (RuntimeError, TypeError, ValueError):
-        return False
-    return handle not in (0, PER_THREAD_STREAM) and not is_being_captured(handle)

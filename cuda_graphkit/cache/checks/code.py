@@ -10,6 +10,14 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+BINARY_OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
+OTHER_OPERATORS = "neg pos abs invert lt le eq ne gt ge bool len iter contains getitem setitem delitem"
+# Python and the array libraries call these without any code naming them.
+IMPLICIT_NAMES = frozenset(
+    {"__call__", "__getattr__", "__getattribute__", "__cuda_array_interface__"}
+    | {f"__{variant}{name}__" for name in BINARY_OPERATORS.split() for variant in ("", "r", "i")}
+    | {f"__{name}__" for name in OTHER_OPERATORS.split()}
+)
 LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 # Code that mentions one of these can read attributes that no code names.
 REFLECTIVE_NAMES = frozenset({"__dict__", "__getattribute__", "attrgetter", "methodcaller", "__reduce_ex__"})

@@ -7,6 +7,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from cuda_graphkit.cache.checks.origins import Origin, package_of
+from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal
 
@@ -47,7 +48,13 @@ def is_noteworthy(builtin: Any) -> bool:
     module, name = _module_name(builtin), builtin.__name__
     if module in ("builtins", "datetime", "_thread"):
         return name in TERMINAL | CALENDAR | THREAD_STARTS
-    return name not in HARMLESS and (module in OUTSIDE_MODULES or module in ("time", "_random"))
+    reaches_outside = name not in HARMLESS and (module in OUTSIDE_MODULES or module in ("time", "_random"))
+    return reaches_outside or rule_of(builtin.__self__).hides_state
+
+
+def belongs_to_a_lock(builtin: Any) -> bool:
+    """Of the kind that any thread may release."""
+    return type(builtin.__self__).__name__ in ("lock", "SemLock")
 
 
 def refusal_for_builtin(builtin: Any, snapshot: Snapshot) -> Refusal | None:
@@ -60,11 +67,10 @@ def refusal_for_builtin(builtin: Any, snapshot: Snapshot) -> Refusal | None:
         return Refusal(
             Kind.HOST_SOURCE, f"`{name}()` reads the clock", remedy=f"Pass the time as an argument, {VOUCH}"
         )
-    if type(owner).__name__ in ("StringIO", "BytesIO") and id(owner) not in {
-        *snapshot.records,
-        *snapshot.unvisited,
-    }:
-        return None  # the call made it
+    is_in_memory = module not in OUTSIDE_MODULES or type(owner).__name__ in ("StringIO", "BytesIO")
+    is_made_by_call = id(owner) not in snapshot.records and id(owner) not in snapshot.unvisited
+    if is_in_memory and rule_of(owner).hides_state and is_made_by_call:
+        return None
     return _outside(f"`{name}()`")
 
 
@@ -74,7 +80,11 @@ def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | Non
         return RANDOM
     if module == "logging" and code.co_name == "_log":
         return _outside("logging")
-    return _outside("waking another thread") if module == "threading" and code.co_name == "notify" else None
+    return waking() if module == "threading" and code.co_name == "notify" else None
+
+
+def waking() -> Refusal:
+    return _outside("waking another thread")
 
 
 def is_housekeeping(code: CodeType, origin: Origin) -> bool:

@@ -29,6 +29,7 @@ from cuda_graphkit.graph._stream import stream_handle
 from cuda_graphkit.interop.base import (
     AsArray,
     AsConstant,
+    AsEvent,
     AsFields,
     AsGenerator,
     AsIdentity,
@@ -60,10 +61,12 @@ class Rule:
     reader: ArrayReader | None = None
     library: Library | None = None
     generator: AsGenerator | None = None
+    read_event: Callable[[Any], int] | None = None
     is_stream: bool = False
     is_iterator: bool = False
     is_foreign: bool = False  # compiled code that may read any attribute of what it is given
     owns_kernels: bool = False
+    hides_state: bool = False  # which only its methods show, as a running checksum does
     # Filled in for every type.
     cls: type = object
     base: type = object
@@ -184,6 +187,10 @@ NATIVE_RULES: dict[type, Rule] = {
 }
 # By name, so that their modules need not be imported.
 VALUE_MODULES = frozenset({"decimal", "datetime", "zoneinfo"})
+# Their compiled objects do not change, or are followed in another way.
+STATELESS_MODULES = frozenset(
+    {"builtins", "types", "typing", "functools", "re", "_struct", "_thread", "_multiprocessing", "numpy"}
+)
 NUMPY_GENERATORS = {
     "BitGenerator": AsGenerator(
         lambda each: pickle.dumps(each.state), lambda each, state: setattr(each, "state", pickle.loads(state))
@@ -244,7 +251,10 @@ def _native_rule(value: object, base: type) -> Rule:
         return _BOUND_BUILTIN if base.__name__ == "builtin_method" else Rule(canonical=id)
     if has_buffer(value) and not callable(value):
         return Rule(facets=(HostContents(describe_buffer),))
-    return _foreign_rule(base) if origin_of(base.__module__) is Origin.USER else Rule(by_identity=True)
+    if (origin := origin_of(base.__module__)) is Origin.USER:
+        return _foreign_rule(base)
+    hides_state = origin is Origin.STANDARD and package_of(base.__module__) not in STATELESS_MODULES
+    return Rule(by_identity=True, hides_state=hides_state)
 
 
 def _adapters_rule(cls: type) -> Rule | None:
@@ -263,6 +273,8 @@ def _adapters_rule(cls: type) -> Rule | None:
         return Rule(member_tables=declared.tables, bare_tables=declared.bare_tables)
     if isinstance(declared, AsGenerator):
         return Rule(by_identity=True, generator=declared)
+    if isinstance(declared, AsEvent):
+        return Rule(by_identity=True, read_event=declared.read)
     if isinstance(declared, AsIdentity):
         contents = (Listed(declared.contents),) if declared.contents else ()
         return Rule(

@@ -19,6 +19,7 @@ from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._arrays import info_of
 from cuda_graphkit.cache.checks._layouts import native_base, own_dict, struct_bytes
+from cuda_graphkit.cache.checks.code import IMPLICIT_NAMES
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, member_label
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.origins import (
@@ -44,8 +45,6 @@ from cuda_graphkit.interop.base import HOST, Field, Uncacheable
 
 MOST_ITEMS = 4_000_000
 LONGEST_PATH = 200
-# Python and the array libraries call these without any code naming them.
-IMPLICIT_NAMES = frozenset({"__call__", "__getattr__", "__getattribute__", "__cuda_array_interface__"})
 FUNCTION_FIELDS = tuple(
     Field(name, vars(FunctionType)[name])
     for name in ("__defaults__", "__kwdefaults__", "__closure__", "__globals__")

@@ -75,6 +75,7 @@ class Watch:
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
         self._entered_from: dict[int, str] = {}
         self._reflective: set[int] = set()
+        self._acquired: set[int] = set()  # locks, by identity
         self._caller: FrameType | None = None
         self.tracer = Tracer([blind for library in self.libraries for blind in library.blinds()])
         self.tracer.unseen(self._carefully, self._prepare, earlier)
@@ -239,6 +240,8 @@ class Watch:
                 self._expose_variables(frame, only_whole=True)
             if name in ("globals", "eval", "exec") and origin_of_namespace(frame.f_globals) is Origin.USER:
                 self.walk.expose_globals(frame.f_globals)
+        elif host.belongs_to_a_lock(function):
+            self._use_lock(frame, function)
         elif host.is_noteworthy(function):
             refusal = host.refusal_for_builtin(function, self.snapshot)
             if refusal and is_on_behalf_of_user(frame) and not self._vouches_for(function):
@@ -252,10 +255,17 @@ class Watch:
             return False
         return True
 
+    def _use_lock(self, frame: FrameType, method: Any) -> None:
+        if method.__name__ in ("acquire", "__enter__"):
+            self._acquired.add(id(method.__self__))
+        is_signal = method.__name__ == "release" and id(method.__self__) not in self._acquired
+        if is_signal and is_on_behalf_of_user(frame) and not self._vouches_for(method):
+            self._refuse(host.waking(), frame)
+
     def _ask_adapters(self, frame: FrameType, called: Any) -> None:
         is_users_call = type(called) is not CodeType and origin_of_namespace(frame.f_globals) is Origin.USER
         for library in self.libraries:
-            if (objection := library.reseeding(called, frame)) is not None:
+            if (objection := library.objection_to_call(called, frame)) is not None:
                 self._refuse(Refusal.of(Kind.IRREVERSIBLE, objection), frame)
             elif is_users_call and (operation := library.host_read(called)):
                 self.refusals.append(host.host_read(operation, self.users_line(frame)))

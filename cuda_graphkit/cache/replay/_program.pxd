@@ -16,7 +16,7 @@ cdef class Program:
     cdef Copier copier
     cdef tuple preconditions, uploads, before_launch, written, outputs
     cdef Feeds feeds
-    cdef object note_writes, finish, constant_result
+    cdef object ordering, note_writes, finish, constant_result
     # Last, because fields are cleared in order and borrowed results lie in its memory.
     cdef readonly object holder
 

@@ -54,7 +54,7 @@ cdef class Program:
         self.lock, self.holder, self.executable = lock, holder, holder.lease.executables[steps.segment]
         self.preconditions, self.before_launch = tuple(steps.preconditions), tuple(steps.before_launch)
         self.feeds = Feeds(steps.feeds, steps.fixed_memory) if steps.feeds else None
-        self.uploads = tuple(steps.uploads)
+        self.ordering, self.uploads = steps.ordering, tuple(steps.uploads)
         self.written, self.note_writes = tuple(steps.written) or None, steps.note_writes
         self.outputs = tuple([Output(*each) for each in steps.outputs])
         self.finish, self.constant_result = steps.finish, steps.constant_result
@@ -64,7 +64,7 @@ cdef class Program:
         self.copier.first_node, self.copier.last_node, self.copier.table = steps.copy_nodes
         self.is_plain = not (
             self.preconditions or steps.feeds or self.uploads or self.before_launch
-            or self.outputs or self.finish or self.waits
+            or self.outputs or self.finish or self.waits or self.ordering
         )
 
     def launch_first(self, tuple operands):
@@ -140,6 +140,8 @@ cdef object launch(Program self, tuple operands):
     try:
         if self.feeds is not None and not self.feeds.plan(operands, copies):
             return MISPLACED
+        if self.ordering is not None:
+            self.ordering.before(operands)
         for output in self.outputs:
             arrays.append(allocate_output(<Output>output, copies))
         if self.uploads:
@@ -158,6 +160,8 @@ cdef object launch(Program self, tuple operands):
         raise NotLaunched(Refusal.for_error(error)) from error
 
     copies.enqueue(&self.copier, self.lock.stream, True)
+    if self.ordering is not None:
+        self.ordering.after(operands)
     if self.waits:
         calls.call("cuStreamSynchronize", self.lock.stream)
     if self.written is not None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cuda_graphkit.cache.checks._arrays import ArrayReader
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.replay.ordering import Ordering
 from cuda_graphkit.interop.base import ArrayInfo
 
 # Libraries choose kernels by alignment up to this, so a stand-in serves only arrays that are aligned like it.
@@ -65,6 +66,7 @@ class Steps:
     segment: int = 0  # which of the lease's graphs
     switches_stream: bool = False  # a library that allocates or prepares may be on another stream
     preconditions: list[Callable[[], bool]] = field(default_factory=list)
+    ordering: Ordering | None = None  # around all that follows
     feeds: list[FeedStep] = field(default_factory=list)
     fixed_memory: Regions = field(default_factory=Regions)  # which no fed array may overlap
     uploads: list[UploadStep] = field(default_factory=list)

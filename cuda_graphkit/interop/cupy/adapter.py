@@ -15,15 +15,17 @@ import cupy
 from cuda_graphkit._interrupts import report_handled_error
 from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import (
+    ASKS_ABOUT_MEMORY,
     ArrayInfo,
     AsArray,
+    AsEvent,
     Blank,
     DeviceMemory,
+    Enqueuer,
     Handles,
     Region,
     Rule,
     Stage,
-    StreamArgument,
     StreamHandle,
     Uncacheable,
 )
@@ -36,6 +38,7 @@ from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 
 STREAM_TYPES = (cupy.cuda.Stream, cupy.cuda.ExternalStream)
 OUT_OF_MEMORY = 2
+MEMORY_QUERIES = frozenset({"memGetInfo", "used_bytes", "free_bytes", "total_bytes"})
 
 
 def _describe(array: Any) -> ArrayInfo:
@@ -76,16 +79,21 @@ class Adapter(Library):
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return operator.attrgetter("ptr") if issubclass(cls, STREAM_TYPES) else None
 
-    def enqueuers(self) -> Mapping[Any, StreamArgument]:
+    def enqueuers(self) -> Mapping[Any, Enqueuer]:
         return enqueuers()
 
     def rule(self, cls: type) -> Rule | None:
         if issubclass(cls, cupy.ndarray):
             flag = "_c_contiguous" if cls is cupy.ndarray else None
             return AsArray(_describe, data_pointer=cupy.cuda.MemoryPointer, row_major_flag=flag)
-        return None
+        return AsEvent(operator.attrgetter("ptr")) if issubclass(cls, cupy.cuda.Event) else None
 
-    def reseeding(self, called: Any, frame: FrameType) -> Uncacheable | None:
+    def is_noteworthy(self, builtin: Any) -> bool:
+        return builtin.__name__ in MEMORY_QUERIES
+
+    def objection_to_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        if getattr(called, "__name__", None) in MEMORY_QUERIES:
+            return None if str(frame.f_globals.get("__name__")).startswith("cupy") else ASKS_ABOUT_MEMORY
         # Its functions pass each kernel a seed that they count up on the host.
         is_legacy = type(called) is CodeType and frame.f_globals.get("__name__") == "cupy.random._generator"
         return HOST_SEEDED if is_legacy else None

@@ -1,4 +1,4 @@
-"""CuPy's thin wrappers of the runtime and the driver, which take a stream as a bare integer."""
+"""CuPy's thin wrappers of the runtime and the driver, which take streams and events as bare integers."""
 
 from __future__ import annotations
 
@@ -8,17 +8,25 @@ from typing import Any
 
 import cupy
 
-from cuda_graphkit.interop.base import StreamArgument
+from cuda_graphkit.interop.base import Enqueuer, Parameter
 
 # They have no `__signature__`, but each docstring starts with one in Cython's syntax.
-SENDS_WORK = re.compile(r"(?:mem(?:cpy|set)\w*Async|\w*[lL]aunch\w*|streamAddCallback)\((.*?)\bstream\b")
+SIGNATURE = re.compile(
+    r"(?:mem(?:cpy|set)\w*Async|\w*[lL]aunch\w*|streamAddCallback|eventRecord|streamWaitEvent)\((.*)\)"
+)
+
+
+def _parameter(signature: str, name: str) -> Parameter | None:
+    declared = enumerate(signature.split(","))
+    return next((Parameter(at, name) for at, each in declared if each.endswith(f" {name}")), None)
 
 
 @functools.cache
-def enqueuers() -> dict[Any, StreamArgument]:
+def enqueuers() -> dict[Any, Enqueuer]:
     return {
-        function: StreamArgument(before_stream[1].count(","), "stream")
+        function: Enqueuer(stream, _parameter(signature[1], "event"))
         for module in (cupy.cuda.runtime, cupy.cuda.driver)
         for function in vars(module).values()
-        if callable(function) and (before_stream := SENDS_WORK.match(function.__doc__ or ""))
+        if callable(function) and (signature := SIGNATURE.match(function.__doc__ or ""))
+        if (stream := _parameter(signature[1], "stream"))
     }

@@ -33,6 +33,14 @@ def _or_zero(read: Callable[[], int]) -> int:
         return 0
 
 
+def _handle_of_any_stream(stream: Any) -> int:
+    """For the class that torch.accelerator shares among all kinds of device."""
+    if stream.device.type != "cuda":
+        raise ValueError(f"That stream is on the {stream.device.type} device. Pass a CUDA stream.")
+    numbers = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+    return int(torch.cuda.Stream(**numbers).cuda_stream)
+
+
 class Adapter(TorchAutograd, TorchWatching, TorchParts, Library):
     """The adapter for PyTorch."""
 
@@ -50,7 +58,9 @@ class Adapter(TorchAutograd, TorchWatching, TorchParts, Library):
         return obj.pool()
 
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
-        return operator.attrgetter("cuda_stream") if issubclass(cls, torch.cuda.Stream) else None
+        if issubclass(cls, torch.cuda.Stream):
+            return operator.attrgetter("cuda_stream")
+        return _handle_of_any_stream if issubclass(cls, torch.Stream) else None
 
     def current_stream(self) -> object | None:
         if not torch.cuda.is_initialized():

@@ -119,14 +119,16 @@ def _kernel_choices() -> Iterator[Setting]:
         yield Setting(PRECISIONS["matmul"], torch.get_float32_matmul_precision, True)
     hooks = partial(_C._autograd._top_saved_tensors_default_hooks, False)
     yield Setting("saved-tensor hooks", hooks, True, is_left_to_tape=True)
+    yield Setting("the number of kernels registered with torch.library", torch.library._impls.__len__, True)
     if native is not None:
         yield Setting("one of PyTorch's switches", native.read, True)
 
 
 KERNEL_CHOICES = tuple(_kernel_choices())
 ELEMENTWISE = re.compile(r"_ZN2at6native\d+(vectorized_|unrolled_)?elementwise_kernel")
-# Code that mentions none of these cannot have read or set a switch, or made a tensor on the default device.
-SWITCH_NAMES = frozenset({"torch", "backends", "run_backward"})
+# Code that mentions none of these cannot have read or set a switch, made a tensor on the default device, or
+# called an operator of a user's.
+SWITCH_NAMES = frozenset({"torch", "backends", "run_backward", "_op"})
 
 
 def current() -> Iterator[Setting]:

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from cuda_graphkit.interop.base import (
+    ASKS_ABOUT_MEMORY,
     AsArray,
     AsConstant,
+    AsEvent,
     AsFields,
     AsGenerator,
     AsIdentity,
@@ -43,7 +45,11 @@ HOST_READS = frozenset({"item", "tolist", "cpu", "numpy", "nonzero"})
 SEED_METHODS = frozenset(
     {"manual_seed", "seed", "initial_seed", "get_state", "set_state", "get_offset", "set_offset"}
 )
-NOTEWORTHY = HOST_READS | SEED_METHODS | tape.HOOK_METHODS | tape.SAVING_HOOK_METHODS
+MEMORY_QUERIES = frozenset(
+    {"_cuda_memoryStats", "_cuda_resetPeakMemoryStats", "cudaMemGetInfo"}
+    | {"_accelerator_getDeviceStats", "_accelerator_resetPeakStats", "_accelerator_getMemoryInfo"}
+)
+NOTEWORTHY = HOST_READS | SEED_METHODS | MEMORY_QUERIES | tape.HOOK_METHODS | tape.SAVING_HOOK_METHODS
 # These save and restore the generator within one call, which a graph repeats.
 REWINDING_MODULES = ("torch.utils.checkpoint", "torch._dynamo.utils", "torch._functorch")
 # It names all of a module's tables, and only makes them. Slicing a ModuleList runs it.
@@ -61,6 +67,12 @@ def _restore_host_state(generator: Any, state: bytes) -> None:
     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
+def _event_handle(event: Any) -> int:
+    if isinstance(event, torch.cuda.Event):
+        return int(event.cuda_event)
+    return int(event.event_id) if event.device.type == "cuda" else 0
+
+
 def _script_state(module: Any) -> list[Any]:
     attributes = torch._C._jit_debug_module_iterators(module)["named_attributes_r"]
     return [value for _, value in attributes if not isinstance(value, torch._C.ScriptObject)]
@@ -72,6 +84,16 @@ def _is_rewinding(frame: FrameType | None) -> bool:
     ):
         if str(module).startswith(REWINDING_MODULES):
             return True
+        frame = frame.f_back
+    return False
+
+
+def _is_users_query(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if not (module := str(frame.f_globals.get("__name__"))).startswith(
+            ("torch.cuda", "torch.accelerator")
+        ):
+            return module.partition(".")[0] not in (*PYTORCH.packages, "cuda_graphkit")
         frame = frame.f_back
     return False
 
@@ -92,8 +114,14 @@ class TorchWatching(Watching):
             return AsMembers(("_modules", "_parameters", "_buffers"), MODULE_HOOKS)
         if issubclass(cls, torch.Generator):
             return AsGenerator(_host_state, _restore_host_state)
+        if issubclass(cls, torch.Event):
+            return AsEvent(_event_handle)
         if issubclass(cls, torch._C.ScriptModule):
             return AsIdentity(_script_state)
+        if issubclass(cls, torch._C.ScriptMethod):
+            return AsIdentity(lambda method: _script_state(method.owner))
+        if issubclass(cls, torch.library.CustomOpDef):
+            return AsIdentity(lambda operator: [*operator._backend_fns.values(), *operator._disabled_kernel])
         if cls is torch.device or cls in DTYPE_LIKE:
             return AsConstant(str)
         return AsIdentity() if cls is Stage or MACHINERY.match(str(cls.__module__)) else None
@@ -165,7 +193,9 @@ class TorchWatching(Watching):
         is_read = builtin.__name__ in HOST_READS and isinstance(tensor, torch.Tensor) and tensor.is_cuda
         return f".{builtin.__name__}()" if is_read else None
 
-    def reseeding(self, called: Any, frame: FrameType) -> Uncacheable | None:
+    def objection_to_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        if getattr(called, "__name__", None) in MEMORY_QUERIES:
+            return ASKS_ABOUT_MEMORY if _is_users_query(frame) else None
         generator = getattr(called, "__self__", None)
         if not isinstance(generator, torch.Generator) or called.__name__ not in SEED_METHODS:
             return None

@@ -49,6 +49,7 @@ class Wiring:
     outputs: list[int]
     regions: list[Region]
     checked: list[int]  # the call's arrays that must not change before the backward pass
+    checked_results: list[int]  # likewise
     frees: bool  # so that it can run only once, unless the graph is retained
 
 
@@ -79,7 +80,7 @@ class Replayer:
             this.packed = PackedByUser(hooks, self.saved, arrays, self.tensors, self.backing)
         values = [*results, *self.placeholders, *arrays]
         for wiring in self.wirings:
-            visit = Visit(this, wiring, arrays)
+            visit = Visit(this, wiring, arrays, results)
             made = _apply(visit, values, *[values[index] for index in wiring.inputs])
             for index, tensor in zip(wiring.outputs, made, strict=True):
                 values[index] = tensor
@@ -132,12 +133,13 @@ class Pass:
 class Visit:
     """One stage of one pass. Its node holds it."""
 
-    def __init__(self, owner: Pass, wiring: Wiring, arrays: Sequence[Any]) -> None:
+    def __init__(self, owner: Pass, wiring: Wiring, arrays: Sequence[Any], results: Sequence[Any]) -> None:
         self.owner: Pass | None = owner
         self.wiring = wiring
         self.arrays = tuple([arrays[position] for position in wiring.stage.positions])
+        checked = [arrays[at] for at in wiring.checked] + [results[at] for at in wiring.checked_results]
         # Autograd does not look at the versions of what hooks have packed.
-        self.checked = [arrays[position] for position in wiring.checked] if owner.packed is None else []
+        self.checked = checked if owner.packed is None else []
         self.versions = [each._version for each in self.checked]
         owner.visits.append(weakref.ref(self))
 

@@ -30,10 +30,12 @@ NOT_SHOWN = Uncacheable(
 
 def mark_seeds(nodes: Iterable[Any], saved: Sequence[Saved]) -> None:
     """`saved` is all that the tape's hooks have packed."""
-    checkpoints = set()
+    checkpoints: set[Any] = set()
     for node in nodes:
-        if isinstance(node, BackwardCFunction) and _may_hold_seeds(node, saved):
-            raise OUT_OF_REACH
+        if isinstance(node, BackwardCFunction):
+            if _may_hold_seeds(node, saved):
+                raise OUT_OF_REACH
+            checkpoints.update(map(_checkpoint_of, node._raw_saved_tensors if SHOWS_HOLDERS else ()))
         if node.name() not in ATTENTION:
             continue
         if not SHOWS_HOLDERS:
@@ -42,12 +44,18 @@ def mark_seeds(nodes: Iterable[Any], saved: Sequence[Saved]) -> None:
         for slot in node._raw_saved_philox_seed, node._raw_saved_philox_offset:
             if isinstance(slot.data, Packed):
                 slot.data.saved.is_seed, slot.data.saved.is_read_on_host = True, has_dropout
-            elif type(slot.data).__module__ == "torch.utils.checkpoint":  # which makes them anew
-                checkpoints.add(inspect.getclosurevars(slot.unpack_hook).nonlocals["frame"])
+            elif (frame := _checkpoint_of(slot)) is not None:  # which makes them anew
+                checkpoints.add(frame)
             elif has_dropout:
                 raise OUT_OF_REACH
-    for frame in checkpoints:
+    for frame in checkpoints - {None}:
         _let_seeds_move(frame)
+
+
+def _checkpoint_of(slot: Any) -> Any:
+    """The record of the checkpoint that has taken this saved tensor, if one has."""
+    is_taken = type(getattr(slot, "data", None)).__module__ == "torch.utils.checkpoint"
+    return inspect.getclosurevars(slot.unpack_hook).nonlocals["frame"] if is_taken else None
 
 
 def _could_be_seed(shape: Any, dtype: Any) -> bool:

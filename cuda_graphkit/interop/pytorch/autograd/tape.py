@@ -105,7 +105,7 @@ class TorchTape(Tape):
         for part in parts:
             own = unowned.union(*(owned.get(node, ()) for node in part.nodes))
             used = own.union(*(owned[node] for node in part.crossed))
-            wirings.append(self._wire(part, indices, own, used, backing, owners))
+            wirings.append(self._wire(part, indices, own, used, backing, owners, results))
         replayer = Replayer(
             backing,
             self.tensors,
@@ -136,11 +136,13 @@ class TorchTape(Tape):
         used: set[Saved],
         backing: Backing,
         owners: object,
+        results: Sequence[Any],
     ) -> Wiring:
         is_reentrant = any(node.name() == REENTRANT for node in part.nodes)
         leaves = [self._leaves[node] for node, _ in part.targets] if is_reentrant else None
         stage = Stage(part, self.saved, _positions(used), self.rewinds, backing.holds, leaves, owners)
         stage.unseen = {at for at, (node, _) in enumerate(part.targets) if node in self._own_leaves}
+        saved_storages = {_storage_of(each.tensor) for each in own if each.region}
         return Wiring(
             stage,
             backing.cached(stage, not self._has_foreign_code),
@@ -148,6 +150,7 @@ class TorchTape(Tape):
             [indices[edge] for edge in part.roots],
             [each.region for each in used if each.region],
             sorted({each.original for each in own if each.original is not None}),
+            [at for at, each in enumerate(results) if _storage_of(each) in saved_storages],
             bool(own),
         )
 

@@ -1,0 +1,103 @@
+"""Finds the streams and events that outlive a call, and so can tie it to work outside."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from cuda_graphkit._driver import calls
+from cuda_graphkit.cache.checks.integers import held_integers
+from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay.ordering import Finder, Ordering
+from cuda_graphkit.cache.replay.steps import Operands
+from cuda_graphkit.graph._stream import stream_handle
+
+TIMES_ITSELF = Refusal(
+    Kind.CAPTURE_FAILED,
+    "it records an event with timing, which a replay would not record at that point",
+    remedy="Record it outside the function, or make it without timing",
+)
+
+
+def _among_operands(read: Callable[[Any], int], position: int) -> Finder:
+    return lambda operands: read(operands[position])
+
+
+def _constant(handle: int) -> Finder:
+    return lambda _: handle
+
+
+def _was_recorded_under_capture(event: int) -> bool:
+    """The driver refuses all use of such an event until it is recorded again."""
+    return calls.bindings().cuEventQuery(event)[0] not in (0, calls.NOT_READY)
+
+
+def _has_timing(event: int) -> bool:
+    return calls.bindings().cuEventElapsedTime(event, event)[0] in (0, calls.NOT_READY)
+
+
+class Junctions:
+    """Objects count if the call can reach them, and bare handles if it holds them and has used them."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.watch = watch
+        self._used_streams: set[int] = set()
+        self._used_events: list[Any] = []
+        self._recorded: set[int] = set()
+        self._has_timed = False
+
+    def named_streams(self) -> dict[int, Record]:
+        found = {}
+        for each in self.watch.snapshot.records.values():
+            if each.rule.is_stream:
+                with suppress(RuntimeError, ValueError):  # a closed one
+                    found[stream_handle(each.value)] = each
+        return found
+
+    def hear(self, stream: int, event: object = None) -> None:
+        self._used_streams.add(stream)
+        self._used_events += [event] * (event is not None)
+
+    def mend_events(self, launch_stream: int) -> None:
+        """After the capture, also if it has failed: make the events that it has recorded usable again."""
+        readers = self._event_readers()
+        handles = {*(read(each.value) for each, read in readers.items()), *self._bare_events()} - {0}
+        with calls.relaxed_capture_mode():
+            self._recorded = set(filter(_was_recorded_under_capture, handles))
+            for each in self._recorded:
+                calls.call("cuEventRecord", each, launch_stream)
+            self._has_timed = any(map(_has_timing, self._recorded))
+
+    def ordering(self, operands: Operands, launch_stream: int, captured_stream: int) -> Ordering | None:
+        """Raises Refused if no replay could leave the events as the call does."""
+        if self._has_timed:
+            raise Refused(TIMES_ITSELF)
+        own, named = {0, launch_stream, captured_stream}, self.named_streams()
+        streams = [
+            *(_among_operands(stream_handle, operands.position_of(named[at])) for at in named.keys() - own),
+            *(_constant(each) for each in self._used_streams - own - named.keys() if each in self._held),
+        ]
+        events = [(each, _constant(each)) for each in self._bare_events()] + [
+            (read(each.value), _among_operands(read, operands.position_of(each)))
+            for each, read in self._event_readers().items()
+        ]
+        recorded = [find for handle, find in events if handle in self._recorded]
+        is_needed = streams or events
+        return Ordering(launch_stream, streams, [find for _, find in events], recorded) if is_needed else None
+
+    @functools.cached_property
+    def _held(self) -> set[int]:
+        return held_integers(self.watch.call, self.watch.snapshot)
+
+    def _bare_events(self) -> set[int]:
+        return {each for each in self._used_events if type(each) is int and each in self._held}
+
+    def _event_readers(self) -> dict[Record, Callable[[Any], int]]:
+        """A handle's object may outlive its event, so it is read only if the call has used it."""
+        snapshot = self.watch.snapshot
+        owners = {each: each.rule.read_event for each in snapshot.records.values() if each.rule.read_event}
+        return owners | dict.fromkeys(filter(None, map(snapshot.record_of, self._used_events)), int)
