@@ -2,6 +2,7 @@ import contextlib
 import ctypes
 import functools
 import gc
+import sys
 import threading
 import warnings
 
@@ -342,3 +343,34 @@ def test_each_driver_call_fails_in_turn(fake, device, stream):
         settle()
         assert (x.read(), fake.live()) == ([expected], before), skip
     assert skip > 50
+
+
+@pytest.mark.parametrize("is_monitoring_taken", [False, True])
+@pytest.mark.parametrize("only_under_capture", [False, True])
+def test_an_error_that_the_function_catches(stream, only_under_capture, is_monitoring_taken, request):
+    if is_monitoring_taken and hasattr(sys, "monitoring"):
+        sys.monitoring.use_tool_id(3, "another tool")
+        request.addfinalizer(lambda: sys.monitoring.free_tool_id(3))
+
+    def fast_amount():
+        if not only_under_capture:
+            raise RuntimeError("no kernel for this CUDA device")
+        if is_being_captured(int(stream.handle)):
+            raise NotImplementedError("this is unsupported during stream capture")
+        return 1
+
+    def program(wrap):
+        def step(x):
+            try:
+                amount = fast_amount()
+            except RuntimeError:
+                amount = 100
+            add(x, amount, stream)
+
+        cached, x = wrap(step), Vector([0])
+        return [(cached(x), x.read()) for _ in range(6)]
+
+    tracer = sys.gettrace()
+    cached, texts = against_eager(program, stream=stream)
+    assert bool(replays(cached)) != only_under_capture and sys.gettrace() is tracer
+    assert any("and caught it" in each for each in texts) == only_under_capture

@@ -1,6 +1,7 @@
 """A call has its effects on the host exactly once: stored by a replay, or else made by an eager run."""
 
 import collections
+import ctypes
 import dataclasses
 import datetime
 import hashlib
@@ -11,6 +12,8 @@ import random
 import threading
 import time
 import types
+from functools import partial
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -359,3 +362,49 @@ def test_explain_gives_the_path_that_a_user_would_write(stream):
     model.layers[0]["options"].gain = 3
     cached(model)
     assert cached.explain() == "model.layers[0]['options'].gain changed from 2 to 3"
+
+
+def a_pointer():
+    pointer = ctypes.pointer(value := ctypes.c_float(1))
+    return lambda: pointer[0], partial(setattr, value, "value", 5)
+
+
+def an_element():
+    element = ElementTree.fromstring("<amount>1</amount>")
+    return lambda: int(element.text), partial(setattr, element, "text", "5")
+
+
+def a_loggers_level():
+    (parent := logging.getLogger("levels")).setLevel(logging.DEBUG)
+    return parent.getChild("child").getEffectiveLevel, partial(parent.setLevel, logging.ERROR)
+
+
+def a_held_lock():
+    lock = threading.Lock()
+    return lambda: lock.locked(), lock.acquire
+
+
+@pytest.mark.parametrize("state", [a_pointer, an_element, a_loggers_level, a_held_lock])
+def test_state_behind_the_standard_librarys_objects(stream, state):
+    def program(wrap):
+        x, (read, change) = Vector([0]), state()
+        step = wrap(lambda: add(x, read(), stream))
+        return [((change if call == 4 else step)(), x.read()) for call in range(9)]
+
+    cached, _ = against_eager(program, stream=stream)
+    assert replays(cached) == (0 if state is a_held_lock else 4)
+
+
+def test_state_that_is_kept_by_thread(device, stream):
+    x, amounts = Vector([0]), {threading.get_ident(): 1}
+    step = gk.graphed(lambda: add(x, amounts.get(threading.get_ident(), 100), stream), stream=stream)
+
+    def work():
+        device.set_current()
+        for _ in range(4):
+            step()
+
+    work()
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert (x.read(), replays(step)) == ([404], 4)

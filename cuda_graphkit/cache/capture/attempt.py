@@ -12,6 +12,7 @@ from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._interrupts import InterruptsDeferred
 from cuda_graphkit.cache.capture import failures, findings
+from cuda_graphkit.cache.capture._complaints import Complaints
 from cuda_graphkit.cache.capture.breaks import listen
 from cuda_graphkit.cache.capture.feeding import Feeding, Wishes
 from cuda_graphkit.cache.capture.junctions import Junctions
@@ -46,7 +47,7 @@ from cuda_graphkit.cache.replay.tenancy import TapeBacking, vacate
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._contents import Contents
-from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.base import Switch, Uncacheable
 from cuda_graphkit.interop.duties import Library
 
 NOTHING_ENQUEUED = Refusal(
@@ -104,6 +105,7 @@ class Attempt:
                 self.lock.side_stream = SideStream(self.place.context)
         tracer = watch.tracer
         self.guard = StreamGuard(options.guard, lambda: tracer.events)
+        self._complaints = Complaints()
         self.effects: Effects | None = None
         self.has_run = self.has_launched = False
         self.result: Any = None
@@ -168,6 +170,8 @@ class Attempt:
             raise Refused(self.segmenter.refusal)
         if self._strays.has_stopped_work:  # likewise
             raise Refused(USES_A_STRAY_STREAM)
+        if refusal := failures.refusal_for_caught(self._complaints):
+            raise Refused(refusal)
         if stream != launch_stream:
             calls.order_streams(stream, launch_stream)
         ordering = self._unseen(junctions.ordering, self.segmenter.operands, launch_stream, stream)
@@ -220,6 +224,7 @@ class Attempt:
                 hear = self.widening.record(stack, self.watch, hear)
             listen(self.watch, hear)
             self.watch.switches.append(self._strays.checking(self.watch.libraries))
+            self.watch.switches.append(Switch(self._complaints.on, self._complaints.off))
             self.has_run = True
             result = interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
         self._add_copy_node(stream)

@@ -7,12 +7,14 @@ import linecache
 import re
 import traceback
 
+from cuda_graphkit.cache.capture._complaints import Complaints
 from cuda_graphkit.cache.checks import host
-from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, users_place
+from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, place, users_place
 from cuda_graphkit.cache.reasons import Kind, Refusal, first_line, is_out_of_memory
 
 GPU_WORDS = re.compile(r"captur|cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|out of memory", re.I)
 HOST_READS = re.compile(r"\.(item|tolist|cpu|numpy|get|nonzero|copy_to_host)\(\)|\b(float|int|bool|print)\(")
+MOVE_IT = "Move that step out of the function"
 OWN_STREAM = "Enqueue on the current stream, or on the one given as stream="
 
 ESCAPED = Refusal(
@@ -43,25 +45,32 @@ def is_from_capturing(error: Exception) -> bool:
 
 def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusal:
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    place, said = users_place(frames), f"{type(error).__name__}: {first_line(error)}"
+    where, said = users_place(frames), f"{type(error).__name__}: {first_line(error)}"
     if is_out_of_memory(error):
         return Refusal(
-            Kind.OUT_OF_MEMORY, f"the device has no room for its graph ({said})", place, "Lower max_bytes"
+            Kind.OUT_OF_MEMORY, f"the device has no room for its graph ({said})", where, "Lower max_bytes"
         )
     if has_escaped:
-        return Refusal(Kind.CAPTURE_FAILED, f"{ESCAPED.detail} ({said})", place, OWN_STREAM)
+        return Refusal(Kind.CAPTURE_FAILED, f"{ESCAPED.detail} ({said})", where, OWN_STREAM)
     frame, line = next(each for each in frames if not each[0].f_code.co_filename.endswith(".pyx"))
     read = HOST_READS.search(linecache.getline(frame.f_code.co_filename, line))
     if read and not isinstance(error, NotImplementedError):
         operation = read[0] if read[1] else f"{read[2]}()"
-        refusal = host.host_read(operation, place)
+        refusal = host.host_read(operation, where)
         if origin_of_namespace(frame.f_globals) is Origin.USER:
-            return Refusal(Kind.CAPTURE_FAILED, refusal.detail, place, refusal.remedy)
+            return Refusal(Kind.CAPTURE_FAILED, refusal.detail, where, refusal.remedy)
         detail = f"`{operation}` in {frame.f_globals.get('__name__')} reads a value to the host"
-        return Refusal(Kind.CAPTURE_FAILED, detail, place, "Move that step out of the function")
-    return Refusal(
-        Kind.CAPTURE_FAILED, f"under capture it raised {said}", place, "Move that step out of the function"
-    )
+        return Refusal(Kind.CAPTURE_FAILED, detail, where, MOVE_IT)
+    return Refusal(Kind.CAPTURE_FAILED, f"under capture it raised {said}", where, MOVE_IT)
+
+
+def refusal_for_caught(complaints: Complaints) -> Refusal | None:
+    """The function has gone on along a path that the eager call does not take."""
+    for namespace, file, line, text in complaints.heard:
+        if origin_of_namespace(namespace) is Origin.USER:
+            detail = f"under capture it raised an error, and caught it ({text.splitlines()[0]})"
+            return Refusal(Kind.CAPTURE_FAILED, detail, place(file, line), MOVE_IT)
+    return None
 
 
 def refusal_for_capture(error: Exception) -> Refusal:

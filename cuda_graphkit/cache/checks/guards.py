@@ -26,6 +26,7 @@ from cuda_graphkit.interop.base import HOST, Witness
 CONSTANT, ANYTHING = -1, -2  # in an edge, where its register would be
 # A function that sets or reads a generator's state can depend on it without moving it on.
 SEEDING_NAMES = frozenset({"seed", "get_state", "set_state", "getstate", "setstate", "bit_generator"})
+THREAD_NAMES = frozenset({"get_ident", "get_native_id", "current_thread"})
 Label = Callable[[str, Any], str]
 
 
@@ -113,7 +114,8 @@ class Compiler:
         assert self.operands.keys() <= self.registers.keys(), "the guards do not lead to every operand"
         guards.checks_place = True
         guards.context, guards.stream, guards.libraries, guards.device = place
-        guards.thread = threading.get_ident() if place.stream == PER_THREAD_STREAM else 0
+        knows_its_thread = not THREAD_NAMES.isdisjoint(self.watch.walk.reach.users_names)
+        guards.thread = threading.get_ident() if knows_its_thread or place.stream == PER_THREAD_STREAM else 0
         return guards
 
     def some_arguments(self, names: Collection[str]) -> Guards:

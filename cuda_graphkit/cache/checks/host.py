@@ -71,7 +71,7 @@ def refusal_for_builtin(builtin: Any, snapshot: Snapshot) -> Refusal | None:
     is_made_by_call = id(owner) not in snapshot.records and id(owner) not in snapshot.unvisited
     if is_in_memory and rule_of(owner).hides_state and is_made_by_call:
         return None
-    return _outside(f"`{name}()`")
+    return outside(f"`{name}()`")
 
 
 def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | None:
@@ -79,12 +79,8 @@ def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | Non
     if module == "random":
         return RANDOM
     if module == "logging" and code.co_name == "_log":
-        return _outside("logging")
-    return waking() if module == "threading" and code.co_name == "notify" else None
-
-
-def waking() -> Refusal:
-    return _outside("waking another thread")
+        return outside("logging")
+    return outside("waking another thread") if module == "threading" and code.co_name == "notify" else None
 
 
 def is_housekeeping(code: CodeType, origin: Origin) -> bool:
@@ -92,7 +88,7 @@ def is_housekeeping(code: CodeType, origin: Origin) -> bool:
     return is_collectors or (origin is Origin.STANDARD and code.co_name in HOUSEKEEPING)
 
 
-def _outside(operation: str) -> Refusal:
+def outside(operation: str) -> Refusal:
     detail = f"{operation} reaches outside the call, which a replay would not"
     return Refusal(Kind.IRREVERSIBLE, detail, remedy=f"Move it out of the function, {VOUCH}")
 

@@ -66,7 +66,7 @@ class Rule:
     is_iterator: bool = False
     is_foreign: bool = False  # compiled code that may read any attribute of what it is given
     owns_kernels: bool = False
-    hides_state: bool = False  # which only its methods show, as a running checksum does
+    hides_state: bool = False  # which its methods can read and change, as a running checksum's do
     # Filled in for every type.
     cls: type = object
     base: type = object
@@ -218,18 +218,22 @@ def _numpy_rule(cls: type) -> Rule | None:
     return None if generator is None else Rule(by_identity=True, generator=generator)
 
 
-def _foreign_rule(base: type) -> Rule:
-    """An extension type that no adapter knows: compare its struct, and the properties that code names."""
+def _properties(base: type) -> tuple[Field, ...]:
     readable = {
         name: getter
         for each in reversed(base.__mro__[:-1])
         for name, getter in vars(each).items()
         if type(getter) in (*C_DESCRIPTORS, property) and not name.startswith("__")
     }
+    return tuple(Field(name, operator.attrgetter(name), named_by=(name,)) for name in readable)
+
+
+def _foreign_rule(base: type) -> Rule:
+    """An extension type that no adapter knows: compare its struct, and the properties that code names."""
     return Rule(
         by_identity=True,
         facets=(Listed(lambda value: [struct_bytes(value)], names=["'s compiled state"]),),
-        properties=tuple(Field(name, operator.attrgetter(name), named_by=(name,)) for name in readable),
+        properties=_properties(base),
         is_foreign=True,
     )
 
@@ -250,11 +254,15 @@ def _native_rule(value: object, base: type) -> Rule:
     if base.__name__ in ("cython_function_or_method", "fused_cython_function", "builtin_method"):
         return _BOUND_BUILTIN if base.__name__ == "builtin_method" else Rule(canonical=id)
     if has_buffer(value) and not callable(value):
-        return Rule(facets=(HostContents(describe_buffer),))
+        # A ctypes object keeps there whatever its pointers point to.
+        targets = _fields(base, "_objects") if package_of(base.__module__) == "_ctypes" else ()
+        return Rule(facets=(HostContents(describe_buffer),), fields=targets)
     if (origin := origin_of(base.__module__)) is Origin.USER:
         return _foreign_rule(base)
     hides_state = origin is Origin.STANDARD and package_of(base.__module__) not in STATELESS_MODULES
-    return Rule(by_identity=True, hides_state=hides_state)
+    return Rule(
+        by_identity=True, hides_state=hides_state, properties=_properties(base) if hides_state else ()
+    )
 
 
 def _adapters_rule(cls: type) -> Rule | None:
@@ -305,7 +313,7 @@ def _classify(value: object) -> Rule:
     elif cls in WRAPPERS:
         rule = Rule(fields=_fields(cls, *WRAPPERS[cls]), only_names=frozenset())
     elif issubclass(cls, logging.Logger):  # setting any level empties `_cache`
-        rule = Rule(by_identity=True, only_names=frozenset({"disabled", "_cache"}))
+        rule = Rule(by_identity=True, only_names=frozenset({"disabled", "_cache", "level", "parent"}))
     elif origin_of(base.__module__) is Origin.OURS:
         rule = Rule(by_identity=True, only_names=frozenset())
     else:

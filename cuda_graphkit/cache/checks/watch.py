@@ -256,11 +256,12 @@ class Watch:
         return True
 
     def _use_lock(self, frame: FrameType, method: Any) -> None:
-        if method.__name__ in ("acquire", "__enter__"):
-            self._acquired.add(id(method.__self__))
-        is_signal = method.__name__ == "release" and id(method.__self__) not in self._acquired
+        name, lock = method.__name__, id(method.__self__)
+        if name in ("acquire", "__enter__"):
+            self._acquired.add(lock)
+        is_signal = name in ("release", "locked") and lock not in self._acquired
         if is_signal and is_on_behalf_of_user(frame) and not self._vouches_for(method):
-            self._refuse(host.waking(), frame)
+            self._refuse(host.outside(f"a lock's `{name}()`"), frame)
 
     def _ask_adapters(self, frame: FrameType, called: Any) -> None:
         is_users_call = type(called) is not CodeType and origin_of_namespace(frame.f_globals) is Origin.USER
