@@ -408,3 +408,4 @@ def test_state_that_is_kept_by_thread(device, stream):
     (thread := threading.Thread(target=work)).start()
     thread.join()
     assert (x.read(), replays(step)) == ([404], 4)
+    assert step.explain() == "another thread made the call"

@@ -15,13 +15,13 @@ from cuda_graphkit.cache.capture import failures, findings
 from cuda_graphkit.cache.capture._complaints import Complaints
 from cuda_graphkit.cache.capture.breaks import listen
 from cuda_graphkit.cache.capture.feeding import Feeding, Wishes
-from cuda_graphkit.cache.capture.junctions import Junctions
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
 from cuda_graphkit.cache.capture.recording import Recording
 from cuda_graphkit.cache.capture.segments import Segmenter
-from cuda_graphkit.cache.capture.strays import USES_A_STRAY_STREAM, StrayStreams
+from cuda_graphkit.cache.capture.strays import USES_A_STRAY_STREAM
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
+from cuda_graphkit.cache.capture.streams import Streams
 from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.capture.widening import Widening
 from cuda_graphkit.cache.checks._call import Call
@@ -55,11 +55,6 @@ NOTHING_ENQUEUED = Refusal(
     "it enqueued nothing on the captured stream",
     remedy="Pass the stream that it uses as stream=",
 )
-NAMES_DEFAULT_STREAM = Refusal(
-    Kind.CAPTURE_FAILED,
-    "it mentions the default stream, and beside a busy thread work sent there cannot be caught",
-    remedy="Use the current stream, or pass guard=False if it sends none",
-)
 ALLOCATES_ACROSS_BREAKS = Refusal(
     Kind.BREAK, "it has marked functions and stream-ordered allocations", remedy="Allocate from the device"
 )
@@ -78,6 +73,7 @@ class Attempt:
 
     plan: Plan
     lease: Lease
+    streams: Streams
     feeding: Feeding | None = None
     taping: Taping | None = None
     widening: Widening | None = None
@@ -126,12 +122,8 @@ class Attempt:
         self.lease, self._pieces = Lease(self.lock.side_stream, pool), Pieces(pool.arena)
         self.holder = LeaseHolder(self.lease)
         lease, watch, launch_stream = self.lease, self.watch, self.place.stream
-        junctions = Junctions(watch)
-        named = set(junctions.named_streams())
-        is_named = self.call.stream is not None or launch_stream in named
-        stream = launch_stream if launch_stream and is_named else lease.side_stream.handle
-        self._strays = StrayStreams({stream, launch_stream, *named}, junctions.hear)
-        watch.on_stream = self._strays.note
+        streams = self.streams = Streams(watch, launch_stream, lease.side_stream.handle)
+        stream = streams.captured
         if self.widening is not None:
             self.widening.prepare(watch, lease, stream)
         with calls.relaxed_capture_mode():
@@ -152,10 +144,8 @@ class Attempt:
         # A graph that is launched only once is better off updating its predecessor's executable.
         has_copy_nodes = (feeding.is_certain() or self.breaks) and self.options.check == "arguments"
         self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if has_copy_nodes else 0
-        # A library may set up device state as the capture begins, and earlier replays may still read it.
-        if stream != launch_stream:
-            calls.order_streams(launch_stream, stream)
-        begin_guard = partial(self._begin, stream, named, reserves)
+        streams.enter()
+        begin_guard = partial(self._begin, reserves)
         body = partial(self._run, interrupts, feeding, stream)
         recording = Recording(stream, lease, self.guard)
         self.segmenter = Segmenter(watch, self.breaks, feeding, (stream, launch_stream))
@@ -165,16 +155,12 @@ class Attempt:
         finally:
             del self.segmenter.cut
             pool.note_growth(lease)
-            junctions.mend_events(launch_stream)
+            streams.junctions.mend_events(launch_stream)
         if self.segmenter.refusal is not None:  # which the function has caught
             raise Refused(self.segmenter.refusal)
-        if self._strays.has_stopped_work:  # likewise
-            raise Refused(USES_A_STRAY_STREAM)
-        if refusal := failures.refusal_for_caught(self._complaints):
+        ordering = self._unseen(streams.leave, self.segmenter.operands)
+        if refusal := failures.refusal_for_caught(self._complaints, self.raised):
             raise Refused(refusal)
-        if stream != launch_stream:
-            calls.order_streams(stream, launch_stream)
-        ordering = self._unseen(junctions.ordering, self.segmenter.operands, launch_stream, stream)
         self._unseen(self._inspect, feeding, Steps(ordering=ordering))
 
     def _begin_taping(self, library: Library, feeding: Feeding, stream: int) -> None:
@@ -184,21 +170,19 @@ class Attempt:
         with interop.on_stream(stream):
             self.taping = self._unseen(Taping, self.watch, library, feeding, back)
 
-    def _begin(self, stream: int, named: set[int], reserves: Mapping[Library, int]) -> None:
+    def _begin(self, reserves: Mapping[Library, int]) -> None:
+        stream = self.streams.captured
         for library in reserves.keys() & self.lease.scopes.keys():
             self.lease.scopes[library].reserve(reserves[library])
         self._add_copy_node(stream)  # before other streams join
-        self.guard.begin(stream, self.place.stream, named)
+        self.guard.begin(stream, self.place.stream, self.streams.named)
         if (
             self.feeding
             and self.feeding.substitution.changes_objects()
             and not self.guard.hold_other_threads()
         ):
             raise Refused(COULD_BE_SEEN)
-        if self.options.guard is None and not self.guard.has_held:
-            names = self.watch.walk.reach.users_names
-            if any(not names.isdisjoint(library.default_stream_names) for library in self.watch.libraries):
-                raise Refused(NAMES_DEFAULT_STREAM)
+        self.streams.refuse_if_unguarded(self.guard)
 
     def _cut(self, recording: Recording) -> None:
         self._add_copy_node(recording.stream)
@@ -223,7 +207,7 @@ class Attempt:
             if self.widening is not None:
                 hear = self.widening.record(stack, self.watch, hear)
             listen(self.watch, hear)
-            self.watch.switches.append(self._strays.checking(self.watch.libraries))
+            self.watch.switches.append(self.streams.strays.checking(self.watch.libraries))
             self.watch.switches.append(Switch(self._complaints.on, self._complaints.off))
             self.has_run = True
             result = interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
@@ -271,7 +255,7 @@ class Attempt:
             return Refusal(Kind.RAISED, f"the last capture ended with {type(self.raised).__name__}")
         if not self.contents.params:
             return NOTHING_ENQUEUED
-        if self._strays:
+        if self.streams.strays:
             return USES_A_STRAY_STREAM
         if (size := self.lease.footprint.size()) > most_bytes:
             detail = f"its temporaries take {size} bytes, over max_bytes ({most_bytes})"
@@ -306,7 +290,7 @@ class Attempt:
 
     def _has_run_on_stand_ins(self) -> bool:
         """Work that went to another stream must not be done again."""
-        has_escaped = not self.contents.params or bool(self._strays)
+        has_escaped = not self.contents.params or bool(self.streams.strays)
         return self._has_stand_ins() and self._fills_stand_ins and has_escaped
 
     def can_be_undone(self) -> bool:
@@ -338,17 +322,8 @@ class Attempt:
             with suppress(Refused):  # a program puts the arrays themselves wherever the stand-ins have got to
                 self._unseen(self.plan.complete, self.result, False)
                 return self.launch()[1]
-        self._prepare_launch()
-        steps = self.plan.steps
-        once = Steps(
-            ordering=steps.ordering,
-            feeds=steps.feeds,
-            uploads=steps.uploads,
-            before_launch=steps.before_launch,
-            copy_kernels=steps.copy_kernels,
-            waits=steps.waits,
-        )
-        self._launch(Program(self.lock, self.holder, once))
+        self.plan.prepare_launch()
+        self._launch(Program(self.lock, self.holder, self.plan.steps.without_effects()))
         return self.result
 
     def launch(self) -> tuple[Variant, Any]:
@@ -364,7 +339,7 @@ class Attempt:
 
     def variant(self) -> Variant:
         """Takes back the capture's changes, which the variant's program will make again."""
-        self._prepare_launch()
+        self.plan.prepare_launch()
         steps, stops = self.plan.steps, self.segmenter.stops
         segments = self.segmenter.split(steps, self._segments, self.lease) if stops else [steps]
         first, *later = (Program(self.lock, self.holder, each) for each in segments)
@@ -383,7 +358,7 @@ class Attempt:
         pieces, scopes = self._pieces, self.lease.scopes.values()
         backing = self.taping.backing if self.taping is not None and self.taping.has_foreign_code else None
         self.result = self.raised = self.effects = self.feeding = self.taping = None
-        del self.plan, self.watch, self.segmenter, self._strays
+        del self.plan, self.watch, self.segmenter, self.streams
 
         def are_any_left() -> bool:
             return any([bool(pieces.regions_in_use()), *(scope.has_survivors() for scope in scopes)])
@@ -397,14 +372,6 @@ class Attempt:
                 *(each for scope in scopes for each in scope.regions_in_use()),
             ]
         return has_survivors
-
-    def _prepare_launch(self) -> None:
-        steps = self.plan.steps
-        for library, scope in self.lease.scopes.items():
-            for segment, prepare in scope.preparation().items():
-                steps.before_segment.setdefault(segment, []).append(prepare)
-                self.plan.uses_stream_of(library)
-        steps.before_launch = steps.before_segment.get(0, [])
 
     def _launch(self, program: Program) -> Any:
         self.has_launched = True

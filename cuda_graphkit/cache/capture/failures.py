@@ -64,10 +64,11 @@ def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusa
     return Refusal(Kind.CAPTURE_FAILED, f"under capture it raised {said}", where, MOVE_IT)
 
 
-def refusal_for_caught(complaints: Complaints) -> Refusal | None:
+def refusal_for_caught(complaints: Complaints, raised: Exception | None) -> Refusal | None:
     """The function has gone on along a path that the eager call does not take."""
     for namespace, file, line, text in complaints.heard:
-        if origin_of_namespace(namespace) is Origin.USER:
+        is_let_through = raised is not None and text == BaseException.__str__(raised)
+        if origin_of_namespace(namespace) is Origin.USER and not is_let_through:
             detail = f"under capture it raised an error, and caught it ({text.splitlines()[0]})"
             return Refusal(Kind.CAPTURE_FAILED, detail, place(file, line), MOVE_IT)
     return None

@@ -138,6 +138,15 @@ class Plan:
         is_followed = self.watch.call.stream is None and self.place.libraries & library_bit(library)
         self.steps.switches_stream |= library.has_current_stream and not is_followed
 
+    def prepare_launch(self) -> None:
+        """Add what the libraries want done before each segment."""
+        steps = self.steps
+        for library, scope in self.lease.scopes.items():
+            for segment, prepare in scope.preparation().items():
+                steps.before_segment.setdefault(segment, []).append(prepare)
+                self.uses_stream_of(library)
+        steps.before_launch = steps.before_segment.get(0, [])
+
     def operand_values(self) -> tuple[Any, ...]:
         return tuple(record.value for record in self.operands.records())
 

@@ -26,6 +26,8 @@ def difference(guards: Guards, call: Call) -> str | None:
     notes: Notes = guards.notes
     if fault == Fault.VALUE:
         return _changed(_edge_path(notes, edge), notes.constants[edge], found)
+    if fault == Fault.STREAM and found == guards.stream:
+        return "another thread made the call"
     if fault == Fault.STREAM:
         return f"the stream changed from {guards.stream:#x} to {found:#x}"
     if fault == Fault.UNREADABLE:

@@ -83,6 +83,17 @@ class Steps:
     finish: Callable[[Sequence[Any], Sequence[Any]], Any] | None = None
     constant_result: Any = None
 
+    def without_effects(self) -> Steps:
+        """For a graph that runs once, after its function has made the result and the changes itself."""
+        return Steps(
+            ordering=self.ordering,
+            feeds=self.feeds,
+            uploads=self.uploads,
+            before_launch=self.before_launch,
+            copy_kernels=self.copy_kernels,
+            waits=self.waits,
+        )
+
 
 class Operands:
     """Numbers the objects of a call that its program needs. At each replay, the guards find them anew."""
