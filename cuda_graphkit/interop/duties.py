@@ -245,6 +245,10 @@ class Watching:
         """A better explanation for a change to state inside these objects, the outermost first."""
         return None
 
+    def objection_to_names(self, users_names: Collection[str]) -> Uncacheable | None:
+        """For its functions whose calls Python does not report, so that a mention has to count."""
+        return None
+
     def objection_to_surroundings(self) -> Uncacheable | None:
         return None
 

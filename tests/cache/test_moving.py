@@ -376,3 +376,14 @@ def test_arrays_that_are_looked_up_by_their_address(stream, listed):
 
     cached, _ = against_eager(program, stream=stream)
     assert replays(cached)
+
+
+def test_objects_that_are_hashed(stream):
+    class Box:
+        def __init__(self, x):
+            self.x = x
+
+    buffers = [Box(filled(stream, 0)) for _ in range(6)]
+    step = gk.graphed(lambda box: (bump(box.x, stream), hash(box))[1], stream=stream)
+    assert [step(each) for each in buffers * 4] == [hash(each) for each in buffers * 4]
+    assert [first(each.x) for each in buffers] == [4] * 6 and replays(step)

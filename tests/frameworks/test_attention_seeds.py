@@ -106,7 +106,7 @@ def test_a_checkpoint_may_make_its_seeds_again_on_the_host(options):
 
 @needs_holders
 def test_so_may_one_whose_attention_is_in_a_custom_function():
-    result, x = checkpointed(torch.int64, then=torch.neg)
+    result, x = checkpointed(torch.int64, then=lambda x: x)
     result.sum().backward()
     assert x.grad.shape == x.shape
 

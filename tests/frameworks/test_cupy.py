@@ -356,3 +356,39 @@ def test_a_look_at_the_memory_in_use():
         for _ in range(4):
             cached()
     assert replays(cached) == 0
+
+
+def test_two_generators_never_share_a_graph():
+    def program(wrap):
+        draw = wrap(lambda generator: generator.random(4))
+        generators = (cupy.random.default_rng(seed) for seed in (1, 2, 1))
+        return [draw(each).tolist() for each in generators for _ in range(4)]
+
+    cached, _ = against_eager(program)
+    assert replays(cached) >= 3
+
+
+def test_a_callback_on_the_stream_runs_once_for_each_call():
+    x, heard = cupy.ones(4), []
+    cached = gk.graphed(lambda: (x + 1, cupy.cuda.get_current_stream().launch_host_func(heard.append, 1)))
+    with pytest.warns(gk.EagerFallbackWarning, match="call a Python function"):
+        for _ in range(6):
+            cached()
+    cupy.cuda.runtime.deviceSynchronize()
+    assert (heard, cached.stats.captures) == ([1] * 6, 0)
+
+
+def test_state_that_is_kept_by_stream():
+    def program(wrap):
+        x, totals = cupy.ones(4), {}
+
+        @wrap
+        def step():
+            total = totals.setdefault(cupy.cuda.get_current_stream().ptr, cupy.zeros(4))
+            total += x
+            return total * 1
+
+        return [step().tolist() for _ in range(6)], list(totals)
+
+    _, warned = against_eager(program)
+    assert any("the current stream" in each for each in warned)

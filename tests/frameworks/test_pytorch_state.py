@@ -373,7 +373,7 @@ def test_a_patched_operator():
     def program(wrap):
         x = numbers(4)
         return before_and_after(
-            wrap(lambda: x * 3), lambda: mock.patch.object(torch.Tensor, "__mul__", torch.sub)
+            wrap(lambda: x * 3), lambda: mock.patch.object(torch.Tensor, "__mul__", lambda a, b: a - b)
         )
 
     cached, _ = against_eager(program)

@@ -230,6 +230,7 @@ class Attempt:
             ownership.secure(steps)
         except Uncacheable as objection:
             raise Refused(Refusal.of(Kind.CAPTURE_FAILED, objection)) from None
+        self.streams.refuse_if_spare_is_kept(self.result, self._effects().changes)
         self.plan = Plan(
             self.watch,
             self._effects(),

@@ -191,11 +191,12 @@ class WarmUp:
             )
             return [Refusal(Kind.UNSTORABLE, detail, remedy="Put the checkpoint inside the function")]
         if reach.takes_identities:
+            name = "id" if "id" in reach.users_names else "hash"
             detail = (
-                "its result needs autograd, and it calls id(), which would tell a parameter from its proxy"
+                f"its result needs autograd, and it calls {name}(), which tells a parameter from its proxy"
             )
             return [
-                Refusal(Kind.UNSTORABLE, detail, watch.place_of("id"), "Run backward inside the function")
+                Refusal(Kind.UNSTORABLE, detail, watch.place_of(name), "Run backward inside the function")
             ]
         return []
 

@@ -11,16 +11,16 @@ from cuda_graphkit.cache.checks.rules import is_constant
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 
 
-def _integers(values: Iterable[Any]) -> Iterator[int]:
+def integers_in(values: Iterable[Any]) -> Iterator[int]:
     for value in values:
         if type(value) is int:
             yield value
         elif type(value) is tuple or type(value) is frozenset:
-            yield from _integers(value)
+            yield from integers_in(value)
         elif type(value).__name__ in ("CUdeviceptr", "uint64", "int64") and is_constant(value):
             yield int(value)
 
 
 def held_integers(call: Call, *snapshots: Snapshot) -> set[int]:
     parts = (part.held() for each in snapshots for record in each.all_records() for part in record.parts)
-    return set(_integers(chain(call.values(), *parts)))
+    return set(integers_in(chain(call.values(), *parts)))

@@ -30,7 +30,7 @@ class Reach:
         self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self.names: set[str] = set()
         self.users_names: set[str] = set()
-        self.takes_identities = False  # the user's code calls id(), so equal objects are not alike
+        self.takes_identities = False  # the user's code calls id() or hash(), so equal objects are not alike
         self.may_write_buffers = False
         self.taped: Library | None = None  # whose gradients its results need
         self.breaks: list[Any] = []  # its marked functions' calls
@@ -104,7 +104,8 @@ class Walk:
             snapshot.add_globals(namespace, facts.global_names)
         if origin is Origin.USER:
             self.reach.users_names |= facts.names
-            self.reach.takes_identities |= "id" in facts.global_names
+            hashes = "hash" in facts.global_names and code.co_name != "__hash__"
+            self.reach.takes_identities |= hashes or "id" in facts.global_names
             self.reach.may_write_buffers |= facts.may_write_buffers
             self._nested.update(map(id, nested_in(code)))
             snapshot.add_globals(

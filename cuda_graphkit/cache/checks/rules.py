@@ -42,6 +42,7 @@ MOST_REMEMBERED = 4096
 DEEPEST_CONSTANT = 8
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
 MemoisedFunction = type(functools.cache(len))
 
 
@@ -238,7 +239,17 @@ def _foreign_rule(base: type) -> Rule:
     )
 
 
+def _is_compiled_by_a_library(cls: type) -> bool:
+    """Cython can make a plain class, whose methods read its attributes unseen."""
+    libraries_own = (each for each in cls.__mro__ if origin_of(each.__module__) is Origin.LIBRARY)
+    return any(
+        type(method).__name__ in CYTHON_FUNCTIONS for each in libraries_own for method in vars(each).values()
+    )
+
+
 def _native_rule(value: object, base: type) -> Rule:
+    if base is object and _is_compiled_by_a_library(type(value)):
+        return Rule(by_identity=True)
     if base in NATIVE_RULES:
         return NATIVE_RULES[base]
     if issubclass(base, tuple):  # struct sequences, such as what a tensor's max() returns
@@ -251,7 +262,7 @@ def _native_rule(value: object, base: type) -> Rule:
         return Rule(canonical=operator.index)
     if hasattr(base, "__next__") and package_of(base.__module__) != "_io":
         return Rule(by_identity=True, is_iterator=True)
-    if base.__name__ in ("cython_function_or_method", "fused_cython_function", "builtin_method"):
+    if base.__name__ in (*CYTHON_FUNCTIONS, "builtin_method"):
         return _BOUND_BUILTIN if base.__name__ == "builtin_method" else Rule(canonical=id)
     if has_buffer(value) and not callable(value):
         # A ctypes object keeps there whatever its pointers point to.

@@ -125,6 +125,9 @@ class Watch:
     def conclude(self) -> None:
         """Add the refusals that only the whole run can show."""
         self.refusals[:0] = self.surrounding_objections()
+        for library in filter(self.involves, self.libraries):
+            if objection := library.objection_to_names(self.walk.reach.users_names):
+                self.refusals.append(Refusal.of(Kind.IRREVERSIBLE, objection))
         if self.tracer.was_displaced:
             self.refusals.append(
                 Refusal(Kind.SURROUNDINGS, "a profiler or a debugger kept it from being watched")

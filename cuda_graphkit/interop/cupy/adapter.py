@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FrameType
@@ -38,6 +38,10 @@ from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 
 STREAM_TYPES = (cupy.cuda.Stream, cupy.cuda.ExternalStream)
 OUT_OF_MEMORY = 2
+CALLBACK_NAMES = frozenset({"launch_host_func", "launchHostFunc", "add_callback", "streamAddCallback"})
+CALLS_BACK = Uncacheable(
+    "it has a stream call a Python function, which CuPy cannot repeat", "Do that outside the function"
+)
 MEMORY_QUERIES = frozenset({"memGetInfo", "used_bytes", "free_bytes", "total_bytes"})
 
 
@@ -97,6 +101,9 @@ class Adapter(Library):
         # Its functions pass each kernel a seed that they count up on the host.
         is_legacy = type(called) is CodeType and frame.f_globals.get("__name__") == "cupy.random._generator"
         return HOST_SEEDED if is_legacy else None
+
+    def objection_to_names(self, users_names: Collection[str]) -> Uncacheable | None:
+        return None if CALLBACK_NAMES.isdisjoint(users_names) else CALLS_BACK
 
     def is_housekeeping(self, code: CodeType) -> bool:
         return code.co_name == "_compile_module_with_cache"
