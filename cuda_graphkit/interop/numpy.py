@@ -20,7 +20,7 @@ class Adapter(Library):
         return type(array) is numpy.ndarray
 
     def host_twin(self, array: Any, pages: Any, offset: int) -> Any:
-        twin = numpy.ndarray(array.shape, array.dtype, pages, offset, array.strides)
+        twin: Any = numpy.ndarray(array.shape, array.dtype, pages, offset, array.strides)
         twin.flags.writeable = array.flags.writeable
         return twin
 
