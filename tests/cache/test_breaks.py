@@ -4,6 +4,7 @@ import functools
 import pickle
 import threading
 import types
+from http import HTTPStatus
 
 import numpy as np
 import pytest
@@ -149,6 +150,18 @@ def test_marks_that_are_made_during_the_call(stream):
         cached, meters = wrap(step, stream=stream), [Meter(), Meter()]
         results = [first(cached(filled(stream, value), meters[value % 2])) for value in range(9)]
         return results, [each.values for each in meters]
+
+    replays_like_eager(program)
+
+
+def test_finding_an_enumerations_member_reads_no_other_state(stream):
+    def program(wrap):
+        meter = types.SimpleNamespace(values=[])
+        take = gk.eager(lambda meter, x: meter.values.append(first(x)))
+        cached = wrap(lambda x, meter: (bump(x, stream, HTTPStatus(200)), take(meter, x))[1], stream=stream)
+        for value in range(9):
+            cached(filled(stream, value), meter)
+        return meter.values
 
     replays_like_eager(program)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import enum
 import gc
 import importlib.util
 import sys
@@ -21,6 +22,9 @@ from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.interop.duties import Library
 
 FINDS_MODULES = frozenset({"modules", "import_module", "__import__"})
+# It only finds a member, and older cuda-bindings run it in the driver calls that a capture adds. Its names,
+# such as `values`, would make the capture read more state than the warm-up has.
+ENUM_LOOKUP = enum.Enum.__new__.__code__
 
 
 class Reach:
@@ -95,7 +99,7 @@ class Walk:
         self.reach.codes[id(code)] = code, namespace
         snapshot, origin = self.snapshot, origin_of_namespace(namespace)
         snapshot.enter(code)
-        if origin is Origin.OURS:
+        if origin is Origin.OURS or code is ENUM_LOOKUP:
             return
         facts = facts_of(code)
         snapshot.packages.add(package_of(namespace.get("__name__")))
