@@ -58,6 +58,14 @@ def discards_result(frame: FrameType) -> bool:
     return index is not None and steps[index + 1].operation == "POP_TOP"
 
 
+def has_arguments(frame: FrameType) -> bool:
+    """True also where that cannot be told."""
+    steps, index = _call_in_progress(frame)
+    return (
+        index is None or steps[index].operation not in ("CALL", "CALL_METHOD") or steps[index].argument != 0
+    )
+
+
 def only_returns_result(frame: FrameType) -> bool:
     """Whether nothing looks at the result on its way out of the frame, alone or in a tuple or a list."""
     steps, index = _call_in_progress(frame)

@@ -12,11 +12,12 @@ from typing import NamedTuple
 
 BINARY_OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
 OTHER_OPERATORS = "neg pos abs invert lt le eq ne gt ge bool len iter contains getitem setitem delitem"
+CONVERSIONS = "repr str format hash int float index round"
+OTHER_HOOKS = "call getattr getattribute setattr missing init cuda_array_interface"
 # Python and the array libraries call these without any code naming them.
 IMPLICIT_NAMES = frozenset(
-    {"__call__", "__getattr__", "__getattribute__", "__cuda_array_interface__"}
-    | {f"__{variant}{name}__" for name in BINARY_OPERATORS.split() for variant in ("", "r", "i")}
-    | {f"__{name}__" for name in OTHER_OPERATORS.split()}
+    {f"__{variant}{name}__" for name in BINARY_OPERATORS.split() for variant in ("", "r", "i")}
+    | {f"__{name}__" for name in f"{OTHER_OPERATORS} {CONVERSIONS} {OTHER_HOOKS}".split()}
 )
 LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 # Code that mentions one of these can read attributes that no code names.

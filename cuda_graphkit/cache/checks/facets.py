@@ -133,7 +133,7 @@ class Entries(Facet):
 
 
 class SomeEntries(Namespace):
-    """A dict of which the user ignores some keys."""
+    """A dict of which only some keys count."""
 
     def label(self, path: str, key: Any) -> str:
         return entry_label(path, key)
@@ -211,6 +211,16 @@ class Listed(Facet):
 
     def label(self, path: str, key: Any) -> str:
         return path + self.names[key] if self.names else f"{path}[{key}]"
+
+
+class Asked(Listed):
+    """State that only a function can tell of. It has no holder."""
+
+    def __init__(self, list_values: Callable[[], Iterable[Any]]) -> None:
+        super().__init__(lambda _: list_values())
+
+    def label(self, path: str, key: Any) -> str:
+        return path
 
 
 class Members(Listed):

@@ -16,6 +16,7 @@ from cuda_graphkit.cache.checks._ambient import library_bit, where
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.checks._ops import Flag, Op
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
+from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.rules import are_scalars, is_constant
@@ -235,8 +236,9 @@ class Compiler:
     def _compile(self, record: Record) -> None:
         rule, register = record.rule, self.registers[record]
         note = Note(record.path, len(self.edges))
-        # A root is held, so only an instance, which can be given another class, needs its class checked.
-        self._unchecked_class = None if record.is_root and rule.by_identity else rule.cls
+        # A root is held, so its class needs a check only if it can be given another.
+        is_fixed = rule.by_identity and not (record.parts and is_definition(record.value))
+        self._unchecked_class = None if record.is_root and is_fixed else rule.cls
         if not record.is_root and (rule.by_identity or (self.guards_identities and rule.base is object)):
             self._compile_identity(record, register, note)
         if rule.base is not tuple and not rule.is_stream and not rule.by_identity:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
+import sys
 from types import CodeType, ModuleType
 from typing import Any
 
-from cuda_graphkit.cache.checks.origins import Origin, package_of
+from cuda_graphkit.cache.checks.origins import Origin, origin_of, package_of
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -14,13 +15,29 @@ from cuda_graphkit.cache.reasons import Kind, Refusal
 VOUCH = "or name it in `ignore=` if it has no bearing on the work"
 CALENDAR = frozenset({"now", "today", "utcnow"})
 TERMINAL = frozenset({"print", "input", "breakpoint"})
-THREAD_STARTS = frozenset({"start_new_thread", "start_joinable_thread"})
 OUTSIDE_MODULES = frozenset(
     {"_io", "io", "posix", "_socket", "_ssl", "_queue", "sqlite3", "_sqlite3", "mmap", "select"}
 )
-HARMLESS = frozenset(
-    {"sleep", "getpid", "fspath", "cpu_count", "_path_normpath", "text_encoding", "putenv", "unsetenv"}
+# Their compiled functions read only their arguments, and state that is followed. No others are trusted.
+PURE_MODULES = frozenset(
+    {"math", "cmath", "_math_integer", "_statistics", "decimal", "_decimal", "array", "_struct", "_ctypes"}
+    | {"_operator", "itertools", "_functools", "_collections", "_bisect", "_heapq", "_typing", "_types"}
+    | {"_sre", "_string", "unicodedata", "_codecs", "binascii", "_json", "_pickle", "marshal", "_csv"}
+    | {"_hashlib", "_hmac", "_md5", "_sha1", "_sha2", "_sha256", "_sha512", "zlib", "_lzma", "_zstd"}
+    | {"_abc", "_weakref", "_contextvars", "_warnings", "_imp", "_opcode", "_stat"}
 )
+HARMLESS = frozenset(
+    {"sleep", "getpid", "fspath", "cpu_count", "text_encoding", "putenv", "unsetenv"}
+    | {"_path_normpath", "_path_splitroot_ex", "getdefaultencoding", "getfilesystemencoding"}
+    | {"getfilesystemencodeerrors", "_getframe", "_getframemodulename", "exc_info", "exception", "intern"}
+    | {"audit", "getsizeof", "is_finalizing", "collect", "allocate_lock", "get_ident", "get_native_id"}
+)
+# What Python code of the standard library does to other threads, or learns of them.
+THREADING = {
+    "notify": "waking another thread",
+    "active_count": "counting the threads",
+    "enumerate": "listing the threads",
+}
 # The import system and warnings keep their own tables, and do their work once.
 HOUSEKEEPING = frozenset({"_find_and_load", "_showwarnmsg"})
 
@@ -31,7 +48,7 @@ RANDOM = Refusal(
 )
 
 
-def _module_name(builtin: Any) -> str:
+def module_name(builtin: Any) -> str:
     owner = builtin.__self__
     if issubclass(type(owner), ModuleType):
         return str(owner.__name__)
@@ -41,26 +58,25 @@ def _module_name(builtin: Any) -> str:
 
 
 def is_pythons_own(builtin: Any) -> bool:
-    return _module_name(builtin) in ("builtins", "_pickle")
+    return module_name(builtin) in ("builtins", "_pickle")
 
 
 def is_noteworthy(builtin: Any) -> bool:
-    module, name = _module_name(builtin), builtin.__name__
-    if module in ("builtins", "datetime", "_thread"):
-        return name in TERMINAL | CALENDAR | THREAD_STARTS
-    reaches_outside = name not in HARMLESS and (module in OUTSIDE_MODULES or module in ("time", "_random"))
+    module, name = module_name(builtin), builtin.__name__
+    if module in ("builtins", "datetime"):
+        return name in TERMINAL | CALENDAR
+    is_standard_function = type(builtin.__self__) is ModuleType and module in sys.stdlib_module_names
+    is_unknown = is_standard_function and module not in PURE_MODULES and origin_of(module) is Origin.STANDARD
+    reaches_outside = name not in HARMLESS and (
+        is_unknown or module in OUTSIDE_MODULES or module == "_random"
+    )
     return reaches_outside or rule_of(builtin.__self__).hides_state
-
-
-def belongs_to_a_lock(builtin: Any) -> bool:
-    """Of the kind that any thread may release."""
-    return type(builtin.__self__).__name__ in ("lock", "SemLock")
 
 
 def refusal_for_builtin(builtin: Any, snapshot: Snapshot) -> Refusal | None:
     if not is_noteworthy(builtin):
         return None
-    module, name, owner = _module_name(builtin), builtin.__name__, builtin.__self__
+    module, name, owner = module_name(builtin), builtin.__name__, builtin.__self__
     if module == "_random" or name in ("urandom", "getrandom"):
         return RANDOM
     if module in ("time", "datetime"):
@@ -80,7 +96,7 @@ def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | Non
         return RANDOM
     if module == "logging" and code.co_name == "_log":
         return outside("logging")
-    return outside("waking another thread") if module == "threading" and code.co_name == "notify" else None
+    return outside(THREADING[code.co_name]) if module == "threading" and code.co_name in THREADING else None
 
 
 def is_housekeeping(code: CodeType, origin: Origin) -> bool:

@@ -5,23 +5,20 @@ from __future__ import annotations
 import builtins
 import enum
 import gc
-import importlib.util
-import sys
 import weakref
-from contextlib import suppress
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+from cuda_graphkit.cache.checks import modules, readings
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.code import facts_of, nested_in
 from cuda_graphkit.cache.checks.convention import convention_of
-from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, package_of
+from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace, package_of
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.interop.duties import Library
 
-FINDS_MODULES = frozenset({"modules", "import_module", "__import__"})
 # It only finds a member, and older cuda-bindings run it in the driver calls that a capture adds. Its names,
 # such as `values`, would make the capture read more state than the warm-up has.
 ENUM_LOOKUP = enum.Enum.__new__.__code__
@@ -42,6 +39,7 @@ class Reach:
         self.exposed_types: set[type] = set()
         self.exposed_globals: dict[int, dict[str, Any]] = {}
         self.folded: dict[int, frozenset[str]] = {}  # the names that are built into compiled codes
+        self.readings: list[readings.Reading] = []  # those that its builtins asked for
         self.hidden_functions: list[weakref.ref[FunctionType]] = []
 
 
@@ -79,6 +77,8 @@ class Walk:
         for code, namespace in earlier.codes.values():
             self.add_code(code, namespace)
         self.snapshot.add_names(earlier.names)
+        for reading in earlier.readings:
+            self.add_reading(reading)
         for namespace in earlier.exposed_globals.values():
             self.expose_globals(namespace)
         for reference in earlier.hidden_functions:
@@ -104,7 +104,9 @@ class Walk:
         facts = facts_of(code)
         snapshot.packages.add(package_of(namespace.get("__name__")))
         snapshot.add_names(facts.names)
-        if origin is not Origin.STANDARD:
+        if origin is Origin.STANDARD:
+            modules.follow_standard_code(snapshot, code, namespace)
+        else:
             snapshot.add_globals(namespace, facts.global_names)
         if origin is Origin.USER:
             self.reach.users_names |= facts.names
@@ -115,19 +117,16 @@ class Walk:
             snapshot.add_globals(
                 vars(builtins), [name for name in facts.global_names if name not in namespace]
             )
-            self._add_imports(facts.imports, namespace)
-            if not FINDS_MODULES.isdisjoint(facts.names):
-                names = (*facts.names, str(namespace.get("__name__")))
-                self._add_imports(tuple(name for name in names if origin_of(name) is Origin.USER), namespace)
+            modules.follow_users_code(snapshot, code, namespace)
+            for reading in readings.for_names(facts.names):
+                snapshot.add_reading(reading)
         elif "environ" in facts.global_names:
             snapshot.add_globals(namespace, ["environ"])
 
-    def _add_imports(self, names: tuple[str, ...], namespace: dict[str, Any]) -> None:
-        for name in names:
-            with suppress(ImportError):
-                full = importlib.util.resolve_name(name, namespace.get("__package__"))
-                for each in (full,) if name.startswith(".") else (full, package_of(full)):
-                    self.snapshot.add(sys.modules.get(each), each)
+    def add_reading(self, reading: readings.Reading) -> None:
+        if reading.key not in self.snapshot.readings:
+            self.reach.readings.append(reading)
+            self.snapshot.add_reading(reading)
 
     def add_unreached_closure(self, frame: FrameType) -> None:
         """A function can run without the walk having met it, such as a hook that compiled code holds."""

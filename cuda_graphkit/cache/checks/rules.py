@@ -40,6 +40,7 @@ from cuda_graphkit.interop.duties import Library
 
 MOST_REMEMBERED = 4096
 DEEPEST_CONSTANT = 8
+HEAP_TYPE = 1 << 9
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
@@ -82,6 +83,10 @@ def _fields(cls: type, *names: str) -> tuple[Field, ...]:
     )
 
 
+def _named_fields(cls: type, *names: str) -> tuple[Field, ...]:
+    return tuple(field._replace(named_by=(field.name,)) for field in _fields(cls, *names))
+
+
 def _slots(cls: type, base: type) -> tuple[Field, ...]:
     return tuple(
         Field(name, member, is_writable=True, named_by=(name,))
@@ -119,6 +124,11 @@ def _itself(getter: Callable[[Any], object]) -> Listed:
 
 deque = collections.deque
 _BOUND_BUILTIN = Rule(fields=_fields(types.BuiltinFunctionType, "__self__", "__name__"))
+_CLASS_FIELDS = tuple(Field(name, vars(type)[name]) for name in ("__mro__", "__name__", "__qualname__"))
+# Other code can read these of a function that never runs.
+_FUNCTION_FACTS = _named_fields(
+    types.FunctionType, "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
+)
 # By the type that compiled code defines. A subclass adds its own attributes and slots.
 NATIVE_RULES: dict[type, Rule] = {
     object: Rule(),
@@ -144,7 +154,7 @@ NATIVE_RULES: dict[type, Rule] = {
     str: Rule(facets=(_itself(str.__str__),)),
     bytes: Rule(facets=(_itself(lambda value: bytes(memoryview(value))),)),
     slice: Rule(fields=_fields(slice, "start", "stop", "step")),
-    types.FunctionType: Rule(fields=_fields(types.FunctionType, "__code__")),
+    types.FunctionType: Rule(fields=(*_fields(types.FunctionType, "__code__"), *_FUNCTION_FACTS)),
     types.CellType: Rule(fields=(Field("", vars(types.CellType)["cell_contents"], is_writable=True),)),
     types.MethodType: Rule(fields=_fields(types.MethodType, "__self__", "__func__")),
     types.BuiltinFunctionType: _BOUND_BUILTIN,
@@ -256,8 +266,11 @@ def _native_rule(value: object, base: type) -> Rule:
         return NATIVE_RULES[tuple]
     if issubclass(base, BaseException):
         return Rule(fields=_fields(BaseException, "args"))
-    if package_of(base.__module__) in VALUE_MODULES and base.__name__ != "Context":
-        return Rule(canonical=repr)
+    if package_of(base.__module__) in VALUE_MODULES:
+        is_context = base.__name__ == "Context"  # of decimal's, which can change
+        return (
+            Rule(by_identity=True, facets=(_itself(base.__repr__),)) if is_context else Rule(canonical=repr)
+        )
     if "__entries" in vars(base):  # an enumeration of pybind11's, whose members are made anew at each use
         return Rule(canonical=operator.index)
     if hasattr(base, "__next__") and package_of(base.__module__) != "_io":
@@ -351,6 +364,11 @@ def rule_of(value: object) -> Rule:
             _known.clear()
         rule = _known[id(type(value))] = _classify(value)
     return rule
+
+
+def class_fields(cls: type) -> tuple[Field, ...]:
+    """What can change outside its dict. Its bases decide every look-up, and its name is in every repr."""
+    return _CLASS_FIELDS if vars(type)["__flags__"].__get__(cls) & HEAP_TYPE else ()
 
 
 def are_scalars(values: Iterable[object]) -> bool:

@@ -11,7 +11,7 @@ import gc
 import os
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -31,12 +31,14 @@ from cuda_graphkit.cache.checks.origins import (
     package_of,
     was_made_for_user,
 )
+from cuda_graphkit.cache.checks.readings import DECIMAL_CONTEXT, Reading, has_decimals
 from cuda_graphkit.cache.checks.records import Part, Probe, Record
 from cuda_graphkit.cache.checks.rules import (
     SCALARS,
     MemoisedFunction,
     Rule,
     are_scalars,
+    class_fields,
     is_constant,
     rule_of,
 )
@@ -50,7 +52,7 @@ FUNCTION_FIELDS = tuple(
     for name in ("__defaults__", "__kwdefaults__", "__closure__", "__globals__")
 )
 GLOBALS_RULE = Rule(by_identity=True, cls=dict)
-SOME_ENTRIES = facets.SomeEntries()
+SOME_ENTRIES, MODULE_ENTRIES = facets.SomeEntries(), facets.SomeEntries()
 
 
 def _may_hold_data(value: object) -> bool:
@@ -75,6 +77,7 @@ class Snapshot:
         self.arrays: list[Record] = []  # on the device or the host
         self.on_array: Callable[[Record], object] | None = None  # hears of each before code can change it
         self.probes: dict[int, Probe] = {}
+        self.readings: dict[Hashable, Reading] = {}
         self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
         self.stand_ins: dict[int, Record] = {}
         self.names: set[str] = set(IMPLICIT_NAMES)
@@ -130,13 +133,41 @@ class Snapshot:
     def add_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         record = self.namespaces.get(id(namespace))
         if record is None:
-            record = self.namespaces[id(namespace)] = Record(namespace, GLOBALS_RULE, "", None)
-            record.is_root = True
-            record.parts.append(Part(facets.NAMESPACE, [], []))
+            record = self._add_table(namespace, "", Part(facets.NAMESPACE, [], []))
             record.parts[0].is_trusted = origin_of_namespace(namespace) is not Origin.USER
+        self._add_keys(record, names)
+
+    def add_modules(self, names: Iterable[str]) -> None:
+        """These entries of ``sys.modules``, present or not. An import that adds one is no effect."""
+        record = self.namespaces.get(id(sys.modules))
+        if record is None:
+            record = self._add_table(sys.modules, "sys.modules", Part(MODULE_ENTRIES, [], []))
+            record.parts[0].is_trusted = True
+        self._add_keys(record, names)
+
+    def add_reading(self, reading: Reading) -> None:
+        self._take_reading(reading)
+        self._drain()
+
+    def _take_reading(self, reading: Reading) -> None:
+        if reading.key not in self.readings:
+            self.readings[reading.key] = reading
+            facet = facets.Asked(reading.list_values)
+            part = Part(facet, *facet.read(reading, ()))
+            self._add_table(reading, reading.path, part)
+            for each in filter(is_definition, part.values):
+                self._root(each, each.__name__)
+
+    def _add_table(self, holder: Any, path: str, part: Part) -> Record:
+        record = self.namespaces[id(holder)] = Record(holder, GLOBALS_RULE, path, None)
+        record.is_root = True
+        record.parts.append(part)
+        return record
+
+    def _add_keys(self, record: Record, names: Iterable[str]) -> None:
         (part,) = record.parts
         for name in names:
-            if name not in part.keys and name not in self.ignored.keys_of(namespace):
+            if name not in part.keys and name not in self.ignored.keys_of(record.value):
                 part.waiting.add(name)
                 self._follow(record, part, name)
         self._drain()
@@ -202,6 +233,8 @@ class Snapshot:
         return record
 
     def _note_constant(self, value: Any, path: str) -> None:
+        if has_decimals(value):
+            self._take_reading(DECIMAL_CONTEXT)
         if not callable(value):
             return
         module = module_of(value)
@@ -381,7 +414,8 @@ class Snapshot:
         if type(value) in SCALARS or value is ABSENT:
             return
         name = key.name if isinstance(key, Field) else key
-        if part.is_trusted and not self._is_users_business(record, name, value):
+        is_trusted = part.is_trusted and part.facet is not MODULE_ENTRIES
+        if is_trusted and not self._is_users_business(record, name, value):
             self.unvisited[id(value)] = value
             return
         if name in record.rule.member_tables:
@@ -397,6 +431,8 @@ class Snapshot:
     def _path_of(self, record: Record, part: Part, key: Any, name: str) -> str:
         if name == "__self__" and record.parent is None:
             return "self"
+        if part.facet is MODULE_ENTRIES:
+            return name
         is_wrapping = name in ("__func__", "__wrapped__", "_function", "_cached")
         return record.path if is_wrapping else part.facet.label(record.path, key)
 
@@ -426,12 +462,15 @@ class Snapshot:
         if is_class and origin is Origin.STANDARD and was_made_for_user(value):
             origin = Origin.USER
         self.packages.add(package_of(module))
+        if module == "decimal":
+            self._take_reading(DECIMAL_CONTEXT)
         if origin is not Origin.USER:
             record.is_exposed = False
         if is_class:
             self._read_classes(value, record.is_exposed)
             if origin in (Origin.STANDARD, Origin.OURS) or native_base(value) is value:
                 return
+            record.parts.append(Part(facets.FIELDS, *facets.FIELDS.read(value, class_fields(value))))
         elif module == "numpy.random":
             self._root(sys.modules["numpy.random.mtrand"]._rand, "np.random")
         if origin is not Origin.OURS:

@@ -12,12 +12,14 @@ from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType
 from typing import Any
 
 from cuda_graphkit import interop
-from cuda_graphkit.cache.checks import host
+from cuda_graphkit.cache.checks import host, readings
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._tracer import Interest, Tracer
 from cuda_graphkit.cache.checks.code import LOOKUPS, Chain, facts_of
 from cuda_graphkit.cache.checks.facets import ABSENT, read_field
+from cuda_graphkit.cache.checks.finders import Finders, is_finder
 from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.locks import LockUse, belongs_to_a_lock
 from cuda_graphkit.cache.checks.origins import (
     Origin,
     is_on_behalf_of_user,
@@ -75,7 +77,7 @@ class Watch:
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
         self._entered_from: dict[int, str] = {}
         self._reflective: set[int] = set()
-        self._acquired: set[int] = set()  # locks, by identity
+        self._locks, self._finders = LockUse(), Finders(self.snapshot)
         self._caller: FrameType | None = None
         self.tracer = Tracer([blind for library in self.libraries for blind in library.blinds()])
         self.tracer.unseen(self._carefully, self._prepare, earlier)
@@ -128,6 +130,7 @@ class Watch:
         for library in filter(self.involves, self.libraries):
             if objection := library.objection_to_names(self.walk.reach.users_names):
                 self.refusals.append(Refusal.of(Kind.IRREVERSIBLE, objection))
+        self.refusals += filter(None, [self._locks.refusal_for_kept()])
         if self.tracer.was_displaced:
             self.refusals.append(
                 Refusal(Kind.SURROUNDINGS, "a profiler or a debugger kept it from being watched")
@@ -209,7 +212,9 @@ class Watch:
             (*facts.names, *code.co_freevars, *code.co_varnames)
         ):
             self._reflective.add(id(code))
-        is_notable = origin is Origin.STANDARD and host.refusal_for_code(code, namespace) is not None
+        is_notable = origin is Origin.STANDARD and (
+            host.refusal_for_code(code, namespace) is not None or is_finder(code, namespace)
+        )
         loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
         self.has_loaded_kernels |= loads_kernels
         return (
@@ -231,8 +236,10 @@ class Watch:
                 for each in values:
                     if rule_of(each).is_stream:
                         self.on_stream(each)
-        elif (refusal := host.refusal_for_code(code, frame.f_globals)) and is_on_behalf_of_user(frame):
-            self._refuse(refusal, frame)
+        elif is_on_behalf_of_user(frame):
+            if refusal := host.refusal_for_code(code, frame.f_globals):
+                self._refuse(refusal, frame)
+            self._finders.hear(frame, result)
 
     def _builtin(self, frame: FrameType, function: Any) -> bool:
         name, is_plain = function.__name__, host.is_pythons_own(function)
@@ -243,8 +250,13 @@ class Watch:
                 self._expose_variables(frame, only_whole=True)
             if name in ("globals", "eval", "exec") and origin_of_namespace(frame.f_globals) is Origin.USER:
                 self.walk.expose_globals(frame.f_globals)
-        elif host.belongs_to_a_lock(function):
-            self._use_lock(frame, function)
+        elif belongs_to_a_lock(function):
+            is_checked = is_on_behalf_of_user(frame) and not self._vouches_for(function)
+            if is_checked and (refusal := self._locks.note(frame, function)):
+                self._refuse(refusal, frame)
+        elif reading := readings.for_builtin(function, host.module_name(function)):
+            if is_on_behalf_of_user(frame) and not self._vouches_for(function):
+                self.walk.add_reading(reading)
         elif host.is_noteworthy(function):
             refusal = host.refusal_for_builtin(function, self.snapshot)
             if refusal and is_on_behalf_of_user(frame) and not self._vouches_for(function):
@@ -257,14 +269,6 @@ class Watch:
         else:
             return False
         return True
-
-    def _use_lock(self, frame: FrameType, method: Any) -> None:
-        name, lock = method.__name__, id(method.__self__)
-        if name in ("acquire", "__enter__"):
-            self._acquired.add(lock)
-        is_signal = name in ("release", "locked") and lock not in self._acquired
-        if is_signal and is_on_behalf_of_user(frame) and not self._vouches_for(method):
-            self._refuse(host.outside(f"a lock's `{name}()`"), frame)
 
     def _ask_adapters(self, frame: FrameType, called: Any) -> None:
         is_users_call = type(called) is not CodeType and origin_of_namespace(frame.f_globals) is Origin.USER

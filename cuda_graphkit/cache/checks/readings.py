@@ -1,0 +1,103 @@
+"""State that the interpreter or the standard library keeps where no walk leads, and how to ask for it."""
+
+from __future__ import annotations
+
+import abc
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from cuda_graphkit.cache.checks.rules import are_scalars
+
+# These take no argument and change nothing, so a guard can call them again.
+GETTERS = frozenset(
+    {
+        "getrecursionlimit",
+        "getswitchinterval",
+        "get_int_max_str_digits",
+        "getdlopenflags",
+        "getdefaulttimeout",
+    }
+    | {"get_threshold", "get_debug", "get_cache_token", "getencoding"}
+)
+NUMPY_GETTERS = frozenset({"geterr", "getbufsize", "get_printoptions"})
+
+
+class Reading(NamedTuple):
+    """`key` tells it from the others, and `path` is how the user would ask."""
+
+    key: Hashable
+    path: str
+    list_values: Callable[[], Iterable[Any]]
+
+
+def _describe_decimal_contexts() -> list[str]:
+    decimal = sys.modules["decimal"]
+    return [repr((decimal.getcontext(), decimal.DefaultContext))]
+
+
+def _describe(getter: Callable[[], object]) -> list[str]:
+    return [repr(getter())]
+
+
+def _of_getter(getter: Callable[[], object]) -> Reading:
+    return Reading(getter, f"{getter.__name__}()", partial(_describe, getter))
+
+
+# Arithmetic on a Decimal reads it without calling anything.
+DECIMAL_CONTEXT = Reading("decimal", "decimal.getcontext()", _describe_decimal_contexts)
+WARNING_FILTERS = Reading("warnings", "warnings.filters", partial(_describe, lambda: warnings.filters))
+
+
+def has_decimals(constant: Any) -> bool:
+    if type(constant) in (tuple, frozenset):
+        return not are_scalars(constant) and any(map(has_decimals, constant))
+    return bool(type(constant).__module__ == "decimal")
+
+
+def for_builtin(builtin: Any, module: str) -> Reading | None:
+    name, owner = builtin.__name__, builtin.__self__
+    if name == "__subclasses__" and isinstance(owner, type):
+        return Reading((id(owner), name), f"{owner.__name__}.{name}()", builtin)
+    if module == "_warnings" and name.startswith("warn"):  # they decide whether it raises
+        return WARNING_FILTERS
+    return _of_getter(builtin) if name in GETTERS and module in sys.stdlib_module_names else None
+
+
+def for_names(names: frozenset[str]) -> list[Reading]:
+    numpy = sys.modules.get("numpy")
+    return [_of_getter(getattr(numpy, name)) for name in names & NUMPY_GETTERS if numpy is not None]
+
+
+class AbstractAnswers:
+    """What abstract classes have told one call about other classes.
+
+    Most imports register some class, so a registration counts only if it changes one of these answers.
+    """
+
+    def __init__(self) -> None:
+        self._answers: dict[tuple[int, int], tuple[abc.ABCMeta, type, bool]] = {}
+        self._token = abc.get_cache_token()
+
+    def note(self, abstract: abc.ABCMeta, subject: type, answer: bool) -> None:
+        self._answers.setdefault((id(abstract), id(subject)), (abstract, subject, answer))
+
+    def reading(self) -> Reading:
+        return Reading("abc", "what is registered with an abstract class", self._list_outdated)
+
+    def _list_outdated(self) -> list[str | None]:
+        if (token := abc.get_cache_token()) != self._token:
+            for abstract, subject, answer in self._answers.values():
+                if not _would_answer(abstract, subject, answer):
+                    return [f"{subject.__name__} with {abstract.__name__}"]
+            self._token = token
+        return [None]
+
+
+def _would_answer(abstract: abc.ABCMeta, subject: type, answer: bool) -> bool:
+    try:
+        return abc.ABCMeta.__subclasscheck__(abstract, subject) == answer
+    except TypeError:  # a protocol that only instances can be held against
+        return False
