@@ -1,6 +1,7 @@
 """A graphed call whose backward pass runs outside it."""
 
 import gc
+import math
 import weakref
 
 import pytest
@@ -11,6 +12,8 @@ import cuda_graphkit as gk
 torch = gpu_library("torch")
 from torch import nn  # noqa: E402
 from training_support import STEPS, like_eager, loop, mlp, randn, trains_replayed  # noqa: E402
+
+from cuda_graphkit.interop.pytorch import tensors  # noqa: E402
 
 
 def test_the_usual_loop_with_several_shapes_and_evaluation():
@@ -181,11 +184,14 @@ def test_small_weights_that_move_need_no_more_captures():
     assert trains_replayed(program, at_least=16).stats.captures <= 4
 
 
-def test_clearing_the_workspaces_again_needs_no_more_captures():
+@pytest.mark.parametrize(("batch", "width"), [(4, 1 << 14), (32, 128), (1 << 14, 8)])
+def test_clearing_the_workspaces_again_needs_no_more_captures(batch, width):
+    """cuBLAS uses one for long sums, which these shapes put into the forward or the backward pass."""
+
     def program(wrap):
-        model, others = wrap(nn.Sequential(nn.Linear(1 << 14, 8), nn.Linear(8, 8)).cuda()), []
-        for _ in range(5):
-            yield from loop(model, lambda _: model(randn(4, 1 << 14)).square().sum(), range(5))
+        model, others = wrap(nn.Sequential(nn.Linear(width, 128), nn.Linear(128, 128)).cuda()), []
+        for _ in range(7):
+            yield from loop(model, lambda _: model(randn(batch, width)).square().sum(), range(5))
             assert all(bool((each == 7).all()) for each in others)
             torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()
@@ -194,6 +200,30 @@ def test_clearing_the_workspaces_again_needs_no_more_captures():
             ]
 
     assert trains_replayed(program, at_least=12).stats.captures <= 6
+
+
+def test_gradients_that_find_no_room_after_the_launch(monkeypatch):
+    allocate, room = tensors.EMPTY_STRIDED, [math.inf]
+
+    def allocate_while_there_is_room(*args):
+        room[0] -= 1
+        if room[0] == 0:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return allocate(*args)
+
+    def program(wrap):
+        model = wrap(nn.Sequential(mlp(), mlp()))
+
+        def loss_of(step):
+            loss = model(randn(4, 8)).square().sum()
+            room[0] = 5 if step == 6 else math.inf
+            return loss
+
+        yield from loop(model, loss_of, range(9))
+
+    monkeypatch.setattr(tensors, "EMPTY_STRIDED", allocate_while_there_is_room)
+    (text,) = like_eager(program)[1]
+    assert "the backward pass" in text and "out of memory" in text
 
 
 def move_weights(model):

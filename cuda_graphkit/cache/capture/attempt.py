@@ -77,6 +77,7 @@ class Attempt:
     feeding: Feeding | None = None
     taping: Taping | None = None
     widening: Widening | None = None
+    is_pure = False  # as in Steps
     segmenter: Segmenter
     cache_stage: Callable[..., Callable[..., Any]]  # of its backward pass, on a stream
     give_up: Callable[[Refusal | None], None]  # after an error in one of its replays
@@ -161,7 +162,7 @@ class Attempt:
         ordering = self._unseen(streams.leave, self.segmenter.operands)
         if refusal := failures.refusal_for_caught(self._complaints, self.raised):
             raise Refused(refusal)
-        self._unseen(self._inspect, feeding, Steps(ordering=ordering))
+        self._unseen(self._inspect, feeding, Steps(ordering=ordering, is_pure=self.is_pure))
 
     def _begin_taping(self, library: Library, feeding: Feeding, stream: int) -> None:
         # A node runs on the stream that it was made on, so that is where the backward pass is captured too.

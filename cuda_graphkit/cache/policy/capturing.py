@@ -115,6 +115,8 @@ def watched_by(variant: Variant) -> list[object]:
 class Capturer:
     """Captures for one cache."""
 
+    has_pure_calls = False  # they only compute their results, so one can be run twice
+
     def __init__(
         self, residents: Residents, options: Options, ignored: Ignored, offspring: Offspring
     ) -> None:
@@ -182,7 +184,7 @@ class Capturer:
                 residents.drop(replaced)
                 if replaced.program.lock is attempt.lock and replaced.program.holder.lease.pool.is_open:
                     pool = replaced.program.holder.lease.pool
-        attempt.widening = job.widening
+        attempt.widening, attempt.is_pure = job.widening, self.has_pure_calls
         attempt.give_up = self.barring(job.call.key, job.hashes, evicts=True)
         if job.reach.taped is not None:
             attempt.cache_stage = partial(self.offspring.backward, job.call.key)

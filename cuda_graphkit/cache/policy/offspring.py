@@ -49,6 +49,7 @@ class Offspring:
                 copy_inputs="gradients",
                 guard=False if is_plain else self.options.guard,
             )
+            self._backward[is_plain]._misses.capturer.has_pure_calls = is_plain
         while self._ended:
             which, ended = self._ended.pop()
             self._backward[which]._misses.forget([ended])

@@ -12,7 +12,7 @@ cdef class Program:
     cdef readonly StreamLock lock
     cdef GraphExec executable
     cdef readonly bint is_retired
-    cdef bint is_plain, switches_stream, waits, returns_its_output
+    cdef bint is_plain, switches_stream, waits, returns_its_output, allocates_late
     cdef Copier copier
     cdef tuple preconditions, uploads, before_launch, written, outputs
     cdef Feeds feeds

@@ -26,13 +26,16 @@ cdef extern from "Python.h":
 
 NOT_LAUNCHED, MISPLACED = object(), object()
 
+# The graph's own copy nodes cannot take so many, and the device should not wait for their allocation.
+cdef Py_ssize_t MANY_OUTPUTS = 8
+
 FREED = Refusal(Kind.FREED, "memory or code that its graph used has been freed")
 OVERLAP = Refusal(Kind.MISPLACED, "an array that moves overlaps memory that it uses in place")
 UNAVAILABLE = Refusal(Kind.DRIVER, "its graph was evicted or busy before its first launch")
 
 
 class NotLaunched(Refused):
-    """The graph did not run, so the call has had no effect yet."""
+    """The call has had no effect yet: its graph did not run, or has left nothing behind."""
 
 
 @cython.final
@@ -59,6 +62,7 @@ cdef class Program:
         self.outputs = tuple([Output(*each) for each in steps.outputs])
         self.finish, self.constant_result = steps.finish, steps.constant_result
         self.returns_its_output = self.finish is None and len(self.outputs) == 1
+        self.allocates_late = steps.is_pure and len(self.outputs) >= MANY_OUTPUTS
         self.switches_stream, self.waits = steps.switches_stream, steps.waits
         self.copier.few_kernel, self.copier.many_kernel = steps.copy_kernels
         self.copier.first_node, self.copier.last_node, self.copier.table = steps.copy_nodes
@@ -135,15 +139,15 @@ cdef object check_and_launch(Program self, tuple operands):
 
 cdef object launch(Program self, tuple operands):
     cdef Copies copies = Copies.__new__(Copies), for_nodes
-    cdef list arrays = []
+    cdef list arrays
     # All that can fail comes first, while the call can still run eagerly instead.
     try:
         if self.feeds is not None and not self.feeds.plan(operands, copies):
             return MISPLACED
         if self.ordering is not None:
             self.ordering.before(operands)
-        for output in self.outputs:
-            arrays.append(allocate_output(<Output>output, copies))
+        if not self.allocates_late:
+            arrays = allocate_outputs(self, copies)
         if self.uploads:
             upload(self, operands)
         if self.copier.first_node:
@@ -154,6 +158,8 @@ cdef object launch(Program self, tuple operands):
         for prepare in self.before_launch:
             prepare()
         launch_graph(self)
+        if self.allocates_late:
+            arrays = allocate_outputs(self, copies)
     except NotLaunched:
         raise
     except Exception as error:
@@ -181,6 +187,10 @@ cdef int upload(Program self, tuple operands) except -1:
     if is_pinned:
         calls.call("cuStreamSynchronize", self.lock.stream)
     return 0
+
+
+cdef inline list allocate_outputs(Program self, Copies copies):
+    return [allocate_output(<Output>output, copies) for output in self.outputs]
 
 
 cdef object allocate_output(Output output, Copies copies):

@@ -73,6 +73,7 @@ class Steps:
     before_launch: list[Callable[[], object]] = field(default_factory=list)
     before_segment: dict[int, list[Callable[[], object]]] = field(default_factory=dict)  # to be dealt out
     outputs: list[OutputStep] = field(default_factory=list)
+    is_pure: bool = False  # the outputs are all that it leaves, so a launch can count as none
     copy_kernels: Sequence[int] = (0, 0)
     # If the graph's first and last node run one: those two, and the memory that they share.
     copy_nodes: Sequence[int] = (0, 0, 0)

@@ -53,6 +53,25 @@ def make() -> None:
         torch.addmm(square[0], square.mm(square), square)
 
 
+class TapeWorkspaces:
+    """Those of the stream that a tape was recorded on.
+
+    The warm-up of its backward pass runs there too, and would make ones that do not last for the capture.
+    """
+
+    def __init__(self) -> None:
+        self._stream, self._clearings = torch.cuda.current_stream(), 0
+
+    def renew(self) -> None:
+        """On the thread of the backward pass, and before it."""
+        if self._clearings != (count := _clearings().count) and not torch.cuda.is_current_stream_capturing():
+            self._clearings, current = count, torch.cuda.current_stream()
+            self._stream.wait_stream(current)  # a replay may be using the same memory
+            with torch.cuda.stream(self._stream):
+                make()
+            current.wait_stream(self._stream)
+
+
 def note_reset(stream: int) -> None:
     """Of a PyTorch graph that was captured on `stream`."""
     _resets[stream] += RESET_FREES_WORKSPACES

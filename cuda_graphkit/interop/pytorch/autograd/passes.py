@@ -17,6 +17,7 @@ from cuda_graphkit.interop.pytorch.autograd.rewinds import Rewinds
 from cuda_graphkit.interop.pytorch.autograd.saved import Saved
 from cuda_graphkit.interop.pytorch.autograd.stages import Stage
 from cuda_graphkit.interop.pytorch.tensors import Tensors
+from cuda_graphkit.interop.pytorch.workspaces import TapeWorkspaces
 
 SECOND_TIME = (
     "Trying to backward through the graph a second time, after what it saved has been freed. "
@@ -68,6 +69,7 @@ class Replayer:
     saved: list[Saved]
     rewinds: Rewinds
     held: tuple[Any, ...]
+    workspaces: TapeWorkspaces
     runs: int = 0
 
     def __call__(self, results: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
@@ -120,6 +122,7 @@ class Pass:
         if put_back is not None:
             put_back()
             self.packed = self.stash = None
+        self.replayer.workspaces.renew()
         self.replayer.runs += 1
         if self.replayer.runs == len(self.replayer.wirings) + 1:  # the warm-ups are over, and captures follow
             release_idle_memory()

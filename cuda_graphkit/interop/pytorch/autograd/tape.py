@@ -54,6 +54,7 @@ class TorchTape(Tape):
         self._gradients: list[tuple[Any, Any]] = []
         # Made in the capture, cuBLAS's workspaces would pass for something that the tape holds.
         workspaces.make()
+        self._workspaces = workspaces.TapeWorkspaces()
 
     def proxy(self, original: Any, memory: Any) -> Any:
         with torch.enable_grad():
@@ -116,6 +117,7 @@ class TorchTape(Tape):
             self.saved.in_order,
             self.rewinds,
             arrays.held,
+            self._workspaces,
         )
         self._let_go_of_the_users_memory()
         return replayer
