@@ -3,7 +3,9 @@
 import abc
 import calendar
 import collections.abc
+import datetime
 import decimal
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -13,6 +15,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import types
 import typing
 import warnings
@@ -96,6 +99,14 @@ def module_that_is_looked_for_under_one_of_two_names(patch):
 @state
 def module_that_is_got(patch):
     return lambda: getattr(sys.modules.get("a_plugin"), "gain", 1), installing(patch)
+
+
+@state
+def module_that_a_helper_looks_for(patch):
+    def has(table, suffix):
+        return f"a_{suffix}" in table
+
+    return lambda: 1 + has(sys.modules, "plugin"), installing(patch)
 
 
 @state
@@ -203,6 +214,81 @@ def default_of_a_function_that_does_not_run(patch):
 
 
 @state
+def cell_of_a_function_that_does_not_run(patch):
+    gain = 1
+    other = lambda: gain  # noqa: E731
+    return lambda: other.__closure__[0].cell_contents, partial(
+        setattr, other.__closure__[0], "cell_contents", 5
+    )
+
+
+@state
+def annotations_of_a_function(patch):
+    def other(first: int):
+        pass
+
+    return lambda: len(other.__annotations__), partial(other.__annotations__.update, second=int)
+
+
+@state
+def method_under_a_computed_name(patch):
+    value, event = type("Plain", (), {"on_step": lambda _: 1})(), "step"
+    return lambda: getattr(value, f"on_{event}")(), partial(setattr, type(value), "on_step", lambda _: 5)
+
+
+@state
+def method_that_a_class_gains_under_a_computed_name(patch):
+    value, event = type("Plain", (), {})(), "step"
+    return lambda: 1 + hasattr(value, f"on_{event}"), partial(setattr, type(value), "on_step", lambda _: 5)
+
+
+@state
+def callable_object_under_a_computed_name(patch):
+    module, number = module_with(1), 0
+    module.layer0 = type("Layer", (), {"__call__": lambda self: self.gain})()
+    module.layer0.gain = 1
+    return lambda: getattr(module, f"layer{number}")(), partial(setattr, module.layer0, "gain", 5)
+
+
+@state
+def class_under_a_computed_name(patch):
+    module, number = module_with(1), 0
+    module.Layer0 = type("Layer", (), {"gain": 1})
+    return lambda: getattr(module, f"Layer{number}").gain, partial(setattr, module.Layer0, "gain", 5)
+
+
+@state
+def new_global_under_a_computed_name(patch):
+    namespace = {"__name__": "settings", "number": 0}
+    return eval("lambda: globals().get(f'gain{number}', 1)", namespace), partial(namespace.update, gain0=5)
+
+
+@state
+def field_of_an_exception(patch):
+    error = OSError(1, "none")
+    return lambda: error.errno, partial(setattr, error, "errno", 5)
+
+
+@state
+def end_of_a_generator(patch):
+    items = (each for each in range(3))
+    return lambda: 1 + (inspect.getgeneratorstate(items) == inspect.GEN_CLOSED), partial(list, items)
+
+
+@state
+def registration_that_a_pattern_depends_on(patch):
+    value = type("Empty", (), {"__len__": lambda _: 0})()
+
+    def read():
+        match value:
+            case []:
+                return 5
+        return 1
+
+    return read, partial(collections.abc.Sequence.register, type(value))
+
+
+@state
 def registration_of_an_instances_class(patch):
     abstract, value = abc.ABCMeta("Abstract", (), {}), type("Plain", (), {})()
     return lambda: 1 + isinstance(value, abstract), partial(abstract.register, type(value))
@@ -233,7 +319,8 @@ def setting_of_the_interpreter(patch):
 @state
 def list_of_a_standard_module(patch):
     patch.setattr(sys, "path", list(sys.path))
-    return lambda: len(sys.path), partial(sys.path.append, "nowhere")
+    system = sys
+    return lambda: len(system.path), partial(sys.path.append, "nowhere")
 
 
 @state
@@ -253,6 +340,33 @@ def logger_that_is_looked_up(patch):
     patch.setattr(logging.getLogger("a_plugin"), "level", logging.INFO)
     read = lambda: logging.getLogger("a_plugin").getEffectiveLevel()  # noqa: E731
     return read, partial(logging.getLogger("a_plugin").setLevel, logging.ERROR)
+
+
+@state
+def handlers_of_a_logger(patch):
+    patch.setattr(logger := logging.getLogger("a_plugin"), "handlers", [])
+    return lambda: 1 + len(logger.handlers), partial(logger.addHandler, logging.NullHandler())
+
+
+@state
+def time_zone(patch):
+    def move_to(zone):
+        patch.setenv("TZ", zone)
+        time.tzset()
+
+    move_to("UTC")
+    return lambda: 1 + datetime.datetime.fromtimestamp(0).hour, partial(move_to, "EST5")
+
+
+@state
+def error_mode_of_numpy(patch):
+    def read():
+        try:
+            return 1 + (np.float64(1) / 0 < 0)
+        except FloatingPointError:
+            return 5
+
+    return read, partial(np.seterr, divide="raise")
 
 
 @state
@@ -321,19 +435,31 @@ def handler_of_a_signal(patch):
 
 
 @unseen
+def hits_of_a_memo(patch):
+    (memo := functools.cache(abs))(1)
+    return lambda: 1 + memo.cache_info().hits, partial(memo, 1)
+
+
+@unseen
 def count_of_references(patch):
     value, holders = object(), []
     return lambda: int(sys.getrefcount(value) > 1000), lambda: holders.extend([value] * 1000)
 
 
 def changing(make, stream, wrap):
-    with pytest.MonkeyPatch.context() as patch, decimal.localcontext(), np.printoptions():
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        decimal.localcontext(),
+        np.printoptions(),
+        np.errstate(divide="ignore"),
+    ):
         limit, x, (read, change), seen = sys.getrecursionlimit(), Vector([0]), make(patch), []
         step = wrap(lambda: add(x, read(), stream))
         for call in range(11):
             (change if call == 5 else step)()
             seen += x.read()
-        sys.setrecursionlimit(limit)
+    sys.setrecursionlimit(limit)
+    time.tzset()
     assert seen[1] - seen[0] != seen[-1] - seen[-2]
     return seen
 
@@ -348,6 +474,23 @@ def test_a_change_is_noticed_and_the_call_replays_on_both_sides(stream, name):
 def test_what_no_guard_can_read_runs_eagerly_and_says_so(stream, name):
     cached, texts = against_eager(partial(changing, UNSEEN[name], stream), stream=stream)
     assert replays(cached) == 0 and "reaches outside the call" in texts[0]
+
+
+def test_a_variable_of_the_caller(stream):
+    def program(wrap):
+        x = Vector([0])
+        step = wrap(lambda: add(x, next(filter(None, map(amount_in, stack(sys._getframe())))), stream))
+        for _amount in (1, 1, 1, 1, 5):
+            step()
+        return x.read()
+
+    def stack(frame):
+        return [frame, *stack(frame.f_back)] if frame else []
+
+    def amount_in(frame):
+        return frame.f_locals.get("_amount")
+
+    assert "Pass them as arguments" in against_eager(program, stream=stream)[1][0]
 
 
 def test_a_lock_that_the_call_keeps(stream):
@@ -374,7 +517,7 @@ def test_a_call_that_changes_the_decimal_context(stream):
 
 def test_other_imports_and_registrations_cause_no_capture(stream, monkeypatch):
     def step():
-        is_there = "a_plugin" in sys.modules or sys.modules[__name__] is None
+        is_there = "a_plugin" in sys.modules or sys.modules[__name__] is sys.modules.get("a", None)
         add(x, 1 + is_there + isinstance(x, collections.abc.Sequence), stream)
 
     x, cached = Vector([0]), gk.graphed(step, stream=stream)

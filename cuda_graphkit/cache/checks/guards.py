@@ -365,8 +365,7 @@ class Compiler:
             note = note._replace(keys=[*note.keys, "__dict__"])
             self._add(Op.LISTED, register, note, first=_lister(facet, part.keys, known or frozenset(), names))
         else:
-            is_instance = record.is_exposed and not isinstance(facet, facets.ClassAttributes)
-            flags = Flag.ANY_NAME * is_instance | Flag.TRUSTED * part.is_trusted
+            flags = Flag.ANY_NAME * record.is_exposed | Flag.TRUSTED * part.is_trusted
             self._add(
                 Op.ATTRIBUTES if isinstance(facet, facets.Attributes) else Op.GLOBALS,
                 register,

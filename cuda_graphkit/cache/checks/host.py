@@ -26,6 +26,7 @@ PURE_MODULES = frozenset(
     | {"_hashlib", "_hmac", "_md5", "_sha1", "_sha2", "_sha256", "_sha512", "zlib", "_lzma", "_zstd"}
     | {"_abc", "_weakref", "_contextvars", "_warnings", "_imp", "_opcode", "_stat"}
 )
+HIDDEN_COUNTS = frozenset({"cache_info", "field_size_limit", "getweakrefcount", "getweakrefs"})
 HARMLESS = frozenset(
     {"sleep", "getpid", "fspath", "cpu_count", "text_encoding", "putenv", "unsetenv"}
     | {"_path_normpath", "_path_splitroot_ex", "getdefaultencoding", "getfilesystemencoding"}
@@ -63,6 +64,8 @@ def is_pythons_own(builtin: Any) -> bool:
 
 def is_noteworthy(builtin: Any) -> bool:
     module, name = module_name(builtin), builtin.__name__
+    if name in HIDDEN_COUNTS and origin_of(module) is Origin.STANDARD:
+        return True
     if module in ("builtins", "datetime"):
         return name in TERMINAL | CALENDAR
     is_standard_function = type(builtin.__self__) is ModuleType and module in sys.stdlib_module_names
@@ -112,6 +115,11 @@ def outside(operation: str) -> Refusal:
 def advanced(path: str) -> Refusal:
     detail = f"it advances the iterator `{path}`, which a replay would not"
     return Refusal(Kind.IRREVERSIBLE, detail, remedy="Take the item outside the function, and pass it in")
+
+
+def reads_frames(place: str) -> Refusal:
+    detail = "`f_locals` reaches outside the call, to variables that no check follows"
+    return Refusal(Kind.INPUT, detail, place, "Pass them as arguments")
 
 
 def host_read(operation: str, place: str) -> Refusal:

@@ -6,14 +6,16 @@ import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import CodeType, MethodType, ModuleType
+from types import CellType, CodeType, MethodType, ModuleType
 from typing import Any
 
-from cuda_graphkit.cache.checks.code import CodeFacts, Step, facts_of
+from cuda_graphkit.cache.checks.code import CONSTANT_LOADS, VARIABLE_LOADS, Step, facts_of
+from cuda_graphkit.cache.checks.facets import read_field
 from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace, package_of
 from cuda_graphkit.cache.checks.rules import SCALARS
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 
+CELL_CONTENTS = vars(CellType)["cell_contents"]
 SUBSCRIPT = 26  # the argument of BINARY_OP for it, from Python 3.14
 TABLE_TYPES = (list, dict, set, MethodType)
 # Their modules offer objects that a user sets up: a context, and the root logger.
@@ -23,8 +25,8 @@ CONFIGURED_PACKAGES = ("decimal", "logging")
 def follow_users_code(snapshot: Snapshot, code: CodeType, namespace: dict[str, Any]) -> None:
     facts = facts_of(code)
     add_imports(snapshot, facts.imports, namespace.get("__package__"))
-    modules = [*_standard_modules(code, facts, namespace)]
-    keys = [*_keys_looked_up(facts.steps, namespace, any(each is sys for each in modules))]
+    modules = [*_standard_modules(snapshot, code, namespace)]
+    keys = [*_keys_looked_up(facts.steps, namespace.get("__name__"), any(each is sys for each in modules))]
     if None in keys:
         snapshot.add(sys.modules, "sys.modules", is_root=True)
     add_imports(snapshot, filter(None, keys), None)
@@ -51,8 +53,11 @@ def add_imports(snapshot: Snapshot, names: Iterable[str], package: str | None) -
                 snapshot.add(sys.path, "sys.path", is_root=True)
 
 
-def _standard_modules(code: CodeType, facts: CodeFacts, namespace: dict[str, Any]) -> Iterator[ModuleType]:
+def _standard_modules(snapshot: Snapshot, code: CodeType, namespace: dict[str, Any]) -> Iterator[ModuleType]:
+    facts = facts_of(code)
     named: list[Any] = [*map(namespace.get, facts.global_names), *map(sys.modules.get, facts.imports)]
+    for function in (record.value for record in snapshot.functions.get(id(code), ())):
+        named += [read_field(CELL_CONTENTS, cell) for cell in function.__closure__ or ()]
     if "sys" in (*code.co_names, *code.co_freevars, *code.co_varnames):
         named.append(sys)
     for each in named:
@@ -61,36 +66,45 @@ def _standard_modules(code: CodeType, facts: CodeFacts, namespace: dict[str, Any
             yield each
 
 
-def _keys_looked_up(steps: list[Step], namespace: dict[str, Any], has_sys: bool) -> Iterator[str | None]:
+def _keys_looked_up(steps: list[Step], module: object, has_sys: bool) -> Iterator[str | None]:
     """For each use of ``sys.modules`` or ``__import__``. None stands for a key that is computed."""
-
-    def literal(step: Step) -> str | None:
-        if step.operation == "LOAD_GLOBAL" and step.argument == "__name__":
-            return str(namespace.get("__name__"))
-        return step.argument if step.operation == "LOAD_CONST" and type(step.argument) is str else None
-
-    for index, step in enumerate(steps):
-        is_table = has_sys and step.argument == "modules"
-        if not (is_table or (step.argument == "__import__" and step.operation.startswith("LOAD"))):
+    for index, step in enumerate(steps[:-1]):
+        following = steps[index + 1 : index + 5]
+        if (step.operation, step.argument) == ("LOAD_GLOBAL", "__import__"):
+            yield _literal(_first_argument(following), module)
+        elif not (has_sys and step.argument == "modules") or _is_call(following[0], 0):  # a model's method
             continue
-        after = [each for each in steps[index + 1 : index + 4] if each.argument != "get"]
-        if is_table and after[0].operation == "CONTAINS_OP" and steps[index - 1].operation != "LOAD_ATTR":
-            yield literal(steps[index - 2]) if _is_only_way_to(steps, index - 1) else None
-        elif after[0].operation.startswith("CALL") and after[0].argument == 0:
-            continue  # a method of that name, as a model has
+        elif following[0].operation == "CONTAINS_OP":
+            yield _literal(_operand_before(steps, index - 1), module)
+        elif following[0].argument == "get":
+            yield _literal(_first_argument(following[1:]), module)
         else:
-            yield literal(after[0]) if _is_lookup(after[1:2]) else None
+            yield _literal(following[0] if any(map(_is_subscript, following[1:2])) else None, module)
 
 
-def _is_only_way_to(steps: list[Step], index: int) -> bool:
-    """False where the step before may have been jumped over, as in ``("a" if x else "b") in table``."""
-    return all(step.argument != steps[index].offset for step in steps if "JUMP" in step.operation)
+def _literal(step: Step | None, module: object) -> str | None:
+    if step is None:
+        return None
+    if (step.operation, step.argument) == ("LOAD_GLOBAL", "__name__"):
+        return str(module)
+    return step.argument if step.operation == "LOAD_CONST" and type(step.argument) is str else None
 
 
-def _is_lookup(steps: list[Step]) -> bool:
-    """Whether the step after a key uses it as it is."""
-    return any(
-        step.operation in ("BINARY_SUBSCR", "CALL", "CALL_METHOD", "CALL_FUNCTION")
-        or (step.operation, step.argument) == ("BINARY_OP", SUBSCRIPT)
-        for step in steps
-    )
+def _is_call(step: Step, count: int) -> bool:
+    return step.operation in ("CALL", "CALL_METHOD", "CALL_FUNCTION") and step.argument == count
+
+
+def _is_subscript(step: Step) -> bool:
+    return step.operation == "BINARY_SUBSCR" or (step.operation, step.argument) == ("BINARY_OP", SUBSCRIPT)
+
+
+def _first_argument(steps: list[Step]) -> Step | None:
+    """Of a call that takes one step, and perhaps a constant after it."""
+    count = 2 if steps[1:] and steps[1].operation in CONSTANT_LOADS else 1
+    return steps[0] if steps[count:] and _is_call(steps[count], count) else None
+
+
+def _operand_before(steps: list[Step], index: int) -> Step | None:
+    """None where that step may be jumped over, as in ``("a" if x else "b") in sys.modules``."""
+    is_target = any(step.argument == steps[index].offset for step in steps if "JUMP" in step.operation)
+    return None if is_target or not steps[index].operation.startswith(VARIABLE_LOADS) else steps[index - 1]

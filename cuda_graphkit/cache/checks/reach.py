@@ -15,7 +15,7 @@ from cuda_graphkit.cache.checks.code import facts_of, nested_in
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace, package_of
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.checks.rules import FUNCTION_INSIDES, by_the_user, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.interop.duties import Library
 
@@ -117,8 +117,9 @@ class Walk:
             snapshot.add_globals(
                 vars(builtins), [name for name in facts.global_names if name not in namespace]
             )
+            snapshot.add_names(map(by_the_user, facts.names & FUNCTION_INSIDES))
             modules.follow_users_code(snapshot, code, namespace)
-            for reading in readings.for_names(facts.names):
+            for reading in readings.for_code(facts):
                 snapshot.add_reading(reading)
         elif "environ" in facts.global_names:
             snapshot.add_globals(namespace, ["environ"])
@@ -147,7 +148,7 @@ class Walk:
 
     def expose_globals(self, namespace: dict[str, Any]) -> None:
         self.reach.exposed_globals[id(namespace)] = namespace
-        self.snapshot.add_globals(namespace, [name for name in list(namespace) if not name.startswith("__")])
+        self.snapshot.expose_globals(namespace)
 
     def add_folded(self, code: CodeType, namespace: dict[str, Any], names: frozenset[str]) -> None:
         """A compiler has read these `names` for `code`, also through functions that it has inlined."""

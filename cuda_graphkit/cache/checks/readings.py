@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import sys
+import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from cuda_graphkit.cache.checks.code import CodeFacts
 from cuda_graphkit.cache.checks.rules import are_scalars
 
 # These take no argument and change nothing, so a guard can call them again.
@@ -22,7 +24,9 @@ GETTERS = frozenset(
     }
     | {"get_threshold", "get_debug", "get_cache_token", "getencoding"}
 )
-NUMPY_GETTERS = frozenset({"geterr", "getbufsize", "get_printoptions"})
+# By a name in the code that depends on them.
+NUMPY_GETTERS = {"FloatingPointError": "geterr"} | {name: name for name in ("geterr", "get_printoptions")}
+LOCAL_TIMES = frozenset({"fromtimestamp", "timestamp", "astimezone"})
 
 
 class Reading(NamedTuple):
@@ -48,6 +52,7 @@ def _of_getter(getter: Callable[[], object]) -> Reading:
 
 # Arithmetic on a Decimal reads it without calling anything.
 DECIMAL_CONTEXT = Reading("decimal", "decimal.getcontext()", _describe_decimal_contexts)
+TIME_ZONE = Reading("time", "the time zone", partial(_describe, lambda: (time.tzname, time.timezone)))
 WARNING_FILTERS = Reading("warnings", "warnings.filters", partial(_describe, lambda: warnings.filters))
 
 
@@ -61,14 +66,19 @@ def for_builtin(builtin: Any, module: str) -> Reading | None:
     name, owner = builtin.__name__, builtin.__self__
     if name == "__subclasses__" and isinstance(owner, type):
         return Reading((id(owner), name), f"{owner.__name__}.{name}()", builtin)
+    if module == "datetime" and name in LOCAL_TIMES:
+        return TIME_ZONE
     if module == "_warnings" and name.startswith("warn"):  # they decide whether it raises
         return WARNING_FILTERS
     return _of_getter(builtin) if name in GETTERS and module in sys.stdlib_module_names else None
 
 
-def for_names(names: frozenset[str]) -> list[Reading]:
-    numpy = sys.modules.get("numpy")
-    return [_of_getter(getattr(numpy, name)) for name in names & NUMPY_GETTERS if numpy is not None]
+def for_code(facts: CodeFacts) -> Iterator[Reading]:
+    if numpy := sys.modules.get("numpy"):
+        for name in facts.names & NUMPY_GETTERS.keys():
+            yield _of_getter(getattr(numpy, NUMPY_GETTERS[name]))
+    if any(step.operation in ("MATCH_SEQUENCE", "MATCH_MAPPING") for step in facts.steps):
+        yield _of_getter(abc.get_cache_token)  # a registration changes what a pattern matches
 
 
 class AbstractAnswers:

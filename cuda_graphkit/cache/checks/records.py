@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks.facets import Entries, Facet, HostContents
@@ -13,13 +13,14 @@ from cuda_graphkit.interop.base import ArrayInfo, Region
 class Part:
     """What one facet of an object held. Where names decide, only what has been named so far."""
 
-    __slots__ = ("facet", "is_trusted", "keys", "present", "values", "waiting")
+    __slots__ = ("facet", "is_trusted", "keys", "present", "shallow", "values", "waiting")
 
     def __init__(self, facet: Facet, keys: Sequence[Any], values: Sequence[Any]) -> None:
         self.facet = facet
         self.keys: Any = keys
         self.values: Any = values
         self.waiting: set[Any] = set()  # the keys that no code has named yet
+        self.shallow: Collection[Any] = ()  # those of them whose values count as the objects they are
         self.present: frozenset[Any] | None = None  # a namespace's keys, if new ones would count
         self.is_trusted = False  # a library's own, so that what the call changes here is not an effect
 

@@ -87,6 +87,11 @@ def _named_fields(cls: type, *names: str) -> tuple[Field, ...]:
     return tuple(field._replace(named_by=(field.name,)) for field in _fields(cls, *names))
 
 
+def by_the_user(name: str) -> str:
+    """What stands among a snapshot's names once the user's own code has mentioned `name`."""
+    return f"the user's {name}"
+
+
 def _slots(cls: type, base: type) -> tuple[Field, ...]:
     return tuple(
         Field(name, member, is_writable=True, named_by=(name,))
@@ -129,6 +134,13 @@ _CLASS_FIELDS = tuple(Field(name, vars(type)[name]) for name in ("__mro__", "__n
 _FUNCTION_FACTS = _named_fields(
     types.FunctionType, "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
 )
+# These lead far, and `inspect` mentions them for any signature.
+FUNCTION_INSIDES = frozenset({"__annotations__", "__closure__", "__globals__"})
+_FUNCTION_FACTS += tuple(
+    field._replace(named_by=(by_the_user(field.name),))
+    for field in _fields(types.FunctionType, *sorted(FUNCTION_INSIDES))
+)
+_HAS_ENDED = Field("gi_frame", lambda generator: generator.gi_frame is None, named_by=("gi_frame",))
 # By the type that compiled code defines. A subclass adds its own attributes and slots.
 NATIVE_RULES: dict[type, Rule] = {
     object: Rule(),
@@ -198,6 +210,9 @@ NATIVE_RULES: dict[type, Rule] = {
 }
 # By name, so that their modules need not be imported.
 VALUE_MODULES = frozenset({"decimal", "datetime", "zoneinfo"})
+LOGGER_NAMES = frozenset(
+    {"disabled", "_cache", "level", "parent", "name", "handlers", "filters", "propagate"}
+)
 # Their compiled objects do not change, or are followed in another way.
 STATELESS_MODULES = frozenset(
     {"builtins", "types", "typing", "functools", "re", "_struct", "_thread", "_multiprocessing", "numpy"}
@@ -265,7 +280,8 @@ def _native_rule(value: object, base: type) -> Rule:
     if issubclass(base, tuple):  # struct sequences, such as what a tensor's max() returns
         return NATIVE_RULES[tuple]
     if issubclass(base, BaseException):
-        return Rule(fields=_fields(BaseException, "args"))
+        causes = _named_fields(BaseException, "__cause__", "__context__")
+        return Rule(fields=(*_fields(BaseException, "args"), *causes), properties=_properties(base))
     if package_of(base.__module__) in VALUE_MODULES:
         is_context = base.__name__ == "Context"  # of decimal's, which can change
         return (
@@ -273,6 +289,8 @@ def _native_rule(value: object, base: type) -> Rule:
         )
     if "__entries" in vars(base):  # an enumeration of pybind11's, whose members are made anew at each use
         return Rule(canonical=operator.index)
+    if base is types.GeneratorType:
+        return Rule(by_identity=True, is_iterator=True, properties=(_HAS_ENDED,))
     if hasattr(base, "__next__") and package_of(base.__module__) != "_io":
         return Rule(by_identity=True, is_iterator=True)
     if base.__name__ in (*CYTHON_FUNCTIONS, "builtin_method"):
@@ -337,7 +355,7 @@ def _classify(value: object) -> Rule:
     elif cls in WRAPPERS:
         rule = Rule(fields=_fields(cls, *WRAPPERS[cls]), only_names=frozenset())
     elif issubclass(cls, logging.Logger):  # setting any level empties `_cache`
-        rule = Rule(by_identity=True, only_names=frozenset({"disabled", "_cache", "level", "parent"}))
+        rule = Rule(by_identity=True, only_names=LOGGER_NAMES)
     elif origin_of(base.__module__) is Origin.OURS:
         rule = Rule(by_identity=True, only_names=frozenset())
     else:

@@ -137,6 +137,13 @@ class Snapshot:
             record.parts[0].is_trusted = origin_of_namespace(namespace) is not Origin.USER
         self._add_keys(record, names)
 
+    def expose_globals(self, namespace: dict[str, Any]) -> None:
+        """All of them count, and so do new ones."""
+        self.add_globals(namespace, [name for name in list(namespace) if not name.startswith("__")])
+        record = self.namespaces[id(namespace)]
+        if not record.is_exposed:
+            record.is_exposed, record.parts[0].present = True, frozenset(namespace)
+
     def add_modules(self, names: Iterable[str]) -> None:
         """These entries of ``sys.modules``, present or not. An import that adds one is no effect."""
         record = self.namespaces.get(id(sys.modules))
@@ -392,12 +399,27 @@ class Snapshot:
             return True
         # Of a module or a class only the data, or one module would lead to all the others.
         value = own_dict(record.value).get(key)
-        return not (
-            str(key).startswith("__")
-            or callable(value)
-            or is_definition(value)
+        is_code = (
+            is_definition(value)
             or hasattr(type(value), "__get__")
+            or (callable(value) and is_constant(value))
         )
+        return not (str(key).startswith("__") or is_code)
+
+    def _hold_unnamed(self, record: Record) -> None:
+        """The rest of an exposed class or module could be found by a computed name, so it may not change."""
+        part = record.parts[-1]
+        if isinstance(part.facet, facets.Namespace):
+            keys = sorted(part.waiting.difference(part.shallow), key=str)
+            part.shallow = {*part.shallow, *keys}
+            values = part.facet.read(record.value, keys)[1]
+            part.keys += keys
+            part.values += values
+            for key, value in zip(keys, values, strict=True):
+                if is_definition(value):
+                    self._root(value, str(key))
+                else:
+                    self.unvisited[id(value)] = value
 
     def _follow(self, record: Record, part: Part, key: Any) -> None:
         if key not in part.waiting:
@@ -409,8 +431,9 @@ class Snapshot:
             is_constant(value) or type(value) in (list, tuple, dict) or rule_of(value).reader
         ):
             return  # a getter that wraps compiled state anew each time
-        part.keys.append(key)
-        part.values.append(value)
+        if key not in part.shallow:
+            part.keys.append(key)
+            part.values.append(value)
         if type(value) in SCALARS or value is ABSENT:
             return
         name = key.name if isinstance(key, Field) else key
@@ -477,6 +500,8 @@ class Snapshot:
             self._read_classes(type(value), False)
             assert record.rule.namespace is not None
             self._read_namespace(record, record.rule.namespace, origin is not Origin.USER)
+            if record.is_exposed:
+                self._hold_unnamed(record)
 
     def _read_classes(self, cls: type, is_exposed: bool) -> None:
         known = self.records.get(id(cls))
@@ -538,6 +563,8 @@ class Snapshot:
                     self._follow(record, part, key)
                 if not is_definition(record.value) and not are_scalars(part.values):
                     pending += filter(None, map(self.record_of, part.values))
+            if record.parts and is_definition(record.value):
+                self._hold_unnamed(record)
 
 
 def _unreadable(path: str, error: Exception) -> Refusal:

@@ -131,6 +131,8 @@ class Watch:
             if objection := library.objection_to_names(self.walk.reach.users_names):
                 self.refusals.append(Refusal.of(Kind.IRREVERSIBLE, objection))
         self.refusals += filter(None, [self._locks.refusal_for_kept()])
+        if "f_locals" in self.walk.reach.users_names:
+            self.refusals.append(host.reads_frames(self.place_of("f_locals")))
         if self.tracer.was_displaced:
             self.refusals.append(
                 Refusal(Kind.SURROUNDINGS, "a profiler or a debugger kept it from being watched")
