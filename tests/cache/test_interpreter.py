@@ -154,8 +154,8 @@ def module_from_the_builtin(patch):
 
 @state
 def class_of_a_module(patch):
-    module, other = module_with(1), type("Other", (types.ModuleType,), {"gain": property(lambda _: 5)})
-    return lambda: module.gain, partial(setattr, module, "__class__", other)
+    module, other = module_with(1), type("Other", (types.ModuleType,), {"scale": 5})
+    return lambda: getattr(module, "scale", 1), partial(setattr, module, "__class__", other)
 
 
 @state
