@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any, TypeVar, final
 
@@ -14,6 +15,7 @@ class InterruptsDeferred:
     def allow(self, function: Callable[..., _T], /, *args: Any) -> _T: ...
 
 def without_collector(function: Callable[..., _T], /, *args: Any) -> _T: ...
+def within(enter: Callable[[], ExitStack], function: Callable[..., _T], /, *args: Any) -> _T: ...
 def report_handled_error(
     listener: Callable[[BaseException], object], phase: str, details: dict[str, int]
 ) -> None: ...

@@ -24,6 +24,23 @@ def without_collector(function, /, *args):
             gc.enable()
 
 
+def within(enter, function, /, *args):
+    """Call `function` inside the ExitStack that `enter` returns. No interrupt can leave that open."""
+    stack = None
+    try:
+        with InterruptsDeferred():
+            stack = enter()
+        return function(*args)
+    finally:
+        if stack is not None:
+            try:
+                with InterruptsDeferred():
+                    stack.close()
+            except BaseException:  # it may have come just before they were held back
+                stack.close()
+                raise
+
+
 def report_handled_error(listener, str phase, dict details):
     """For `gc.callbacks`: tells of the error being handled, if any, as a full collection starts.
 

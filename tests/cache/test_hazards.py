@@ -16,6 +16,7 @@ from kernels import Vector, add, checked
 from support import chain, filled, replays, run_python, until_replayed
 
 import cuda_graphkit as gk
+from cuda_graphkit.cache.checks._ambient import where
 from cuda_graphkit.cache.memory.leases import capture_lock
 from cuda_graphkit.interop import core
 
@@ -72,6 +73,7 @@ def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call, req
     # Python swallows an interrupt in the collector's callbacks, such as Hypothesis's, and in finalisers.
     request.addfinalizer(functools.partial(gc.callbacks.extend, list(gc.callbacks)))
     gc.callbacks.clear()
+    surroundings = where(None)
 
     def interrupt_at(moment):
         """Return False if the call was over before that line came."""
@@ -96,6 +98,7 @@ def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call, req
         finally:
             sys.settrace(None)
         assert gc.isenabled() and sys.getprofile() is None and not capture_lock.locked()
+        assert where(None) == surroundings
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert x.read()[0] in (call, call + 1) and len(chain(stream, x, 1).nodes) == 1
         x.write([0])
@@ -180,3 +183,62 @@ def test_a_graphed_function_can_be_copied_and_pickled(stream, make, duplicate):
 
 def plain(x, stream):
     add(x, 1, stream)
+
+
+@pytest.mark.parametrize("function", ["waits", "allocates", "stops", "takes_a_number"])
+def test_an_interrupt_never_leaves_a_library_on_the_calls_stream(function):
+    """A stream that stayed current would crash the library once its owner had closed it."""
+    done = run_python(
+        function,
+        code="""
+        import contextlib, itertools, signal, sys, warnings, cuda.core, cuda_graphkit as gk, kernels
+        from cuda_graphkit.interop.core import Adapter
+        current = [0]
+
+        @contextlib.contextmanager
+        def on_stream(self, stream):
+            previous, current[0] = current[0], stream
+            try:
+                yield
+            finally:
+                current[0] = previous
+
+        Adapter.has_current_stream, Adapter.on_stream = True, on_stream
+        Adapter.current_stream = lambda self: current[0]
+        Adapter.is_on_stream = lambda self, stream: current[0] == stream
+        device = cuda.core.Device(); device.set_current()
+        stream, x, pause = device.create_stream(), kernels.Vector([0]), gk.eager(lambda: None)
+
+        def waits(number, stream):
+            stream.sync()
+        def allocates(number, stream):
+            kernels.add(x, 1, stream)
+            return cuda.core.Device().allocate(16, stream=stream)
+        def stops(number, stream):
+            kernels.add(x, 1, stream), pause(), kernels.add(x, 1, stream)
+        def takes_a_number(number, stream):
+            kernels.add(x, 1, stream)
+
+        named = ["number"] if sys.argv[1] == "takes_a_number" else []
+        cached = gk.graphed(globals()[sys.argv[1]], stream=stream, copy_inputs=named)
+        warnings.simplefilter("ignore")
+        for moment in itertools.count():
+            for _ in range(6):
+                cached(1)
+            lines = iter(range(moment))
+            def trace(frame, event, detail):
+                if next(lines, None) is None:
+                    sys.settrace(None)
+                    signal.raise_signal(signal.SIGINT)
+                return trace
+            try:
+                sys.settrace(trace)
+                cached(1)
+                sys.settrace(None)
+                break
+            except KeyboardInterrupt:
+                assert current == [0], moment
+        print(moment > 20, bool(cached.stats.checked_replays))
+        """,
+    )
+    assert (done.returncode, done.stdout) == (0, f"True {function != 'waits'}\n"), done.stderr

@@ -9,8 +9,10 @@ from cuda_graphkit.cache.checks._arrays cimport ExchangeApi, exchange_table
 from cuda_graphkit.graph._stream cimport read_stream
 
 import sys
+from functools import partial
 
 from cuda_graphkit import interop
+from cuda_graphkit._interrupts import within
 from cuda_graphkit.interop.base import Uncacheable
 
 
@@ -105,6 +107,13 @@ cdef bint is_current_everywhere(uintptr_t stream) except -1:
         if not follower.library.is_on_stream(stream):
             return False
     return True
+
+
+def call_on_stream(uintptr_t stream, function, /, *args):
+    """Call `function` while `stream` is the current stream of every library."""
+    if is_current_everywhere(stream):
+        return function(*args)
+    return within(partial(interop.on_stream, stream), function, *args)
 
 
 def where(stream, uint64_t libraries=0, int device=ANY_DEVICE):

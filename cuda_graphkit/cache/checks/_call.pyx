@@ -13,7 +13,7 @@ from cuda_graphkit.graph._stream cimport read_stream
 
 import sys
 
-from cuda_graphkit import interop
+from cuda_graphkit.cache.checks._ambient import call_on_stream
 from cuda_graphkit.cache.checks.convention import convention_of
 
 
@@ -77,6 +77,10 @@ cdef inline object apply(runner, function, tuple args, dict kwargs):
     return function(*args, **kwargs) if runner is None else runner(function, args, kwargs)
 
 
+def _apply(runner, function, tuple args, dict kwargs):
+    return apply(runner, function, args, kwargs)
+
+
 @cython.final
 cdef class Call:
     """A call that left the hit path."""
@@ -112,8 +116,7 @@ cdef class Call:
         if self.stream is not None:
             read_stream(self.stream, &stream)
             if not is_current_everywhere(<uintptr_t>stream):
-                with interop.on_stream(<uintptr_t>stream):
-                    return apply(runner, self.function, self.args, kwargs)
+                return call_on_stream(<uintptr_t>stream, _apply, runner, self.function, self.args, kwargs)
         return apply(runner, self.function, self.args, kwargs)
 
     cdef int unpack(self, Arguments* arguments) except -1:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from cuda_graphkit import interop
 from cuda_graphkit.cache._dispatch import Dispatcher, dispatch_prepared
+from cuda_graphkit.cache.checks._ambient import call_on_stream
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.front.buckets import Buckets
 from cuda_graphkit.cache.front.numbers import Numbers
 from cuda_graphkit.graph._stream import stream_handle
 
 
-def _on_stream_of(call: Call) -> AbstractContextManager[object]:
-    return nullcontext() if call.stream is None else interop.on_stream(stream_handle(call.stream))
+def _on_stream_of(call: Call, handle: Callable[[Call], Any]) -> Any:
+    return handle(call) if call.stream is None else call_on_stream(stream_handle(call.stream), handle, call)
 
 
 class Front:
@@ -32,12 +31,16 @@ class Front:
         return dispatch_prepared(self._cache(), call)
 
     def run(self, call: Call) -> Any:
-        with _on_stream_of(call):
-            if self._numbers.names:
-                call = self._numbers.on_device(call)
-            return self._buckets.run(call, self._dispatch) if self._buckets else self._dispatch(call)
+        return _on_stream_of(call, self._run)
+
+    def _run(self, call: Call) -> Any:
+        if self._numbers.names:
+            call = self._numbers.on_device(call)
+        return self._buckets.run(call, self._dispatch) if self._buckets else self._dispatch(call)
 
     def capture_buckets(self, example: Call) -> None:
+        _on_stream_of(example, self._capture_buckets)
+
+    def _capture_buckets(self, example: Call) -> None:
         if self._buckets:
-            with _on_stream_of(example):
-                self._buckets.capture_all(self._numbers.on_device(example), self._dispatch)
+            self._buckets.capture_all(self._numbers.on_device(example), self._dispatch)

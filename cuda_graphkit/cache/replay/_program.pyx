@@ -14,9 +14,9 @@ from cuda_graphkit.cache.replay._feeds cimport Feeds
 from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
 from cuda_graphkit.graph._exec cimport is_recording, recorders
 
-from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import buffer_id
+from cuda_graphkit.cache.checks._ambient import call_on_stream
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 
@@ -102,8 +102,7 @@ cdef class Program:
             if capturing or self.is_retired:
                 return NOT_LAUNCHED
             if self.switches_stream:
-                with interop.on_stream(self.lock.stream):
-                    return check_and_launch(self, operands)
+                return call_on_stream(self.lock.stream, _check_and_launch, self, operands)
             return check_and_launch(self, operands)
         finally:
             self.lock.leave()
@@ -124,6 +123,10 @@ cdef class Program:
             PyTuple_SET_ITEM(arrays, position, array)
         PyObject_CallOneArg(self.note_writes, arrays)
         return 0
+
+
+def _check_and_launch(Program program, tuple operands):
+    return check_and_launch(program, operands)
 
 
 cdef object check_and_launch(Program self, tuple operands):

@@ -12,8 +12,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets
+from cuda_graphkit.cache.checks._ambient import call_on_stream
 from cuda_graphkit.cache.checks._arrays import ArrayReader
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
@@ -136,8 +136,7 @@ class Itinerary:
         try:
             if call.stream is None:
                 return self._travel(first, operands, call, guards)
-            with interop.on_stream(first.lock.stream):
-                return self._travel(first, operands, call, guards)
+            return call_on_stream(first.lock.stream, self._travel, first, operands, call, guards)
         finally:
             pool.loan.release()
 
