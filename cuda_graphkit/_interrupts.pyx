@@ -11,17 +11,29 @@ import sys
 import threading
 
 cdef tuple SIGNALS = tuple(map(int, _signal.valid_signals()))
+cdef object pause = None  # stands for the call that has paused the collector
 
 
 def without_collector(function, /, *args):
     """Call `function` with the garbage collector paused. No interrupt can leave it so."""
-    cdef bint was_collecting = gc.isenabled()
-    gc.disable()
+    global pause
+    mine = object()
+    if gc.isenabled():
+        pause = mine
+        gc.disable()
     try:
         return function(*args)
     finally:
-        if was_collecting:
-            gc.enable()
+        if pause is mine:
+            resume_collector()
+
+
+cpdef resume_collector():
+    """End the pause early, for code of the user's that asks about the collector or sets it."""
+    global pause
+    if pause is not None:
+        pause = None
+        gc.enable()
 
 
 def within(enter, function, /, *args):

@@ -1,4 +1,4 @@
-"""State that the interpreter and the standard library keep for themselves."""
+"""State that the interpreter keeps for itself, and the standard library's settings."""
 
 import abc
 import calendar
@@ -23,6 +23,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from changes import changing
 from kernels import Vector, add
 from support import against_eager, replays, until_replayed
 
@@ -32,13 +33,12 @@ STATES, UNSEEN = {}, {}
 
 
 def state(make):
-    """`make(patch)` returns a function that reads a number, and one that changes what it will read."""
     STATES[make.__name__] = make
     return make
 
 
 def unseen(make):
-    """The same, for state that no guard can read."""
+    """For state that no guard can read."""
     UNSEEN[make.__name__] = make
     return make
 
@@ -444,24 +444,6 @@ def hits_of_a_memo(patch):
 def count_of_references(patch):
     value, holders = object(), []
     return lambda: int(sys.getrefcount(value) > 1000), lambda: holders.extend([value] * 1000)
-
-
-def changing(make, stream, wrap):
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        decimal.localcontext(),
-        np.printoptions(),
-        np.errstate(divide="ignore"),
-    ):
-        limit, x, (read, change), seen = sys.getrecursionlimit(), Vector([0]), make(patch), []
-        step = wrap(lambda: add(x, read(), stream))
-        for call in range(11):
-            (change if call == 5 else step)()
-            seen += x.read()
-    sys.setrecursionlimit(limit)
-    time.tzset()
-    assert seen[1] - seen[0] != seen[-1] - seen[-2]
-    return seen
 
 
 @pytest.mark.parametrize("name", STATES)

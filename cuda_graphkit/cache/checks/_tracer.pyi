@@ -12,6 +12,7 @@ class Interest(IntEnum):
     ONCE = 0
     EVERY_FRAME = 1
     NOTHING_BELOW = 2
+    ONLY_ITS_START = 3
 
 @final
 class Tracer:

@@ -7,7 +7,6 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t, uintptr_t
 
-import gc
 from time import perf_counter
 
 
@@ -41,6 +40,7 @@ cpdef enum Interest:
     ONCE
     EVERY_FRAME
     NOTHING_BELOW
+    ONLY_ITS_START  # of every frame, and nothing below
 
 
 watching_threads = 0
@@ -77,15 +77,12 @@ cdef class Tracer:
         self.interests, self.codes, self.dull_builtins = {}, [], set()
 
     def run(self, listener, function, tuple args, dict kwargs, list switches):
-        """The collector is paused, since finalisers would count as part of the call."""
         global watching_threads
-        cdef bint was_collecting = gc.isenabled()
         cdef double started = perf_counter()
         self.listener, self.previous = listener, GK_PROFILER
         self.previous_object = None if GK_PROFILER_OBJECT == NULL else <object>GK_PROFILER_OBJECT
         for switch in switches:
             switch.on()
-        gc.disable()
         watching_threads += 1
         PyEval_SetProfile(on_event, <PyObject*>self)
         try:
@@ -97,8 +94,6 @@ cdef class Tracer:
             watching_threads -= 1
             self.listener = None  # which refers to this tracer
             self.function_seconds += perf_counter() - started
-            if was_collecting:
-                gc.enable()
             for switch in switches:
                 switch.off()
 
@@ -130,9 +125,9 @@ cdef class Tracer:
             self.codes.append(code)  # so that no other takes its address
             interest = self.tell(self.listener.first_entry, <object>frame, code)
             self.interests[<uintptr_t><void*>code] = interest
-        if <int>interest == NOTHING_BELOW:
+        if <int>interest == NOTHING_BELOW or <int>interest == ONLY_ITS_START:
             self.hidden_depth = 1
-        elif <int>interest == EVERY_FRAME:
+        if <int>interest == EVERY_FRAME or <int>interest == ONLY_ITS_START:
             self.tell(self.listener.every_frame, <object>frame, None)
         return 0
 

@@ -28,11 +28,14 @@ VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_C
 CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 BOOKKEEPING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "KW_NAMES", "NOT_TAKEN")
 ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
+NAMED_STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
+TEXT_TYPES = ("str", "bytes", "bytearray")
 IN_PLACE_OPERATORS = range(13, 26)
 BUFFER_WRITERS = frozenset(
     {"memmove", "memset", "pack_into", "readinto", "reverse", "byteswap", "__setitem__", "setitem"}
     | {"fill", "copyto", "put", "putmask", "sort", "fill_", "zero_", "copy_", "add_", "sub_", "mul_", "neg_"}
 )
+LOCAL_NUMBER = re.compile(r"(^|:)[^a-zA-Z{}:]{0,16}n(}|$)")  # as in "{:8n}"
 WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -124,6 +127,19 @@ class CodeFacts:
         )
         self.imports = tuple(self._imports())
         self.names = frozenset((code.co_name, *code.co_names, *_words_in(code.co_consts)))
+        self.assigned_names = (
+            frozenset(str(each.argument) for each in steps if each.operation in NAMED_STORES)
+            if {"setattr", "delattr"}.isdisjoint(code.co_names)
+            else self.names
+        )
+        self.may_convert_text = any(
+            len(_arguments(steps[index + 1 :])[0]) > 1
+            for index, each in enumerate(steps)
+            if each.operation == "LOAD_GLOBAL" and each.argument in TEXT_TYPES
+        )
+        self.may_format_by_locale = any(
+            type(each) is str and LOCAL_NUMBER.search(each) for each in code.co_consts
+        ) and ("format" in code.co_names or any(each.operation.startswith("FORMAT") for each in steps))
         self.is_reflective = (
             not REFLECTIVE_NAMES.isdisjoint(code.co_names)
             or not (LOOKUPS.isdisjoint(code.co_names) or CALLS_FOR_OTHERS.isdisjoint(code.co_names))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from cuda_graphkit import interop
@@ -92,13 +94,21 @@ def _change_in(snapshot: Snapshot, record: Record, part: Part) -> Change | None:
     return Change(record, part, new_keys, new, old, True)
 
 
-def _forget(change: Change) -> None:
-    """A library's own bookkeeping is neither compared nor stored."""
-    part = change.part
-    kept = [index for index, key in enumerate(part.keys) if key not in change.keys]
-    part.keys, part.values = [part.keys[index] for index in kept], [part.values[index] for index in kept]
+def _users_share(change: Change, assigned: Collection[str]) -> Change | None:
+    """The rest is a library's own bookkeeping, or an import, and is neither compared nor stored."""
+    is_users = [
+        key in assigned and not isinstance(value, ModuleType)
+        for key, value in zip(change.keys, change.values, strict=True)
+    ]
+    keys, values, old = (
+        [*compress(each, is_users)] for each in (change.keys, change.values, change.old_values)
+    )
+    part, forgotten = change.part, set(change.keys).difference(keys)
+    is_kept = [key not in forgotten for key in part.keys]
+    part.keys, part.values = [*compress(part.keys, is_kept)], [*compress(part.values, is_kept)]
     if part.present is not None:
-        part.present |= set(change.keys)
+        part.present |= forgotten
+    return change._replace(keys=keys, values=values, old_values=old) if keys else None
 
 
 class Effects:
@@ -109,8 +119,11 @@ class Effects:
         self.changes: list[Change] = []
         for record in snapshot.all_records():
             for part in record.parts:
-                if (change := _change_in(snapshot, record, part)) is not None:
-                    _forget(change) if part.is_trusted else self.changes.append(change)
+                change = _change_in(snapshot, record, part)
+                if change is not None and part.is_trusted:
+                    change = _users_share(change, snapshot.trust.assigned)
+                if change is not None:
+                    self.changes.append(change)
         self.moved_on = [
             probe for probe in snapshot.probes.values() if probe.read(probe.value) != probe.before
         ]

@@ -22,11 +22,15 @@ OUTSIDE_MODULES = frozenset(
 PURE_MODULES = frozenset(
     {"math", "cmath", "_math_integer", "_statistics", "decimal", "_decimal", "array", "_struct", "_ctypes"}
     | {"_operator", "itertools", "_functools", "_collections", "_bisect", "_heapq", "_typing", "_types"}
-    | {"_sre", "_string", "unicodedata", "_codecs", "binascii", "_json", "_pickle", "marshal", "_csv"}
+    | {"_sre", "_string", "unicodedata", "_codecs", "binascii", "_json", "_pickle", "marshal"}
     | {"_hashlib", "_hmac", "_md5", "_sha1", "_sha2", "_sha256", "_sha512", "zlib", "_lzma", "_zstd"}
     | {"_abc", "_weakref", "_contextvars", "_warnings", "_imp", "_opcode", "_stat"}
 )
-HIDDEN_COUNTS = frozenset({"cache_info", "field_size_limit", "getweakrefcount", "getweakrefs"})
+# The exceptions among those, by module and name. Unpickling finds any class, by a name in its data.
+IMPURE = frozenset(
+    {("functools", "cache_info"), ("_weakref", "getweakrefcount"), ("_weakref", "getweakrefs")}
+    | {("_pickle", "loads"), ("_pickle", "load"), ("_ctypes", "get_errno"), ("_ctypes", "set_errno")}
+)
 HARMLESS = frozenset(
     {"sleep", "getpid", "fspath", "cpu_count", "text_encoding", "putenv", "unsetenv"}
     | {"_path_normpath", "_path_splitroot_ex", "getdefaultencoding", "getfilesystemencoding"}
@@ -39,13 +43,18 @@ THREADING = {
     "active_count": "counting the threads",
     "enumerate": "listing the threads",
 }
-# The import system and warnings keep their own tables, and do their work once.
-HOUSEKEEPING = frozenset({"_find_and_load", "_showwarnmsg"})
+# Where the standard library starts to import a module, and to show a warning. What follows is its own affair.
+IMPORTING, WARNING = "_find_and_load", "_showwarnmsg"
 
 RANDOM = Refusal(
     Kind.HOST_SOURCE,
     "it draws random numbers on the host, which a replay would repeat",
     remedy="Draw them on the device, or outside the function",
+)
+SHOWS_A_WARNING = Refusal(
+    Kind.IRREVERSIBLE,
+    "it issues a warning on every call, which a replay would not",
+    remedy="Mend its cause, or have `warnings.filterwarnings` ignore it",
 )
 
 
@@ -64,7 +73,7 @@ def is_pythons_own(builtin: Any) -> bool:
 
 def is_noteworthy(builtin: Any) -> bool:
     module, name = module_name(builtin), builtin.__name__
-    if name in HIDDEN_COUNTS and origin_of(module) is Origin.STANDARD:
+    if (module, name) in IMPURE:
         return True
     if module in ("builtins", "datetime"):
         return name in TERMINAL | CALENDAR
@@ -97,14 +106,15 @@ def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | Non
     module = namespace.get("__name__")
     if module == "random":
         return RANDOM
+    if code.co_name == WARNING:
+        return SHOWS_A_WARNING
     if module == "logging" and code.co_name == "_log":
         return outside("logging")
     return outside(THREADING[code.co_name]) if module == "threading" and code.co_name in THREADING else None
 
 
-def is_housekeeping(code: CodeType, origin: Origin) -> bool:
-    is_collectors = any(getattr(callback, "__code__", None) is code for callback in gc.callbacks)
-    return is_collectors or (origin is Origin.STANDARD and code.co_name in HOUSEKEEPING)
+def is_collectors(code: CodeType) -> bool:
+    return any(getattr(callback, "__code__", None) is code for callback in gc.callbacks)
 
 
 def outside(operation: str) -> Refusal:

@@ -1,4 +1,4 @@
-"""Follows the user's code to the modules that it finds by name, and to the standard library's own data."""
+"""Follows code to the modules that it finds by name, and to the standard library's settings."""
 
 from __future__ import annotations
 
@@ -6,40 +6,30 @@ import importlib.util
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import CellType, CodeType, MethodType, ModuleType
+from types import CellType, CodeType
 from typing import Any
 
 from cuda_graphkit.cache.checks.code import CONSTANT_LOADS, VARIABLE_LOADS, Step, facts_of
 from cuda_graphkit.cache.checks.facets import read_field
-from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace, package_of
+from cuda_graphkit.cache.checks.origins import package_of
 from cuda_graphkit.cache.checks.rules import SCALARS
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 
 CELL_CONTENTS = vars(CellType)["cell_contents"]
 SUBSCRIPT = 26  # the argument of BINARY_OP for it, from Python 3.14
-TABLE_TYPES = (list, dict, set, MethodType)
-# Their modules offer objects that a user sets up: a context, and the root logger.
-CONFIGURED_PACKAGES = ("decimal", "logging")
 
 
 def follow_users_code(snapshot: Snapshot, code: CodeType, namespace: dict[str, Any]) -> None:
     facts = facts_of(code)
     add_imports(snapshot, facts.imports, namespace.get("__package__"))
-    modules = [*_standard_modules(snapshot, code, namespace)]
-    keys = [*_keys_looked_up(facts.steps, namespace.get("__name__"), any(each is sys for each in modules))]
+    keys = [*_keys_looked_up(facts.steps, namespace.get("__name__"), _has_sys(snapshot, code, namespace))]
     if None in keys:
         snapshot.add(sys.modules, "sys.modules", is_root=True)
     add_imports(snapshot, filter(None, keys), None)
-    for module in modules:
-        for name in sorted(facts.names & vars(module).keys()):
-            value = vars(module)[name]
-            is_table = type(value) in TABLE_TYPES or type(value).__module__ in CONFIGURED_PACKAGES
-            if is_table and value is not sys.modules:
-                snapshot.add(value, f"{module.__name__}.{name}", is_root=True)
 
 
-def follow_standard_code(snapshot: Snapshot, code: CodeType, namespace: dict[str, Any]) -> None:
-    """A plain value among its globals is a setting, such as ``tempfile.tempdir``. The rest are its own."""
+def follow_settings(snapshot: Snapshot, code: CodeType, namespace: dict[str, Any]) -> None:
+    """A plain value among standard code's globals, such as ``tempfile.tempdir``, counts whoever calls it."""
     if names := [name for name in facts_of(code).global_names if type(namespace.get(name, ...)) in SCALARS]:
         snapshot.add_globals(namespace, names)
 
@@ -49,21 +39,15 @@ def add_imports(snapshot: Snapshot, names: Iterable[str], package: str | None) -
         with suppress(ImportError):
             full = importlib.util.resolve_name(name, package)
             snapshot.add_modules((full,) if name.startswith(".") else (full, package_of(full)))
-            if full not in sys.modules:  # it could be found later
-                snapshot.add(sys.path, "sys.path", is_root=True)
 
 
-def _standard_modules(snapshot: Snapshot, code: CodeType, namespace: dict[str, Any]) -> Iterator[ModuleType]:
-    facts = facts_of(code)
-    named: list[Any] = [*map(namespace.get, facts.global_names), *map(sys.modules.get, facts.imports)]
+def _has_sys(snapshot: Snapshot, code: CodeType, namespace: dict[str, Any]) -> bool:
+    named: list[Any] = [*map(namespace.get, facts_of(code).global_names)]
     for function in (record.value for record in snapshot.functions.get(id(code), ())):
         named += [read_field(CELL_CONTENTS, cell) for cell in function.__closure__ or ()]
-    if "sys" in (*code.co_names, *code.co_freevars, *code.co_varnames):
-        named.append(sys)
-    for each in named:
-        is_standard = type(each) is ModuleType and origin_of_namespace(vars(each)) is Origin.STANDARD
-        if is_standard and package_of(each.__name__) in sys.stdlib_module_names:
-            yield each
+    return "sys" in (*code.co_names, *code.co_freevars, *code.co_varnames) or any(
+        each is sys for each in named
+    )
 
 
 def _keys_looked_up(steps: list[Step], module: object, has_sys: bool) -> Iterator[str | None]:

@@ -19,7 +19,7 @@ from cuda_graphkit.cache.checks.convention import definition_of
 
 STANDARD_FOLDER = sysconfig.get_path("stdlib")
 INSTALLED_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())
-# Host libraries whose internals are trusted like the standard library's.
+# Host libraries that, like the standard library, are not the user's and have no adapter.
 LIKE_STANDARD = frozenset({"numpy", "typing_extensions", "_frozen_importlib", "_frozen_importlib_external"})
 
 
@@ -45,6 +45,11 @@ def _is_standard(package: str) -> bool:
     # A user's own file can take the name of a standard module.
     file = getattr(sys.modules.get(package), "__file__", None) or STANDARD_FOLDER
     return file.startswith(STANDARD_FOLDER)
+
+
+def is_standard_library(module: object) -> bool:
+    package = package_of(module)
+    return package in sys.stdlib_module_names and _is_standard(package)
 
 
 def origin_of(module: object) -> Origin:

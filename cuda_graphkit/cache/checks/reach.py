@@ -11,7 +11,7 @@ from typing import Any
 
 from cuda_graphkit.cache.checks import modules, readings
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.code import facts_of, nested_in
+from cuda_graphkit.cache.checks.code import CodeFacts, facts_of, nested_in
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace, package_of
 from cuda_graphkit.cache.checks.records import Record
@@ -29,6 +29,7 @@ class Reach:
 
     def __init__(self) -> None:
         self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        self.run_for_user: set[int] = set()  # those of the standard library that the user's code has led to
         self.names: set[str] = set()
         self.users_names: set[str] = set()
         self.takes_identities = False  # the user's code calls id() or hash(), so equal objects are not alike
@@ -76,6 +77,8 @@ class Walk:
         self.reach.taped = earlier.taped
         for code, namespace in earlier.codes.values():
             self.add_code(code, namespace)
+        for key in earlier.run_for_user:
+            self.add_run_for_user(*earlier.codes[key])
         self.snapshot.add_names(earlier.names)
         for reading in earlier.readings:
             self.add_reading(reading)
@@ -105,7 +108,7 @@ class Walk:
         snapshot.packages.add(package_of(namespace.get("__name__")))
         snapshot.add_names(facts.names)
         if origin is Origin.STANDARD:
-            modules.follow_standard_code(snapshot, code, namespace)
+            modules.follow_settings(snapshot, code, namespace)
         else:
             snapshot.add_globals(namespace, facts.global_names)
         if origin is Origin.USER:
@@ -118,11 +121,25 @@ class Walk:
                 vars(builtins), [name for name in facts.global_names if name not in namespace]
             )
             snapshot.add_names(map(by_the_user, facts.names & FUNCTION_INSIDES))
+            self._add_users_names(facts)
             modules.follow_users_code(snapshot, code, namespace)
             for reading in readings.for_code(facts):
                 snapshot.add_reading(reading)
         elif "environ" in facts.global_names:
             snapshot.add_globals(namespace, ["environ"])
+
+    def add_run_for_user(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """After `add_code`. Standard code that the user's has called is followed just as far."""
+        if id(code) not in self.reach.run_for_user and code is not ENUM_LOOKUP:
+            self.reach.run_for_user.add(id(code))
+            facts = facts_of(code)
+            self._add_users_names(facts)
+            self.snapshot.add_globals(namespace, facts.global_names)
+            modules.add_imports(self.snapshot, facts.imports, namespace.get("__package__"))
+
+    def _add_users_names(self, facts: CodeFacts) -> None:
+        self.snapshot.trust.assigned |= facts.assigned_names
+        self.snapshot.add_users_names(facts.names)
 
     def add_reading(self, reading: readings.Reading) -> None:
         if reading.key not in self.snapshot.readings:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import locale
 import sys
 import time
 import warnings
@@ -10,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+from cuda_graphkit.cache.checks import registries
 from cuda_graphkit.cache.checks.code import CodeFacts
 from cuda_graphkit.cache.checks.rules import are_scalars
 
@@ -54,6 +56,12 @@ def _of_getter(getter: Callable[[], object]) -> Reading:
 DECIMAL_CONTEXT = Reading("decimal", "decimal.getcontext()", _describe_decimal_contexts)
 TIME_ZONE = Reading("time", "the time zone", partial(_describe, lambda: (time.tzname, time.timezone)))
 WARNING_FILTERS = Reading("warnings", "warnings.filters", partial(_describe, lambda: warnings.filters))
+LOCALE = Reading("locale", "the locale", lambda: [locale.setlocale(locale.LC_NUMERIC)])
+CODECS = Reading("codecs", "the registered codecs", registries.list_codecs)
+REDUCERS = Reading("copyreg", "copyreg.dispatch_table", registries.list_reducers)
+HANDLED_ERROR = Reading(
+    "exc_info", "the exception being handled", partial(_describe, lambda: sys.exc_info()[1])
+)
 
 
 def has_decimals(constant: Any) -> bool:
@@ -70,6 +78,10 @@ def for_builtin(builtin: Any, module: str) -> Reading | None:
         return TIME_ZONE
     if module == "_warnings" and name.startswith("warn"):  # they decide whether it raises
         return WARNING_FILTERS
+    if module == "_codecs" or (name in ("encode", "decode") and isinstance(owner, str | bytes | bytearray)):
+        return CODECS
+    if module == "_pickle" and name == "dumps":
+        return REDUCERS
     return _of_getter(builtin) if name in GETTERS and module in sys.stdlib_module_names else None
 
 
@@ -77,6 +89,12 @@ def for_code(facts: CodeFacts) -> Iterator[Reading]:
     if numpy := sys.modules.get("numpy"):
         for name in facts.names & NUMPY_GETTERS.keys():
             yield _of_getter(getattr(numpy, NUMPY_GETTERS[name]))
+    if facts.may_convert_text:
+        yield CODECS
+    if facts.may_format_by_locale:
+        yield LOCALE
+    if "sys" in facts.names and not facts.names.isdisjoint(("exc_info", "exception")):
+        yield HANDLED_ERROR
     if any(step.operation in ("MATCH_SEQUENCE", "MATCH_MAPPING") for step in facts.steps):
         yield _of_getter(abc.get_cache_token)  # a registration changes what a pattern matches
 

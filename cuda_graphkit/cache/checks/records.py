@@ -22,7 +22,7 @@ class Part:
         self.waiting: set[Any] = set()  # the keys that no code has named yet
         self.shallow: Collection[Any] = ()  # those of them whose values count as the objects they are
         self.present: frozenset[Any] | None = None  # a namespace's keys, if new ones would count
-        self.is_trusted = False  # a library's own, so that what the call changes here is not an effect
+        self.is_trusted = False  # a library's namespace, where only the user's assignments are effects
 
     def held(self) -> Iterator[Any]:
         yield from self.values

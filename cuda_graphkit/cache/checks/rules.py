@@ -356,6 +356,8 @@ def _classify(value: object) -> Rule:
         rule = Rule(fields=_fields(cls, *WRAPPERS[cls]), only_names=frozenset())
     elif issubclass(cls, logging.Logger):  # setting any level empties `_cache`
         rule = Rule(by_identity=True, only_names=LOGGER_NAMES)
+    elif cls is logging.Manager:  # its table leads to every logger, and finders.py has the one that counts
+        rule = Rule(by_identity=True, only_names=frozenset({"disable", "_disable"}))
     elif origin_of(base.__module__) is Origin.OURS:
         rule = Rule(by_identity=True, only_names=frozenset())
     else:

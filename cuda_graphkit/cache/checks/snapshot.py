@@ -15,7 +15,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._arrays import info_of
 from cuda_graphkit.cache.checks._layouts import native_base, own_dict, struct_bytes
@@ -42,6 +41,7 @@ from cuda_graphkit.cache.checks.rules import (
     is_constant,
     rule_of,
 )
+from cuda_graphkit.cache.checks.trust import Held, Trust, is_users_business
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
 from cuda_graphkit.interop.base import HOST, Field, Uncacheable
 
@@ -81,6 +81,7 @@ class Snapshot:
         self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
         self.stand_ins: dict[int, Record] = {}
         self.names: set[str] = set(IMPLICIT_NAMES)
+        self.trust = Trust()
         self.packages: set[str] = set()
         self.compiled_names: set[str] = set()  # under which foreign compiled code was found
         self.exposing_names: set[str] = set()
@@ -128,6 +129,12 @@ class Snapshot:
         for name in sorted(new & self._waiting.keys()):
             for record, part, key in self._waiting.pop(name):
                 self._follow(record, part, key)
+        self._drain()
+
+    def add_users_names(self, names: Iterable[str]) -> None:
+        """Code that runs for the user mentions them, so they count in the standard library too."""
+        for held in self.trust.mention(names):
+            self._link(*held)
         self._drain()
 
     def add_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
@@ -438,14 +445,15 @@ class Snapshot:
             return
         name = key.name if isinstance(key, Field) else key
         is_trusted = part.is_trusted and part.facet is not MODULE_ENTRIES
-        if is_trusted and not self._is_users_business(record, name, value):
+        path = self._path_of(record, part, key, name)
+        if is_trusted and not self._looks_into(name, Held(record, value, path)):
             self.unvisited[id(value)] = value
             return
         if name in record.rule.member_tables:
             if (table := self._link(record, value, record.path)) is not None:
                 table.is_member_table = True
             return
-        child = self._link(record, value, self._path_of(record, part, key, name))
+        child = self._link(record, value, path)
         if child is not None and name in self.exposing_names:
             self._expose(child)
         elif child is not None:
@@ -459,18 +467,11 @@ class Snapshot:
         is_wrapping = name in ("__func__", "__wrapped__", "_function", "_cached")
         return record.path if is_wrapping else part.facet.label(record.path, key)
 
-    def _is_users_business(self, record: Record, name: str, value: Any) -> bool:
-        """Whether something in a library's namespace could have been put or changed there by a user."""
-        if value is os.environ:
+    def _looks_into(self, name: str, held: Held) -> bool:
+        if held.value is os.environ:
             self._read_environment()
             return False
-        return (
-            is_definition(value)
-            or value is sys.argv
-            or (origin_of(module := module_of(value)) is Origin.USER and module is not None)
-            or (record.value is vars(sys.modules["builtins"]) and name != "_" and not callable(value))
-            or any(library.is_public_state(name) for library in interop.libraries())
-        )
+        return is_users_business(held.holder, name, held.value) or self.trust.offer(name, held)
 
     def _read_environment(self) -> None:
         table, before = vars(os.environ)["_data"], dict(os.environ)
@@ -491,7 +492,7 @@ class Snapshot:
             record.is_exposed = False
         if is_class:
             self._read_classes(value, record.is_exposed)
-            if origin in (Origin.STANDARD, Origin.OURS) or native_base(value) is value:
+            if origin is Origin.OURS or native_base(value) is value:
                 return
             record.parts.append(Part(facets.FIELDS, *facets.FIELDS.read(value, class_fields(value))))
         elif module == "numpy.random":

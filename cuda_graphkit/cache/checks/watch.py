@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import re
 import sys
@@ -12,6 +13,7 @@ from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType
 from typing import Any
 
 from cuda_graphkit import interop
+from cuda_graphkit._interrupts import resume_collector, without_collector
 from cuda_graphkit.cache.checks import host, readings
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._tracer import Interest, Tracer
@@ -19,10 +21,12 @@ from cuda_graphkit.cache.checks.code import LOOKUPS, Chain, facts_of
 from cuda_graphkit.cache.checks.facets import ABSENT, read_field
 from cuda_graphkit.cache.checks.finders import Finders, is_finder
 from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.imports import Imports
 from cuda_graphkit.cache.checks.locks import LockUse, belongs_to_a_lock
 from cuda_graphkit.cache.checks.origins import (
     Origin,
     is_on_behalf_of_user,
+    is_standard_library,
     origin_of_namespace,
     place,
     users_place,
@@ -77,7 +81,7 @@ class Watch:
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
         self._entered_from: dict[int, str] = {}
         self._reflective: set[int] = set()
-        self._locks, self._finders = LockUse(), Finders(self.snapshot)
+        self._locks, self._imports, self._finders = LockUse(), Imports(), Finders(self.snapshot)
         self._caller: FrameType | None = None
         self.tracer = Tracer([blind for library in self.libraries for blind in library.blinds()])
         self.tracer.unseen(self._carefully, self._prepare, earlier)
@@ -111,7 +115,8 @@ class Watch:
         self._caller = sys._getframe()
         try:
             self.switches += [each for library in self.libraries for each in library.switches_for_watching()]
-            return self.tracer.run(self, function, args, kwargs, self.switches)
+            # Finalisers would count as part of the call.
+            return without_collector(self.tracer.run, self, function, args, kwargs, self.switches)
         finally:
             self._caller, self.switches = None, []
 
@@ -131,6 +136,7 @@ class Watch:
             if objection := library.objection_to_names(self.walk.reach.users_names):
                 self.refusals.append(Refusal.of(Kind.IRREVERSIBLE, objection))
         self.refusals += filter(None, [self._locks.refusal_for_kept()])
+        self._carefully(self._imports.conclude, self.walk, self.refusals)
         if "f_locals" in self.walk.reach.users_names:
             self.refusals.append(host.reads_frames(self.place_of("f_locals")))
         if self.tracer.was_displaced:
@@ -183,8 +189,10 @@ class Watch:
     def _first_entry(self, frame: FrameType, code: CodeType) -> Interest:
         namespace = frame.f_globals
         origin = origin_of_namespace(namespace)
-        if id(code) in self.hidden_code or host.is_housekeeping(code, origin):
+        if id(code) in self.hidden_code or host.is_collectors(code):
             return Interest.NOTHING_BELOW
+        if origin is Origin.STANDARD and code.co_name in (host.IMPORTING, host.WARNING):
+            return Interest.ONLY_ITS_START
         is_generated = "__name__" not in namespace
         if (origin is Origin.LIBRARY or is_generated) and any(
             each.is_housekeeping(code) for each in self.libraries
@@ -215,7 +223,9 @@ class Watch:
         ):
             self._reflective.add(id(code))
         is_notable = origin is Origin.STANDARD and (
-            host.refusal_for_code(code, namespace) is not None or is_finder(code, namespace)
+            not self._follow_standard_code(frame)
+            or host.refusal_for_code(code, namespace) is not None
+            or is_finder(code, namespace)
         )
         loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
         self.has_loaded_kernels |= loads_kernels
@@ -224,6 +234,15 @@ class Watch:
             if id(code) in self._reflective or is_notable or loads_kernels or shows_streams
             else Interest.ONCE
         )
+
+    def _follow_standard_code(self, frame: FrameType) -> bool:
+        """False if it is trusted this time, since the user's code may yet call it too."""
+        code, namespace = frame.f_code, frame.f_globals
+        if id(code) not in self.walk.reach.run_for_user and is_standard_library(namespace.get("__name__")):
+            if not is_on_behalf_of_user(frame) or self._is_excused(frame):
+                return False
+            self.walk.add_run_for_user(code, namespace)
+        return True
 
     def _every_frame(self, frame: FrameType, result: object) -> None:
         code = frame.f_code
@@ -241,10 +260,18 @@ class Watch:
         elif is_on_behalf_of_user(frame):
             if refusal := host.refusal_for_code(code, frame.f_globals):
                 self._refuse(refusal, frame)
-            self._finders.hear(frame, result)
+            elif id(code) in self.walk.reach.codes:
+                self._follow_standard_code(frame)
+                self._finders.hear(frame, result)
+            elif code.co_name == host.IMPORTING and not self._is_excused(frame):
+                self._imports.note(frame.f_locals["name"], self.users_line(frame))
 
     def _builtin(self, frame: FrameType, function: Any) -> bool:
         name, is_plain = function.__name__, host.is_pythons_own(function)
+        if reading := readings.for_builtin(function, host.module_name(function)):
+            is_news = reading.key not in self.snapshot.readings and is_on_behalf_of_user(frame)
+            if is_news and not (self._vouches_for(function) or self._is_excused(frame)):
+                self.walk.add_reading(reading)
         if is_plain and name in LOOKUPS:
             self._look_up(frame)
         elif is_plain and name in REFLECTIVE_BUILTINS:
@@ -256,10 +283,9 @@ class Watch:
             is_checked = is_on_behalf_of_user(frame) and not self._vouches_for(function)
             if is_checked and (refusal := self._locks.note(frame, function)):
                 self._refuse(refusal, frame)
-        elif reading := readings.for_builtin(function, host.module_name(function)):
-            if is_on_behalf_of_user(frame) and not self._vouches_for(function):
-                self.walk.add_reading(reading)
-        elif host.is_noteworthy(function):
+        elif reading is None and host.is_noteworthy(function):
+            if function.__self__ is gc and is_on_behalf_of_user(frame):
+                resume_collector()
             refusal = host.refusal_for_builtin(function, self.snapshot)
             if refusal and is_on_behalf_of_user(frame) and not self._vouches_for(function):
                 self.snapshot.add_probe(function.__self__, "random")
@@ -269,7 +295,7 @@ class Watch:
                 self.builtin_names.add(name)
                 self._ask_adapters(frame, function)
         else:
-            return False
+            return reading is not None
         return True
 
     def _ask_adapters(self, frame: FrameType, called: Any) -> None:
@@ -287,6 +313,8 @@ class Watch:
             return
         if name and isinstance(text := _evaluate(name, frame), str):
             self.snapshot.add_names([text])
+            if is_on_behalf_of_user(frame):
+                self.snapshot.add_users_names([text])
         elif target and (holder := _evaluate(target, frame)) is not ABSENT:
             self.snapshot.expose(holder)
         else:
@@ -312,10 +340,10 @@ class Watch:
             for each in (function, function.__self__)
         )
 
-    def _refuse(self, refusal: Refusal, frame: FrameType | None) -> None:
-        """Unless it happens inside a memoised function, or a function or method that the user ignores."""
+    def _is_excused(self, frame: FrameType | None) -> bool:
+        """Whether it runs inside a memoised function, or a function or method that the user ignores."""
         if any(id(each.f_code) in self.snapshot.memoised for each in self.frames(frame)):
-            return
+            return True
         for each in self.frames(frame) if self.vouched.records else ():
             code = each.f_code
             receiver = each.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
@@ -324,8 +352,11 @@ class Watch:
             if is_method or any(
                 getattr(one, "__code__", None) is code for one in self.ignored.objects.values()
             ):
-                return
-        if all(each.detail != refusal.detail for each in self.refusals):
+                return True
+        return False
+
+    def _refuse(self, refusal: Refusal, frame: FrameType | None) -> None:
+        if all(each.detail != refusal.detail for each in self.refusals) and not self._is_excused(frame):
             self.refusals.append(
                 Refusal(refusal.kind, refusal.detail, self.users_line(frame), refusal.remedy)
             )

@@ -1,0 +1,441 @@
+"""The standard library's tables and classes, its compiled registries, imports, warnings and the collector."""
+
+import codecs
+import contextlib
+import copy
+import copyreg
+import csv
+import fnmatch
+import fractions
+import gc
+import html
+import html.entities
+import importlib
+import importlib.util
+import json
+import locale
+import logging
+import mimetypes
+import pickle
+import pprint
+import re
+import string
+import sys
+import tempfile
+import textwrap
+import threading
+import types
+import typing
+import urllib.parse
+import warnings
+import weakref
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from changes import changing
+from kernels import Vector, add
+from support import against_eager, replays, run_python, until_replayed
+
+import cuda_graphkit as gk
+
+STATES, UNSEEN = {}, {}
+
+
+def state(make):
+    STATES[make.__name__] = make
+    return make
+
+
+def unseen(make):
+    """For state that no guard can read."""
+    UNSEEN[make.__name__] = make
+    return make
+
+
+class Plain:
+    """It can be pickled."""
+
+    gain = 1
+
+
+def five_if_it_fails(function, error):
+    def read():
+        try:
+            function()
+        except error:
+            return 5
+        return 1
+
+    return read
+
+
+class Undo:
+    """Setting its attribute back, as a patch does in the end, calls a function."""
+
+    def __init__(self, patch, undo):
+        vars(self).update(undo=undo, is_due=False)
+        patch.setattr(self, "is_due", True)
+
+    def __setattr__(self, name, is_due):
+        is_due or self.undo()
+
+
+def registering_a_codec(patch):
+    def search(name):
+        return codecs.lookup("utf-16") if name == "a_codec" else None
+
+    Undo(patch, partial(codecs.unregister, search))
+    return partial(codecs.register, search)
+
+
+def writing_a_module(patch, name):
+    folder = tempfile.TemporaryDirectory()
+    patch.syspath_prepend(folder.name)
+    package = Path(folder.name, "a_package")
+    package.mkdir()
+
+    def forget():
+        folder.cleanup()
+        for each in [each for each in sys.modules if each.startswith(("a_plugin", "a_package"))]:
+            del sys.modules[each]
+
+    def write(text=""):
+        Path(folder.name, f"{name}.py").write_text(text)
+        importlib.invalidate_caches()
+
+    Undo(patch, forget)
+    return write
+
+
+@state
+def table_behind_an_object_of_a_module(patch):
+    patch.setattr(mimetypes, "_db", mimetypes.MimeTypes())
+    return lambda: len(mimetypes.guess_type("a.zzq")[0] or "x"), partial(mimetypes.add_type, "a/b", ".zzq")
+
+
+@state
+def table_that_one_module_has_from_another(patch):
+    value = Plain()
+    read = lambda: 1 + (copy.copy(value) is value)  # noqa: E731
+    return read, partial(patch.setitem, copyreg.dispatch_table, Plain, lambda _: "itself")
+
+
+@state
+def table_of_a_submodule(patch):
+    return lambda: len(html.unescape("&zzq;")), partial(patch.setitem, html.entities.html5, "zzq;", "z")
+
+
+@state
+def list_of_a_module(patch):
+    patch.setattr(urllib.parse, "uses_params", list(urllib.parse.uses_params))
+    read = lambda: len(urllib.parse.urlparse("zzq://a/b;c").path)  # noqa: E731
+    return read, partial(urllib.parse.uses_params.append, "zzq")
+
+
+@state
+def table_of_a_module_that_is_held(patch):
+    holder = types.SimpleNamespace(library=html.entities)
+    return lambda: len(holder.library.html5), partial(patch.setitem, html.entities.html5, "zzq;", "z")
+
+
+@state
+def table_under_a_name_in_a_variable(patch):
+    name = "".join(["html", "5"])
+    return lambda: len(getattr(html.entities, name)), partial(patch.setitem, html.entities.html5, "zzq;", "z")
+
+
+@state
+def names_of_logging_levels(patch):
+    return lambda: len(logging.getLevelName(17)), partial(patch.setitem, logging._levelToName, 17, "A")
+
+
+@state
+def level_at_which_logging_is_disabled(patch):
+    manager = logging.root.manager
+    return lambda: 1 + manager.disable, partial(patch.setattr, manager, "disable", 5)
+
+
+@state
+def function_that_standard_code_calls(patch):
+    return lambda: len(textwrap.fill("a b")), partial(patch.setattr, textwrap, "TextWrapper", Doubling)
+
+
+class Doubling(textwrap.TextWrapper):
+    """A replacement for its base."""
+
+    def fill(self, text):
+        return text * 2
+
+
+@state
+def default_of_a_standard_function(patch):
+    read = lambda: len(json.dumps([1, 2]))  # noqa: E731
+    return read, partial(patch.setitem, json.dumps.__kwdefaults__, "indent", 4)
+
+
+@state
+def attribute_of_a_standard_class(patch):
+    return lambda: len(json.dumps([1, 2])), partial(patch.setattr, json.JSONEncoder, "item_separator", ",")
+
+
+@state
+def method_of_a_standard_class(patch):
+    text = string.Template("$a")
+    read = lambda: len(text.substitute(a=1))  # noqa: E731
+    return read, partial(patch.setattr, string.Template, "substitute", lambda self, a: "abc")
+
+
+@state
+def method_that_a_standard_class_gains(patch):
+    path = Path("a")
+    return lambda: 1 + hasattr(path, "ls"), partial(patch.setattr, Path, "ls", list, raising=False)
+
+
+@state
+def operator_of_a_standard_class(patch):
+    one = fractions.Fraction(1)
+    return lambda: int(one + one), partial(patch.setattr, fractions.Fraction, "__add__", lambda *_: 5)
+
+
+@state
+def table_of_a_standard_class(patch):
+    printer, value = pprint.PrettyPrinter(width=1), [1, 2]
+    read = lambda: len(printer.pformat(value))  # noqa: E731
+    return read, partial(patch.setitem, pprint.PrettyPrinter._dispatch, list.__repr__, lambda *_: None)
+
+
+@state
+def codec_for_a_method(patch):
+    return five_if_it_fails(lambda: "a".encode("a_codec"), LookupError), registering_a_codec(patch)
+
+
+@state
+def codec_for_a_constructor(patch):
+    return five_if_it_fails(lambda: bytes("a", "a_codec"), LookupError), registering_a_codec(patch)
+
+
+@state
+def codec_that_goes_away(patch):
+    def search(name):
+        return codecs.lookup("utf-8") if name == "a_codec" else None
+
+    codecs.register(search)
+    return five_if_it_fails(lambda: codecs.lookup("a_codec"), LookupError), partial(codecs.unregister, search)
+
+
+@state
+def handler_of_encoding_errors(patch):
+    codecs.register_error("a_handler", codecs.ignore_errors)
+    read = lambda: len("a\u1234".encode("ascii", "a_handler"))  # noqa: E731
+    return read, partial(codecs.register_error, "a_handler", codecs.backslashreplace_errors)
+
+
+@state
+def reducer_that_pickle_uses(patch):
+    read = lambda: len(pickle.dumps(1j))  # noqa: E731
+    return read, partial(patch.setitem, copyreg.dispatch_table, complex, lambda _: (int, ()))
+
+
+@state
+def file_that_lets_an_import_succeed(patch):
+    def load():
+        import a_plugin  # noqa: F401
+
+    return five_if_it_fails(load, ImportError), writing_a_module(patch, "a_plugin")
+
+
+@state
+def file_that_lets_importlib_succeed(patch):
+    load = lambda: importlib.import_module("a_plugin")  # noqa: E731
+    return five_if_it_fails(load, ImportError), writing_a_module(patch, "a_plugin")
+
+
+@state
+def file_that_joins_a_package(patch):
+    def load():
+        from a_package import plugin  # noqa: F401
+
+    return five_if_it_fails(load, ImportError), writing_a_module(patch, "a_package/plugin")
+
+
+@unseen
+def import_that_fails_half_way(patch):
+    def load():
+        import a_plugin  # noqa: F401
+
+    (write := writing_a_module(patch, "a_plugin"))("import a_plugin_that_is_missing")
+    return five_if_it_fails(load, ImportError), write
+
+
+@unseen
+def search_for_a_module(patch):
+    return lambda: 1 + (importlib.util.find_spec("a_plugin") is None), writing_a_module(patch, "a_plugin")
+
+
+@unseen
+def dialect_of_csv(patch):
+    csv.register_dialect("a_dialect", delimiter=",")
+    read = lambda: len(next(csv.reader(["a;b"], "a_dialect")))  # noqa: E731
+    return read, partial(csv.register_dialect, "a_dialect", delimiter=";")
+
+
+@unseen
+def class_that_is_unpickled(patch):
+    data = pickle.dumps(Plain())
+    return lambda: pickle.loads(data).gain, partial(patch.setattr, Plain, "gain", 5)
+
+
+@unseen
+def whether_the_collector_runs(patch):
+    Undo(patch, gc.enable)
+    return lambda: 1 + gc.isenabled(), gc.disable
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_change_is_noticed_and_the_call_replays_on_both_sides(stream, name):
+    cached, texts = against_eager(partial(changing, STATES[name], stream), stream=stream)
+    assert texts == [] and cached.stats.captures == 2 and replays(cached) >= 4
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_what_no_guard_can_read_runs_eagerly_and_says_so(stream, name):
+    _, texts = against_eager(partial(changing, UNSEEN[name], stream), stream=stream)
+    assert "which a replay would not" in texts[0]
+
+
+@pytest.mark.parametrize("module", [tempfile, np], ids=["standard", "library"])
+def test_an_assignment_in_a_librarys_namespace_is_stored(stream, monkeypatch, module):
+    monkeypatch.setattr(module, "a_mark", 0, raising=False)
+
+    def program(wrap):
+        def step():
+            module.a_mark = 1
+            add(x, 1, stream)
+
+        x, step = Vector([0]), wrap(step)
+        return [(setattr(module, "a_mark", 0), step(), module.a_mark, x.read()) for _ in range(6)]
+
+    cached, texts = against_eager(program, stream=stream)
+    assert texts == [] and replays(cached) == 4
+
+
+def test_a_change_to_a_standard_table_is_stored(stream, monkeypatch):
+    monkeypatch.setattr(mimetypes, "_db", mimetypes.MimeTypes())
+
+    def program(wrap):
+        x, seen = Vector([0]), []
+        step = wrap(lambda: (mimetypes.add_type("a/b", ".zzq"), add(x, 1, stream)))
+        for _ in range(6):
+            mimetypes.add_type("c/d", ".zzq")
+            seen.append((step(), mimetypes.guess_type("a.zzq"), x.read()))
+        return seen
+
+    assert replays(against_eager(program, stream=stream)[0]) >= 3
+
+
+def test_finalisers_that_the_call_registers_all_run(stream):
+    def program(wrap):
+        x, holder, ended = Vector([0]), [Plain()], []
+        step = wrap(lambda: (weakref.finalize(holder[0], ended.append, 1), add(x, 1, stream))[1])
+        for _ in range(6):
+            step()
+        holder.clear()
+        gc.collect()
+        return ended, x.read()
+
+    assert replays(against_eager(program, stream=stream)[0]) == 0
+
+
+def test_a_call_that_turns_the_collector_off(stream):
+    def program(wrap):
+        x = Vector([0])
+        step = wrap(lambda: (gc.disable(), add(x, 1, stream)))
+        return [(step(), gc.isenabled(), gc.enable(), x.read()) for _ in range(6)]
+
+    assert "`disable()`" in against_eager(program, stream=stream)[1][0]
+
+
+def test_the_exception_that_the_caller_is_handling(stream):
+    def program(wrap):
+        x = Vector([0])
+        step = wrap(lambda: add(x, 1 if sys.exc_info()[0] is None else 5, stream))
+        for _ in range(4):
+            step()
+        try:
+            raise KeyError
+        except KeyError:
+            step()
+        return x.read()
+
+    assert replays(against_eager(program, stream=stream)[0]) == 2
+
+
+def test_a_number_in_the_locales_format(stream):
+    x, before = Vector([0]), locale.setlocale(locale.LC_NUMERIC)
+    cached = gk.graphed(lambda: add(x, len(f"{1000:n}"), stream), stream=stream)
+    until_replayed(cached, cached)
+    try:
+        locale.setlocale(locale.LC_NUMERIC, "C.UTF-8" if before == "C" else "C")
+        cached()
+    finally:
+        locale.setlocale(locale.LC_NUMERIC, before)
+    assert replays(cached) == 1 and "the locale" in cached.explain()
+
+
+WARNERS = {"Python": lambda: warnings.warn("old", RuntimeWarning, 1), "NumPy": lambda: np.float64(1) / 0}
+
+
+@pytest.mark.parametrize("source", WARNERS)
+@pytest.mark.parametrize(("action", "shown"), [("always", 6), ("default", 1), ("ignore", 0)])
+def test_each_warning_that_eager_shows_is_shown(stream, source, action, shown):
+    x = Vector([0])
+    cached = gk.graphed(lambda: (WARNERS[source](), add(x, 1, stream))[1], stream=stream)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter(action, RuntimeWarning)
+        warnings.simplefilter("ignore", gk.EagerFallbackWarning)
+        for _ in range(6):
+            cached()
+    assert (len(caught), x.read(), replays(cached) > 0) == (shown, [6], action != "always")
+
+
+def test_what_the_rest_of_the_process_does_causes_no_capture(stream):
+    @cache
+    def has_plugin():
+        with contextlib.suppress(ImportError):
+            return importlib.import_module("a_plugin")
+
+    def work(name):
+        logging.getLogger(name).debug(typing.Optional[typing.Literal[name]])  # noqa: UP045
+        words = json.loads(json.dumps([copy.deepcopy(name), threading.current_thread().name]))
+        return bool(re.match(name, words[0])) + fnmatch.fnmatch(name, name) + bool(has_plugin())
+
+    x = Vector([0])
+    cached = gk.graphed(lambda: add(x, work("a"), stream), stream=stream)
+    calls = len(until_replayed(cached, cached))
+    (thread := threading.Thread(target=(done := threading.Event()).wait)).start()
+    work("another")
+    cached()
+    done.set()
+    thread.join()
+    assert (x.read(), replays(cached)) == ([2 * calls + 2], 2)
+
+
+def test_a_codec_after_the_collector_was_frozen():
+    code = """
+        import gc
+        gc.freeze()
+        from cuda.core import Device
+        from kernels import Vector, add
+        import cuda_graphkit as gk
+
+        Device().set_current()
+        stream, x = Device().create_stream(), Vector([0])
+        step = gk.graphed(lambda: add(x, len("ab".encode("utf-16")), stream), stream=stream)
+        for _ in range(5):
+            step()
+        print(x.read())
+    """
+    done = run_python(code=code)
+    assert done.stdout.split() == ["[30.0]"] and "gc.freeze()" in done.stderr

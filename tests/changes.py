@@ -1,0 +1,28 @@
+"""Runs a function that reads some state, and changes that state between two of its calls."""
+
+import decimal
+import sys
+import time
+
+import numpy as np
+import pytest
+from kernels import Vector, add
+
+
+def changing(make, stream, wrap):
+    """`make(patch)` returns a function that reads a number, and one that changes what it will read."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        decimal.localcontext(),
+        np.printoptions(),
+        np.errstate(divide="ignore"),
+    ):
+        limit, x, (read, change), seen = sys.getrecursionlimit(), Vector([0]), make(patch), []
+        step = wrap(lambda: add(x, read(), stream))
+        for call in range(11):
+            (change if call == 5 else step)()
+            seen += x.read()
+    sys.setrecursionlimit(limit)
+    time.tzset()
+    assert seen[1] - seen[0] != seen[-1] - seen[-2]
+    return seen
