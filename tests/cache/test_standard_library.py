@@ -400,6 +400,17 @@ def test_each_warning_that_eager_shows_is_shown(stream, source, action, shown):
     assert (len(caught), x.read(), replays(cached) > 0) == (shown, [6], action != "always")
 
 
+def test_a_call_that_hides_its_own_warning_replays(stream):
+    def step():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.warn("old", stacklevel=1)
+        add(x, 1, stream)
+
+    x, cached = Vector([0]), gk.graphed(step, stream=stream)
+    assert len(until_replayed(cached, cached)) == 3 and x.read() == [3]
+
+
 def test_what_the_rest_of_the_process_does_causes_no_capture(stream):
     @cache
     def has_plugin():

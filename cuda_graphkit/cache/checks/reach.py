@@ -134,7 +134,9 @@ class Walk:
             self.reach.run_for_user.add(id(code))
             facts = facts_of(code)
             self._add_users_names(facts)
-            self.snapshot.add_globals(namespace, facts.global_names)
+            # It may assign to one through its module, before other code reads it.
+            assigned = sorted(facts.assigned_names & namespace.keys())
+            self.snapshot.add_globals(namespace, [*facts.global_names, *assigned])
             modules.add_imports(self.snapshot, facts.imports, namespace.get("__package__"))
 
     def _add_users_names(self, facts: CodeFacts) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import locale
 import sys
 import time
@@ -55,7 +56,7 @@ def _of_getter(getter: Callable[[], object]) -> Reading:
 # Arithmetic on a Decimal reads it without calling anything.
 DECIMAL_CONTEXT = Reading("decimal", "decimal.getcontext()", _describe_decimal_contexts)
 TIME_ZONE = Reading("time", "the time zone", partial(_describe, lambda: (time.tzname, time.timezone)))
-WARNING_FILTERS = Reading("warnings", "warnings.filters", partial(_describe, lambda: warnings.filters))
+WARNING_FILTERS = Reading("warnings", "warnings.filters", lambda: itertools.chain(*warnings.filters))
 LOCALE = Reading("locale", "the locale", lambda: [locale.setlocale(locale.LC_NUMERIC)])
 CODECS = Reading("codecs", "the registered codecs", registries.list_codecs)
 REDUCERS = Reading("copyreg", "copyreg.dispatch_table", registries.list_reducers)
@@ -89,6 +90,8 @@ def for_code(facts: CodeFacts) -> Iterator[Reading]:
     if numpy := sys.modules.get("numpy"):
         for name in facts.names & NUMPY_GETTERS.keys():
             yield _of_getter(getattr(numpy, NUMPY_GETTERS[name]))
+    if "catch_warnings" in facts.names:  # now, since inside the block they are others
+        yield WARNING_FILTERS
     if facts.may_convert_text:
         yield CODECS
     if facts.may_format_by_locale:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 import weakref
 from collections.abc import Hashable, Iterable
@@ -57,8 +58,11 @@ class Residents:
             if (residents := owner()) is not None and (victim := watched()) is not None:
                 residents.lose(victim, reason, is_waste)
 
+        is_finalizing = sys.is_finalizing  # by then, modules have lost their globals
+
         def on_death(_: object) -> None:
-            evict("an object that its graph was captured with has been collected", is_waste=True)
+            if not is_finalizing():
+                evict("an object that its graph was captured with has been collected", is_waste=True)
 
         variant.program.holder.lease.evict = evict
         for library in interop.libraries():
