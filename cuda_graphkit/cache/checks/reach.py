@@ -121,7 +121,7 @@ class Walk:
                 vars(builtins), [name for name in facts.global_names if name not in namespace]
             )
             snapshot.add_names(map(by_the_user, facts.names & FUNCTION_INSIDES))
-            self._add_users_names(facts)
+            self._add_cues(code, facts)
             modules.follow_users_code(snapshot, code, namespace)
             for reading in readings.for_code(facts):
                 snapshot.add_reading(reading)
@@ -133,15 +133,15 @@ class Walk:
         if id(code) not in self.reach.run_for_user and code is not ENUM_LOOKUP:
             self.reach.run_for_user.add(id(code))
             facts = facts_of(code)
-            self._add_users_names(facts)
+            self._add_cues(code, facts)
             # It may assign to one through its module, before other code reads it.
             assigned = sorted(facts.assigned_names & namespace.keys())
             self.snapshot.add_globals(namespace, [*facts.global_names, *assigned])
             modules.add_imports(self.snapshot, facts.imports, namespace.get("__package__"))
 
-    def _add_users_names(self, facts: CodeFacts) -> None:
+    def _add_cues(self, code: CodeType, facts: CodeFacts) -> None:
         self.snapshot.trust.assigned |= facts.assigned_names
-        self.snapshot.add_users_names(facts.names)
+        self.snapshot.add_cues([id(code), *facts.names])
 
     def add_reading(self, reading: readings.Reading) -> None:
         if reading.key not in self.snapshot.readings:

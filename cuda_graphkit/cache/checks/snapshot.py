@@ -41,7 +41,7 @@ from cuda_graphkit.cache.checks.rules import (
     is_constant,
     rule_of,
 )
-from cuda_graphkit.cache.checks.trust import Held, Trust, is_users_business
+from cuda_graphkit.cache.checks.trust import Cue, Held, Trust, is_users_business
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
 from cuda_graphkit.interop.base import HOST, Field, Uncacheable
 
@@ -131,9 +131,9 @@ class Snapshot:
                 self._follow(record, part, key)
         self._drain()
 
-    def add_users_names(self, names: Iterable[str]) -> None:
-        """Code that runs for the user mentions them, so they count in the standard library too."""
-        for held in self.trust.mention(names):
+    def add_cues(self, cues: Iterable[Cue]) -> None:
+        """Look into what they stand for in the standard library, since it is used for the user."""
+        for held in self.trust.hear(cues):
             self._link(*held)
         self._drain()
 
@@ -494,7 +494,8 @@ class Snapshot:
             self._read_classes(value, record.is_exposed)
             if origin is Origin.OURS or native_base(value) is value:
                 return
-            record.parts.append(Part(facets.FIELDS, *facets.FIELDS.read(value, class_fields(value))))
+            if origin is not Origin.STANDARD:
+                record.parts.append(Part(facets.FIELDS, *facets.FIELDS.read(value, class_fields(value))))
         elif module == "numpy.random":
             self._root(sys.modules["numpy.random.mtrand"]._rand, "np.random")
         if origin is not Origin.OURS:

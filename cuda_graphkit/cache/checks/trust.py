@@ -10,6 +10,7 @@ import builtins
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from cuda_graphkit import interop
@@ -29,6 +30,7 @@ BOOKKEEPING = frozenset(
     {("builtins", "_"), ("sys", "modules"), ("re", "_cache"), ("re", "_cache2"), ("typing", "_caches")}
     | {("threading", "_active"), ("inspect", "modulesbyfile"), ("inspect", "_filesbymodname")}
 )
+Cue = str | int  # a name that is mentioned, or the identity of code that runs
 
 
 class Held(NamedTuple):
@@ -54,24 +56,28 @@ def _module_name(holder: Record) -> object:
 
 
 class Trust:
-    """The names that code has used for the user during one call, and the values that wait for theirs."""
+    """What has been mentioned or run for the user during one call, and the values that wait for that."""
 
     def __init__(self) -> None:
         self.assigned: set[str] = set()  # a change under any other name is a library's own affair
-        self._mentioned: set[str] = set()
-        self._waiting: defaultdict[str, list[Held]] = defaultdict(list)
+        self._heard: set[Cue] = set()
+        self._waiting: defaultdict[Cue, list[Held]] = defaultdict(list)
 
     def offer(self, name: str, held: Held) -> bool:
-        """Whether to look into it now. `mention` may hand it back later."""
+        """Whether to look into it now. `hear` may hand it back later."""
         module = _module_name(held.holder)
         is_bookkeeping = (module, name) in BOOKKEEPING or type(held.value) is MemoisedFunction
         if is_bookkeeping or not is_standard_library(module):
             return False
-        if name not in self._mentioned:
-            self._waiting[name].append(held)
-        return name in self._mentioned
+        # Most functions whose names occur somewhere never run.
+        cue = id(held.value.__code__) if type(held.value) is FunctionType else name
+        if cue not in self._heard:
+            self._waiting[cue].append(held)
+        return cue in self._heard
 
-    def mention(self, names: Iterable[str]) -> list[Held]:
-        new = set(names) - self._mentioned
-        self._mentioned |= new
-        return [held for name in sorted(new & self._waiting.keys()) for held in self._waiting.pop(name)]
+    def hear(self, cues: Iterable[Cue]) -> list[Held]:
+        new = set(cues) - self._heard
+        self._heard |= new
+        return [
+            held for cue in sorted(new & self._waiting.keys(), key=str) for held in self._waiting.pop(cue)
+        ]

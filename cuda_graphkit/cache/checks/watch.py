@@ -314,7 +314,7 @@ class Watch:
         if name and isinstance(text := _evaluate(name, frame), str):
             self.snapshot.add_names([text])
             if is_on_behalf_of_user(frame):
-                self.snapshot.add_users_names([text])
+                self.snapshot.add_cues([text])
         elif target and (holder := _evaluate(target, frame)) is not ABSENT:
             self.snapshot.expose(holder)
         else:
