@@ -12,6 +12,7 @@ import html
 import html.entities
 import importlib
 import importlib.util
+import io
 import json
 import locale
 import logging
@@ -144,6 +145,34 @@ def table_of_a_module_that_is_held(patch):
 def table_under_a_name_in_a_variable(patch):
     name = "".join(["html", "5"])
     return lambda: len(getattr(html.entities, name)), partial(patch.setitem, html.entities.html5, "zzq;", "z")
+
+
+@state
+def table_under_a_computed_name(patch):
+    read = lambda: len(getattr(html.entities, f"html{5}"))  # noqa: E731
+    return read, partial(patch.setitem, html.entities.html5, "zzq;", "z")
+
+
+@state
+def function_of_a_library_under_a_computed_name(patch):
+    return lambda: getattr(np, f"log{2}")(2), partial(patch.setattr, np, "log2", lambda _: 5)
+
+
+@state
+def new_attribute_of_a_library_under_a_computed_name(patch):
+    return lambda: getattr(np, f"gain{2}", 1), partial(patch.setattr, np, "gain2", 5, raising=False)
+
+
+@state
+def attribute_that_a_logger_was_given(patch):
+    patch.setattr(logger := logging.getLogger("a_plugin"), "gain", 1, raising=False)
+    return lambda: logger.gain, partial(setattr, logger, "gain", 5)
+
+
+@state
+def table_of_all_loggers(patch):
+    manager = logging.Manager(logging.root)
+    return lambda: 1 + len(manager.loggerDict), partial(manager.getLogger, "a_plugin")
 
 
 @state
@@ -285,6 +314,12 @@ def dialect_of_csv(patch):
 def class_that_is_unpickled(patch):
     data = pickle.dumps(Plain())
     return lambda: pickle.loads(data).gain, partial(patch.setattr, Plain, "gain", 5)
+
+
+@unseen
+def class_that_an_unpickler_finds(patch):
+    data = pickle.dumps(Plain())
+    return lambda: pickle.Unpickler(io.BytesIO(data)).load().gain, partial(patch.setattr, Plain, "gain", 5)
 
 
 @unseen

@@ -48,6 +48,16 @@ def test_a_view_that_moves_and_is_written(view, dtype):
     assert replays(against_eager(program)[0]) == 3
 
 
+def test_large_results_among_many_small_ones():
+    sizes = [*range(1, 100), (5 << 20) + 1, 16 << 20, (16 << 20) + 4]
+    inputs = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in sizes]
+    cached = gk.graphed(lambda: [each + 1 for each in inputs])
+    for _ in range(5):
+        wanted = [each.random_() + 1 for each in inputs]
+        assert all(map(torch.equal, cached(), wanted))
+    assert replays(cached) == 3
+
+
 def test_views_of_one_tensor_in_two_types():
     def program(wrap):
         torch.manual_seed(0)

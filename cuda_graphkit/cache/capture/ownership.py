@@ -13,7 +13,8 @@ from cuda_graphkit._driver.api import buffer_id
 from cuda_graphkit.cache.checks.integers import held_integers
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.snapshot import Snapshot
-from cuda_graphkit.cache.checks.watch import Watch, snapshot_of
+from cuda_graphkit.cache.checks.vouching import snapshot_of
+from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.replay.arrays import storage_of

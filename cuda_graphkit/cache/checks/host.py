@@ -97,7 +97,7 @@ def refusal_for_builtin(builtin: Any, snapshot: Snapshot) -> Refusal | None:
         )
     is_in_memory = module not in OUTSIDE_MODULES or type(owner).__name__ in ("StringIO", "BytesIO")
     is_made_by_call = id(owner) not in snapshot.records and id(owner) not in snapshot.unvisited
-    if is_in_memory and rule_of(owner).hides_state and is_made_by_call:
+    if is_in_memory and rule_of(owner).hides_state and is_made_by_call and (module, name) not in IMPURE:
         return None
     return outside(f"`{name}()`")
 

@@ -81,7 +81,7 @@ def for_builtin(builtin: Any, module: str) -> Reading | None:
         return WARNING_FILTERS
     if module == "_codecs" or (name in ("encode", "decode") and isinstance(owner, str | bytes | bytearray)):
         return CODECS
-    if module == "_pickle" and name == "dumps":
+    if module == "_pickle" and name in ("dump", "dumps"):
         return REDUCERS
     return _of_getter(builtin) if name in GETTERS and module in sys.stdlib_module_names else None
 

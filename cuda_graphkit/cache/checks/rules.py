@@ -44,6 +44,8 @@ HEAP_TYPE = 1 << 9
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
+# These lead far, and the standard library mentions them for any signature or logger.
+FAR_REACHING = frozenset({"__annotations__", "__closure__", "__globals__", "loggerDict"})
 MemoisedFunction = type(functools.cache(len))
 
 
@@ -92,6 +94,11 @@ def by_the_user(name: str) -> str:
     return f"the user's {name}"
 
 
+def _only_for_the_user(cls: type, *names: str) -> tuple[Field, ...]:
+    assert FAR_REACHING.issuperset(names)
+    return tuple(field._replace(named_by=(by_the_user(field.name),)) for field in _fields(cls, *names))
+
+
 def _slots(cls: type, base: type) -> tuple[Field, ...]:
     return tuple(
         Field(name, member, is_writable=True, named_by=(name,))
@@ -134,12 +141,7 @@ _CLASS_FIELDS = tuple(Field(name, vars(type)[name]) for name in ("__mro__", "__n
 _FUNCTION_FACTS = _named_fields(
     types.FunctionType, "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
 )
-# These lead far, and `inspect` mentions them for any signature.
-FUNCTION_INSIDES = frozenset({"__annotations__", "__closure__", "__globals__"})
-_FUNCTION_FACTS += tuple(
-    field._replace(named_by=(by_the_user(field.name),))
-    for field in _fields(types.FunctionType, *sorted(FUNCTION_INSIDES))
-)
+_FUNCTION_FACTS += _only_for_the_user(types.FunctionType, "__annotations__", "__closure__", "__globals__")
 _HAS_ENDED = Field("gi_frame", lambda generator: generator.gi_frame is None, named_by=("gi_frame",))
 # By the type that compiled code defines. A subclass adds its own attributes and slots.
 NATIVE_RULES: dict[type, Rule] = {
@@ -210,9 +212,6 @@ NATIVE_RULES: dict[type, Rule] = {
 }
 # By name, so that their modules need not be imported.
 VALUE_MODULES = frozenset({"decimal", "datetime", "zoneinfo"})
-LOGGER_NAMES = frozenset(
-    {"disabled", "_cache", "level", "parent", "name", "handlers", "filters", "propagate"}
-)
 # Their compiled objects do not change, or are followed in another way.
 STATELESS_MODULES = frozenset(
     {"builtins", "types", "typing", "functools", "re", "_struct", "_thread", "_multiprocessing", "numpy"}
@@ -354,10 +353,11 @@ def _classify(value: object) -> Rule:
         rule = Rule(by_identity=True)
     elif cls in WRAPPERS:
         rule = Rule(fields=_fields(cls, *WRAPPERS[cls]), only_names=frozenset())
-    elif issubclass(cls, logging.Logger):  # setting any level empties `_cache`
-        rule = Rule(by_identity=True, only_names=LOGGER_NAMES)
+    elif issubclass(cls, logging.Logger):
+        rule = Rule(by_identity=True)
     elif cls is logging.Manager:  # its table leads to every logger, and finders.py has the one that counts
-        rule = Rule(by_identity=True, only_names=frozenset({"disable", "_disable"}))
+        loggers = _only_for_the_user(cls, "loggerDict")
+        rule = Rule(by_identity=True, fields=loggers, only_names=frozenset({"disable", "_disable"}))
     elif origin_of(base.__module__) is Origin.OURS:
         rule = Rule(by_identity=True, only_names=frozenset())
     else:

@@ -203,6 +203,17 @@ class Snapshot:
             for each in gc.get_referents(value):
                 self.expose(each, depth - 1)
 
+    def expose_library(self, namespace: Any) -> None:
+        """All that a library's module or class holds counts, since the user's code computes a name in it."""
+        record = self.record_of(namespace)
+        if record is not None and record.parts and record.parts[-1].is_trusted and not record.is_exposed:
+            record.is_exposed, part = True, record.parts[-1]
+            self.add_cues(part.waiting)
+            for key in [key for key in part.waiting if self._exposes(record, key)]:
+                self._follow(record, part, key)
+            self._hold_unnamed(record)
+            self._drain()
+
     def expose_under(self, names: Iterable[str]) -> None:
         for name in set(names) - self.exposing_names:
             self.exposing_names.add(name)
@@ -423,7 +434,7 @@ class Snapshot:
             part.keys += keys
             part.values += values
             for key, value in zip(keys, values, strict=True):
-                if is_definition(value):
+                if is_definition(value) and not part.is_trusted:
                     self._root(value, str(key))
                 else:
                     self.unvisited[id(value)] = value

@@ -7,14 +7,13 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType
 from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._interrupts import resume_collector, without_collector
-from cuda_graphkit.cache.checks import host, readings
+from cuda_graphkit.cache.checks import host, readings, vouching
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._tracer import Interest, Tracer
 from cuda_graphkit.cache.checks.code import LOOKUPS, Chain, facts_of
@@ -35,22 +34,12 @@ from cuda_graphkit.cache.checks.reach import Reach, Walk
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
-from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.interop.base import Setting, Switch
 from cuda_graphkit.interop.duties import Library
 
-MOST_VOUCHED_ITEMS = 20_000
 ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
 REFLECTIVE_BUILTINS = frozenset({"vars", "format", "format_map", "eval", "exec", "globals", "dumps", "dir"})
-
-
-def snapshot_of(values: list[Any]) -> Snapshot:
-    """All that these objects hold, as far as that is cheap. For what the user vouches for."""
-    snapshot = Snapshot(Ignored(), is_lenient=True, most_items=MOST_VOUCHED_ITEMS)
-    with suppress(Refused):
-        for value in values:
-            snapshot.add(value, "", is_exposed=True)
-    return snapshot
 
 
 class Watch:
@@ -87,13 +76,8 @@ class Watch:
         self.tracer.unseen(self._carefully, self._prepare, earlier)
 
     def _prepare(self, earlier: Reach | None) -> None:
-        ignored = self.ignored
-        if ignored.objects or ignored.pairs:
-            self.vouched = snapshot_of([*ignored.objects.values()])
-            self.vouched.most_items = MOST_VOUCHED_ITEMS * 2
-            with suppress(Refused):
-                for holder, key in ignored.pairs:
-                    self.vouched.add_one(holder, key)
+        if self.ignored.objects or self.ignored.pairs:
+            self.vouched = vouching.snapshot_of_ignored(self.ignored)
         self.walk.start(self.call, earlier)
         for library in self.libraries:
             for name, generator in library.generators():
@@ -317,6 +301,8 @@ class Watch:
                 self.snapshot.add_cues([text])
         elif target and (holder := _evaluate(target, frame)) is not ABSENT:
             self.snapshot.expose(holder)
+            if origin_of_namespace(frame.f_globals) is Origin.USER:
+                self.snapshot.expose_library(holder)
         else:
             self._expose_variables(frame, only_whole=False)
 
@@ -334,26 +320,16 @@ class Watch:
     def users_line(self, frame: FrameType | None) -> str:
         return users_place((each, each.f_lineno) for each in self.frames(frame))
 
-    def _vouches_for(self, function: Any) -> bool:
-        return any(
-            id(each) in self.ignored.objects or id(each) in self.vouched.records
-            for each in (function, function.__self__)
-        )
+    def _vouches_for(self, builtin: Any) -> bool:
+        return vouching.covers_builtin(self.ignored, self.vouched, builtin)
 
     def _is_excused(self, frame: FrameType | None) -> bool:
         """Whether it runs inside a memoised function, or a function or method that the user ignores."""
-        if any(id(each.f_code) in self.snapshot.memoised for each in self.frames(frame)):
-            return True
-        for each in self.frames(frame) if self.vouched.records else ():
-            code = each.f_code
-            receiver = each.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-            owner = self.vouched.records.get(id(receiver))
-            is_method = owner is not None and owner.is_exposed and hasattr(type(receiver), code.co_name)
-            if is_method or any(
-                getattr(one, "__code__", None) is code for one in self.ignored.objects.values()
-            ):
-                return True
-        return False
+        return any(
+            id(each.f_code) in self.snapshot.memoised
+            or (self.vouched.records and vouching.covers_frame(self.ignored, self.vouched, each))
+            for each in self.frames(frame)
+        )
 
     def _refuse(self, refusal: Refusal, frame: FrameType | None) -> None:
         if all(each.detail != refusal.detail for each in self.refusals) and not self._is_excused(frame):

@@ -22,8 +22,10 @@ cdef enum:
     MANY = 96
     THREADS = 256
     BYTES_PER_BLOCK = 4096
-    MOST_BLOCKS = 2048
+    MOST_BLOCKS = 2048  # in a row
+    CHEAP_BLOCKS = 8192  # in a launch, even if they find nothing to do
     LARGEST_BATCHED_RESULT = 1 << 22
+    LARGEST_AMONG_MANY = 1 << 24  # these run side by side, where the driver's copies would take turns
     LARGEST_COPY = 1 << 30
 
 
@@ -36,8 +38,8 @@ cdef inline uint16_t widest_unit(uint64_t bits) noexcept:
     return 16 if bits % 16 == 0 else 4 if bits % 4 == 0 else 1
 
 
-cdef inline bint suits_a_kernel(Copy* copy) noexcept:
-    return copy.shadow != 0 or copy.size <= LARGEST_BATCHED_RESULT
+cdef inline bint suits_a_kernel(Copy* copy, bint is_among_many=False) noexcept:
+    return copy.shadow != 0 or copy.size <= (LARGEST_AMONG_MANY if is_among_many else LARGEST_BATCHED_RESULT)
 
 
 @cython.final
@@ -103,7 +105,7 @@ cdef class Copies:
         for copy in self.items[:self.count]:
             if not (is_after or copy.shadow):
                 continue
-            if copier.few_kernel == 0 or not suits_a_kernel(&copy):
+            if copier.few_kernel == 0 or not suits_a_kernel(&copy, self.count > FEW):
                 copy_by_driver(copy, stream, is_after)
                 continue
             batch.copies[rows] = copy
@@ -141,11 +143,15 @@ cdef int copy_by_driver(Copy copy, uint64_t stream, bint is_after) except -1:
 
 
 cdef unsigned int blocks_for(Batch* batch, unsigned int rows) noexcept:
-    cdef unsigned int row, size = 0
+    """Every row gets as many, so a large copy among many small ones gets fewer than it could use."""
+    cdef unsigned int row
+    cdef uint64_t largest = 0, total = 0
     for row in range(rows):
         if batch.is_after or batch.copies[row].shadow:
-            size = max(size, batch.copies[row].size)
-    return min(1 + size // BYTES_PER_BLOCK, <unsigned int>MOST_BLOCKS)
+            largest = max(largest, batch.copies[row].size)
+            total += batch.copies[row].size
+    cdef uint64_t share = max(total // BYTES_PER_BLOCK, <uint64_t>CHEAP_BLOCKS) // rows
+    return min(1 + largest // BYTES_PER_BLOCK, share, <uint64_t>MOST_BLOCKS)
 
 
 cdef int patch(void* executable, uint64_t node, uint64_t kernel, Batch* batch, unsigned int rows) except -1:
