@@ -41,7 +41,7 @@ from cuda_graphkit.cache.checks.rules import (
     is_constant,
     rule_of,
 )
-from cuda_graphkit.cache.checks.trust import Cue, Held, Trust, is_users_business
+from cuda_graphkit.cache.checks.trust import Cue, Held, Trust, is_typings_memo, is_users_business
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
 from cuda_graphkit.interop.base import HOST, Field, Uncacheable
 
@@ -325,7 +325,7 @@ class Snapshot:
             self.functions[id(value.__code__)].append(record)
             if id(value.__code__) in self.entered:
                 self._open_function(record)
-        elif rule.cls is MemoisedFunction:
+        elif rule.cls is MemoisedFunction and not is_typings_memo(value):
             self._read_memo(record)
 
     def _read_array(self, record: Record) -> None:

@@ -51,6 +51,11 @@ def is_users_business(holder: Record, name: str, value: Any) -> bool:
     )
 
 
+def is_typings_memo(memo: Any) -> bool:
+    """Before Python 3.12 these are found in closures, and not under a name."""
+    return module_of(memo.__wrapped__) == "typing"
+
+
 def _module_name(holder: Record) -> object:
     return module_of(holder.value) if is_definition(holder.value) else holder.value.get("__name__")
 
