@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from cuda_graphkit.cache.checks.constants import are_scalars
 from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES, refusal_for_size
 from cuda_graphkit.cache.checks.integers import held_integers
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
-from cuda_graphkit.cache.checks.rules import are_scalars
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.reasons import Refusal

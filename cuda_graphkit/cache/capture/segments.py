@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from cuda_graphkit.cache.capture.breaks import Break, BreakRecipe, changed_modes, passed_arrays
 from cuda_graphkit.cache.capture.feeding import Feeding
 from cuda_graphkit.cache.capture.feeds import extent_of
+from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.effects import Change, Effects
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import is_constant, rule_of
+from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.marked import eager, name_of
 from cuda_graphkit.cache.memory.leases import Lease

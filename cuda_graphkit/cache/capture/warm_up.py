@@ -14,12 +14,13 @@ from cuda_graphkit.cache.capture.breaks import BreakLearner, listen
 from cuda_graphkit.cache.capture.feeds import Feedability, Mobility
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.differences import difference
 from cuda_graphkit.cache.checks.effects import Change, Effects, refusal_for_change, refusal_for_settings
 from cuda_graphkit.cache.checks.guards import Compiler, place_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
-from cuda_graphkit.cache.checks.rules import is_constant, rule_of
+from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused

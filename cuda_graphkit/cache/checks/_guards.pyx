@@ -40,8 +40,8 @@ from cuda_graphkit.graph._stream cimport read_stream
 
 import time
 
+from cuda_graphkit.cache.checks.constants import are_equal
 from cuda_graphkit.cache.checks.facets import ABSENT as PYTHON_ABSENT
-from cuda_graphkit.cache.checks.rules import are_equal
 
 
 cdef extern from "cache/checks/objects.h":

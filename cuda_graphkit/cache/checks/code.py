@@ -13,7 +13,7 @@ from typing import NamedTuple
 BINARY_OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
 OTHER_OPERATORS = "neg pos abs invert lt le eq ne gt ge bool len iter contains getitem setitem delitem"
 CONVERSIONS = "repr str format hash int float index round"
-OTHER_HOOKS = "call getattr getattribute setattr missing init cuda_array_interface"
+OTHER_HOOKS = "call getattr getattribute setattr missing init cuda_array_interface module"
 # Python and the array libraries call these without any code naming them.
 IMPLICIT_NAMES = frozenset(
     {f"__{variant}{name}__" for name in BINARY_OPERATORS.split() for variant in ("", "r", "i")}

@@ -8,9 +8,9 @@ from typing import Any
 from cuda_graphkit.cache.checks._arrays import info_of
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Fault, Guards
+from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.facets import ABSENT
 from cuda_graphkit.cache.checks.guards import Note, Notes
-from cuda_graphkit.cache.checks.rules import is_constant
 from cuda_graphkit.cache.reasons import first_line
 from cuda_graphkit.interop.base import HOST, ArrayInfo
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets, host
+from cuda_graphkit.cache.checks.constants import are_equal
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
 from cuda_graphkit.cache.checks.records import Part, Record
-from cuda_graphkit.cache.checks.rules import are_equal
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.reasons import Kind, Refusal

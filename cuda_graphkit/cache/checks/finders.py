@@ -6,7 +6,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from cuda_graphkit.cache.checks import modules
-from cuda_graphkit.cache.checks.readings import AbstractAnswers
+from cuda_graphkit.cache.checks.readings import AbstractAnswers, for_fields
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 
 # By module and name.
@@ -16,7 +16,9 @@ FIND_OBJECTS = frozenset(
 )
 FIND_MODULES = frozenset({("importlib", "import_module"), ("importlib.util", "find_spec")})
 FIND_REGISTRATIONS = frozenset({("abc", "__instancecheck__"), ("abc", "__subclasscheck__")})
-ALL = FIND_OBJECTS | FIND_MODULES | FIND_REGISTRATIONS
+FIND_FIELDS = frozenset({("dataclasses", "fields")})
+ALL = FIND_OBJECTS | FIND_FIELDS | FIND_MODULES | FIND_REGISTRATIONS
+FIELD_TABLE = "__dataclass_fields__"
 
 
 def is_finder(code: CodeType, namespace: dict[str, Any]) -> bool:
@@ -35,9 +37,17 @@ class Finders:
         function = frame.f_globals.get("__name__"), code.co_name
         if function in FIND_OBJECTS:
             self.snapshot.add(result, f"{code.co_name}()", is_root=True)
+        elif function in FIND_FIELDS and isinstance(result, tuple):
+            self.snapshot.add_reading(for_fields(result))
         elif function in FIND_MODULES and isinstance(name := variables["name"], str):
             modules.add_imports(self.snapshot, [name], variables["package"])
         elif function in FIND_REGISTRATIONS and isinstance(result, bool):
             subject = type(variables["instance"]) if "instance" in variables else variables["subclass"]
             self._answers.note(variables["cls"], subject, result)
             self.snapshot.add_reading(self._answers.reading())
+
+    def add_all_fields(self) -> None:
+        """For code that goes to a dataclass's table itself."""
+        tables = [each.value for each in self.snapshot.records.values() if each.path.endswith(FIELD_TABLE)]
+        for table in (each for each in tables if type(each) is dict):
+            self.snapshot.add_reading(for_fields([*table.values()]))

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._ambient import library_bit, where
 from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.checks._layouts import struct_bytes
 from cuda_graphkit.cache.checks._ops import Flag, Op
+from cuda_graphkit.cache.checks.constants import are_scalars, is_constant
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
 from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
-from cuda_graphkit.cache.checks.rules import are_scalars, is_constant
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
 from cuda_graphkit.interop.base import HOST, Witness
@@ -27,6 +28,9 @@ from cuda_graphkit.interop.base import HOST, Witness
 CONSTANT, ANYTHING = -1, -2  # in an edge, where its register would be
 # A function that sets or reads a generator's state can depend on it without moving it on.
 SEEDING_NAMES = frozenset({"seed", "get_state", "set_state", "getstate", "setstate", "bit_generator"})
+# These look at an iterator without moving it on.
+PEEKING_NAMES = frozenset({"length_hint", "__length_hint__", "__reduce__", "__reduce_ex__"})
+POSITION = facets.Listed(lambda iterator: [struct_bytes(iterator)], names=["'s position"])
 THREAD_NAMES = frozenset({"get_ident", "get_native_id", "current_thread"})
 Label = Callable[[str, Any], str]
 
@@ -101,6 +105,7 @@ class Compiler:
         self._unchecked_class: type | None = None
         self._first_edge = 0
         self.guards_generators = not SEEDING_NAMES.isdisjoint(watch.walk.reach.users_names)
+        self.guards_iterators = watch.snapshot.trust.has_heard(PEEKING_NAMES)
         self.guards_identities = watch.walk.reach.takes_identities
         self.arguments: list[str] = []
 
@@ -307,6 +312,8 @@ class Compiler:
         if generator is not None and self.guards_generators:
             state = facets.Listed(lambda each: [generator.read(each)], names=["'s state"])
             parts.append(Part(state, *state.read(value, ())))
+        if record.rule.is_iterator and self.guards_iterators:
+            parts.append(Part(POSITION, *POSITION.read(value, ())))
         if record in self.pinned:
             describe = record.host_contents().describe
             address = facets.Listed(lambda each: [describe(each).address], names=[".address"])

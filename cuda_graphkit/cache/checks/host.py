@@ -15,6 +15,7 @@ from cuda_graphkit.cache.reasons import Kind, Refusal
 VOUCH = "or name it in `ignore=` if it has no bearing on the work"
 CALENDAR = frozenset({"now", "today", "utcnow"})
 TERMINAL = frozenset({"print", "input", "breakpoint"})
+FRAME_TABLES = frozenset({"f_locals", "f_globals", "f_builtins"})
 OUTSIDE_MODULES = frozenset(
     {"_io", "io", "posix", "_socket", "_ssl", "_queue", "sqlite3", "_sqlite3", "mmap", "select"}
 )
@@ -108,6 +109,8 @@ def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | Non
         return RANDOM
     if code.co_name == WARNING:
         return SHOWS_A_WARNING
+    if module == "inspect" and "f_locals" in code.co_names:
+        return reads_frames("f_locals", "")
     if module == "logging" and code.co_name == "_log":
         return outside("logging")
     return outside(THREADING[code.co_name]) if module == "threading" and code.co_name in THREADING else None
@@ -127,8 +130,8 @@ def advanced(path: str) -> Refusal:
     return Refusal(Kind.IRREVERSIBLE, detail, remedy="Take the item outside the function, and pass it in")
 
 
-def reads_frames(place: str) -> Refusal:
-    detail = "`f_locals` reaches outside the call, to variables that no check follows"
+def reads_frames(name: str, place: str) -> Refusal:
+    detail = f"`{name}` reaches outside the call, to variables that no check follows"
     return Refusal(Kind.INPUT, detail, place, "Pass them as arguments")
 
 

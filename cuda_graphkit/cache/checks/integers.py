@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.rules import is_constant
+from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 
 

@@ -47,11 +47,6 @@ def _is_standard(package: str) -> bool:
     return file.startswith(STANDARD_FOLDER)
 
 
-def is_standard_library(module: object) -> bool:
-    package = package_of(module)
-    return package in sys.stdlib_module_names and _is_standard(package)
-
-
 def origin_of(module: object) -> Origin:
     package = package_of(module)
     if package == "cuda_graphkit":

@@ -15,7 +15,7 @@ from cuda_graphkit.cache.checks.code import CodeFacts, facts_of, nested_in
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace, package_of
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import FAR_REACHING, by_the_user, rule_of
+from cuda_graphkit.cache.checks.rules import far_reaching_names, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.interop.duties import Library
 
@@ -120,7 +120,7 @@ class Walk:
             snapshot.add_globals(
                 vars(builtins), [name for name in facts.global_names if name not in namespace]
             )
-            snapshot.add_names(map(by_the_user, facts.names & FAR_REACHING))
+            snapshot.add_names(far_reaching_names(facts.names))
             self._add_cues(code, facts)
             modules.follow_users_code(snapshot, code, namespace)
             for reading in readings.for_code(facts):

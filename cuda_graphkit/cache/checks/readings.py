@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import abc
+import contextvars
+import dataclasses
 import itertools
 import locale
+import operator
 import sys
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks import registries
 from cuda_graphkit.cache.checks.code import CodeFacts
-from cuda_graphkit.cache.checks.rules import are_scalars
+from cuda_graphkit.cache.checks.constants import are_scalars
+from cuda_graphkit.cache.checks.rules import list_variables
 
 # These take no argument and change nothing, so a guard can call them again.
 GETTERS = frozenset(
@@ -60,6 +64,7 @@ WARNING_FILTERS = Reading("warnings", "warnings.filters", lambda: itertools.chai
 LOCALE = Reading("locale", "the locale", lambda: [locale.setlocale(locale.LC_NUMERIC)])
 CODECS = Reading("codecs", "the registered codecs", registries.list_codecs)
 REDUCERS = Reading("copyreg", "copyreg.dispatch_table", registries.list_reducers)
+CONTEXT = Reading("context", "copy_context()", lambda: list_variables(contextvars.copy_context()))
 HANDLED_ERROR = Reading(
     "exc_info", "the exception being handled", partial(_describe, lambda: sys.exc_info()[1])
 )
@@ -69,6 +74,13 @@ def has_decimals(constant: Any) -> bool:
     if type(constant) in (tuple, frozenset):
         return not are_scalars(constant) and any(map(has_decimals, constant))
     return bool(type(constant).__module__ == "decimal")
+
+
+def for_fields(fields: Collection[Any]) -> Reading:
+    read = operator.attrgetter(*dataclasses.Field.__slots__)
+    return Reading(
+        tuple(map(id, fields)), "a dataclass's fields", lambda: itertools.chain(*map(read, fields))
+    )
 
 
 def for_builtin(builtin: Any, module: str) -> Reading | None:
@@ -92,6 +104,8 @@ def for_code(facts: CodeFacts) -> Iterator[Reading]:
             yield _of_getter(getattr(numpy, NUMPY_GETTERS[name]))
     if "catch_warnings" in facts.names:  # now, since inside the block they are others
         yield WARNING_FILTERS
+    if "copy_context" in facts.names and "run" not in facts.names:  # so it looks at the copy
+        yield CONTEXT
     if facts.may_convert_text:
         yield CODECS
     if facts.may_format_by_locale:

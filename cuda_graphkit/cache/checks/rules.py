@@ -5,17 +5,17 @@ from __future__ import annotations
 import _random
 import collections
 import contextvars
-import dataclasses
 import functools
 import gc
 import inspect
+import itertools
 import logging
 import operator
 import pickle
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,13 +39,18 @@ from cuda_graphkit.interop.base import (
 from cuda_graphkit.interop.duties import Library
 
 MOST_REMEMBERED = 4096
-DEEPEST_CONSTANT = 8
 HEAP_TYPE = 1 << 9
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
-# These lead far, and the standard library mentions them for any signature or logger.
-FAR_REACHING = frozenset({"__annotations__", "__closure__", "__globals__", "loggerDict"})
+# These fields lead far, and libraries mention them freely. Only the user's code counts, by these words too.
+FAR_REACHING = {
+    "__annotations__": ("annotation", "return_annotation", "get_annotations", "get_type_hints"),
+    "__closure__": ("getclosurevars",),
+    "__globals__": ("getclosurevars",),
+    "loggerDict": (),
+    "base": (),
+}
 MemoisedFunction = type(functools.cache(len))
 
 
@@ -89,14 +94,18 @@ def _named_fields(cls: type, *names: str) -> tuple[Field, ...]:
     return tuple(field._replace(named_by=(field.name,)) for field in _fields(cls, *names))
 
 
-def by_the_user(name: str) -> str:
-    """What stands among a snapshot's names once the user's own code has mentioned `name`."""
-    return f"the user's {name}"
+def _by_the_user(field: str) -> str:
+    return f"the user's {field}"
+
+
+def far_reaching_names(users_names: frozenset[str]) -> list[str]:
+    """What stands among a snapshot's names for the fields that these ask for."""
+    asked = (name for name, words in FAR_REACHING.items() if not users_names.isdisjoint((name, *words)))
+    return [*map(_by_the_user, asked)]
 
 
 def _only_for_the_user(cls: type, *names: str) -> tuple[Field, ...]:
-    assert FAR_REACHING.issuperset(names)
-    return tuple(field._replace(named_by=(by_the_user(field.name),)) for field in _fields(cls, *names))
+    return tuple(field._replace(named_by=(_by_the_user(field.name),)) for field in _fields(cls, *names))
 
 
 def _slots(cls: type, base: type) -> tuple[Field, ...]:
@@ -117,6 +126,10 @@ def _refill(
 
 def _set_variable(variable: contextvars.ContextVar[Any], values: Sequence[Any]) -> None:
     variable.set(values[0])
+
+
+def list_variables(context: contextvars.Context) -> list[Any]:
+    return [*context.keys(), *context.values()]
 
 
 def _referents(value: Any) -> list[Any]:
@@ -143,6 +156,7 @@ _FUNCTION_FACTS = _named_fields(
 )
 _FUNCTION_FACTS += _only_for_the_user(types.FunctionType, "__annotations__", "__closure__", "__globals__")
 _HAS_ENDED = Field("gi_frame", lambda generator: generator.gi_frame is None, named_by=("gi_frame",))
+_IS_WRITEABLE = Field("flags.writeable", operator.attrgetter("flags.writeable"), named_by=("writeable",))
 # By the type that compiled code defines. A subclass adds its own attributes and slots.
 NATIVE_RULES: dict[type, Rule] = {
     object: Rule(),
@@ -189,7 +203,9 @@ NATIVE_RULES: dict[type, Rule] = {
     ),
     operator.attrgetter: Rule(canonical=repr, is_foreign=True),
     operator.methodcaller: Rule(by_identity=True, is_foreign=True),
-    operator.itemgetter: Rule(facets=(Listed(_referents),)),
+    contextvars.Context: Rule(facets=(Listed(list_variables),)),
+    itertools.count: Rule(by_identity=True, is_iterator=True, facets=(_itself(repr),)),
+    **dict.fromkeys((operator.itemgetter, super), Rule(facets=(Listed(_referents),))),
     **{
         type(view): Rule(fields=(Field("", viewed),))
         for table in (dict[Any, Any](), collections.OrderedDict[Any, Any]())
@@ -201,6 +217,8 @@ NATIVE_RULES: dict[type, Rule] = {
             *SCALARS - {int, float, str, bytes},
             *C_DESCRIPTORS,
             types.CodeType,
+            types.GenericAlias,
+            types.UnionType,
             types.EllipsisType,
             types.NotImplementedType,
             types.MethodDescriptorType,
@@ -214,7 +232,7 @@ NATIVE_RULES: dict[type, Rule] = {
 VALUE_MODULES = frozenset({"decimal", "datetime", "zoneinfo"})
 # Their compiled objects do not change, or are followed in another way.
 STATELESS_MODULES = frozenset(
-    {"builtins", "types", "typing", "functools", "re", "_struct", "_thread", "_multiprocessing", "numpy"}
+    {"builtins", "types", "typing", "functools", "re", "_struct", "_thread", "_multiprocessing"}
 )
 NUMPY_GENERATORS = {
     "BitGenerator": AsGenerator(
@@ -237,8 +255,10 @@ def _numpy_rule(cls: type) -> Rule | None:
     names = {each.__name__ for each in cls.__mro__ if package_of(each.__module__) == "numpy"}
     if "generic" in names and "void" not in names:
         return Rule(canonical=lambda scalar: (scalar.dtype, scalar.tobytes()))
-    if "dtype" in names:
-        return Rule(canonical=repr)
+    if "dtype" in names:  # a structured one's fields can be renamed
+        return Rule(facets=(_itself(repr),)) if "VoidDType" in names else Rule(canonical=repr)
+    if "flatiter" in names:
+        return Rule(by_identity=True, is_iterator=True, fields=_fields(cls, "base"))
     generator = next((NUMPY_GENERATORS[name] for name in names if name in NUMPY_GENERATORS), None)
     return None if generator is None else Rule(by_identity=True, generator=generator)
 
@@ -260,6 +280,19 @@ def _foreign_rule(base: type) -> Rule:
         facets=(Listed(lambda value: [struct_bytes(value)], names=["'s compiled state"]),),
         properties=_properties(base),
         is_foreign=True,
+    )
+
+
+def _standard_rule(base: type) -> Rule:
+    """Any other compiled type of the standard library's. Subscripts read what it holds without a call."""
+    package = package_of(base.__module__)
+    if package == "numpy":
+        return Rule(by_identity=True)
+    return Rule(
+        by_identity=True,
+        facets=(Listed(_referents),) if hasattr(base, "__getitem__") else (),
+        properties=_properties(base),
+        hides_state=package not in STATELESS_MODULES,
     )
 
 
@@ -296,14 +329,13 @@ def _native_rule(value: object, base: type) -> Rule:
         return _BOUND_BUILTIN if base.__name__ == "builtin_method" else Rule(canonical=id)
     if has_buffer(value) and not callable(value):
         # A ctypes object keeps there whatever its pointers point to.
-        targets = _fields(base, "_objects") if package_of(base.__module__) == "_ctypes" else ()
-        return Rule(facets=(HostContents(describe_buffer),), fields=targets)
+        fields = _fields(base, "_objects") if package_of(base.__module__) == "_ctypes" else ()
+        if (base.__module__, base.__name__) == ("numpy", "ndarray"):
+            fields = (_IS_WRITEABLE, *_only_for_the_user(base, "base"))
+        return Rule(facets=(HostContents(describe_buffer),), fields=fields)
     if (origin := origin_of(base.__module__)) is Origin.USER:
         return _foreign_rule(base)
-    hides_state = origin is Origin.STANDARD and package_of(base.__module__) not in STATELESS_MODULES
-    return Rule(
-        by_identity=True, hides_state=hides_state, properties=_properties(base) if hides_state else ()
-    )
+    return _standard_rule(base) if origin is Origin.STANDARD else Rule(by_identity=True)
 
 
 def _adapters_rule(cls: type) -> Rule | None:
@@ -389,42 +421,3 @@ def rule_of(value: object) -> Rule:
 def class_fields(cls: type) -> tuple[Field, ...]:
     """What can change outside its dict. Its bases decide every look-up, and its name is in every repr."""
     return _CLASS_FIELDS if vars(type)["__flags__"].__get__(cls) & HEAP_TYPE else ()
-
-
-def are_scalars(values: Iterable[object]) -> bool:
-    return SCALARS.issuperset(map(type, values))
-
-
-def is_constant(value: Any, depth: int = 0) -> bool:
-    cls = type(value)
-    if cls is tuple or cls is frozenset:
-        return are_scalars(value) or (
-            depth < DEEPEST_CONSTANT and all(is_constant(each, depth + 1) for each in value)
-        )
-    if cls is dataclasses.Field:  # a definition, and a model's output classes have hundreds
-        return not value.metadata and (value.default is dataclasses.MISSING or type(value.default) in SCALARS)
-    if cls is types.BuiltinFunctionType:
-        return not holds_state(value.__self__)
-    return rule_of(value).canonical is not None
-
-
-def holds_state(receiver: object) -> bool:
-    """Whether a builtin's ``__self__`` is an object, rather than its module or a binding's own record."""
-    name = type(receiver).__name__
-    is_definition = receiver is None or issubclass(type(receiver), type | types.ModuleType)
-    return not (is_definition or name == "PyCapsule" or name.startswith("pybind11_detail"))
-
-
-def are_equal(old: Any, new: Any) -> bool:
-    """Whether they are one object, or constants of the same type and bits."""
-    if old is new:
-        return True
-    cls = type(old)
-    if cls is not type(new):
-        return False
-    if cls is tuple or cls is frozenset:
-        return len(old) == len(new) and is_constant(old) and all(map(are_equal, old, new))
-    if cls is types.BuiltinFunctionType:
-        return is_constant(old) and bool(old == new)
-    canonical = rule_of(old).canonical
-    return canonical is not None and bool(canonical(old) == canonical(new))

@@ -19,6 +19,7 @@ from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._arrays import info_of
 from cuda_graphkit.cache.checks._layouts import native_base, own_dict, struct_bytes
 from cuda_graphkit.cache.checks.code import IMPLICIT_NAMES
+from cuda_graphkit.cache.checks.constants import are_scalars, changeable_in, is_constant
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, member_label
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.origins import (
@@ -32,15 +33,7 @@ from cuda_graphkit.cache.checks.origins import (
 )
 from cuda_graphkit.cache.checks.readings import DECIMAL_CONTEXT, Reading, has_decimals
 from cuda_graphkit.cache.checks.records import Part, Probe, Record
-from cuda_graphkit.cache.checks.rules import (
-    SCALARS,
-    MemoisedFunction,
-    Rule,
-    are_scalars,
-    class_fields,
-    is_constant,
-    rule_of,
-)
+from cuda_graphkit.cache.checks.rules import SCALARS, MemoisedFunction, Rule, class_fields, rule_of
 from cuda_graphkit.cache.checks.trust import Cue, Held, Trust, is_typings_memo, is_users_business
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
 from cuda_graphkit.interop.base import HOST, Field, Uncacheable
@@ -58,6 +51,12 @@ SOME_ENTRIES, MODULE_ENTRIES = facets.SomeEntries(), facets.SomeEntries()
 def _may_hold_data(value: object) -> bool:
     is_code = is_definition(value) or type(value) is FunctionType
     return not is_code and type(value) not in SCALARS and rule_of(value).reader is None
+
+
+def _is_made_anew(record: Record, field: Field, value: object) -> bool:
+    """Whether a getter wraps compiled state in another object at each read, which cannot be compared."""
+    is_comparable = is_constant(value) or type(value) in (list, tuple, dict) or rule_of(value).reader
+    return not is_comparable and facets.read_field(field.getter, record.value) is not value
 
 
 def _is_bare_table(record: Record) -> bool:
@@ -132,7 +131,7 @@ class Snapshot:
         self._drain()
 
     def add_cues(self, cues: Iterable[Cue]) -> None:
-        """Look into what they stand for in the standard library, since it is used for the user."""
+        """Look into what they stand for in the libraries, since that is used for the user."""
         for held in self.trust.hear(cues):
             self._link(*held)
         self._drain()
@@ -260,6 +259,8 @@ class Snapshot:
     def _note_constant(self, value: Any, path: str) -> None:
         if has_decimals(value):
             self._take_reading(DECIMAL_CONTEXT)
+        for each in changeable_in(value):
+            self._root(each, each.__name__ if is_definition(each) else f"a part of {path}")
         if not callable(value):
             return
         module = module_of(value)
@@ -445,10 +446,8 @@ class Snapshot:
         part.waiting.remove(key)
         self._count(1, record.path)
         (value,) = part.facet.read(record.value, [key])[1]
-        if part.facet is facets.PROPERTIES and not (
-            is_constant(value) or type(value) in (list, tuple, dict) or rule_of(value).reader
-        ):
-            return  # a getter that wraps compiled state anew each time
+        if part.facet is facets.PROPERTIES and _is_made_anew(record, key, value):
+            return
         if key not in part.shallow:
             part.keys.append(key)
             part.values.append(value)

@@ -1,7 +1,8 @@
 """How far the check looks into the libraries' modules and classes.
 
 What they hold under a name counts as the object that it is. The check looks inside that object if a user
-could have put it there, or if it is the standard library's and code that runs for the user mentions it.
+could have put it there, or if code that runs for the user mentions it. For an array library, that has to be
+plain data under a public name.
 """
 
 from __future__ import annotations
@@ -17,12 +18,12 @@ from cuda_graphkit import interop
 from cuda_graphkit.cache.checks.origins import (
     Origin,
     is_definition,
-    is_standard_library,
     module_of,
     origin_of,
+    package_of,
 )
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import MemoisedFunction
+from cuda_graphkit.cache.checks.rules import MemoisedFunction, rule_of
 
 # By module and name. They change with all that the process does, and are memos or are followed in another
 # way. One that is missing here costs captures, and never a wrong result.
@@ -34,7 +35,7 @@ Cue = str | int  # a name that is mentioned, or the identity of code that runs
 
 
 class Held(NamedTuple):
-    """A value in one of the standard library's namespaces."""
+    """A value in a library's namespace."""
 
     holder: Record
     value: Any
@@ -60,6 +61,16 @@ def _module_name(holder: Record) -> object:
     return module_of(holder.value) if is_definition(holder.value) else holder.value.get("__name__")
 
 
+def _may_be_looked_into(name: str, held: Held) -> bool:
+    value, module = held.value, _module_name(held.holder)
+    if origin_of(module) is Origin.STANDARD:
+        is_compiled_function = callable(value) and package_of(type(value).__module__) == "numpy"
+        return not ((module, name) in BOOKKEEPING or type(value) is MemoisedFunction or is_compiled_function)
+    is_code = callable(value) or hasattr(type(value), "__get__")
+    is_plain = origin_of(module_of(value)) is Origin.STANDARD and not (is_code or rule_of(value).by_identity)
+    return is_plain and not name.startswith("_")
+
+
 class Trust:
     """What has been mentioned or run for the user during one call, and the values that wait for that."""
 
@@ -70,15 +81,16 @@ class Trust:
 
     def offer(self, name: str, held: Held) -> bool:
         """Whether to look into it now. `hear` may hand it back later."""
-        module = _module_name(held.holder)
-        is_bookkeeping = (module, name) in BOOKKEEPING or type(held.value) is MemoisedFunction
-        if is_bookkeeping or not is_standard_library(module):
+        if not _may_be_looked_into(name, held):
             return False
         # Most functions whose names occur somewhere never run.
         cue = id(held.value.__code__) if type(held.value) is FunctionType else name
         if cue not in self._heard:
             self._waiting[cue].append(held)
         return cue in self._heard
+
+    def has_heard(self, names: Iterable[str]) -> bool:
+        return not self._heard.isdisjoint(names)
 
     def hear(self, cues: Iterable[Cue]) -> list[Held]:
         new = set(cues) - self._heard

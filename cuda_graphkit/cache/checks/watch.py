@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType
+from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from cuda_graphkit import interop
@@ -18,14 +18,13 @@ from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._tracer import Interest, Tracer
 from cuda_graphkit.cache.checks.code import LOOKUPS, Chain, facts_of
 from cuda_graphkit.cache.checks.facets import ABSENT, read_field
-from cuda_graphkit.cache.checks.finders import Finders, is_finder
+from cuda_graphkit.cache.checks.finders import FIELD_TABLE, Finders, is_finder
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.imports import Imports
 from cuda_graphkit.cache.checks.locks import LockUse, belongs_to_a_lock
 from cuda_graphkit.cache.checks.origins import (
     Origin,
     is_on_behalf_of_user,
-    is_standard_library,
     origin_of_namespace,
     place,
     users_place,
@@ -39,6 +38,7 @@ from cuda_graphkit.interop.base import Setting, Switch
 from cuda_graphkit.interop.duties import Library
 
 ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
+OPENING_NAMES = frozenset({"vars", "dir", "__dict__", "attrgetter"})
 REFLECTIVE_BUILTINS = frozenset({"vars", "format", "format_map", "eval", "exec", "globals", "dumps", "dir"})
 
 
@@ -121,8 +121,10 @@ class Watch:
                 self.refusals.append(Refusal.of(Kind.IRREVERSIBLE, objection))
         self.refusals += filter(None, [self._locks.refusal_for_kept()])
         self._carefully(self._imports.conclude, self.walk, self.refusals)
-        if "f_locals" in self.walk.reach.users_names:
-            self.refusals.append(host.reads_frames(self.place_of("f_locals")))
+        if FIELD_TABLE in self.walk.reach.users_names:
+            self._carefully(self._finders.add_all_fields)
+        for name in sorted(self.walk.reach.users_names & host.FRAME_TABLES):
+            self.refusals.append(host.reads_frames(name, self.place_of(name)))
         if self.tracer.was_displaced:
             self.refusals.append(
                 Refusal(Kind.SURROUNDINGS, "a profiler or a debugger kept it from being watched")
@@ -221,11 +223,10 @@ class Watch:
 
     def _follow_standard_code(self, frame: FrameType) -> bool:
         """False if it is trusted this time, since the user's code may yet call it too."""
-        code, namespace = frame.f_code, frame.f_globals
-        if id(code) not in self.walk.reach.run_for_user and is_standard_library(namespace.get("__name__")):
+        if id(frame.f_code) not in self.walk.reach.run_for_user:
             if not is_on_behalf_of_user(frame) or self._is_excused(frame):
                 return False
-            self.walk.add_run_for_user(code, namespace)
+            self.walk.add_run_for_user(frame.f_code, frame.f_globals)
         return True
 
     def _every_frame(self, frame: FrameType, result: object) -> None:
@@ -309,8 +310,12 @@ class Watch:
     def _expose_variables(self, frame: FrameType, only_whole: bool) -> None:
         facts, variables = facts_of(frame.f_code), frame.f_locals
         self.snapshot.expose_under(facts.whole_attributes)
+        is_users = origin_of_namespace(frame.f_globals) is Origin.USER
+        opens_modules = is_users and only_whole and not facts.names.isdisjoint(OPENING_NAMES)
         for name in facts.whole_variables if only_whole else (*variables, *facts.global_names):
-            self.snapshot.expose(variables[name] if name in variables else frame.f_globals.get(name))
+            self.snapshot.expose(value := variables[name] if name in variables else frame.f_globals.get(name))
+            if opens_modules and issubclass(type(value), ModuleType):
+                self.snapshot.expose_library(value)
 
     def frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._caller:

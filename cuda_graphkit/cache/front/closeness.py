@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from cuda_graphkit.cache.checks.rules import are_equal, is_constant, rule_of
+from cuda_graphkit.cache.checks.constants import are_equal, is_constant
+from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.front.trees import is_transparent, padding_of
 

@@ -17,8 +17,9 @@ from cuda_graphkit.cache.checks._ambient import call_on_stream
 from cuda_graphkit.cache.checks._arrays import ArrayReader
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.checks.constants import are_equal
 from cuda_graphkit.cache.checks.differences import difference
-from cuda_graphkit.cache.checks.rules import are_equal, rule_of
+from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._program import UNAVAILABLE, NotLaunched, Program

@@ -15,11 +15,12 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 
 from cuda_graphkit.cache.checks import facets
+from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.effects import Change
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet
 from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import Rule, is_constant, rule_of
+from cuda_graphkit.cache.checks.rules import Rule, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.replay._slots import Finisher
 from cuda_graphkit.cache.replay.arrays import NewArrays

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cuda_graphkit.cache.checks._arrays import ArrayReader
-from cuda_graphkit.cache.checks.rules import are_equal, is_constant, rule_of
+from cuda_graphkit.cache.checks.constants import are_equal, is_constant
+from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.replay._slots import Mismatch
 from cuda_graphkit.cache.replay.arrays import describe
 from cuda_graphkit.interop.base import HOST, ArrayInfo, Uncacheable
