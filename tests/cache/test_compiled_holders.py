@@ -9,8 +9,10 @@ import inspect
 import itertools
 import math
 import operator
+import os
 import re
 import struct
+import threading
 import types
 import typing
 from functools import partial
@@ -20,6 +22,7 @@ import cuda.core
 import numpy as np
 import pytest
 from changes import changing
+from kernels import Vector, add
 from support import against_eager, replays
 
 STATES, UNSEEN = {}, {}
@@ -222,6 +225,146 @@ def object_that_was_put_into_an_array_library(patch):
     return lambda: cuda.core.options.gain, raising_gain(cuda.core.options)
 
 
+def namespace_and_change():
+    return (options := types.SimpleNamespace(unnamed=1)), partial(setattr, options, "unnamed", 100)
+
+
+@state
+def namespace_that_is_compared(patch):
+    (options, change), usual = namespace_and_change(), types.SimpleNamespace(unnamed=1)
+    return lambda: 1 + (options == usual), change
+
+
+@state
+def namespace_in_a_list_that_is_searched(patch):
+    (options, change), holder = namespace_and_change(), new_class()()
+    holder.known = [options]
+    return lambda: 1 + (types.SimpleNamespace(**{"UNNAMED".lower(): 1}) in holder.known), change
+
+
+@state
+def namespace_in_an_f_string(patch):
+    options, change = namespace_and_change()
+    return lambda: len(f"a{options!s:>3}"), change
+
+
+@state
+def namespace_that_a_helper_prints(patch):
+    def text(value):
+        return str({"all": value})
+
+    options, change = namespace_and_change()
+    return lambda: len(text(options)), change
+
+
+@state
+def namespace_in_an_old_format(patch):
+    options, change = namespace_and_change()
+    return lambda: len("%s" % options), change  # noqa: UP031
+
+
+@state
+def order_of_attributes(patch):
+    def change():
+        del options.first
+        options.first = 1
+
+    options = types.SimpleNamespace(first=1, second=5)
+    return lambda: next(iter(vars(options).values())), change
+
+
+@state
+def argument_of_a_methodcaller(patch):
+    call = operator.methodcaller("gain_of", value := new_class()())
+    reader = types.SimpleNamespace(gain_of=lambda each: each.gain)
+    return lambda: call(reader), raising_gain(value)
+
+
+@state
+def bound_of_a_type_variable(patch):
+    variable = typing.TypeVar("variable", bound=(cls := new_class()))
+    return lambda: variable.__bound__.gain, raising_gain(cls)
+
+
+@state
+def class_of_a_bound_builtin(patch):
+    make = (cls := type("Table", (dict,), {"gain": 1})).fromkeys
+    return lambda: make([]).gain, raising_gain(cls)
+
+
+@state
+def class_of_a_slot(patch):
+    slot = (cls := type("Slotted", (), {"gain": 1, "__slots__": ("only",)})).only
+    return lambda: slot.__objclass__.gain, raising_gain(cls)
+
+
+@state
+def class_of_a_number_without_attributes(patch):
+    number = type("Phase", (complex,), {"gain": 1, "__slots__": ()})(1)
+    return lambda: number.gain, raising_gain(type(number))
+
+
+@state
+def buffer_behind_a_memoryview(patch):
+    view = memoryview(data := bytearray([1, 1]))[:1]
+    return lambda: view.obj[1], partial(operator.setitem, data, 1, 5)
+
+
+@state
+def metadata_of_a_dtype(patch):
+    dtype = np.dtype("f4", metadata={"owner": (value := new_class()())})
+    return lambda: dtype.metadata["owner"].gain, raising_gain(value)
+
+
+@state
+def children_of_a_seed(patch):
+    seed = np.random.SeedSequence(1)
+    return lambda: 1 + seed.n_children_spawned, partial(seed.spawn, 1)
+
+
+@state
+def traceback_of_an_exception(patch):
+    def change():
+        with pytest.raises(ValueError):
+            raise error
+
+    error = ValueError()
+    return lambda: 1 + (error.__traceback__ is None), change
+
+
+def entering(value):
+    with value as entered:
+        return entered
+
+
+SPECIAL_METHODS = {
+    "__enter__": (entering, int),
+    "__next__": (next, int),
+    "__divmod__": (lambda value: divmod(value, 1), int),
+    "__reversed__": (reversed, int),
+    "__new__": (lambda value: type(value)(), int),
+    "__fspath__": (lambda value: len(os.fspath(value)), lambda count: "a" * count),
+    "__array__": (lambda value: len(np.asarray(value)), np.ones),
+    "keys": (lambda value: len({**value}), range),
+}
+
+
+def replacing_a_special_method(name, patch):
+    use, make = SPECIAL_METHODS[name]
+    others = {"__exit__": lambda *_: None, "__getitem__": lambda *_: 0}
+    value = object.__new__(type("Special", (), {**others, name: lambda *_, **__: make(1)}))
+    return lambda: use(value), partial(setattr, type(value), name, lambda *_, **__: make(5))
+
+
+STATES.update({name: partial(replacing_a_special_method, name) for name in SPECIAL_METHODS})
+
+
+@unseen
+def owner_of_a_lock(patch):
+    lock = threading.RLock()
+    return lambda: 1 + lock._is_owned(), lock.acquire
+
+
 @unseen
 def global_of_a_frame(patch):
     return lambda: inspect.currentframe().f_globals["GAIN"], partial(patch.setitem, globals(), "GAIN", 5)
@@ -243,3 +386,25 @@ def test_a_change_is_noticed_and_the_call_replays_on_both_sides(stream, name):
 def test_what_no_guard_can_read_runs_eagerly_and_says_so(stream, name):
     cached, texts = against_eager(partial(changing, UNSEEN[name], stream), stream=stream)
     assert replays(cached) == 0 and "reaches outside the call" in texts[0]
+
+
+@pytest.mark.parametrize("make", [np.random.SeedSequence, np.random.default_rng])
+def test_a_call_that_spawns_generators(stream, make):
+    def program(wrap):
+        x, parent = Vector([0]), make(0)
+        step = wrap(lambda: add(x, int(np.random.default_rng(parent.spawn(1)[0]).integers(99)), stream))
+        return [(step(), x.read()) for _ in range(6)]
+
+    assert replays(against_eager(program, stream=stream)[0]) == 0
+
+
+def test_comparing_one_attribute_leaves_a_namespaces_others_out(stream):
+    def program(wrap):
+        def step():
+            add(x, len(f"{options.mode}") + (options.mode == usual.mode) + gain_of(options), stream)
+
+        x, usual, gain_of = Vector([0]), types.SimpleNamespace(mode="a"), lambda each: each.gain
+        options, step = types.SimpleNamespace(mode="a", gain=1), wrap(step)
+        return [(setattr(options, "epoch", epoch), step(), x.read()) for epoch in range(6)]
+
+    assert replays(against_eager(program, stream=stream)[0]) == 4

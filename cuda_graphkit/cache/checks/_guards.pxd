@@ -17,6 +17,7 @@ cpdef enum Fault:
     SIZE
     VALUE
     NEW_NAME
+    ORDER
     OBJECT
     ALIAS
     UNREADABLE

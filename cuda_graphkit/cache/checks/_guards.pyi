@@ -17,9 +17,10 @@ class Fault(IntEnum):
     SIZE = 6
     VALUE = 7
     NEW_NAME = 8
-    OBJECT = 9
-    ALIAS = 10
-    UNREADABLE = 11
+    ORDER = 9
+    OBJECT = 10
+    ALIAS = 11
+    UNREADABLE = 12
 
 @final
 class Guards:

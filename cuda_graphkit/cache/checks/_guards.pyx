@@ -382,7 +382,10 @@ cdef bint take_entries(Guards self, Guard* guard, PyObject* table) except -1:
 
 
 cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
-    """`first` is the set of the keys that it is known to have, or None if new ones do not count."""
+    """`first` is the set of the keys that it is known to have, or None if new ones do not count.
+
+    `second` lists them in order, if that counts.
+    """
     cdef Py_ssize_t index, position = 0, present = 0, undecided = len(self.undecided)
     cdef PyObject* key
     cdef PyObject* value
@@ -403,9 +406,19 @@ cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
                 found = <object>key, <object>value
                 return fail(self, NEW_NAME, guard - self.guards, -1, <PyObject*>found)
         guard.size = size
+    if guard.second != <PyObject*>None and not has_in_order(table, <tuple>guard.second):
+        return fail(self, ORDER, guard - self.guards, -1, ABSENT)
     if len(self.undecided) == undecided:
         guard.number = GK_VERSION(table)
     return True
+
+
+cdef bint has_in_order(PyObject* table, tuple names) except -1:
+    cdef Py_ssize_t position = 0, found = 0
+    cdef PyObject* key
+    while found < len(names) and PyDict_Next(table, &position, &key, NULL):
+        found += type(<object>key) is str and <str>key == <str>names[found]
+    return found == len(names)
 
 
 cdef inline bint take_fields(Guards self, Guard* guard, PyObject* holder) except -1:

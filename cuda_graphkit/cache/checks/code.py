@@ -6,22 +6,29 @@ import dis
 import itertools
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import NamedTuple
 
-BINARY_OPERATORS = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor"
-OTHER_OPERATORS = "neg pos abs invert lt le eq ne gt ge bool len iter contains getitem setitem delitem"
-CONVERSIONS = "repr str format hash int float index round"
-OTHER_HOOKS = "call getattr getattribute setattr missing init cuda_array_interface module"
+BINARY_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+OTHER_OPERATORS = "neg pos abs invert lt le eq ne gt ge bool len contains getitem setitem delitem"
+CONVERSIONS = "repr str format hash int float complex bytes index round trunc floor ceil fspath buffer"
+PROTOCOLS = "iter next reversed length_hint enter exit aenter aexit aiter anext await"
+CLASS_HOOKS = "new init del module instancecheck subclasscheck class_getitem mro_entries get set delete"
+ARRAY_HOOKS = "array array_interface array_ufunc array_function array_priority cuda_array_interface dlpack"
+OTHER_HOOKS = "call getattr getattribute setattr delattr dir missing"
 # Python and the array libraries call these without any code naming them.
 IMPLICIT_NAMES = frozenset(
     {f"__{variant}{name}__" for name in BINARY_OPERATORS.split() for variant in ("", "r", "i")}
-    | {f"__{name}__" for name in f"{OTHER_OPERATORS} {CONVERSIONS} {OTHER_HOOKS}".split()}
+    | {f"__{name}__" for name in f"{OTHER_OPERATORS} {CONVERSIONS} {PROTOCOLS}".split()}
+    | {f"__{name}__" for name in f"{CLASS_HOOKS} {ARRAY_HOOKS} {OTHER_HOOKS}".split()}
+    | {"keys"}  # for `**`
 )
 LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "delattr"})
 # Code that mentions one of these can read attributes that no code names.
-REFLECTIVE_NAMES = frozenset({"__dict__", "__getattribute__", "attrgetter", "methodcaller", "__reduce_ex__"})
+REFLECTIVE_NAMES = frozenset(
+    {"__dict__", "__getattribute__", "attrgetter", "methodcaller", "__reduce_ex__", "__getstate__"}
+)
 CALLS_FOR_OTHERS = frozenset({"reduce", "map", "partial", "starmap"})
 ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_CLASSDEREF")
@@ -30,6 +37,7 @@ BOOKKEEPING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "KW_NAMES", "NOT_T
 ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
 NAMED_STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
 TEXT_TYPES = ("str", "bytes", "bytearray")
+REMAINDER = 6  # the argument of BINARY_OP for `%`
 IN_PLACE_OPERATORS = range(13, 26)
 BUFFER_WRITERS = frozenset(
     {"memmove", "memset", "pack_into", "readinto", "reverse", "byteswap", "__setitem__", "setitem"}
@@ -61,6 +69,13 @@ class Lookup(NamedTuple):
 
     target: Chain | None
     name: Chain | None
+
+
+class Whole(NamedTuple):
+    """The names of what is used whole: `config` in ``f(config)``, and `cache` in ``f(self.cache)``."""
+
+    variables: set[str]
+    attributes: set[str]
 
 
 def _steps(code: CodeType) -> Iterator[Step]:
@@ -110,6 +125,42 @@ def _chain(steps: list[Step]) -> Chain | None:
     return Chain(None) if first.operation in CONSTANT_LOADS and not rest else None
 
 
+def _used_whole(pairs: Iterable[tuple[Step, Step]]) -> Whole:
+    whole = Whole(set(), set())
+    for step, after in pairs:
+        if not after.operation.startswith(ATTRIBUTE_LOADS) or after.argument in REFLECTIVE_NAMES:
+            if step.operation.startswith(VARIABLE_LOADS):
+                whole.variables.add(str(step.argument))
+            elif step.operation.startswith(ATTRIBUTE_LOADS):
+                whole.attributes.add(str(step.argument))
+    return whole
+
+
+def _operands_shown(step: Step, previous: Step) -> int:
+    """How many values the step compares with more than a constant, or turns into text."""
+    is_comparison = (step.operation, step.argument) in (("COMPARE_OP", "=="), ("COMPARE_OP", "!="))
+    if is_comparison or step.operation == "CONTAINS_OP":
+        return 0 if previous.operation in CONSTANT_LOADS else 2
+    is_remainder = step.operation == "BINARY_MODULO" or (step.operation, step.argument) == (
+        "BINARY_OP",
+        REMAINDER,
+    )
+    if step.operation.startswith("FORMAT"):
+        return 1 - step.effect
+    return int(is_remainder)
+
+
+def _pairs_shown(steps: list[Step]) -> Iterator[tuple[Step, Step]]:
+    for index, step in enumerate(steps):
+        first, end, missing = index, index + 1, _operands_shown(step, steps[index - 1])
+        while missing > 0 and first:
+            first -= 1
+            missing -= steps[first].effect
+        if step.operation == "LOAD_GLOBAL" and step.argument in ("str", "repr", "ascii"):
+            first, end = end, end + 1 + sum(map(len, _arguments(steps[end:])[0]))
+        yield from itertools.pairwise(steps[first:end])
+
+
 class CodeFacts:
     """The names in one code object. It holds nothing that would keep the code alive."""
 
@@ -155,15 +206,8 @@ class CodeFacts:
         self.mentions_streams = any(
             "stream" in name.lower() for name in (code.co_name, *code.co_names, *code.co_varnames)
         )
-        # What the code hands on whole: `config` in f(config), and `cache` in f(self.cache).
-        self.whole_variables: set[str] = set(code.co_varnames[:1] if "super" in code.co_names else ())
-        self.whole_attributes: set[str] = set()
-        for step, after in itertools.pairwise(steps):
-            if not after.operation.startswith(ATTRIBUTE_LOADS) or after.argument in REFLECTIVE_NAMES:
-                if step.operation.startswith(VARIABLE_LOADS):
-                    self.whole_variables.add(str(step.argument))
-                elif step.operation.startswith(ATTRIBUTE_LOADS):
-                    self.whole_attributes.add(str(step.argument))
+        self.whole, self.shown = _used_whole(itertools.pairwise(steps)), _used_whole(_pairs_shown(steps))
+        self.whole.variables.update(code.co_varnames[:1] if "super" in code.co_names else ())
 
     def _imports(self) -> Iterator[str]:
         """Each with a leading dot for every level of a relative import."""

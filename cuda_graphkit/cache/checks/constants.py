@@ -32,11 +32,17 @@ def is_constant(value: Any, depth: int = 0) -> bool:
 
 
 def changeable_in(constant: Any) -> list[Any]:
-    """A time's zone, or the classes in an alias such as ``list[Layer]``."""
+    """Such as a time's zone, the classes in ``list[Layer]``, or the class that a method is bound to."""
     if type(constant) in (tuple, frozenset) and not are_scalars(constant):
         return [*constant]
     if isinstance(constant, types.GenericAlias | types.UnionType):
         return [typing.get_origin(constant), *constant.__args__]
+    if type(constant) is types.BuiltinFunctionType and isinstance(constant.__self__, type):
+        return [constant.__self__]
+    if type(constant) is types.MemberDescriptorType:
+        return [constant.__objclass__]
+    if type(constant).__module__ == "numpy.dtypes":
+        return [constant.metadata]
     return [constant.tzinfo] if isinstance(constant, datetime.datetime | datetime.time) else []
 
 

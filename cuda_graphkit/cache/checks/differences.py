@@ -56,6 +56,8 @@ def _object_difference(fault: Fault, note: Note, found: Any) -> str:
         return f"{path} changed{was} to {_text(found)}"
     if fault == Fault.SIZE:
         return f"the number of items in {path} changed"
+    if fault == Fault.ORDER:
+        return f"the attributes of {path} are others, or in another order"
     if fault == Fault.NEW_NAME:
         assert note.label is not None
         return _changed(note.label(path, found[0]), ABSENT, found[1])

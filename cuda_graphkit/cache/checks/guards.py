@@ -373,12 +373,15 @@ class Compiler:
             self._add(Op.LISTED, register, note, first=_lister(facet, part.keys, known or frozenset(), names))
         else:
             flags = Flag.ANY_NAME * record.is_exposed | Flag.TRUSTED * part.is_trusted
+            ignored = self.snapshot.ignored.keys_of(record.value)
+            order = tuple(key for key in part.order if type(key) is str and key not in ignored)
             self._add(
                 Op.ATTRIBUTES if isinstance(facet, facets.Attributes) else Op.GLOBALS,
                 register,
                 note,
                 flags,
                 first=known,
+                second=order if record.is_exposed and not part.is_trusted and len(order) > 1 else None,
             )
 
 

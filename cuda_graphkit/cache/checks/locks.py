@@ -11,7 +11,7 @@ from cuda_graphkit.cache.checks.call_sites import discards_result, has_arguments
 from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace
 from cuda_graphkit.cache.reasons import Refusal
 
-QUERIES = frozenset({"locked", "_get_value", "_is_zero", "_count"})
+QUERIES = frozenset({"locked", "_get_value", "_is_zero", "_count", "_is_owned", "_recursion_count"})
 
 
 def belongs_to_a_lock(builtin: Any) -> bool:

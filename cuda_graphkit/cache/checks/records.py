@@ -13,7 +13,7 @@ from cuda_graphkit.interop.base import ArrayInfo, Region
 class Part:
     """What one facet of an object held. Where names decide, only what has been named so far."""
 
-    __slots__ = ("facet", "is_trusted", "keys", "present", "shallow", "values", "waiting")
+    __slots__ = ("facet", "is_trusted", "keys", "order", "present", "shallow", "values", "waiting")
 
     def __init__(self, facet: Facet, keys: Sequence[Any], values: Sequence[Any]) -> None:
         self.facet = facet
@@ -22,6 +22,7 @@ class Part:
         self.waiting: set[Any] = set()  # the keys that no code has named yet
         self.shallow: Collection[Any] = ()  # those of them whose values count as the objects they are
         self.present: frozenset[Any] | None = None  # a namespace's keys, if new ones would count
+        self.order: Sequence[Any] = ()  # those keys again, in the order that reflection would list them
         self.is_trusted = False  # a library's namespace, where only the user's assignments are effects
 
     def held(self) -> Iterator[Any]:

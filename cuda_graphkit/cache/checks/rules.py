@@ -50,6 +50,7 @@ FAR_REACHING = {
     "__globals__": ("getclosurevars",),
     "loggerDict": (),
     "base": (),
+    "obj": (),
 }
 MemoisedFunction = type(functools.cache(len))
 
@@ -202,7 +203,7 @@ NATIVE_RULES: dict[type, Rule] = {
         by_identity=True, generator=AsGenerator(_random.Random.getstate, _random.Random.setstate)
     ),
     operator.attrgetter: Rule(canonical=repr, is_foreign=True),
-    operator.methodcaller: Rule(by_identity=True, is_foreign=True),
+    operator.methodcaller: Rule(by_identity=True, facets=(Listed(_referents),), is_foreign=True),
     contextvars.Context: Rule(facets=(Listed(list_variables),)),
     itertools.count: Rule(by_identity=True, is_iterator=True, facets=(_itself(repr),)),
     **dict.fromkeys((operator.itemgetter, super), Rule(facets=(Listed(_referents),))),
@@ -228,6 +229,7 @@ NATIVE_RULES: dict[type, Rule] = {
         Rule(canonical=id),
     ),
 }
+TYPING_FACTS = frozenset({"__bound__", "__constraints__", "__default__", "__value__"})
 # By name, so that their modules need not be imported.
 VALUE_MODULES = frozenset({"decimal", "datetime", "zoneinfo"})
 # Their compiled objects do not change, or are followed in another way.
@@ -251,6 +253,14 @@ NUMPY_GENERATORS = {
 WRAPPERS: dict[type, tuple[str, ...]] = {}
 
 
+def _seed_sequence(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator).seed_seq
+
+
+# Spawning leaves a generator's own state as it is.
+_SEEDS = Field("seed_seq", _seed_sequence, named_by=("seed_seq", "spawn"))
+
+
 def _numpy_rule(cls: type) -> Rule | None:
     names = {each.__name__ for each in cls.__mro__ if package_of(each.__module__) == "numpy"}
     if "generic" in names and "void" not in names:
@@ -260,7 +270,7 @@ def _numpy_rule(cls: type) -> Rule | None:
     if "flatiter" in names:
         return Rule(by_identity=True, is_iterator=True, fields=_fields(cls, "base"))
     generator = next((NUMPY_GENERATORS[name] for name in names if name in NUMPY_GENERATORS), None)
-    return None if generator is None else Rule(by_identity=True, generator=generator)
+    return None if generator is None else Rule(by_identity=True, generator=generator, properties=(_SEEDS,))
 
 
 def _properties(base: type) -> tuple[Field, ...]:
@@ -268,7 +278,7 @@ def _properties(base: type) -> tuple[Field, ...]:
         name: getter
         for each in reversed(base.__mro__[:-1])
         for name, getter in vars(each).items()
-        if type(getter) in (*C_DESCRIPTORS, property) and not name.startswith("__")
+        if type(getter) in (*C_DESCRIPTORS, property) and (name in TYPING_FACTS or not name.startswith("__"))
     }
     return tuple(Field(name, operator.attrgetter(name), named_by=(name,)) for name in readable)
 
@@ -287,7 +297,8 @@ def _standard_rule(base: type) -> Rule:
     """Any other compiled type of the standard library's. Subscripts read what it holds without a call."""
     package = package_of(base.__module__)
     if package == "numpy":
-        return Rule(by_identity=True)
+        is_function = "__call__" in vars(base)
+        return Rule(by_identity=True) if is_function else replace(_foreign_rule(base), is_foreign=False)
     return Rule(
         by_identity=True,
         facets=(Listed(_referents),) if hasattr(base, "__getitem__") else (),
@@ -312,7 +323,7 @@ def _native_rule(value: object, base: type) -> Rule:
     if issubclass(base, tuple):  # struct sequences, such as what a tensor's max() returns
         return NATIVE_RULES[tuple]
     if issubclass(base, BaseException):
-        causes = _named_fields(BaseException, "__cause__", "__context__")
+        causes = _named_fields(BaseException, "__cause__", "__context__", "__traceback__")
         return Rule(fields=(*_fields(BaseException, "args"), *causes), properties=_properties(base))
     if package_of(base.__module__) in VALUE_MODULES:
         is_context = base.__name__ == "Context"  # of decimal's, which can change
@@ -332,6 +343,8 @@ def _native_rule(value: object, base: type) -> Rule:
         fields = _fields(base, "_objects") if package_of(base.__module__) == "_ctypes" else ()
         if (base.__module__, base.__name__) == ("numpy", "ndarray"):
             fields = (_IS_WRITEABLE, *_only_for_the_user(base, "base"))
+        elif base is memoryview:
+            fields = _only_for_the_user(base, "obj")
         return Rule(facets=(HostContents(describe_buffer),), fields=fields)
     if (origin := origin_of(base.__module__)) is Origin.USER:
         return _foreign_rule(base)
@@ -395,7 +408,7 @@ def _classify(value: object) -> Rule:
     else:
         rule = _adapters_rule(cls) or _numpy_rule(cls) or _native_rule(value, base)
 
-    if (canonical := rule.canonical) is not None and cls is not base and cls.__dictoffset__:
+    if (canonical := rule.canonical) is not None and cls is not base:
         rule = replace(rule, canonical=None, facets=(_itself(lambda each: repr(canonical(each))),))
     if rule.only_names != frozenset() and rule.canonical is None:
         if rule.namespace is None and cls.__dictoffset__:

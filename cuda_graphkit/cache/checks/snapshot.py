@@ -12,7 +12,7 @@ import os
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 from cuda_graphkit.cache.checks import facets
@@ -85,6 +85,7 @@ class Snapshot:
         self.compiled_names: set[str] = set()  # under which foreign compiled code was found
         self.exposing_names: set[str] = set()
         self.exposed_types: set[type] = set()
+        self.has_simple_namespaces = False
         self.functions: defaultdict[int, list[Record]] = defaultdict(list)  # by their code's identity
         self.memoised: set[int] = set()  # the code that runs only to fill a memo
         self.entered: dict[int, CodeType] = {}
@@ -95,6 +96,10 @@ class Snapshot:
 
     def record_of(self, value: object) -> Record | None:
         return self.records.get(id(value)) or self.stand_ins.get(id(value))
+
+    def found_under(self, name: str) -> list[Any]:
+        """Those that are not exposed for that."""
+        return [*self._found_under.get(name, ())]
 
     def all_records(self) -> Iterator[Record]:
         yield from self.records.values()
@@ -319,6 +324,7 @@ class Snapshot:
         value, rule = record.value, record.rule
         if rule.generator is not None or rule.is_iterator:
             self.add_probe(value, record.path)
+        self.has_simple_namespaces |= rule.base is SimpleNamespace
         if rule.is_foreign:
             self.compiled_names.add(record.path.rpartition(".")[2])
         if rule.cls is FunctionType:
@@ -400,7 +406,7 @@ class Snapshot:
         part, only = Part(facet, [], []), record.rule.only_names
         keys = list(facet.table(record.value))
         part.present, part.is_trusted = (frozenset(keys) if only is None else None), is_trusted
-        part.waiting = set(keys if only is None else only.intersection(keys))
+        part.order, part.waiting = keys, set(keys if only is None else only.intersection(keys))
         part.waiting.difference_update(self.ignored.keys_of(record.value))
         record.parts.append(part)
         for key in keys:

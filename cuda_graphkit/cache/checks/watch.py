@@ -32,6 +32,7 @@ from cuda_graphkit.cache.checks.origins import (
 from cuda_graphkit.cache.checks.reach import Reach, Walk
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
+from cuda_graphkit.cache.checks.showing import Showing
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.interop.base import Setting, Switch
@@ -71,6 +72,7 @@ class Watch:
         self._entered_from: dict[int, str] = {}
         self._reflective: set[int] = set()
         self._locks, self._imports, self._finders = LockUse(), Imports(), Finders(self.snapshot)
+        self._showing = Showing(self.snapshot)
         self._caller: FrameType | None = None
         self.tracer = Tracer([blind for library in self.libraries for blind in library.blinds()])
         self.tracer.unseen(self._carefully, self._prepare, earlier)
@@ -213,6 +215,7 @@ class Watch:
             or host.refusal_for_code(code, namespace) is not None
             or is_finder(code, namespace)
         )
+        is_notable |= self._showing.concerns(frame)
         loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
         self.has_loaded_kernels |= loads_kernels
         return (
@@ -233,6 +236,8 @@ class Watch:
         code = frame.f_code
         if id(code) in self._reflective:
             self._expose_variables(frame, only_whole=True)
+        if self._showing.concerns(frame):
+            self._showing.hear(frame)
         if origin_of_namespace(frame.f_globals) is not Origin.STANDARD:
             values = [*frame.f_locals.values(), result]
             self.kernel_owners += [each for each in values if rule_of(each).owns_kernels]
@@ -309,10 +314,10 @@ class Watch:
 
     def _expose_variables(self, frame: FrameType, only_whole: bool) -> None:
         facts, variables = facts_of(frame.f_code), frame.f_locals
-        self.snapshot.expose_under(facts.whole_attributes)
+        self.snapshot.expose_under(facts.whole.attributes)
         is_users = origin_of_namespace(frame.f_globals) is Origin.USER
         opens_modules = is_users and only_whole and not facts.names.isdisjoint(OPENING_NAMES)
-        for name in facts.whole_variables if only_whole else (*variables, *facts.global_names):
+        for name in facts.whole.variables if only_whole else (*variables, *facts.global_names):
             self.snapshot.expose(value := variables[name] if name in variables else frame.f_globals.get(name))
             if opens_modules and issubclass(type(value), ModuleType):
                 self.snapshot.expose_library(value)
