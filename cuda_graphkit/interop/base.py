@@ -156,6 +156,7 @@ class Setting(NamedTuple):
     is_mode: bool = False  # `Library.present_modes` covers it
     is_left_to_tape: bool = False  # a replay under autograd heeds it by itself
     variable: tuple[dict[str, Any], str] | None = None  # the global that holds it, which is quicker to guard
+    getter_name: str | None = None  # it counts only for code that mentions this
 
 
 class Blind(NamedTuple):

@@ -93,6 +93,7 @@ class Allocating:
 
     # Code that mentions one of these could tell an array from a copy of its bytes.
     storage_names: tuple[str, ...] = ()
+    widening_names: tuple[str, ...] = ()  # those of them that lead from a view to the rest of its storage
     makes_scalars = False
 
     def storage_of(self, array: Any) -> Region:

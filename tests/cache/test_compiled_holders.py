@@ -408,3 +408,23 @@ def test_comparing_one_attribute_leaves_a_namespaces_others_out(stream):
         return [(setattr(options, "epoch", epoch), step(), x.read()) for epoch in range(6)]
 
     assert replays(against_eager(program, stream=stream)[0]) == 4
+
+
+@pytest.mark.parametrize("change", ["the class of", "flags.writeable"])
+def test_a_change_that_no_table_holds(stream, change):
+    def program(wrap):
+        def write():
+            if change == "the class of":
+                value.__class__ = other
+            else:
+                array.setflags(write=False)
+            add(x, 1, stream)
+
+        value, other, array, x, seen = (usual := new_class())(), new_class(), np.ones(1), Vector([0]), []
+        step = wrap(write)
+        for _ in range(6):
+            seen.append((step(), type(value) is usual, array.flags.writeable))
+            value.__class__, array.flags.writeable = usual, True
+        return seen
+
+    assert change in against_eager(program, stream=stream)[1][0]

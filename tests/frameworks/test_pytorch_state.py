@@ -118,6 +118,28 @@ def test_a_tensor_that_stays_the_same_object(change, is_view):
     assert replays(against_eager(program)[0]) == 3
 
 
+HOST_STATE = {
+    "threads": (lambda _: torch.get_num_threads(), lambda _, n: torch.set_num_threads(n)),
+    "printing": (lambda view: len(str(view)), lambda _, n: torch.set_printoptions(precision=n)),
+    "beyond a view": (lambda view: view._base[1].item(), lambda whole, n: whole[1:].fill_(n)),
+}
+
+
+@pytest.mark.parametrize("name", HOST_STATE)
+def test_what_is_read_on_the_host(name):
+    def program(wrap):
+        whole, x = torch.full((2,), 1 / 3), torch.ones(1, device="cuda")
+        view, step = whole[:1], wrap(lambda: x * read(view))
+        return [(change(whole, n), step().item())[1] for n in (1, 1, 1, 1, 2, 2)]
+
+    (read, change), threads = HOST_STATE[name], torch.get_num_threads()
+    try:
+        against_eager(program)
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_printoptions(profile="default")
+
+
 def test_pytorch_is_left_as_it_was():
     cached, x = gk.graphed(lambda x: x * 2), numbers(4)
     until_replayed(cached, lambda: cached(x))

@@ -25,6 +25,7 @@ def objections_to_inputs(watch: Watch) -> Iterator[Refusal]:
         if device != current:
             detail = f"`{record.path}` is on device {device}, and the current one is {current}"
             yield Refusal(Kind.INPUT, detail, remedy="Make its device current")
+    yield from _objections_to_host_views(watch)
     for record in arrays:
         if (library := record.rule.library) is None:
             continue
@@ -34,6 +35,17 @@ def objections_to_inputs(watch: Watch) -> Iterator[Refusal]:
                 yield Refusal(Kind.INPUT, detail, remedy="Work on a clone, or pass inplace=False")
         elif objection := library.objection_to_input(record.value):
             yield Refusal(Kind.INPUT, f"`{record.path}` {objection.detail}", remedy=objection.remedy)
+
+
+def _objections_to_host_views(watch: Watch) -> Iterator[Refusal]:
+    """Only a view's own bytes are compared, and code can get at the rest of its storage."""
+    for record in watch.snapshot.arrays:
+        if record.words or (library := record.rule.library) is None:
+            continue
+        names = sorted(watch.walk.reach.users_names.intersection(library.widening_names))
+        if names and library.storage_of(record.value) != record.span():
+            detail = f"`{names[0]}` could read beyond `{record.path}`, which is a view of a host array"
+            yield Refusal(Kind.INPUT, detail, watch.place_of(names[0]), "Pass the whole array, or a copy")
 
 
 def all_refusals(watch: Watch, effects: Effects) -> list[Refusal]:

@@ -127,6 +127,7 @@ class Effects:
         self.moved_on = [
             probe for probe in snapshot.probes.values() if probe.read(probe.value) != probe.before
         ]
+        self.reclassed = [each for each in snapshot.records.values() if type(each.value) is not each.rule.cls]
         self.reshaped = [
             record
             for record in snapshot.arrays
@@ -137,7 +138,8 @@ class Effects:
 
     def can_be_undone(self) -> bool:
         can_restore = all(probe.restore is not None for probe in self.moved_on)
-        return can_restore and not self.reshaped and all(change.can_be_undone() for change in self.changes)
+        is_intact = not (self.reshaped or self.reclassed)
+        return can_restore and is_intact and all(change.can_be_undone() for change in self.changes)
 
     def undo(self) -> None:
         """As far as that can be done."""
@@ -201,6 +203,9 @@ def refusals_for(watch: Watch, effects: Effects) -> Iterator[Refusal]:
         else:
             detail = f"it draws random numbers on the host ({probe.path}), which a replay would repeat"
             yield replace(host.RANDOM, detail=detail, place=place)
+    for record in effects.reclassed:
+        detail = f"it changes the class of `{record.path}`, which a replay would not"
+        yield Refusal(Kind.IRREVERSIBLE, detail, watch.place_of("__class__"), MOVE_IT)
     for record in effects.reshaped:
         detail = f"it changes the shape or the memory of `{record.path}` in place"
         yield Refusal(Kind.IRREVERSIBLE, detail, remedy="Give the array its final form before the call")

@@ -157,7 +157,9 @@ _FUNCTION_FACTS = _named_fields(
 )
 _FUNCTION_FACTS += _only_for_the_user(types.FunctionType, "__annotations__", "__closure__", "__globals__")
 _HAS_ENDED = Field("gi_frame", lambda generator: generator.gi_frame is None, named_by=("gi_frame",))
-_IS_WRITEABLE = Field("flags.writeable", operator.attrgetter("flags.writeable"), named_by=("writeable",))
+_IS_WRITEABLE = Field(
+    "flags.writeable", operator.attrgetter("flags.writeable"), named_by=("writeable", "setflags")
+)
 # By the type that compiled code defines. A subclass adds its own attributes and slots.
 NATIVE_RULES: dict[type, Rule] = {
     object: Rule(),

@@ -45,6 +45,7 @@ ALWAYS = (
         variable=(vars(forward_ad), "_current_level"),
     ),
     Setting("the default dtype", torch.get_default_dtype),
+    Setting("the number of CPU threads", torch.get_num_threads, getter_name="get_num_threads"),
 )
 # Each with its Python getter, and the method of at::Context behind that. Releases differ in which they have.
 MATMUL = "torch.backends.cuda.matmul"

@@ -77,9 +77,15 @@ def _in_mode_of(tensor: Any, make: Callable[..., Any]) -> Callable[..., Any]:
 class Tensors(Allocating):
     """Allocates for the adapter, and counts the released graph pools that PyTorch still holds."""
 
+    widening_names = ("_base", "storage", "untyped_storage", "as_strided", "as_strided_")
     storage_names = (
-        *("storage", "untyped_storage", "storage_offset", "as_strided", "as_strided_", "is_set_to"),
-        *("_base", "_is_view", "_version", "is_pinned", "is_shared"),
+        *widening_names,
+        "storage_offset",
+        "is_set_to",
+        "_is_view",
+        "_version",
+        "is_pinned",
+        "is_shared",
     )
     makes_scalars = True
     released_bytes = released_pools = 0

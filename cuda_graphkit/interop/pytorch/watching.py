@@ -150,7 +150,7 @@ class TorchWatching(Watching):
         return settings.has_no_choice(kernel_names, code_names)
 
     def is_public_state(self, name: str) -> bool:
-        return bool(HOOK_TABLES.fullmatch(name))
+        return name == "PRINT_OPTS" or bool(HOOK_TABLES.fullmatch(name))
 
     def generators(self) -> Iterable[tuple[str, Any]]:
         return [("PyTorch's CPU generator", torch.default_generator)]
