@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -156,7 +156,10 @@ class Setting(NamedTuple):
     is_mode: bool = False  # `Library.present_modes` covers it
     is_left_to_tape: bool = False  # a replay under autograd heeds it by itself
     variable: tuple[dict[str, Any], str] | None = None  # the global that holds it, which is quicker to guard
-    getter_name: str | None = None  # it counts only for code that mentions this
+    named_by: tuple[str, ...] = ()  # if any, it counts only for code that mentions one
+
+    def counts_for(self, code_names: Set[str]) -> bool:
+        return not (self.named_by and code_names.isdisjoint(self.named_by))
 
 
 class Blind(NamedTuple):

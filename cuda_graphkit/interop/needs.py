@@ -62,7 +62,7 @@ PYTORCH = Needs(
             """,
         ),
         "torch.utils._python_dispatch:TorchDispatchMode",
-        "torch.utils._pytree:tree_leaves",
+        *_in("torch.utils._pytree", "SUPPORTED_NODES tree_leaves"),
         *_in(
             "torch._dynamo",
             """

@@ -383,6 +383,17 @@ def test_finalisers_that_the_call_registers_all_run(stream):
     assert replays(against_eager(program, stream=stream)[0]) == 0
 
 
+def test_a_librarys_finalisers_are_its_own(stream):
+    library = {"__name__": "cuda.core", "weakref": weakref, "Plain": Plain}
+    make = eval("lambda: (made := Plain(), weakref.finalize(made, len, ''))[0]", library)
+
+    def step():
+        add(x, make().gain, stream)
+
+    x, cached, kept = Vector([0]), gk.graphed(step, stream=stream), []
+    assert len(until_replayed(cached, lambda: (kept.append(make()), cached()))) == 3 and x.read() == [3]
+
+
 def test_a_call_that_turns_the_collector_off(stream):
     def program(wrap):
         x = Vector([0])

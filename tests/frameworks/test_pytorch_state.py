@@ -140,6 +140,17 @@ def test_what_is_read_on_the_host(name):
         torch.set_printoptions(profile="default")
 
 
+def test_a_type_that_is_registered_with_pytree_later():
+    def program(wrap):
+        pytree, x, pair = torch.utils._pytree, torch.ones(1, device="cuda"), type("Pair", (), {})()
+        step = wrap(lambda: x * len(pytree.tree_leaves(pair)))
+        before = [step().item() for _ in range(4)]
+        pytree.register_pytree_node(type(pair), lambda _: ([1, 2], None), lambda *_: pair)
+        return before, step().item()
+
+    assert replays(against_eager(program)[0]) == 2
+
+
 def test_pytorch_is_left_as_it_was():
     cached, x = gk.graphed(lambda x: x * 2), numbers(4)
     until_replayed(cached, lambda: cached(x))

@@ -219,7 +219,7 @@ def refusals_for(watch: Watch, effects: Effects) -> Iterator[Refusal]:
 
 def refusal_for_settings(watch: Watch) -> Refusal | None:
     for library, setting, before in watch.settings:
-        if watch.involves(library) and setting.read() != before:
+        if watch.involves(library) and setting.counts_for(watch.snapshot.names) and setting.read() != before:
             detail = f"it leaves {setting.name} changed, which a replay would not"
             return Refusal(Kind.IRREVERSIBLE, detail, remedy="Set it outside the function")
     return None

@@ -149,7 +149,7 @@ class Compiler:
                 and not watch.asks_about_capture()
             ):
                 continue
-            if setting.getter_name is not None and setting.getter_name not in self.snapshot.names:
+            if not setting.counts_for(self.snapshot.names):
                 continue
             if watch.involves(library) and not (
                 setting.chooses_kernels

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import sys
-from types import CodeType, ModuleType
+import weakref
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from cuda_graphkit.cache.checks.origins import Origin, origin_of, package_of
@@ -118,6 +119,11 @@ def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | Non
 
 def is_collectors(code: CodeType) -> bool:
     return any(getattr(callback, "__code__", None) is code for callback in gc.callbacks)
+
+
+def follows_a_death(frame: FrameType) -> bool:
+    """A finaliser runs below whichever code has dropped its object, and is given the dead reference."""
+    return frame.f_code is weakref.finalize.__call__.__code__ and frame.f_locals["_"] is not None
 
 
 def outside(operation: str) -> Refusal:

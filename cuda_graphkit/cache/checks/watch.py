@@ -227,7 +227,7 @@ class Watch:
     def _follow_standard_code(self, frame: FrameType) -> bool:
         """False if it is trusted this time, since the user's code may yet call it too."""
         if id(frame.f_code) not in self.walk.reach.run_for_user:
-            if not is_on_behalf_of_user(frame) or self._is_excused(frame):
+            if not is_on_behalf_of_user(frame) or host.follows_a_death(frame) or self._is_excused(frame):
                 return False
             self.walk.add_run_for_user(frame.f_code, frame.f_globals)
         return True

@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._pytree import SUPPORTED_NODES
 
 from cuda_graphkit.interop._exports import NativeGetters, ThreadMemory
 from cuda_graphkit.interop.base import Setting, Uncacheable
@@ -45,7 +46,10 @@ ALWAYS = (
         variable=(vars(forward_ad), "_current_level"),
     ),
     Setting("the default dtype", torch.get_default_dtype),
-    Setting("the number of CPU threads", torch.get_num_threads, getter_name="get_num_threads"),
+    Setting(
+        "the number of CPU threads", torch.get_num_threads, named_by=("get_num_threads", "set_num_threads")
+    ),
+    Setting("the number of pytree types", SUPPORTED_NODES.__len__, named_by=("SUPPORTED_NODES",)),
 )
 # Each with its Python getter, and the method of at::Context behind that. Releases differ in which they have.
 MATMUL = "torch.backends.cuda.matmul"
