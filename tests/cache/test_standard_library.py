@@ -17,6 +17,7 @@ import json
 import locale
 import logging
 import mimetypes
+import operator
 import pickle
 import pprint
 import re
@@ -392,6 +393,20 @@ def test_a_librarys_finalisers_are_its_own(stream):
 
     x, cached, kept = Vector([0]), gk.graphed(step, stream=stream), []
     assert len(until_replayed(cached, lambda: (kept.append(make()), cached()))) == 3 and x.read() == [3]
+
+
+def test_what_only_a_librarys_first_call_runs_is_not_checked(stream, monkeypatch):
+    pending = [partial(html.unescape, "&amp;")]
+
+    def step():
+        any(map(operator.methodcaller("__call__"), pending))  # as compiled code calls it, with no frame
+        add(x, 1, stream)
+
+    x, cached = Vector([0]), gk.graphed(step, stream=stream, ignore=[pending])
+    until_replayed(cached, lambda: (cached(), pending.clear()))
+    monkeypatch.setitem(html.entities.html5, "zzq;", "z")
+    cached()
+    assert (x.read(), replays(cached)) == ([4], 2)
 
 
 def test_a_call_that_turns_the_collector_off(stream):

@@ -6,8 +6,8 @@ import importlib.util
 import itertools
 import sys
 
-from cuda_graphkit.cache.checks.reach import Walk
 from cuda_graphkit.cache.checks.readings import Reading
+from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal
 
 
@@ -34,10 +34,10 @@ class Imports:
     def note(self, module: str, place: str) -> None:
         self._places.setdefault(module, place)
 
-    def conclude(self, walk: Walk, refusals: list[Refusal]) -> None:
+    def conclude(self, snapshot: Snapshot, refusals: list[Refusal]) -> None:
         for module, place in self._places.items():
             if not _can_be_found(module):
-                walk.add_reading(_reading(module))
+                snapshot.add_reading(_reading(module))
             elif module not in sys.modules:
                 detail = f"importing `{module}` runs its code on every call, which a replay would not"
                 refusals.append(

@@ -29,7 +29,6 @@ class Reach:
 
     def __init__(self) -> None:
         self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
-        self.run_for_user: set[int] = set()  # those of the standard library that the user's code has led to
         self.names: set[str] = set()
         self.users_names: set[str] = set()
         self.takes_identities = False  # the user's code calls id() or hash(), so equal objects are not alike
@@ -40,7 +39,6 @@ class Reach:
         self.exposed_types: set[type] = set()
         self.exposed_globals: dict[int, dict[str, Any]] = {}
         self.folded: dict[int, frozenset[str]] = {}  # the names that are built into compiled codes
-        self.readings: list[readings.Reading] = []  # those that its builtins asked for
         self.hidden_functions: list[weakref.ref[FunctionType]] = []
 
 
@@ -57,6 +55,9 @@ class Walk:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.reach = snapshot, Reach()
+        # The standard code that the user's has led to. It is no part of the reach, since a first call's
+        # includes what compiled libraries run to set themselves up, and the next call shows its own in time.
+        self.run_for_user: set[int] = set()
         self._nested: set[int] = set()
 
     def start(self, call: Call, earlier: Reach | None) -> None:
@@ -77,11 +78,7 @@ class Walk:
         self.reach.taped = earlier.taped
         for code, namespace in earlier.codes.values():
             self.add_code(code, namespace)
-        for key in earlier.run_for_user:
-            self.add_run_for_user(*earlier.codes[key])
         self.snapshot.add_names(earlier.names)
-        for reading in earlier.readings:
-            self.add_reading(reading)
         for namespace in earlier.exposed_globals.values():
             self.expose_globals(namespace)
         for reference in earlier.hidden_functions:
@@ -130,8 +127,8 @@ class Walk:
 
     def add_run_for_user(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """After `add_code`. Standard code that the user's has called is followed just as far."""
-        if id(code) not in self.reach.run_for_user and code is not ENUM_LOOKUP:
-            self.reach.run_for_user.add(id(code))
+        if id(code) not in self.run_for_user and code is not ENUM_LOOKUP:
+            self.run_for_user.add(id(code))
             facts = facts_of(code)
             self._add_cues(code, facts)
             # It may assign to one through its module, before other code reads it.
@@ -142,11 +139,6 @@ class Walk:
     def _add_cues(self, code: CodeType, facts: CodeFacts) -> None:
         self.snapshot.trust.assigned |= facts.assigned_names
         self.snapshot.add_cues([id(code), *facts.names])
-
-    def add_reading(self, reading: readings.Reading) -> None:
-        if reading.key not in self.snapshot.readings:
-            self.reach.readings.append(reading)
-            self.snapshot.add_reading(reading)
 
     def add_unreached_closure(self, frame: FrameType) -> None:
         """A function can run without the walk having met it, such as a hook that compiled code holds."""

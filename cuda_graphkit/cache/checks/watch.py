@@ -122,7 +122,7 @@ class Watch:
             if objection := library.objection_to_names(self.walk.reach.users_names):
                 self.refusals.append(Refusal.of(Kind.IRREVERSIBLE, objection))
         self.refusals += filter(None, [self._locks.refusal_for_kept()])
-        self._carefully(self._imports.conclude, self.walk, self.refusals)
+        self._carefully(self._imports.conclude, self.snapshot, self.refusals)
         if FIELD_TABLE in self.walk.reach.users_names:
             self._carefully(self._finders.add_all_fields)
         for name in sorted(self.walk.reach.users_names & host.FRAME_TABLES):
@@ -226,7 +226,7 @@ class Watch:
 
     def _follow_standard_code(self, frame: FrameType) -> bool:
         """False if it is trusted this time, since the user's code may yet call it too."""
-        if id(frame.f_code) not in self.walk.reach.run_for_user:
+        if id(frame.f_code) not in self.walk.run_for_user:
             if not is_on_behalf_of_user(frame) or host.follows_a_death(frame) or self._is_excused(frame):
                 return False
             self.walk.add_run_for_user(frame.f_code, frame.f_globals)
@@ -261,7 +261,7 @@ class Watch:
         if reading := readings.for_builtin(function, host.module_name(function)):
             is_news = reading.key not in self.snapshot.readings and is_on_behalf_of_user(frame)
             if is_news and not (self._vouches_for(function) or self._is_excused(frame)):
-                self.walk.add_reading(reading)
+                self.snapshot.add_reading(reading)
         if is_plain and name in LOOKUPS:
             self._look_up(frame)
         elif is_plain and name in REFLECTIVE_BUILTINS:
