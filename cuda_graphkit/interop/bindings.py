@@ -30,7 +30,7 @@ EVENT_PARAMETERS = {"hEvent": None, "event": None}
 
 
 def _driver_name(cls: type) -> str | None:
-    if not cls.__module__.startswith("cuda.bindings"):
+    if not str(cls.__module__).startswith("cuda.bindings"):
         return None
     return RUNTIME_NAMES.get(cls.__name__, cls.__name__)
 

@@ -51,7 +51,9 @@ def _describe(buffer: Any) -> ArrayInfo:
 
 def _is_a(obj: object, name: str) -> bool:
     # By name, because these classes have moved between cuda.core's modules.
-    return any(cls.__name__ == name and cls.__module__.startswith("cuda.core") for cls in type(obj).__mro__)
+    return any(
+        cls.__name__ == name and str(cls.__module__).startswith("cuda.core") for cls in type(obj).__mro__
+    )
 
 
 class Arena(core.MemoryResource):  # type: ignore[misc]

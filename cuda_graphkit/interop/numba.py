@@ -100,7 +100,7 @@ class Adapter(Library):
             return AsArray(_describe, has_attributes=False)
         if issubclass(cls, cuda.cudadrv.driver.Event):
             return AsEvent(lambda event: int(event.handle))
-        if hasattr(cls, "__cuda_stream__") or cls.__module__.partition(".")[0] not in self.packages:
+        if hasattr(cls, "__cuda_stream__") or str(cls.__module__).partition(".")[0] not in self.packages:
             return None
         # A kernel freezes the globals that it names when it is compiled.
         return AsIdentity()

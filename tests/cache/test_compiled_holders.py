@@ -86,6 +86,12 @@ def module_of_a_class(patch):
 
 
 @state
+def object_whose_class_names_no_module(patch):
+    value = type("Plain", (), {"gain": 1, "__module__": None})()  # older Cython's function type is like it
+    return lambda: value.gain, raising_gain(value)
+
+
+@state
 def hints_of_a_function(patch):
     def other(first: int):
         pass

@@ -20,7 +20,7 @@ DETOUR = "_compiled_call_impl"
 def _can_be_tried(module: Any) -> bool:
     """One of PyTorch's own layers is an operator or two, on which a graph saves nothing."""
     cls = type(module)
-    is_layer = cls.__module__.startswith("torch.nn.") and not module._modules
+    is_layer = str(cls.__module__).startswith("torch.nn.") and not module._modules
     return (
         not (is_layer or issubclass(cls, GraphedModule) or DETOUR in vars(module))
         and cls.__hash__ is not None
