@@ -3,10 +3,26 @@
 import decimal
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 from kernels import Vector, add
+from support import against_eager, replays
+
+
+class Cases(dict):
+    """A decorator that collects makers for `changing` by name."""
+
+    def __call__(self, make):
+        self[make.__name__] = make
+        return make
+
+
+class Plain:
+    """It can be pickled."""
+
+    gain = 1
 
 
 def changing(make, stream, wrap):
@@ -26,3 +42,8 @@ def changing(make, stream, wrap):
     time.tzset()
     assert seen[1] - seen[0] != seen[-1] - seen[-2]
     return seen
+
+
+def assert_replays_on_both_sides(make, stream):
+    cached, texts = against_eager(partial(changing, make, stream), stream=stream)
+    assert texts == [] and cached.stats.captures == 2 and replays(cached) >= 4

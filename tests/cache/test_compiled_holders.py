@@ -21,23 +21,12 @@ from xml.etree import ElementTree
 import cuda.core
 import numpy as np
 import pytest
-from changes import changing
+from changes import Cases, assert_replays_on_both_sides, changing
 from kernels import Vector, add
 from support import against_eager, replays
 
-STATES, UNSEEN = {}, {}
+state, unseen = Cases(), Cases()  # no guard can read the second kind
 GAIN = 1
-
-
-def state(make):
-    STATES[make.__name__] = make
-    return make
-
-
-def unseen(make):
-    """For state that no guard can read."""
-    UNSEEN[make.__name__] = make
-    return make
 
 
 def raising_gain(holder):
@@ -362,7 +351,7 @@ def replacing_a_special_method(name, patch):
     return lambda: use(value), partial(setattr, type(value), name, lambda *_, **__: make(5))
 
 
-STATES.update({name: partial(replacing_a_special_method, name) for name in SPECIAL_METHODS})
+state.update({name: partial(replacing_a_special_method, name) for name in SPECIAL_METHODS})
 
 
 @unseen
@@ -382,15 +371,14 @@ def variable_of_a_generator(patch):
     return lambda: inspect.getgeneratorlocals(items)["each"], partial(next, items)
 
 
-@pytest.mark.parametrize("name", STATES)
+@pytest.mark.parametrize("name", state)
 def test_a_change_is_noticed_and_the_call_replays_on_both_sides(stream, name):
-    cached, texts = against_eager(partial(changing, STATES[name], stream), stream=stream)
-    assert texts == [] and cached.stats.captures == 2 and replays(cached) >= 4
+    assert_replays_on_both_sides(state[name], stream)
 
 
-@pytest.mark.parametrize("name", UNSEEN)
+@pytest.mark.parametrize("name", unseen)
 def test_what_no_guard_can_read_runs_eagerly_and_says_so(stream, name):
-    cached, texts = against_eager(partial(changing, UNSEEN[name], stream), stream=stream)
+    cached, texts = against_eager(partial(changing, unseen[name], stream), stream=stream)
     assert replays(cached) == 0 and "reaches outside the call" in texts[0]
 
 

@@ -23,24 +23,13 @@ from functools import partial
 
 import numpy as np
 import pytest
-from changes import changing
+from changes import Cases, assert_replays_on_both_sides, changing
 from kernels import Vector, add
 from support import against_eager, replays, until_replayed
 
 import cuda_graphkit as gk
 
-STATES, UNSEEN = {}, {}
-
-
-def state(make):
-    STATES[make.__name__] = make
-    return make
-
-
-def unseen(make):
-    """For state that no guard can read."""
-    UNSEEN[make.__name__] = make
-    return make
+state, unseen = Cases(), Cases()  # no guard can read the second kind
 
 
 def module_with(gain):
@@ -446,15 +435,14 @@ def count_of_references(patch):
     return lambda: int(sys.getrefcount(value) > 1000), lambda: holders.extend([value] * 1000)
 
 
-@pytest.mark.parametrize("name", STATES)
+@pytest.mark.parametrize("name", state)
 def test_a_change_is_noticed_and_the_call_replays_on_both_sides(stream, name):
-    cached, texts = against_eager(partial(changing, STATES[name], stream), stream=stream)
-    assert texts == [] and cached.stats.captures == 2 and replays(cached) >= 4
+    assert_replays_on_both_sides(state[name], stream)
 
 
-@pytest.mark.parametrize("name", UNSEEN)
+@pytest.mark.parametrize("name", unseen)
 def test_what_no_guard_can_read_runs_eagerly_and_says_so(stream, name):
-    cached, texts = against_eager(partial(changing, UNSEEN[name], stream), stream=stream)
+    cached, texts = against_eager(partial(changing, unseen[name], stream), stream=stream)
     assert replays(cached) == 0 and "reaches outside the call" in texts[0]
 
 

@@ -375,16 +375,19 @@ class Compiler:
             self._add(Op.LISTED, register, note, first=_lister(facet, part.keys, known or frozenset(), names))
         else:
             flags = Flag.ANY_NAME * record.is_exposed | Flag.TRUSTED * part.is_trusted
-            ignored = self.snapshot.ignored.keys_of(record.value)
-            order = tuple(key for key in part.order if type(key) is str and key not in ignored)
             self._add(
                 Op.ATTRIBUTES if isinstance(facet, facets.Attributes) else Op.GLOBALS,
                 register,
                 note,
                 flags,
                 first=known,
-                second=order if record.is_exposed and not part.is_trusted and len(order) > 1 else None,
+                second=self._order_of(record, part) if record.is_exposed and not part.is_trusted else None,
             )
+
+    def _order_of(self, record: Record, part: Part) -> tuple[str, ...] | None:
+        ignored = self.snapshot.ignored.keys_of(record.value)
+        order = tuple(key for key in part.order if type(key) is str and key not in ignored)
+        return order if len(order) > 1 else None
 
 
 @cache

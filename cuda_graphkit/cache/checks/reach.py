@@ -126,8 +126,8 @@ class Walk:
             snapshot.add_globals(namespace, ["environ"])
 
     def add_run_for_user(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """After `add_code`. Standard code that the user's has called is followed just as far."""
-        if id(code) not in self.run_for_user and code is not ENUM_LOOKUP:
+        """Once, after `add_code`. Standard code that the user's has called is followed just as far."""
+        if code is not ENUM_LOOKUP:
             self.run_for_user.add(id(code))
             facts = facts_of(code)
             self._add_cues(code, facts)

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks import registries
 from cuda_graphkit.cache.checks.code import CodeFacts
-from cuda_graphkit.cache.checks.constants import are_scalars
 from cuda_graphkit.cache.checks.rules import list_variables
 
 # These take no argument and change nothing, so a guard can call them again.
@@ -70,9 +69,7 @@ HANDLED_ERROR = Reading(
 )
 
 
-def has_decimals(constant: Any) -> bool:
-    if type(constant) in (tuple, frozenset):
-        return not are_scalars(constant) and any(map(has_decimals, constant))
+def is_decimal(constant: Any) -> bool:
     return bool(type(constant).__module__ == "decimal")
 
 

@@ -31,7 +31,7 @@ from cuda_graphkit.cache.checks.origins import (
     package_of,
     was_made_for_user,
 )
-from cuda_graphkit.cache.checks.readings import DECIMAL_CONTEXT, Reading, has_decimals
+from cuda_graphkit.cache.checks.readings import DECIMAL_CONTEXT, Reading, is_decimal
 from cuda_graphkit.cache.checks.records import Part, Probe, Record
 from cuda_graphkit.cache.checks.rules import SCALARS, MemoisedFunction, Rule, class_fields, rule_of
 from cuda_graphkit.cache.checks.trust import Cue, Held, Trust, is_typings_memo, is_users_business
@@ -262,7 +262,7 @@ class Snapshot:
         return record
 
     def _note_constant(self, value: Any, path: str) -> None:
-        if has_decimals(value):
+        if is_decimal(value):
             self._take_reading(DECIMAL_CONTEXT)
         for each in changeable_in(value):
             self._root(each, each.__name__ if is_definition(each) else f"a part of {path}")
