@@ -134,6 +134,17 @@ def variable_in_a_copy_of_the_context(patch):
 
 
 @state
+def variable_in_a_copy_that_is_also_run(patch):
+    def read():
+        (context := contextvars.copy_context()).run(int)
+        return next(value for each, value in context.items() if id(each) == wanted)
+
+    (variable := contextvars.ContextVar("variable")).set(1)
+    wanted = id(variable)
+    return read, partial(variable.set, 5)
+
+
+@state
 def format_of_a_struct(patch):
     layout = struct.Struct("i")
     return lambda: layout.size, partial(layout.__init__, "q")

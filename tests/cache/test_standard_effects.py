@@ -32,12 +32,13 @@ import cuda_graphkit as gk
 
 
 @pytest.mark.parametrize("module", [tempfile, np], ids=["standard", "library"])
-def test_an_assignment_in_a_librarys_namespace_is_stored(stream, monkeypatch, module):
+@pytest.mark.parametrize("mark", [1, json], ids=["a number", "a module"])
+def test_an_assignment_in_a_librarys_namespace_is_stored(stream, monkeypatch, module, mark):
     monkeypatch.setattr(module, "a_mark", 0, raising=False)
 
     def program(wrap):
         def step():
-            module.a_mark = 1
+            module.a_mark = mark
             add(x, 1, stream)
 
         x, step = Vector([0]), wrap(step)

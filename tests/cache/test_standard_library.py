@@ -1,5 +1,6 @@
 """The standard library's tables and classes, its compiled registries, and imports, changed between calls."""
 
+import builtins
 import codecs
 import copy
 import copyreg
@@ -16,6 +17,7 @@ import logging
 import mimetypes
 import pickle
 import pprint
+import statistics
 import string
 import sys
 import tempfile
@@ -168,6 +170,15 @@ class Doubling(textwrap.TextWrapper):
 
     def fill(self, text):
         return text * 2
+
+
+@state
+def builtin_that_standard_code_calls(patch):
+    def replacement(values, usual=sorted, **options):
+        return [5] if values is data else usual(values, **options)
+
+    data = [1, 2, 9]
+    return lambda: statistics.median(data), partial(patch.setattr, builtins, "sorted", replacement)
 
 
 @state

@@ -13,6 +13,7 @@ from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets, host
 from cuda_graphkit.cache.checks.constants import are_equal
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
+from cuda_graphkit.cache.checks.origins import module_of
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.checks.watch import Watch
@@ -94,10 +95,15 @@ def _change_in(snapshot: Snapshot, record: Record, part: Part) -> Change | None:
     return Change(record, part, new_keys, new, old, True)
 
 
+def _is_import(key: str, value: object) -> bool:
+    """An import puts a module under its own name, in ``sys.modules`` and in its package."""
+    return issubclass(type(value), ModuleType) and f".{module_of(value)}".endswith(f".{key}")
+
+
 def _users_share(change: Change, assigned: Collection[str]) -> Change | None:
     """The rest is a library's own bookkeeping, or an import, and is neither compared nor stored."""
     is_users = [
-        key in assigned and not isinstance(value, ModuleType)
+        key in assigned and not _is_import(key, value)
         for key, value in zip(change.keys, change.values, strict=True)
     ]
     keys, values, old = (

@@ -11,7 +11,7 @@ from typing import Any
 
 from cuda_graphkit.cache.checks import modules, readings
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.code import CodeFacts, facts_of, nested_in
+from cuda_graphkit.cache.checks.code import facts_of, nested_in
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace, package_of
 from cuda_graphkit.cache.checks.records import Record
@@ -114,11 +114,8 @@ class Walk:
             self.reach.takes_identities |= hashes or "id" in facts.global_names
             self.reach.may_write_buffers |= facts.may_write_buffers
             self._nested.update(map(id, nested_in(code)))
-            snapshot.add_globals(
-                vars(builtins), [name for name in facts.global_names if name not in namespace]
-            )
             snapshot.add_names(far_reaching_names(facts.names))
-            self._add_cues(code, facts)
+            self._add_for_user(code, namespace)
             modules.follow_users_code(snapshot, code, namespace)
             for reading in readings.for_code(facts):
                 snapshot.add_reading(reading)
@@ -130,13 +127,17 @@ class Walk:
         if code is not ENUM_LOOKUP:
             self.run_for_user.add(id(code))
             facts = facts_of(code)
-            self._add_cues(code, facts)
+            self._add_for_user(code, namespace)
             # It may assign to one through its module, before other code reads it.
             assigned = sorted(facts.assigned_names & namespace.keys())
             self.snapshot.add_globals(namespace, [*facts.global_names, *assigned])
             modules.add_imports(self.snapshot, facts.imports, namespace.get("__package__"))
 
-    def _add_cues(self, code: CodeType, facts: CodeFacts) -> None:
+    def _add_for_user(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        facts = facts_of(code)
+        self.snapshot.add_globals(
+            vars(builtins), [name for name in facts.global_names if name not in namespace]
+        )
         self.snapshot.trust.assigned |= facts.assigned_names
         self.snapshot.add_cues([id(code), *facts.names])
 

@@ -32,6 +32,7 @@ GETTERS = frozenset(
 )
 # By a name in the code that depends on them.
 NUMPY_GETTERS = {"FloatingPointError": "geterr"} | {name: name for name in ("geterr", "get_printoptions")}
+CONTEXT_READERS = frozenset({"items", "keys", "values", "len"})  # `get` and `[]` need the variable itself
 LOCAL_TIMES = frozenset({"fromtimestamp", "timestamp", "astimezone"})
 
 
@@ -101,7 +102,7 @@ def for_code(facts: CodeFacts) -> Iterator[Reading]:
             yield _of_getter(getattr(numpy, NUMPY_GETTERS[name]))
     if "catch_warnings" in facts.names:  # now, since inside the block they are others
         yield WARNING_FILTERS
-    if "copy_context" in facts.names and "run" not in facts.names:  # so it looks at the copy
+    if "copy_context" in facts.names and ("run" not in facts.names or facts.names & CONTEXT_READERS):
         yield CONTEXT
     if facts.may_convert_text:
         yield CODECS
