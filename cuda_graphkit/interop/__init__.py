@@ -12,11 +12,12 @@ from cuda_graphkit.interop import protocols, releases
 from cuda_graphkit.interop.base import Handles, Rule
 from cuda_graphkit.interop.bindings import Bindings, handle_type
 from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.interpreter import Interpreter
 from cuda_graphkit.interop.needs import NEEDS
 
 __all__ = ["Library", "handle_type"]
 
-_loaded: dict[str, Library] = {"cuda.bindings": Bindings()}
+_loaded: dict[str, Library] = {"cuda.bindings": Bindings(), "builtins": Interpreter()}
 
 
 def libraries() -> list[Library]:

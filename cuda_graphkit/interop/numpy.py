@@ -2,19 +2,45 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy
 
+from cuda_graphkit.interop.base import Setting
 from cuda_graphkit.interop.duties import Library
 from cuda_graphkit.interop.padding import NdarrayPadding, Padding
+
+
+class ErrorMode:
+    """What NumPy does about floating-point errors. From NumPy 2 on, each mode is an object of its own."""
+
+    def __init__(self) -> None:
+        self._variable = getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None)
+        self._latest: tuple[object, str] = None, ""
+
+    def read(self) -> str:
+        known, text = self._latest
+        mode = self._variable and self._variable.get()
+        if mode is None or mode is not known:
+            text = repr(numpy.geterr())
+            self._latest = mode, text
+        return text
+
+
+ERROR_MODE = Setting("np.geterr()", ErrorMode().read)
 
 
 class Adapter(Library):
     """The adapter for NumPy."""
 
     name = "NumPy"
+    packages = ("numpy",)
     storage_names = ("base", "owndata", "OWNDATA")
+
+    def settings(self) -> Iterable[Setting]:
+        return (ERROR_MODE,)
 
     def can_stand_in_for_host(self, array: Any) -> bool:
         return type(array) is numpy.ndarray

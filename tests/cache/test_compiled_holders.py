@@ -231,54 +231,6 @@ def object_that_was_put_into_an_array_library(patch):
     return lambda: cuda.core.options.gain, raising_gain(cuda.core.options)
 
 
-def namespace_and_change():
-    return (options := types.SimpleNamespace(unnamed=1)), partial(setattr, options, "unnamed", 100)
-
-
-@state
-def namespace_that_is_compared(patch):
-    (options, change), usual = namespace_and_change(), types.SimpleNamespace(unnamed=1)
-    return lambda: 1 + (options == usual), change
-
-
-@state
-def namespace_in_a_list_that_is_searched(patch):
-    (options, change), holder = namespace_and_change(), new_class()()
-    holder.known = [options]
-    return lambda: 1 + (types.SimpleNamespace(**{"UNNAMED".lower(): 1}) in holder.known), change
-
-
-@state
-def namespace_in_an_f_string(patch):
-    options, change = namespace_and_change()
-    return lambda: len(f"a{options!s:>3}"), change
-
-
-@state
-def namespace_that_a_helper_prints(patch):
-    def text(value):
-        return str({"all": value})
-
-    options, change = namespace_and_change()
-    return lambda: len(text(options)), change
-
-
-@state
-def namespace_in_an_old_format(patch):
-    options, change = namespace_and_change()
-    return lambda: len("%s" % options), change  # noqa: UP031
-
-
-@state
-def order_of_attributes(patch):
-    def change():
-        del options.first
-        options.first = 1
-
-    options = types.SimpleNamespace(first=1, second=5)
-    return lambda: next(iter(vars(options).values())), change
-
-
 @state
 def argument_of_a_methodcaller(patch):
     call = operator.methodcaller("gain_of", value := new_class()())
@@ -401,18 +353,6 @@ def test_a_call_that_spawns_generators(stream, make):
         return [(step(), x.read()) for _ in range(6)]
 
     assert replays(against_eager(program, stream=stream)[0]) == 0
-
-
-def test_comparing_one_attribute_leaves_a_namespaces_others_out(stream):
-    def program(wrap):
-        def step():
-            add(x, len(f"{options.mode}") + (options.mode == usual.mode) + gain_of(options), stream)
-
-        x, usual, gain_of = Vector([0]), types.SimpleNamespace(mode="a"), lambda each: each.gain
-        options, step = types.SimpleNamespace(mode="a", gain=1), wrap(step)
-        return [(setattr(options, "epoch", epoch), step(), x.read()) for epoch in range(6)]
-
-    assert replays(against_eager(program, stream=stream)[0]) == 4
 
 
 @pytest.mark.parametrize("change", ["the class of", "flags.writeable"])

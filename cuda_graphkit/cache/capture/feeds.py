@@ -161,10 +161,15 @@ class Feedability:
             record: library
             for record in self.snapshot.arrays
             if not record.words and not record.is_empty() and record.path not in excepted
+            if not self.held_addresses.overlaps(*record.span())
             for library in self.watch.libraries
             if library.can_stand_in_for_host(record.value)
             if not self._is_looked_behind(library) and self.can_be_replaced(record)
         }
+
+    def host_arrays_known_by_address(self) -> list[Record]:
+        arrays = (each for each in self.snapshot.arrays if not each.words)
+        return [each for each in arrays if self.held_addresses.overlaps(*each.span())]
 
     def refusal_for_large_ones(self, fed: Collection[Record]) -> Refusal | None:
         """A large host array is not compared, so it has to be fed."""

@@ -91,13 +91,12 @@ class Plan:
             each in self.fed or each in recipe.used or self._is_read_in_place(each) for each in displaced
         )
         moving, operands = [*self.stand_ins, *self.feeding.uncompared()], self.operands.records()
+        pinned = [*self.ownership.pinned, *Feedability(watch).host_arrays_known_by_address()]
         if self.options.check == "arguments":
             kernel_names = {kernel.name for kernel in self.ownership.contents.kernels}
-            self._guards = Compiler(watch, moving, operands, self.ownership.pinned).whole_call(
-                self.place, kernel_names
-            )
+            self._guards = Compiler(watch, moving, operands, pinned).whole_call(self.place, kernel_names)
         if self.options.copy_inputs:
-            compiler = Compiler(watch, moving, operands, self.ownership.pinned)
+            compiler = Compiler(watch, moving, operands, pinned)
             self._bypass_guards = compiler.some_arguments(self.options.copy_inputs)
 
     def only_holds_moving_arrays(self, visitor: object) -> bool:

@@ -19,7 +19,11 @@ class Tracer:
     events: int
     function_seconds: float
     was_displaced: bool
-    def __new__(cls, blinds: Iterable[Blind]) -> Self: ...
+    was_deaf: bool
+    def __new__(
+        cls, blinds: Iterable[Blind], dull_names: set[str], notable_names: frozenset[str]
+    ) -> Self: ...
+    def tap(self, owner: object, hides_state: bool) -> None: ...
     def run(
         self,
         listener: object,

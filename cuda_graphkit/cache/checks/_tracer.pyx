@@ -7,7 +7,10 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t, uintptr_t
 
+from cuda_graphkit.cache.checks._taps cimport Access, close_taps, open_taps, tap
+
 from time import perf_counter
+from types import ModuleType
 
 
 cdef extern from "Python.h":
@@ -15,7 +18,7 @@ cdef extern from "Python.h":
     #include <frameobject.h>
     #define GK_PROFILER (PyThreadState_Get()->c_profilefunc)
     #define GK_PROFILER_OBJECT (PyThreadState_Get()->c_profileobj)
-    #define GK_IS_INSIDE_A_HOOK (PyThreadState_Get()->tracing)
+    #define GK_HOOK_DEPTH (PyThreadState_Get()->tracing)
     #define GK_DEFINITION(function) ((uintptr_t)((PyCFunctionObject *)(function))->m_ml)
     #define GK_CODE(frame) ((PyObject *)PyFrame_GetCode(frame))
     """
@@ -29,9 +32,10 @@ cdef extern from "Python.h":
 
     Py_tracefunc GK_PROFILER
     PyObject* GK_PROFILER_OBJECT
-    bint GK_IS_INSIDE_A_HOOK
+    int GK_HOOK_DEPTH
     uintptr_t GK_DEFINITION(PyObject*)
     object GK_CODE(PyFrameObject*)
+    PyFrameObject* PyEval_GetFrame()
     bint PyCFunction_Check(PyObject*)
     void PyEval_SetProfile(Py_tracefunc, PyObject*)
 
@@ -59,22 +63,36 @@ cdef class Tracer:
     """Tells a listener of `first_entry(frame)`, `every_frame(frame, result)` and `builtin(frame, function)`.
 
     The first returns an Interest, and the last whether it wants to hear of that builtin again.
+    What the taps hear goes to `use(frame, (access, subject, name))`, once for each code. The look-up of one
+    of `dull_names` in an instance does not.
     """
     cdef object listener
     cdef list blinds, codes
-    cdef dict interests
-    cdef set dull_builtins
+    cdef dict interests, tapped
+    cdef set dull_builtins, dull_names, hiding_classes, uses
+    cdef frozenset notable_names
     cdef Py_ssize_t hidden_depth
     cdef bint is_blinded
     cdef Py_tracefunc previous
     cdef object previous_object
     cdef readonly uint64_t events
     cdef readonly double function_seconds
-    cdef readonly bint was_displaced
+    cdef readonly bint was_displaced, was_deaf
 
-    def __cinit__(self, blinds):
-        self.blinds = list(blinds)
+    def __cinit__(self, blinds, set dull_names, frozenset notable_names):
+        """`dull_names` may grow. `notable_names` never count among them."""
+        self.blinds, self.dull_names, self.notable_names = list(blinds), dull_names, notable_names
         self.interests, self.codes, self.dull_builtins = {}, [], set()
+        self.tapped, self.hiding_classes, self.uses = {}, set(), set()
+
+    def tap(self, owner, bint hides_state):
+        """Hear of a builtin's calls, or of the uses of a class's instances: of all, if they hide state."""
+        if id(owner) not in self.tapped:
+            self.tapped[id(owner)] = owner
+            if hides_state:
+                self.hiding_classes.add(id(owner))
+            if self.listener is not None:
+                self.was_deaf |= not tap(owner, hides_state)
 
     def run(self, listener, function, tuple args, dict kwargs, list switches):
         global watching_threads
@@ -86,9 +104,13 @@ cdef class Tracer:
         watching_threads += 1
         PyEval_SetProfile(on_event, <PyObject*>self)
         try:
+            open_taps(on_use)
+            for owner in self.tapped.values():
+                self.was_deaf |= not tap(owner, id(owner) in self.hiding_classes)
             return function(*args, **kwargs)
         finally:
-            self.was_displaced = GK_PROFILER != on_event or GK_IS_INSIDE_A_HOOK
+            close_taps()
+            self.was_displaced = GK_PROFILER != on_event or GK_HOOK_DEPTH != 0
             if GK_PROFILER == on_event:
                 PyEval_SetProfile(self.previous, <PyObject*>self.previous_object if self.previous else NULL)
             watching_threads -= 1
@@ -142,6 +164,39 @@ cdef class Tracer:
             if not self.tell(self.listener.builtin, <object>frame, <object>function):
                 self.dull_builtins.add(GK_DEFINITION(function))
         return 0
+
+    cdef int use(self, Access access, object subject, str name) except -1:
+        if self.hidden_depth or (access == Access.LOOKUP and self.is_dull(subject, name)):
+            return 0
+        cdef PyFrameObject* frame = PyEval_GetFrame()
+        if access == Access.CALL:
+            return self.call_builtin(frame, <PyObject*>subject) if id(subject) in self.tapped else 0
+        use = id(GK_CODE(frame)), <int>access, id(subject), name
+        if use not in self.uses:
+            self.uses.add(use)
+            self.tell(self.listener.use, <object>frame, (access, subject, name))
+        return 0
+
+    cdef bint is_dull(self, object holder, str name) except -1:
+        if name not in self.dull_names or name in self.notable_names:
+            return False
+        return not (issubclass(type(holder), (type, ModuleType)) or id(type(holder)) in self.hiding_classes)
+
+
+cdef int on_use(Access access, object subject, str name) except -1:
+    global GK_HOOK_DEPTH
+    if not is_this_thread_watched() or GK_HOOK_DEPTH:
+        return 0
+    cdef Tracer tracer = <Tracer>GK_PROFILER_OBJECT
+    GK_HOOK_DEPTH += 1  # as for a profile event, so that the listener's code is not taken for the call's
+    try:
+        tracer.use(access, subject, name)
+        while tracer.previous == on_event:
+            tracer = <Tracer>tracer.previous_object
+            tracer.use(access, subject, name)
+    finally:
+        GK_HOOK_DEPTH -= 1
+    return 0
 
 
 cdef int on_event(PyObject* owner, PyFrameObject* frame, int event, PyObject* detail) except -1:

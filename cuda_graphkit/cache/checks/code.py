@@ -6,7 +6,7 @@ import dis
 import itertools
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -24,20 +24,14 @@ IMPLICIT_NAMES = frozenset(
     | {f"__{name}__" for name in f"{CLASS_HOOKS} {ARRAY_HOOKS} {OTHER_HOOKS}".split()}
     | {"keys"}  # for `**`
 )
-LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "delattr"})
-# Code that mentions one of these can read attributes that no code names.
-REFLECTIVE_NAMES = frozenset(
-    {"__dict__", "__getattribute__", "attrgetter", "methodcaller", "__reduce_ex__", "__getstate__"}
-)
-CALLS_FOR_OTHERS = frozenset({"reduce", "map", "partial", "starmap"})
 ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_CLASSDEREF")
 CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 BOOKKEEPING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "KW_NAMES", "NOT_TAKEN")
 ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
-NAMED_STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
+DELETIONS = ("DELETE_ATTR", "DELETE_GLOBAL")
+NAMED_STORES = ("STORE_ATTR", "STORE_GLOBAL", *DELETIONS)
 TEXT_TYPES = ("str", "bytes", "bytearray")
-REMAINDER = 6  # the argument of BINARY_OP for `%`
 IN_PLACE_OPERATORS = range(13, 26)
 BUFFER_WRITERS = frozenset(
     {"memmove", "memset", "pack_into", "readinto", "reverse", "byteswap", "__setitem__", "setitem"}
@@ -55,20 +49,6 @@ class Step(NamedTuple):
     operation: str
     argument: object
     effect: int  # on the depth of the stack
-
-
-class Chain(NamedTuple):
-    """An expression such as ``self.config.name``. A constant has no variable."""
-
-    variable: str | None
-    attributes: tuple[str, ...] = ()
-
-
-class Lookup(NamedTuple):
-    """The first two arguments of a getattr-like call. None stands for one that is computed."""
-
-    target: Chain | None
-    name: Chain | None
 
 
 class Whole(NamedTuple):
@@ -103,62 +83,26 @@ def _words_in(constant: object) -> Iterator[str]:
             yield from _words_in(each)
 
 
-def _arguments(steps: list[Step]) -> tuple[list[list[Step]], Step | None]:
-    """The steps of each argument of the function that was just loaded, and its call unless they branch."""
-    arguments: list[list[Step]] = []
-    depth = 0
+def _count_arguments(steps: list[Step]) -> int:
+    """Of the function that was just loaded, up to where they branch."""
+    count = depth = 0
     for step in steps:
         depth += step.effect
         if "JUMP" in step.operation or depth <= 0:
-            return arguments, step if step.operation in ("CALL", "CALL_FUNCTION") else None
-        arguments += [[] for _ in range(depth - len(arguments))]
-        arguments[depth - 1 :] = [[*itertools.chain(*arguments[depth - 1 :]), step]]
-    return arguments, None
+            break
+        count = depth
+    return count
 
 
-def _chain(steps: list[Step]) -> Chain | None:
-    first, *rest = steps or [Step(0, None, "", None, 0)]
-    if any(each.operation != "LOAD_ATTR" for each in rest):
-        return None
-    if first.operation.startswith(VARIABLE_LOADS):
-        return Chain(str(first.argument), tuple(str(each.argument) for each in rest))
-    return Chain(None) if first.operation in CONSTANT_LOADS and not rest else None
-
-
-def _used_whole(pairs: Iterable[tuple[Step, Step]]) -> Whole:
+def _used_whole(steps: list[Step]) -> Whole:
     whole = Whole(set(), set())
-    for step, after in pairs:
-        if not after.operation.startswith(ATTRIBUTE_LOADS) or after.argument in REFLECTIVE_NAMES:
+    for step, after in itertools.pairwise(steps):
+        if not after.operation.startswith(ATTRIBUTE_LOADS):
             if step.operation.startswith(VARIABLE_LOADS):
                 whole.variables.add(str(step.argument))
             elif step.operation.startswith(ATTRIBUTE_LOADS):
                 whole.attributes.add(str(step.argument))
     return whole
-
-
-def _operands_shown(step: Step, previous: Step) -> int:
-    """How many values the step compares with more than a constant, or turns into text."""
-    is_comparison = (step.operation, step.argument) in (("COMPARE_OP", "=="), ("COMPARE_OP", "!="))
-    if is_comparison or step.operation == "CONTAINS_OP":
-        return 0 if previous.operation in CONSTANT_LOADS else 2
-    is_remainder = step.operation == "BINARY_MODULO" or (step.operation, step.argument) == (
-        "BINARY_OP",
-        REMAINDER,
-    )
-    if step.operation.startswith("FORMAT"):
-        return 1 - step.effect
-    return int(is_remainder)
-
-
-def _pairs_shown(steps: list[Step]) -> Iterator[tuple[Step, Step]]:
-    for index, step in enumerate(steps):
-        first, end, missing = index, index + 1, _operands_shown(step, steps[index - 1])
-        while missing > 0 and first:
-            first -= 1
-            missing -= steps[first].effect
-        if step.operation == "LOAD_GLOBAL" and step.argument in ("str", "repr", "ascii"):
-            first, end = end, end + 1 + sum(map(len, _arguments(steps[end:])[0]))
-        yield from itertools.pairwise(steps[first:end])
 
 
 class CodeFacts:
@@ -170,7 +114,6 @@ class CodeFacts:
             for each in _steps(code)
         ]
         self.steps = steps
-        self.lookups = dict(self._lookups())  # by the offset of the call
         self.global_names = tuple(
             dict.fromkeys(
                 str(each.argument) for each in steps if each.operation.endswith(("_GLOBAL", "_NAME"))
@@ -178,24 +121,18 @@ class CodeFacts:
         )
         self.imports = tuple(self._imports())
         self.names = frozenset((code.co_name, *code.co_names, *_words_in(code.co_consts)))
-        self.assigned_names = (
-            frozenset(str(each.argument) for each in steps if each.operation in NAMED_STORES)
-            if {"setattr", "delattr"}.isdisjoint(code.co_names)
-            else self.names
+        self.assigned_names = frozenset(
+            str(each.argument) for each in steps if each.operation in NAMED_STORES
         )
+        self.deleted_names = frozenset(str(each.argument) for each in steps if each.operation in DELETIONS)
         self.may_convert_text = any(
-            len(_arguments(steps[index + 1 :])[0]) > 1
+            _count_arguments(steps[index + 1 :]) > 1
             for index, each in enumerate(steps)
             if each.operation == "LOAD_GLOBAL" and each.argument in TEXT_TYPES
         )
         self.may_format_by_locale = any(
             type(each) is str and LOCAL_NUMBER.search(each) for each in code.co_consts
         ) and ("format" in code.co_names or any(each.operation.startswith("FORMAT") for each in steps))
-        self.is_reflective = (
-            not REFLECTIVE_NAMES.isdisjoint(code.co_names)
-            or not (LOOKUPS.isdisjoint(code.co_names) or CALLS_FOR_OTHERS.isdisjoint(code.co_names))
-            or any(each.operation == "MATCH_CLASS" for each in steps)
-        )
         self.may_write_buffers = not BUFFER_WRITERS.isdisjoint(code.co_names) or any(
             each.operation in ITEM_STORES
             or each.operation.startswith("INPLACE")
@@ -206,7 +143,7 @@ class CodeFacts:
         self.mentions_streams = any(
             "stream" in name.lower() for name in (code.co_name, *code.co_names, *code.co_varnames)
         )
-        self.whole, self.shown = _used_whole(itertools.pairwise(steps)), _used_whole(_pairs_shown(steps))
+        self.whole = _used_whole(steps)
         self.whole.variables.update(code.co_varnames[:1] if "super" in code.co_names else ())
 
     def _imports(self) -> Iterator[str]:
@@ -215,13 +152,6 @@ class CodeFacts:
             if step.operation == "IMPORT_NAME":
                 level = self.steps[index - 2].argument
                 yield "." * (level if isinstance(level, int) else 0) + str(step.argument)
-
-    def _lookups(self) -> Iterator[tuple[int, Lookup]]:
-        for index, step in enumerate(self.steps):
-            if step.operation == "LOAD_GLOBAL" and step.argument in LOOKUPS:
-                arguments, call = _arguments(self.steps[index + 1 :])
-                if call is not None and len(arguments) >= 2:
-                    yield call.offset, Lookup(_chain(arguments[0]), _chain(arguments[1]))
 
     def line_of(self, name: str) -> tuple[int | None, bool]:
         """The line that best stands for a change to `name`, and whether it assigns to it."""

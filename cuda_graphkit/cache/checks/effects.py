@@ -62,6 +62,8 @@ class Change(NamedTuple):
         else:
             for key, value in zip(self.keys, self.old_values, strict=True):
                 facet.put(holder, key, value)
+            if isinstance(facet, facets.Namespace):
+                facet.reorder(holder, self.part.order)
 
 
 def _change_in(snapshot: Snapshot, record: Record, part: Part) -> Change | None:
@@ -95,6 +97,21 @@ def _change_in(snapshot: Snapshot, record: Record, part: Part) -> Change | None:
     return Change(record, part, new_keys, new, old, True)
 
 
+def _with_moves(record: Record, part: Part, change: Change | None) -> Change | None:
+    """A key that the call has moved to the end is deleted and stored again."""
+    assert isinstance(part.facet, facets.Namespace)
+    table, old = part.facet.table(record.value), dict(zip(part.keys, part.values, strict=True))
+    last = facets.out_of_order(table, part.order)
+    if old.keys().isdisjoint(last):
+        return change
+    stores = dict(zip(change.keys, change.values, strict=True)) if change else {}
+    last = [key for key in last if key in stores or key in old]
+    moves = [(key, ABSENT) for key in last if old.get(key, ABSENT) is not ABSENT]
+    others = [(key, value) for key, value in stores.items() if key not in last]
+    keys, values = zip(*others, *moves, *((key, table[key]) for key in last), strict=True)
+    return Change(record, part, keys, values, [old.get(key, ABSENT) for key in keys], False)
+
+
 def _is_import(key: str, value: object) -> bool:
     """An import puts a module under its own name, in ``sys.modules`` and in its package."""
     return issubclass(type(value), ModuleType) and f".{module_of(value)}".endswith(f".{key}")
@@ -126,6 +143,8 @@ class Effects:
         for record in snapshot.all_records():
             for part in record.parts:
                 change = _change_in(snapshot, record, part)
+                if snapshot.counts_order(record, part):
+                    change = _with_moves(record, part, change)
                 if change is not None and part.is_trusted:
                     change = _users_share(change, snapshot.trust.assigned)
                 if change is not None:

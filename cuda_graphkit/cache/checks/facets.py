@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from types import GetSetDescriptorType, MemberDescriptorType
@@ -36,6 +37,12 @@ def member_label(path: str, name: object) -> str:
 def entry_label(path: str, key: object) -> str:
     is_plain = type(key) in (str, int, float, bool) and len(text := repr(key)) <= LONGEST_KEY
     return f"{path}[{text if is_plain else '...'}]"
+
+
+def out_of_order(keys: Iterable[Any], before: Iterable[Any]) -> list[Any]:
+    """Those of `keys` that have to be put at the end, in turn, to get their order from the one `before`."""
+    remaining = iter(before)
+    return list(itertools.dropwhile(lambda key: key in remaining, keys))
 
 
 class Facet:
@@ -76,6 +83,11 @@ class Namespace(Facet):
             dict.pop(self.table(holder), key, None)
         else:
             dict.__setitem__(self.table(holder), key, value)
+
+    def reorder(self, holder: Any, order: Sequence[Any]) -> None:
+        table = self.table(holder)
+        for key in out_of_order([key for key in order if key in table], table):
+            dict.__setitem__(table, key, dict.pop(table, key))
 
 
 class Attributes(Namespace):

@@ -21,6 +21,7 @@ from cuda_graphkit.cache.checks.facets import ABSENT, member_label
 from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
+from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
 from cuda_graphkit.interop.base import HOST, Witness
@@ -211,7 +212,9 @@ class Compiler:
 
     def _edge(self, key: Any, value: Any, path: str) -> tuple[Any, Any, int]:
         record = self.snapshot.record_of(value)
-        if record is None or record.is_root:
+        if record is None and id(value) in self.snapshot.identified and value is not None:
+            record = self._root_for_constant(value)
+        elif record is None or record.is_root:
             return key, value if record is None else record.value, CONSTANT
         register = self._register(None)
         if record in self.registers:
@@ -220,6 +223,11 @@ class Compiler:
             self.registers[record] = register
             self.ready.append(record)
         return key, None, register
+
+    def _root_for_constant(self, value: Any) -> Record:
+        record = Record(value, rule_of(value), "the object that it was", None)
+        self.registers[record] = self._register(value)
+        return record
 
     def _add(
         self,
@@ -246,7 +254,10 @@ class Compiler:
         # A root is held, so its class needs a check only if it can be given another.
         is_fixed = rule.by_identity and not (record.parts and is_definition(record.value))
         self._unchecked_class = None if record.is_root and is_fixed else rule.cls
-        if not record.is_root and (rule.by_identity or (self.guards_identities and rule.base is object)):
+        is_identified = id(record.value) in self.snapshot.identified and record not in self.moving
+        if not record.is_root and (
+            rule.by_identity or is_identified or (self.guards_identities and rule.base is object)
+        ):
             self._compile_identity(record, register, note)
         if rule.base is not tuple and not rule.is_stream and not rule.by_identity:
             size = (
@@ -340,7 +351,11 @@ class Compiler:
                 Op.LISTED if is_slow else Op.ENTRIES, register, note, first=_in_order if is_slow else None
             )
             return
-        if isinstance(facet, facets.Items | facets.Listed) and are_scalars(part.values):
+        if (
+            isinstance(facet, facets.Items | facets.Listed)
+            and are_scalars(part.values)
+            and not self.snapshot.identified
+        ):
             self.edges += zip(itertools.repeat(None), part.values, itertools.repeat(CONSTANT))
         else:
             for key, value in zip(part.keys, part.values, strict=True):
@@ -364,9 +379,10 @@ class Compiler:
 
     def _compile_namespace(self, record: Record, part: Part, facet: facets.Namespace, note: Note) -> None:
         register, known = self.registers[record], None
+        counts_order = self.snapshot.counts_order(record, part)
         if part.present is not None:
             known = part.present.union(self.snapshot.ignored.keys_of(record.value))
-            if not (record.is_exposed or part.is_trusted):
+            if not (record.is_exposed or counts_order or part.is_trusted):
                 known &= self.snapshot.names
         if facet.runs_python:
             self.edges.append((None, (), CONSTANT))
@@ -374,14 +390,14 @@ class Compiler:
             note = note._replace(keys=[*note.keys, "__dict__"])
             self._add(Op.LISTED, register, note, first=_lister(facet, part.keys, known or frozenset(), names))
         else:
-            flags = Flag.ANY_NAME * record.is_exposed | Flag.TRUSTED * part.is_trusted
+            flags = Flag.ANY_NAME * (record.is_exposed or counts_order) | Flag.TRUSTED * part.is_trusted
             self._add(
                 Op.ATTRIBUTES if isinstance(facet, facets.Attributes) else Op.GLOBALS,
                 register,
                 note,
                 flags,
                 first=known,
-                second=self._order_of(record, part) if record.is_exposed and not part.is_trusted else None,
+                second=self._order_of(record, part) if counts_order else None,
             )
 
     def _order_of(self, record: Record, part: Part) -> tuple[str, ...] | None:

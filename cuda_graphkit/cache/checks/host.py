@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import sys
 import weakref
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, MethodDescriptorType, ModuleType, WrapperDescriptorType
 from typing import Any
 
 from cuda_graphkit.cache.checks.origins import Origin, origin_of, package_of
@@ -69,10 +70,6 @@ def module_name(builtin: Any) -> str:
     return package_of(defining.__module__)
 
 
-def is_pythons_own(builtin: Any) -> bool:
-    return module_name(builtin) in ("builtins", "_pickle")
-
-
 def is_noteworthy(builtin: Any) -> bool:
     module, name = module_name(builtin), builtin.__name__
     if (module, name) in IMPURE:
@@ -102,6 +99,17 @@ def refusal_for_builtin(builtin: Any, snapshot: Snapshot) -> Refusal | None:
     if is_in_memory and rule_of(owner).hides_state and is_made_by_call and (module, name) not in IMPURE:
         return None
     return outside(f"`{name}()`")
+
+
+def hidden_method(value: object, name: str) -> Any:
+    """The compiled method of that name, bound, if it works on state that `value` keeps to itself."""
+    method: Any = inspect.getattr_static(type(value), name, None) if rule_of(value).hides_state else None
+    is_compiled = type(method) is (WrapperDescriptorType if name == "__next__" else MethodDescriptorType)
+    return method.__get__(value, type(value)) if is_compiled else None
+
+
+def is_lock(value: object) -> bool:
+    return type(value).__name__ in ("lock", "SemLock", "RLock")
 
 
 def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | None:

@@ -14,10 +14,6 @@ from cuda_graphkit.cache.reasons import Refusal
 QUERIES = frozenset({"locked", "_get_value", "_is_zero", "_count", "_is_owned", "_recursion_count"})
 
 
-def belongs_to_a_lock(builtin: Any) -> bool:
-    return type(builtin.__self__).__name__ in ("lock", "SemLock", "RLock")
-
-
 class LockUse:
     """What one call has done with locks, which it knows by their identity."""
 

@@ -75,10 +75,11 @@ class Walk:
             self._resume(earlier)
 
     def _resume(self, earlier: Reach) -> None:
-        self.reach.taped = earlier.taped
+        self.reach.taped, self.reach.takes_identities = earlier.taped, earlier.takes_identities
         for code, namespace in earlier.codes.values():
             self.add_code(code, namespace)
         self.snapshot.add_names(earlier.names)
+        self.reach.users_names |= earlier.users_names
         for namespace in earlier.exposed_globals.values():
             self.expose_globals(namespace)
         for reference in earlier.hidden_functions:
@@ -104,23 +105,25 @@ class Walk:
         facts = facts_of(code)
         snapshot.packages.add(package_of(namespace.get("__name__")))
         snapshot.add_names(facts.names)
+        snapshot.deleted_names |= facts.deleted_names
         if origin is Origin.STANDARD:
             modules.follow_settings(snapshot, code, namespace)
         else:
             snapshot.add_globals(namespace, facts.global_names)
         if origin is Origin.USER:
-            self.reach.users_names |= facts.names
-            hashes = "hash" in facts.global_names and code.co_name != "__hash__"
-            self.reach.takes_identities |= hashes or "id" in facts.global_names
+            self.add_users_names(facts.names)
             self.reach.may_write_buffers |= facts.may_write_buffers
             self._nested.update(map(id, nested_in(code)))
-            snapshot.add_names(far_reaching_names(facts.names))
             self._add_for_user(code, namespace)
             modules.follow_users_code(snapshot, code, namespace)
             for reading in readings.for_code(facts):
                 snapshot.add_reading(reading)
         elif "environ" in facts.global_names:
             snapshot.add_globals(namespace, ["environ"])
+
+    def add_users_names(self, names: frozenset[str]) -> None:
+        self.reach.users_names |= names
+        self.snapshot.add_names(far_reaching_names(names))
 
     def add_run_for_user(self, code: CodeType, namespace: dict[str, Any]) -> None:
         """Once, after `add_code`. Standard code that the user's has called is followed just as far."""

@@ -13,25 +13,25 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from functools import partial
+from types import CodeType
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks import registries
 from cuda_graphkit.cache.checks.code import CodeFacts
+from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.rules import list_variables
 
 # These take no argument and change nothing, so a guard can call them again.
 GETTERS = frozenset(
     {
         "getrecursionlimit",
-        "getswitchinterval",
         "get_int_max_str_digits",
+        "getswitchinterval",
         "getdlopenflags",
         "getdefaulttimeout",
     }
     | {"get_threshold", "get_debug", "get_cache_token", "getencoding"}
 )
-# By a name in the code that depends on them.
-NUMPY_GETTERS = {"FloatingPointError": "geterr"} | {name: name for name in ("geterr", "get_printoptions")}
 CONTEXT_READERS = frozenset({"items", "keys", "values", "len"})  # `get` and `[]` need the variable itself
 LOCAL_TIMES = frozenset({"fromtimestamp", "timestamp", "astimezone"})
 
@@ -53,6 +53,31 @@ def _describe(getter: Callable[[], object]) -> list[str]:
     return [repr(getter())]
 
 
+class FilterDescription:
+    """The warning filters as text, which is written again only when they have changed."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[object, list[str]] = None, []
+
+    def __call__(self) -> list[str]:
+        filters, text = self._latest
+        if filters != warnings.filters:
+            filters = [*warnings.filters]
+            parts = (
+                (getattr(each, "pattern", each), id(each) if is_definition(each) else 0)
+                for each in itertools.chain(*filters)
+            )
+            text = [repr([*parts])]
+            self._latest = filters, text
+        return text
+
+
+def has_shown_a_warning(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Python notes that by the line, and then hides the same warning without a look at the filters."""
+    shown = {key[2] for key in [*namespace.get("__warningregistry__", ())] if type(key) is tuple}
+    return bool(shown) and any(line in shown for _, _, line in code.co_lines())
+
+
 def _of_getter(getter: Callable[[], object]) -> Reading:
     return Reading(getter, f"{getter.__name__}()", partial(_describe, getter))
 
@@ -60,7 +85,7 @@ def _of_getter(getter: Callable[[], object]) -> Reading:
 # Arithmetic on a Decimal reads it without calling anything.
 DECIMAL_CONTEXT = Reading("decimal", "decimal.getcontext()", _describe_decimal_contexts)
 TIME_ZONE = Reading("time", "the time zone", partial(_describe, lambda: (time.tzname, time.timezone)))
-WARNING_FILTERS = Reading("warnings", "warnings.filters", lambda: itertools.chain(*warnings.filters))
+WARNING_FILTERS = Reading("warnings", "warnings.filters", FilterDescription())
 LOCALE = Reading("locale", "the locale", lambda: [locale.setlocale(locale.LC_NUMERIC)])
 CODECS = Reading("codecs", "the registered codecs", registries.list_codecs)
 REDUCERS = Reading("copyreg", "copyreg.dispatch_table", registries.list_reducers)
@@ -97,9 +122,8 @@ def for_builtin(builtin: Any, module: str) -> Reading | None:
 
 
 def for_code(facts: CodeFacts) -> Iterator[Reading]:
-    if numpy := sys.modules.get("numpy"):
-        for name in facts.names & NUMPY_GETTERS.keys():
-            yield _of_getter(getattr(numpy, NUMPY_GETTERS[name]))
+    if "get_printoptions" in facts.names and (numpy := sys.modules.get("numpy")):
+        yield _of_getter(numpy.get_printoptions)
     if "catch_warnings" in facts.names:  # now, since inside the block they are others
         yield WARNING_FILTERS
     if "copy_context" in facts.names and ("run" not in facts.names or facts.names & CONTEXT_READERS):

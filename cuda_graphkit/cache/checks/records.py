@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks.facets import Entries, Facet, HostContents
@@ -24,6 +24,10 @@ class Part:
         self.present: frozenset[Any] | None = None  # a namespace's keys, if new ones would count
         self.order: Sequence[Any] = ()  # those keys again, in the order that reflection would list them
         self.is_trusted = False  # a library's namespace, where only the user's assignments are effects
+
+    def list_keys(self, keys: Iterable[Any]) -> None:
+        self.order = [*keys]
+        self.present = frozenset(self.order)
 
     def held(self) -> Iterator[Any]:
         yield from self.values

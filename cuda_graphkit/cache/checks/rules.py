@@ -238,6 +238,8 @@ VALUE_MODULES = frozenset({"decimal", "datetime", "zoneinfo"})
 STATELESS_MODULES = frozenset(
     {"builtins", "types", "typing", "functools", "re", "_struct", "_thread", "_multiprocessing"}
 )
+# Their iterators keep their place outside the process's objects.
+READING_MODULES = frozenset({"_io", "posix", "sqlite3"})
 NUMPY_GENERATORS = {
     "BitGenerator": AsGenerator(
         lambda each: pickle.dumps(each.state), lambda each, state: setattr(each, "state", pickle.loads(state))
@@ -336,7 +338,7 @@ def _native_rule(value: object, base: type) -> Rule:
         return Rule(canonical=operator.index)
     if base is types.GeneratorType:
         return Rule(by_identity=True, is_iterator=True, properties=(_HAS_ENDED,))
-    if hasattr(base, "__next__") and package_of(base.__module__) != "_io":
+    if hasattr(base, "__next__") and package_of(base.__module__) not in READING_MODULES:
         return Rule(by_identity=True, is_iterator=True)
     if base.__name__ in (*CYTHON_FUNCTIONS, "builtin_method"):
         return _BOUND_BUILTIN if base.__name__ == "builtin_method" else Rule(canonical=id)

@@ -12,7 +12,7 @@ import os
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from types import CodeType, FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
 from cuda_graphkit.cache.checks import facets
@@ -75,6 +75,8 @@ class Snapshot:
         self.namespaces: dict[int, Record] = {}  # of globals, by the dict's identity
         self.arrays: list[Record] = []  # on the device or the host
         self.on_array: Callable[[Record], object] | None = None  # hears of each before code can change it
+        # Hears of the builtins and classes in reach, and whether instances hide state.
+        self.tap: Callable[[Any, bool], object] = lambda owner, hides_state: None
         self.probes: dict[int, Probe] = {}
         self.readings: dict[Hashable, Reading] = {}
         self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
@@ -85,7 +87,8 @@ class Snapshot:
         self.compiled_names: set[str] = set()  # under which foreign compiled code was found
         self.exposing_names: set[str] = set()
         self.exposed_types: set[type] = set()
-        self.has_simple_namespaces = False
+        self.deleted_names: set[str] = set()
+        self.identified: dict[int, Any] = {}  # the call has seen their addresses, so an equal one will not do
         self.functions: defaultdict[int, list[Record]] = defaultdict(list)  # by their code's identity
         self.memoised: set[int] = set()  # the code that runs only to fill a memo
         self.entered: dict[int, CodeType] = {}
@@ -97,9 +100,10 @@ class Snapshot:
     def record_of(self, value: object) -> Record | None:
         return self.records.get(id(value)) or self.stand_ins.get(id(value))
 
-    def found_under(self, name: str) -> list[Any]:
-        """Those that are not exposed for that."""
-        return [*self._found_under.get(name, ())]
+    def counts_order(self, record: Record, part: Part) -> bool:
+        """Whether the call can list a namespace's keys, or move one to the end by deleting it first."""
+        may_move = not self.deleted_names.isdisjoint(part.keys)
+        return (record.is_exposed or may_move) and part.present is not None and not part.is_trusted
 
     def all_records(self) -> Iterator[Record]:
         yield from self.records.values()
@@ -153,7 +157,8 @@ class Snapshot:
         self.add_globals(namespace, [name for name in list(namespace) if not name.startswith("__")])
         record = self.namespaces[id(namespace)]
         if not record.is_exposed:
-            record.is_exposed, record.parts[0].present = True, frozenset(namespace)
+            record.is_exposed = True
+            record.parts[0].list_keys(namespace)
 
     def add_modules(self, names: Iterable[str]) -> None:
         """These entries of ``sys.modules``, present or not. An import that adds one is no effect."""
@@ -206,6 +211,17 @@ class Snapshot:
         elif depth and id(value) not in self.unvisited and _may_hold_data(value):
             for each in gc.get_referents(value):
                 self.expose(each, depth - 1)
+
+    def expose_holder(self, value: Any) -> None:
+        """The call has its dict in hand. Of a function that is all that counts, since its fields lead far."""
+        record = self.record_of(value)
+        if record is None or record.rule.cls is not FunctionType:
+            self.expose(value, depth=0)
+        elif not record.is_exposed:
+            record.is_exposed = True
+            for key in [*record.parts[-1].waiting]:
+                self._follow(record, record.parts[-1], key)
+            self._drain()
 
     def expose_library(self, namespace: Any) -> None:
         """All that a library's module or class holds counts, since the user's code computes a name in it."""
@@ -267,9 +283,13 @@ class Snapshot:
         for each in changeable_in(value):
             self._root(each, each.__name__ if is_definition(each) else f"a part of {path}")
         if not callable(value):
+            if origin_of(package := rule_of(value).package) is Origin.STANDARD:
+                self.packages.add(package)  # a NumPy scalar heeds NumPy's settings
             return
         module = module_of(value)
         self.packages.add(package_of(module))
+        if origin_of(module) is Origin.STANDARD:
+            self.tap(value, False)
         is_users = isinstance(module, str) and origin_of(module) is Origin.USER
         if is_users or rule_of(value).is_foreign:
             self.compiled_names.add(path.rpartition(".")[2])
@@ -302,6 +322,7 @@ class Snapshot:
     def _read(self, record: Record) -> None:
         value, rule = record.value, record.rule
         self._count(1, record.path)
+        self.tap(rule.cls, rule.hides_state)
         if is_definition(value):
             self._read_definition(record)
             return
@@ -324,7 +345,8 @@ class Snapshot:
         value, rule = record.value, record.rule
         if rule.generator is not None or rule.is_iterator:
             self.add_probe(value, record.path)
-        self.has_simple_namespaces |= rule.base is SimpleNamespace
+        if rule.cls is BuiltinFunctionType and rule_of(value.__self__).hides_state:
+            self.tap(value, False)
         if rule.is_foreign:
             self.compiled_names.add(record.path.rpartition(".")[2])
         if rule.cls is FunctionType:
@@ -405,8 +427,9 @@ class Snapshot:
     def _read_namespace(self, record: Record, facet: facets.Namespace, is_trusted: bool = False) -> None:
         part, only = Part(facet, [], []), record.rule.only_names
         keys = list(facet.table(record.value))
-        part.present, part.is_trusted = (frozenset(keys) if only is None else None), is_trusted
-        part.order, part.waiting = keys, set(keys if only is None else only.intersection(keys))
+        if only is None:
+            part.list_keys(keys)
+        part.is_trusted, part.waiting = is_trusted, set(keys if only is None else only.intersection(keys))
         part.waiting.difference_update(self.ignored.keys_of(record.value))
         record.parts.append(part)
         for key in keys:
@@ -506,6 +529,8 @@ class Snapshot:
             self._take_reading(DECIMAL_CONTEXT)
         if origin is not Origin.USER:
             record.is_exposed = False
+        elif is_class:
+            self.tap(value, False)
         if is_class:
             self._read_classes(value, record.is_exposed)
             if origin is Origin.OURS or native_base(value) is value:

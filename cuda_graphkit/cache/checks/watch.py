@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import gc
 import inspect
+import io
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
-from types import BuiltinFunctionType, CodeType, FrameType, MemberDescriptorType, ModuleType
+from types import CodeType, FrameType
 from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._interrupts import resume_collector, without_collector
 from cuda_graphkit.cache.checks import host, readings, vouching
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._taps import Access
 from cuda_graphkit.cache.checks._tracer import Interest, Tracer
-from cuda_graphkit.cache.checks.code import LOOKUPS, Chain, facts_of
-from cuda_graphkit.cache.checks.facets import ABSENT, read_field
+from cuda_graphkit.cache.checks.code import facts_of
 from cuda_graphkit.cache.checks.finders import FIELD_TABLE, Finders, is_finder
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.imports import Imports
-from cuda_graphkit.cache.checks.locks import LockUse, belongs_to_a_lock
+from cuda_graphkit.cache.checks.locks import LockUse
 from cuda_graphkit.cache.checks.origins import (
     Origin,
     is_on_behalf_of_user,
@@ -31,16 +32,15 @@ from cuda_graphkit.cache.checks.origins import (
 )
 from cuda_graphkit.cache.checks.reach import Reach, Walk
 from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.reflection import OPENING_NAMES, Reflection, Use
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
-from cuda_graphkit.cache.checks.showing import Showing
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.interop.base import Setting, Switch
 from cuda_graphkit.interop.duties import Library
 
 ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
-OPENING_NAMES = frozenset({"vars", "dir", "__dict__", "attrgetter"})
-REFLECTIVE_BUILTINS = frozenset({"vars", "format", "format_map", "eval", "exec", "globals", "dumps", "dir"})
+READING_GLOBALS = frozenset({"globals", "eval", "exec"})
 
 
 class Watch:
@@ -70,11 +70,15 @@ class Watch:
         self.switches: list[Switch] = []  # for the next run
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
         self._entered_from: dict[int, str] = {}
-        self._reflective: set[int] = set()
+        self._calling_compiled: set[int] = set()
         self._locks, self._imports, self._finders = LockUse(), Imports(), Finders(self.snapshot)
-        self._showing = Showing(self.snapshot)
+        self._reflection = Reflection(self.walk)
         self._caller: FrameType | None = None
-        self.tracer = Tracer([blind for library in self.libraries for blind in library.blinds()])
+        blinds = [blind for library in self.libraries for blind in library.blinds()]
+        self.tracer = Tracer(blinds, self.snapshot.names, OPENING_NAMES | {"__repr__"})
+        self.snapshot.tap = self.tracer.tap
+        self.tracer.tap(io.open, False)  # compiled code, such as np.fromfile, finds these by itself
+        self.tracer.tap(io.FileIO, True)
         self.tracer.unseen(self._carefully, self._prepare, earlier)
 
     def _prepare(self, earlier: Reach | None) -> None:
@@ -123,6 +127,9 @@ class Watch:
                 self.refusals.append(Refusal.of(Kind.IRREVERSIBLE, objection))
         self.refusals += filter(None, [self._locks.refusal_for_kept()])
         self._carefully(self._imports.conclude, self.snapshot, self.refusals)
+        shown = itertools.starmap(readings.has_shown_a_warning, self.walk.reach.codes.values())
+        if self._reflection.has_consulted_filters or any(shown):  # other filters could show it, or raise it
+            self._carefully(self.snapshot.add_reading, readings.WARNING_FILTERS)
         if FIELD_TABLE in self.walk.reach.users_names:
             self._carefully(self._finders.add_all_fields)
         for name in sorted(self.walk.reach.users_names & host.FRAME_TABLES):
@@ -131,11 +138,10 @@ class Watch:
             self.refusals.append(
                 Refusal(Kind.SURROUNDINGS, "a profiler or a debugger kept it from being watched")
             )
-        for record in self.snapshot.records.values():
-            if record.rule.base is partial and type(called := record.value.func) is BuiltinFunctionType:
-                refusal = host.refusal_for_builtin(called, self.snapshot)
-                if refusal and not self._vouches_for(called):
-                    self.refusals.append(refusal)
+        if self.tracer.was_deaf:
+            self.refusals.append(
+                Refusal(Kind.SURROUNDINGS, "it reaches too many kinds of compiled object to watch")
+            )
         if self.asks_about_capture():
             # Such code leaves its reads out of a capture.
             self.refusals = [each for each in self.refusals if each.kind is not Kind.HOST_READ]
@@ -162,6 +168,9 @@ class Watch:
 
     def builtin(self, frame: FrameType, function: Any) -> bool:
         return bool(self._carefully(self._builtin, frame, function))
+
+    def use(self, frame: FrameType, use: tuple[Access, object, str]) -> None:
+        self._carefully(self._use, frame, use)
 
     def _carefully(self, method: Callable[..., Any], *args: Any) -> Any:
         """The user's function is running, and must not hear of our troubles."""
@@ -205,22 +214,18 @@ class Watch:
         if origin is Origin.USER:
             self.walk.add_unreached_closure(frame)
         facts = facts_of(code)
-        compiled = self.snapshot.compiled_names
-        if facts.is_reflective or not compiled.isdisjoint(
-            (*facts.names, *code.co_freevars, *code.co_varnames)
-        ):
-            self._reflective.add(id(code))
+        if not self.snapshot.compiled_names.isdisjoint((*facts.names, *code.co_freevars, *code.co_varnames)):
+            self._calling_compiled.add(id(code))
         is_notable = origin is Origin.STANDARD and (
             not self._follow_standard_code(frame)
             or host.refusal_for_code(code, namespace) is not None
             or is_finder(code, namespace)
         )
-        is_notable |= self._showing.concerns(frame)
         loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
         self.has_loaded_kernels |= loads_kernels
         return (
             Interest.EVERY_FRAME
-            if id(code) in self._reflective or is_notable or loads_kernels or shows_streams
+            if id(code) in self._calling_compiled or is_notable or loads_kernels or shows_streams
             else Interest.ONCE
         )
 
@@ -234,10 +239,8 @@ class Watch:
 
     def _every_frame(self, frame: FrameType, result: object) -> None:
         code = frame.f_code
-        if id(code) in self._reflective:
-            self._expose_variables(frame, only_whole=True)
-        if self._showing.concerns(frame):
-            self._showing.hear(frame)
+        if id(code) in self._calling_compiled:
+            self._expose_variables(frame)
         if origin_of_namespace(frame.f_globals) is not Origin.STANDARD:
             values = [*frame.f_locals.values(), result]
             self.kernel_owners += [each for each in values if rule_of(each).owns_kernels]
@@ -257,19 +260,18 @@ class Watch:
                 self._imports.note(frame.f_locals["name"], self.users_line(frame))
 
     def _builtin(self, frame: FrameType, function: Any) -> bool:
-        name, is_plain = function.__name__, host.is_pythons_own(function)
+        name = function.__name__
         if reading := readings.for_builtin(function, host.module_name(function)):
             is_news = reading.key not in self.snapshot.readings and is_on_behalf_of_user(frame)
             if is_news and not (self._vouches_for(function) or self._is_excused(frame)):
                 self.snapshot.add_reading(reading)
-        if is_plain and name in LOOKUPS:
-            self._look_up(frame)
-        elif is_plain and name in REFLECTIVE_BUILTINS:
-            if origin_of_namespace(frame.f_globals) in (Origin.USER, Origin.STANDARD):
-                self._expose_variables(frame, only_whole=True)
-            if name in ("globals", "eval", "exec") and origin_of_namespace(frame.f_globals) is Origin.USER:
+        if name in OPENING_NAMES:
+            if (origin := origin_of_namespace(frame.f_globals)) is not Origin.OURS:
+                self._reflection.open(function.__self__, origin)
+        elif name in READING_GLOBALS and host.module_name(function) == "builtins":
+            if origin_of_namespace(frame.f_globals) is Origin.USER:
                 self.walk.expose_globals(frame.f_globals)
-        elif belongs_to_a_lock(function):
+        elif host.is_lock(function.__self__):
             is_checked = is_on_behalf_of_user(frame) and not self._vouches_for(function)
             if is_checked and (refusal := self._locks.note(frame, function)):
                 self._refuse(refusal, frame)
@@ -296,31 +298,27 @@ class Watch:
             elif is_users_call and (operation := library.host_read(called)):
                 self.refusals.append(host.host_read(operation, self.users_line(frame)))
 
-    def _look_up(self, frame: FrameType) -> None:
-        """Learn the name that a getattr is about to use. If it is computed, it could be any."""
-        target, name = facts_of(frame.f_code).lookups.get(frame.f_lasti, (None, None))
-        if (name and name.variable is None) or origin_of_namespace(frame.f_globals) is Origin.OURS:
+    def _use(self, frame: FrameType, use: tuple[Access, object, str]) -> None:
+        access, subject, name = use
+        is_root = frame is self._caller  # the function itself is compiled
+        origin = Origin.USER if is_root else origin_of_namespace(frame.f_globals)
+        if origin is Origin.OURS:
             return
-        if name and isinstance(text := _evaluate(name, frame), str):
-            self.snapshot.add_names([text])
-            if is_on_behalf_of_user(frame):
-                self.snapshot.add_cues([text])
-        elif target and (holder := _evaluate(target, frame)) is not ABSENT:
-            self.snapshot.expose(holder)
-            if origin_of_namespace(frame.f_globals) is Origin.USER:
-                self.snapshot.expose_library(holder)
-        else:
-            self._expose_variables(frame, only_whole=False)
+        is_for_user = is_root or is_on_behalf_of_user(frame)
+        self._reflection.hear(Use(access, subject, name, frame.f_code.co_name, origin, is_for_user))
+        if is_for_user and (method := host.hidden_method(subject, name)):  # compiled code may call it
+            self._builtin(frame, method)
+        elif (
+            is_for_user and name == "__repr__" and host.is_lock(subject) and self.snapshot.record_of(subject)
+        ):
+            self._refuse(host.outside("a lock's repr"), frame)
 
-    def _expose_variables(self, frame: FrameType, only_whole: bool) -> None:
-        facts, variables = facts_of(frame.f_code), frame.f_locals
-        self.snapshot.expose_under(facts.whole.attributes)
-        is_users = origin_of_namespace(frame.f_globals) is Origin.USER
-        opens_modules = is_users and only_whole and not facts.names.isdisjoint(OPENING_NAMES)
-        for name in facts.whole.variables if only_whole else (*variables, *facts.global_names):
-            self.snapshot.expose(value := variables[name] if name in variables else frame.f_globals.get(name))
-            if opens_modules and issubclass(type(value), ModuleType):
-                self.snapshot.expose_library(value)
+    def _expose_variables(self, frame: FrameType) -> None:
+        """Foreign compiled code can store in what it is given, and read its dict, unheard."""
+        whole, variables = facts_of(frame.f_code).whole, frame.f_locals
+        self.snapshot.expose_under(whole.attributes)
+        for name in whole.variables:
+            self.snapshot.expose(variables[name] if name in variables else frame.f_globals.get(name))
 
     def frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._caller:
@@ -346,15 +344,3 @@ class Watch:
             self.refusals.append(
                 Refusal(refusal.kind, refusal.detail, self.users_line(frame), refusal.remedy)
             )
-
-
-def _evaluate(chain: Chain, frame: FrameType) -> object:
-    """Without running any code, so it gives ABSENT where the function will get a value from some."""
-    variable = str(chain.variable)
-    value = frame.f_locals.get(variable, frame.f_globals.get(variable, ABSENT))
-    for name in chain.attributes:
-        found = inspect.getattr_static(value, name, ABSENT)
-        value = read_field(found, value) if type(found) is MemberDescriptorType else found
-        if value is ABSENT or hasattr(type(value), "__get__"):
-            return ABSENT
-    return value

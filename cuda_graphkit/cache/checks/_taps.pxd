@@ -1,0 +1,13 @@
+cpdef enum Access:
+    LOOKUP  # of an attribute, through the type's slot
+    REQUEST  # by getattr or its like
+    STORE
+    DELETION
+    IDENTITY  # by id or hash
+    CALL  # of a builtin
+
+ctypedef int (*Hearer)(Access access, object subject, str name) except -1
+
+cdef int open_taps(Hearer hearer) except -1
+cdef bint tap(object owner, bint hides_state) except -1
+cdef int close_taps() except -1

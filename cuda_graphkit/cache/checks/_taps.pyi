@@ -1,0 +1,9 @@
+from enum import IntEnum
+
+class Access(IntEnum):
+    LOOKUP = 0
+    REQUEST = 1
+    STORE = 2
+    DELETION = 3
+    IDENTITY = 4
+    CALL = 5

@@ -1,0 +1,151 @@
+"""Hears of the uses of objects that no bytecode shows and no profile event reports.
+
+Such are attributes under computed names, and whatever compiled code does: `vars`, `attrgetter`, pickling, the
+repr of a SimpleNamespace, a builtin that `map` calls. Taps are in place only while some call is watched.
+"""
+
+from cpython.exc cimport PyErr_Occurred
+from cpython.object cimport PyObject, PyTypeObject
+
+import builtins
+import threading
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodWrapperType,
+    SimpleNamespace,
+    WrapperDescriptorType,
+)
+
+
+cdef extern from "cache/checks/taps.h":
+    enum:
+        GK_GETATTRO
+        GK_REPR
+        GK_NEXT
+        GK_COMPARE
+        GK_CALL
+        GK_VECTORCALL
+
+    int (*gk_on_use)(int, PyObject*, PyObject* const*, Py_ssize_t) except -1
+    bint gk_tap(object, int)
+    void gk_untap(object, int)
+
+
+cdef extern from "Python.h":
+    PyObject* _PyType_Lookup(PyTypeObject*, object)
+
+# `tp_setattro` cannot be tapped: `object.__setattr__` refuses a type that has another function there.
+cdef dict ACCESS_BY_FUNCTION = {
+    **dict.fromkeys(("getattr", "hasattr", "__getattribute__", "__get__"), Access.REQUEST),
+    **dict.fromkeys(("setattr", "__setattr__", "__set__"), Access.STORE),
+    **dict.fromkeys(("delattr", "__delattr__", "__delete__"), Access.DELETION),
+    **dict.fromkeys(("id", "hash", "__hash__"), Access.IDENTITY),
+}
+cdef list BUILTINS = [each for name, each in vars(builtins).items() if name in ACCESS_BY_FUNCTION]
+# Their text shows an address, or state that no code names.
+cdef list TELLING_REPRS = [
+    each.__repr__
+    for each in (object, FunctionType, SimpleNamespace, type(threading.Lock()), type(threading.RLock()))
+]
+
+cdef Hearer hear = NULL
+cdef list tapped = []
+cdef Py_ssize_t open_count = 0
+
+
+cdef int open_taps(Hearer hearer) except -1:
+    global hear, open_count, gk_on_use
+    hear, gk_on_use = hearer, on_use
+    open_count += 1
+    for owner in (*BUILTINS, super):
+        tap(owner, False)
+    for owner in (WrapperDescriptorType, MethodWrapperType, BuiltinFunctionType):
+        tap_slot(owner, GK_CALL)
+    return 0
+
+
+cdef bint tap(object owner, bint hides_state) except -1:
+    """A builtin function, or a class for its instances. False if the taps have run out."""
+    if not issubclass(type(owner), type):
+        return type(owner) is not BuiltinFunctionType or tap_slot(owner, GK_VECTORCALL)
+    slots = [(owner, GK_GETATTRO)]
+    if any([class_attribute(owner, "__repr__") is each for each in TELLING_REPRS]):
+        slots.append((owner, GK_REPR))
+    if issubclass(owner, SimpleNamespace):
+        slots.append((owner, GK_COMPARE))
+    if hides_state:
+        methods = [each for cls in owner.__mro__[:-1] for each in vars(cls).values()]
+        slots += [(each, GK_VECTORCALL) for each in methods if type(each) is MethodDescriptorType]
+        slots += [(owner, GK_NEXT)] if class_attribute(owner, "__next__") is not None else []
+    return all([tap_slot(each, kind) for each, kind in slots])
+
+
+cdef object class_attribute(object cls, str name):
+    cdef PyObject* found = _PyType_Lookup(<PyTypeObject*>cls, name)
+    return None if found == NULL else <object>found
+
+
+cdef int close_taps() except -1:
+    global open_count
+    open_count -= 1
+    while tapped and not open_count:
+        owner, kind = tapped.pop()
+        gk_untap(owner, kind)
+    return 0
+
+
+cdef bint tap_slot(object owner, int kind) except -1:
+    tapped.append((owner, kind))
+    return gk_tap(owner, kind)
+
+
+cdef int on_use(int kind, PyObject* subject, PyObject* const* arguments, Py_ssize_t count) except -1:
+    if not open_count or PyErr_Occurred():
+        return 0
+    if kind == GK_GETATTRO:
+        return hear_name(Access.LOOKUP, <object>subject, <object>arguments[0])
+    if kind == GK_REPR or kind == GK_NEXT:
+        return hear(Access.LOOKUP, <object>subject, "__repr__" if kind == GK_REPR else "__next__")
+    if kind == GK_COMPARE:
+        return hear_comparison(<object>subject, <object>arguments[0])
+    function = <object>subject
+    if type(function) is BuiltinFunctionType and function not in BUILTINS:
+        return hear(Access.CALL, function, "")
+    given = [function.__self__] if type(function) is MethodWrapperType else []
+    given += [<object>arguments[index] for index in range(min(count, 2))]
+    if given and type(function) is MethodDescriptorType:
+        return hear(Access.LOOKUP, given[0], function.__name__)
+    return hear_call(function.__name__, given) if given else 0
+
+
+cdef int hear_name(Access access, object holder, object name) except -1:
+    if not issubclass(type(name), str):
+        return 0
+    return hear(access, holder, name if type(name) is str else str.__str__(name))
+
+
+cdef int hear_comparison(object one, object other) except -1:
+    if issubclass(type(one), SimpleNamespace) and issubclass(type(other), SimpleNamespace):
+        hear(Access.LOOKUP, one, "__dict__")
+        hear(Access.LOOKUP, other, "__dict__")
+    return 0
+
+
+cdef int hear_call(str function, list given) except -1:
+    """Of a builtin, or of a slot's own function by way of its wrapper, as in ``super().__repr__()``."""
+    access = ACCESS_BY_FUNCTION.get(function)
+    if function in ("__repr__", "__next__") or access == Access.IDENTITY:
+        return hear(access or Access.LOOKUP, given[0], function)
+    if len(given) > 1 and function in ("__eq__", "__ne__"):
+        return hear_comparison(given[0], given[1])
+    if len(given) == 1 or access is None:
+        return 0
+    if function not in ("__get__", "__set__", "__delete__"):
+        return hear_name(access, given[0], given[1])
+    if type(given[0]) in (GetSetDescriptorType, MemberDescriptorType):
+        hear(access, given[1], given[0].__name__)
+    return 0

@@ -1,0 +1,265 @@
+"""Attributes that no code names: read or changed by reflection, on objects that come by any route."""
+
+import contextvars
+import copy
+import functools
+import inspect
+import io
+import json
+import math
+import operator
+import pickle
+import sys
+import threading
+import types
+from functools import partial
+
+import pytest
+from changes import Cases, Plain, assert_replays_on_both_sides
+from kernels import Vector, add
+from support import against_eager, replays
+
+NAME = "".join(["un", "named"])  # so that no code object has it
+state = Cases()
+
+
+class Holder:
+    def __init__(self, value):
+        self._value = value
+
+    @property
+    def value(self):
+        return self._value
+
+    def __neg__(self):
+        return self._value
+
+
+class Options(types.SimpleNamespace):
+    def __repr__(self):
+        return super().__repr__()
+
+
+def with_attribute(holder):
+    setattr(holder, NAME, 1)
+    return holder
+
+
+def numbers_in(table):
+    return sum(each for each in table.values() if type(each) is int)
+
+
+def by_a_pickler(value):
+    pickle.Pickler(file := io.BytesIO()).dump(value)
+    return sum(file.getvalue())
+
+
+def route_through(kind, value):
+    """A function that returns `value`. The compiled ones run no Python code."""
+    holder, variable, nested = Holder(value), contextvars.ContextVar("variable"), [[[[[value]]]]]
+    variable.set(value)
+    return {
+        "a function": lambda: value,
+        "a property": lambda: holder.value,
+        "an operator": partial(operator.neg, holder),
+        "a dict": partial({1: value}.get, 1),
+        "a context variable": variable.get,
+        "a memo": functools.lru_cache(lambda: value),
+        "nested lists": lambda: nested[0][0][0][0][0],
+    }[kind]
+
+
+ROUTES = ["a function", "a property", "an operator", "a dict", "a context variable", "a memo", "nested lists"]
+TEMPLATE, FETCH, LIST_ALL = f"{{0.{NAME}}}", operator.attrgetter(NAME), partial(vars)
+READERS = {
+    "vars": lambda get: numbers_in(vars(get())),
+    "vars in a partial": lambda get: numbers_in(LIST_ALL(get())),
+    "__dict__": lambda get: numbers_in(get().__dict__),
+    "getattr": lambda get: getattr(get(), NAME.lower()),
+    "getattr under map": lambda get: sum(map(getattr, [get()], [NAME])),
+    "object.__getattribute__": lambda get: object.__getattribute__(get(), NAME),
+    "attrgetter": lambda get: FETCH(get()),
+    "format": lambda get: len(TEMPLATE.format(get())),
+    "json": lambda get: len(json.dumps(get(), default=vars)),
+    "pickle": lambda get: by_a_pickler(get()),
+    "copy": lambda get: numbers_in(vars(copy.copy(get()))),
+    "getmembers": lambda get: numbers_in(dict(inspect.getmembers(get()))),
+}
+USUAL = with_attribute(types.SimpleNamespace())
+SHOWERS = {
+    "an f-string": lambda get: len(f"{get()!s:>3}"),
+    "a container's text": lambda get: len(str({"all": [[[[[get()]]]]]})),
+    "an old format": lambda get: len("%s" % get()),  # noqa: UP031
+    "equality": lambda get: 1 + (get() == USUAL),
+    "a search": lambda get: 1 + [USUAL].count(get()),
+    "the slot's wrapper": lambda get: 1 + types.SimpleNamespace.__eq__(USUAL, get()),
+}
+
+
+def case(cls, route, read, patch):
+    get = route_through(route, value := with_attribute(cls()))
+    return lambda: read(get), partial(setattr, value, NAME, 100)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("reader", READERS)
+def test_reflection_is_heard_wherever_the_object_comes_from(stream, reader, route):
+    assert_replays_on_both_sides(partial(case, Plain, route, READERS[reader]), stream)
+
+
+@pytest.mark.parametrize("cls", [types.SimpleNamespace, Options])
+@pytest.mark.parametrize("shower", SHOWERS)
+def test_a_namespace_that_is_compared_or_printed(stream, shower, cls):
+    assert_replays_on_both_sides(partial(case, cls, "a property", SHOWERS[shower]), stream)
+
+
+HOLDERS = {
+    "an object": Plain,
+    "a namespace": types.SimpleNamespace,
+    "a class": lambda: type("Settings", (), {}),
+    "a module": partial(types.ModuleType, "settings"),
+    "a function": lambda: lambda: None,
+    "a thread-local": threading.local,
+}
+
+
+@pytest.mark.parametrize("reader", ["__dict__", "getattr"])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_every_kind_of_holder_in_code_that_python_has_specialised(stream, holder, reader):
+    def make(patch):
+        read, change = case(HOLDERS[holder], "a function", READERS[reader], patch)
+        for _ in range(200):
+            read()
+        return read, change
+
+    assert_replays_on_both_sides(make, stream)
+
+
+@state
+def attribute_that_dir_would_list(patch):
+    get = route_through("a function", value := Plain())
+    return lambda: len(dir(get())), partial(with_attribute, value)
+
+
+@state
+def attribute_of_a_class_pattern(patch):
+    def read():
+        match get():
+            case cls(found):
+                return found
+
+    cls = type("Matched", (), {"__match_args__": (NAME,)})
+    get = route_through("a function", value := with_attribute(cls()))
+    return read, partial(setattr, value, NAME, 100)
+
+
+@state
+def attribute_that_is_fetched_from_a_library(patch):
+    patch.setattr(math, NAME, 1, raising=False)
+    return lambda: FETCH(math), partial(setattr, math, NAME, 100)
+
+
+@state
+def cell_behind_a_computed_name(patch):
+    function = (lambda gain: lambda: gain)(1)
+    change = partial(setattr, function.__closure__[0], "cell_contents", 7)
+    return lambda: getattr(function, "__CLOSURE__".lower())[0].cell_contents, change
+
+
+@state
+def order_of_attributes(patch):
+    def change():
+        del options.first
+        options.first = 1
+
+    options = types.SimpleNamespace(first=1, second=5)
+    return lambda: next(iter(vars(options).values())), change
+
+
+@pytest.mark.parametrize("name", state)
+def test_a_change_is_noticed_and_the_call_replays_on_both_sides(stream, name):
+    assert_replays_on_both_sides(state[name], stream)
+
+
+def test_reading_some_attributes_leaves_the_others_out(stream):
+    def program(wrap):
+        def step():
+            text = "{.mode} {}".format(options, getattr(options, "GAIN".lower()))
+            add(x, len(text) + (options.mode == usual.mode) + (options != "none"), stream)
+
+        x, usual = Vector([0]), types.SimpleNamespace(mode="a")
+        options, step = types.SimpleNamespace(mode="a", gain=1), wrap(step)
+        return [(setattr(options, "epoch", epoch), step(), x.read()) for epoch in range(6)]
+
+    assert replays(against_eager(program, stream=stream)[0]) == 4
+
+
+def move_by_statements(get):
+    del get().first
+    get().first = 1
+
+
+WRITERS = {
+    "setattr": lambda get: setattr(get(), NAME, 5),
+    "setattr under map": lambda get: [*map(setattr, [get()], [NAME], [5])],
+    "object.__setattr__": lambda get: object.__setattr__(get(), NAME, 5),
+    "delattr": lambda get: delattr(get(), NAME),
+    "update": lambda get: vars(get()).update({NAME: 5}),
+    "a move by statements": move_by_statements,
+    "a move by builtins": lambda get: (delattr(get(), NAME), setattr(get(), NAME, 1)),
+    "a move in the dict": lambda get: vars(get()).update(first=vars(get()).pop("first")),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_stores_and_moves_are_replayed(stream, writer):
+    def program(wrap):
+        get, x, seen = route_through("a function", value := Plain()), Vector([0]), []
+        step = wrap(lambda: (WRITERS[writer](get), add(x, 1, stream))[1])
+        # The first calls leave no trace of a store or a move, since they find things as they would put them.
+        for before in [
+            {"last": 2, "first": 1, NAME: 5},
+            {"last": 2, NAME: 1, "first": 1},
+            {"first": 1, NAME: 1, "last": 2},
+        ]:
+            for _ in range(5):
+                vars(value).clear()
+                vars(value).update(before)
+                step()
+                seen.append([*vars(value).items()])
+        return seen
+
+    assert replays(against_eager(program, stream=stream)[0]) >= 9
+
+
+def test_a_capture_that_is_undone_restores_the_order(stream):
+    def program(wrap):
+        def step():
+            add(x, next(iter(vars(options).values())), stream)
+            del options.first
+            options.first = 1
+
+        x, options, step, seen = Vector([0]), types.SimpleNamespace(), wrap(step, check="graph"), []
+        for _ in range(4):
+            vars(options).clear()
+            vars(options).update(first=1, second=5)
+            seen.append((step(), x.read(), [*vars(options)]))
+        return seen
+
+    against_eager(program, stream=stream)
+
+
+def test_classes_work_as_before_during_a_watch_and_after_it(stream):
+    def program(wrap):
+        def step():
+            made.append(type("Made", (Options,), {"__getattr__": lambda self, name: name})(gain=2))
+            object.__setattr__(made[-1], "other", options == made[-1])
+            add(x, len(repr(made[-1])), stream)
+
+        x, options, made = Vector([0]), Options(gain=2), []
+        step = wrap(step)
+        for _ in range(3):
+            step()
+        return x.read(), [(repr(each), each.absent, each == made[0]) for each in made], sys.getprofile()
+
+    against_eager(program, stream=stream)
