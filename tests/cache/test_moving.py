@@ -387,3 +387,15 @@ def test_objects_that_are_hashed(stream):
     step = gk.graphed(lambda box: (bump(box.x, stream), hash(box))[1], stream=stream)
     assert [step(each) for each in buffers * 4] == [hash(each) for each in buffers * 4]
     assert [first(each.x) for each in buffers] == [4] * 6 and replays(step)
+
+
+def test_arrays_that_only_reflection_finds_are_fed(stream):
+    def program(wrap):
+        def step(batch):
+            for each in vars(batch).values():
+                bump(each, stream)
+
+        batches, step = [types.SimpleNamespace(unnamed=filled(stream, each)) for each in range(8)], wrap(step)
+        return [(step(each), values_of(each.unnamed)) for each in batches]
+
+    assert replays(against_eager(program, stream=stream)[0]) >= 5

@@ -95,12 +95,11 @@ def limit_on_digits(patch):
 def test_a_change_of_mode_is_noticed(stream, name):
     def make(patch):
         sys.set_int_max_str_digits(digits)
-        warnings.resetwarnings()
         return modes[name](patch)
 
     digits = sys.get_int_max_str_digits()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(record=True):
             assert_replays_on_both_sides(make, stream)
     finally:
         sys.set_int_max_str_digits(digits)

@@ -94,7 +94,9 @@ class Plan:
         pinned = [*self.ownership.pinned, *Feedability(watch).host_arrays_known_by_address()]
         if self.options.check == "arguments":
             kernel_names = {kernel.name for kernel in self.ownership.contents.kernels}
-            self._guards = Compiler(watch, moving, operands, pinned).whole_call(self.place, kernel_names)
+            self._guards = Compiler(watch, moving, operands, pinned).whole_call(
+                self.place, kernel_names, recipe.template
+            )
         if self.options.copy_inputs:
             compiler = Compiler(watch, moving, operands, pinned)
             self._bypass_guards = compiler.some_arguments(self.options.copy_inputs)

@@ -21,6 +21,7 @@ cpdef enum Fault:
     OBJECT
     ALIAS
     UNREADABLE
+    SAMENESS
 
 
 @cython.final
@@ -44,7 +45,7 @@ cdef class Guards:
     cdef readonly Fault fault
     cdef Py_ssize_t failed_guard, failed_edge
     cdef object found
-    cdef public object notes
+    cdef public object notes, sameness
 
     cdef tuple check(self, object function, Arguments* arguments, list everything)
     cdef bint is_in_place(self, Arguments* arguments) except -1

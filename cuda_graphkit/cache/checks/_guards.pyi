@@ -5,6 +5,7 @@ from typing import Any, final
 from typing_extensions import Self
 
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks.sameness import Sameness
 from cuda_graphkit.interop.base import Blind
 
 class Fault(IntEnum):
@@ -21,6 +22,7 @@ class Fault(IntEnum):
     OBJECT = 10
     ALIAS = 11
     UNREADABLE = 12
+    SAMENESS = 13
 
 @final
 class Guards:
@@ -32,6 +34,7 @@ class Guards:
     device: int
     fault: Fault
     notes: Any
+    sameness: Sameness | None
     def __new__(
         cls,
         guards: list[Any],

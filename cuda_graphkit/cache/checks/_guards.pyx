@@ -219,7 +219,7 @@ cdef inline bint take(Guards self, Edge* edge, PyObject* value) except -1:
 
 cdef bint take_other_constant(Guards self, Edge* edge, PyObject* value) except -1:
     cdef int verdict = gk_compare(edge.constant, value) if Py_TYPE(edge.constant) == Py_TYPE(value) else 0
-    if verdict < 0:
+    if verdict < 0 or (verdict and self.sameness is not None and edge - self.edges in self.sameness.edges):
         self.undecided.append((edge - self.edges, <object>value))
     return verdict != 0 or fail(self, VALUE, -1, edge - self.edges, value)
 
@@ -459,6 +459,8 @@ cdef bint settle(Guards self) except -1:
     for index, value in self.undecided:
         if not are_equal(<object>self.edges[<Py_ssize_t>index].constant, value):
             return fail(self, VALUE, -1, index, <PyObject*>value)
+    if self.sameness is not None and not self.sameness.allows(self.undecided):
+        return fail(self, SAMENESS, -1, -1, ABSENT)
     # Objects that were different ones must still be, or `a is b` and a write to one would go another way.
     for index in list(self.unsettled_twins):
         group = self.twins[index]

@@ -6,8 +6,9 @@ cpdef enum Access:
     IDENTITY  # by id or hash
     CALL  # of a builtin
 
+ctypedef bint (*Readiness)() noexcept
 ctypedef int (*Hearer)(Access access, object subject, str name) except -1
 
-cdef int open_taps(Hearer hearer) except -1
+cdef int open_taps(Readiness readiness, Hearer hearer) except -1
 cdef bint tap(object owner, bint hides_state) except -1
 cdef int close_taps() except -1

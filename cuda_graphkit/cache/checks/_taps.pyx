@@ -36,30 +36,38 @@ cdef extern from "cache/checks/taps.h":
 
 
 cdef extern from "Python.h":
+    """
+    #define GK_HOOK_DEPTH (PyThreadState_Get()->tracing)
+    """
+    int GK_HOOK_DEPTH
     PyObject* _PyType_Lookup(PyTypeObject*, object)
 
 # `tp_setattro` cannot be tapped: `object.__setattr__` refuses a type that has another function there.
-cdef dict ACCESS_BY_FUNCTION = {
-    **dict.fromkeys(("getattr", "hasattr", "__getattribute__", "__get__"), Access.REQUEST),
-    **dict.fromkeys(("setattr", "__setattr__", "__set__"), Access.STORE),
-    **dict.fromkeys(("delattr", "__delattr__", "__delete__"), Access.DELETION),
-    **dict.fromkeys(("id", "hash", "__hash__"), Access.IDENTITY),
+cdef dict ACCESS_BY_NAME = {
+    **dict.fromkeys(("getattr", "hasattr", "__getattribute__"), Access.REQUEST),
+    **dict.fromkeys(("setattr", "__setattr__"), Access.STORE),
+    **dict.fromkeys(("delattr", "__delattr__"), Access.DELETION),
 }
-cdef list BUILTINS = [each for name, each in vars(builtins).items() if name in ACCESS_BY_FUNCTION]
+cdef dict ACCESS_BY_DESCRIPTOR = {
+    "__get__": Access.REQUEST, "__set__": Access.STORE, "__delete__": Access.DELETION
+}
+cdef list BUILTINS = [vars(builtins)[name] for name in "getattr hasattr setattr delattr id hash".split()]
 # Their text shows an address, or state that no code names.
 cdef list TELLING_REPRS = [
     each.__repr__
     for each in (object, FunctionType, SimpleNamespace, type(threading.Lock()), type(threading.RLock()))
 ]
 
+cdef Readiness is_ready = NULL
 cdef Hearer hear = NULL
 cdef list tapped = []
 cdef Py_ssize_t open_count = 0
 
 
-cdef int open_taps(Hearer hearer) except -1:
-    global hear, open_count, gk_on_use
-    hear, gk_on_use = hearer, on_use
+cdef int open_taps(Readiness readiness, Hearer hearer) except -1:
+    """`hearer` is told of the uses on the threads where `readiness` holds."""
+    global is_ready, hear, open_count, gk_on_use
+    is_ready, hear, gk_on_use = readiness, hearer, on_use
     open_count += 1
     for owner in (*BUILTINS, super):
         tap(owner, False)
@@ -104,8 +112,17 @@ cdef bint tap_slot(object owner, int kind) except -1:
 
 
 cdef int on_use(int kind, PyObject* subject, PyObject* const* arguments, Py_ssize_t count) except -1:
-    if not open_count or PyErr_Occurred():
+    global GK_HOOK_DEPTH
+    if not is_ready() or GK_HOOK_DEPTH or PyErr_Occurred():
         return 0
+    GK_HOOK_DEPTH += 1  # as for a profile event, so that what follows is not taken for the call's doing
+    try:
+        return tell(kind, subject, arguments, count)
+    finally:
+        GK_HOOK_DEPTH -= 1
+
+
+cdef int tell(int kind, PyObject* subject, PyObject* const* arguments, Py_ssize_t count) except -1:
     if kind == GK_GETATTRO:
         return hear_name(Access.LOOKUP, <object>subject, <object>arguments[0])
     if kind == GK_REPR or kind == GK_NEXT:
@@ -137,15 +154,16 @@ cdef int hear_comparison(object one, object other) except -1:
 
 cdef int hear_call(str function, list given) except -1:
     """Of a builtin, or of a slot's own function by way of its wrapper, as in ``super().__repr__()``."""
-    access = ACCESS_BY_FUNCTION.get(function)
-    if function in ("__repr__", "__next__") or access == Access.IDENTITY:
-        return hear(access or Access.LOOKUP, given[0], function)
-    if len(given) > 1 and function in ("__eq__", "__ne__"):
-        return hear_comparison(given[0], given[1])
-    if len(given) == 1 or access is None:
+    if function in ("id", "hash", "__hash__"):
+        return hear(Access.IDENTITY, given[0], function)
+    if function in ("__repr__", "__next__"):
+        return hear(Access.LOOKUP, given[0], function)
+    if len(given) == 1:
         return 0
-    if function not in ("__get__", "__set__", "__delete__"):
-        return hear_name(access, given[0], given[1])
-    if type(given[0]) in (GetSetDescriptorType, MemberDescriptorType):
-        hear(access, given[1], given[0].__name__)
+    if function in ("__eq__", "__ne__"):
+        return hear_comparison(given[0], given[1])
+    if function in ACCESS_BY_NAME:
+        return hear_name(ACCESS_BY_NAME[function], given[0], given[1])
+    if function in ACCESS_BY_DESCRIPTOR and type(given[0]) in (GetSetDescriptorType, MemberDescriptorType):
+        return hear(ACCESS_BY_DESCRIPTOR[function], given[1], given[0].__name__)
     return 0

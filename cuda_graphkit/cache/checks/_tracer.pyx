@@ -18,7 +18,7 @@ cdef extern from "Python.h":
     #include <frameobject.h>
     #define GK_PROFILER (PyThreadState_Get()->c_profilefunc)
     #define GK_PROFILER_OBJECT (PyThreadState_Get()->c_profileobj)
-    #define GK_HOOK_DEPTH (PyThreadState_Get()->tracing)
+    #define GK_IS_INSIDE_A_HOOK (PyThreadState_Get()->tracing)
     #define GK_DEFINITION(function) ((uintptr_t)((PyCFunctionObject *)(function))->m_ml)
     #define GK_CODE(frame) ((PyObject *)PyFrame_GetCode(frame))
     """
@@ -32,7 +32,7 @@ cdef extern from "Python.h":
 
     Py_tracefunc GK_PROFILER
     PyObject* GK_PROFILER_OBJECT
-    int GK_HOOK_DEPTH
+    bint GK_IS_INSIDE_A_HOOK
     uintptr_t GK_DEFINITION(PyObject*)
     object GK_CODE(PyFrameObject*)
     PyFrameObject* PyEval_GetFrame()
@@ -102,15 +102,15 @@ cdef class Tracer:
         for switch in switches:
             switch.on()
         watching_threads += 1
-        PyEval_SetProfile(on_event, <PyObject*>self)
         try:
-            open_taps(on_use)
+            open_taps(is_this_thread_watched, on_use)
             for owner in self.tapped.values():
                 self.was_deaf |= not tap(owner, id(owner) in self.hiding_classes)
+            PyEval_SetProfile(on_event, <PyObject*>self)
             return function(*args, **kwargs)
         finally:
             close_taps()
-            self.was_displaced = GK_PROFILER != on_event or GK_HOOK_DEPTH != 0
+            self.was_displaced = GK_PROFILER != on_event or GK_IS_INSIDE_A_HOOK
             if GK_PROFILER == on_event:
                 PyEval_SetProfile(self.previous, <PyObject*>self.previous_object if self.previous else NULL)
             watching_threads -= 1
@@ -184,18 +184,11 @@ cdef class Tracer:
 
 
 cdef int on_use(Access access, object subject, str name) except -1:
-    global GK_HOOK_DEPTH
-    if not is_this_thread_watched() or GK_HOOK_DEPTH:
-        return 0
     cdef Tracer tracer = <Tracer>GK_PROFILER_OBJECT
-    GK_HOOK_DEPTH += 1  # as for a profile event, so that the listener's code is not taken for the call's
-    try:
+    tracer.use(access, subject, name)
+    while tracer.previous == on_event:  # one watch inside another
+        tracer = <Tracer>tracer.previous_object
         tracer.use(access, subject, name)
-        while tracer.previous == on_event:
-            tracer = <Tracer>tracer.previous_object
-            tracer.use(access, subject, name)
-    finally:
-        GK_HOOK_DEPTH -= 1
     return 0
 
 

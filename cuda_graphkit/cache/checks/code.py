@@ -7,7 +7,7 @@ import itertools
 import re
 import weakref
 from collections.abc import Iterator
-from types import CodeType
+from types import CodeType, EllipsisType, NoneType
 from typing import NamedTuple
 
 BINARY_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
@@ -94,6 +94,10 @@ def _count_arguments(steps: list[Step]) -> int:
     return count
 
 
+def _is_singleton(step: Step) -> bool:
+    return step.operation in CONSTANT_LOADS and type(step.argument) in (bool, NoneType, EllipsisType)
+
+
 def _used_whole(steps: list[Step]) -> Whole:
     whole = Whole(set(), set())
     for step, after in itertools.pairwise(steps):
@@ -109,9 +113,10 @@ class CodeFacts:
     """The names in one code object. It holds nothing that would keep the code alive."""
 
     def __init__(self, code: CodeType) -> None:
+        exact_steps = list(_steps(code))
         steps = [
             each if type(each.argument) in (str, int) else each._replace(argument=None)
-            for each in _steps(code)
+            for each in exact_steps
         ]
         self.steps = steps
         self.global_names = tuple(
@@ -139,6 +144,11 @@ class CodeFacts:
             or (each.operation == "BINARY_OP" and each.argument in IN_PLACE_OPERATORS)
             or (each.operation == "STORE_ATTR" and each.argument in ("value", "raw"))
             for each in steps
+        )
+        after_is = [step for step, after in itertools.pairwise(exact_steps) if after.operation == "IS_OP"]
+        self.globals_after_is = [str(each.argument) for each in after_is if each.operation == "LOAD_GLOBAL"]
+        self.may_compare_identities = not {"is_", "is_not"}.isdisjoint(code.co_names) or not all(
+            each.operation == "LOAD_GLOBAL" or _is_singleton(each) for each in after_is
         )
         self.mentions_streams = any(
             "stream" in name.lower() for name in (code.co_name, *code.co_names, *code.co_varnames)

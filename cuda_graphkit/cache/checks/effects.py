@@ -83,11 +83,14 @@ def _change_in(snapshot: Snapshot, record: Record, part: Part) -> Change | None:
     if is_computed and len(new) == len(old):  # their containers are made anew at each read
         new = [was if type(was) in (list, tuple, dict) else now for was, now in zip(old, new, strict=True)]
     has_same_keys = len(new) == len(old) and (new_keys is keys or all(map(are_equal, keys, new_keys)))
+    is_exact = (
+        snapshot.distinctions.tells_equals_apart and facet.can_put and not (is_computed or part.is_trusted)
+    )
     if has_same_keys:
         differing = [
             index
             for index, (was, now) in enumerate(zip(old, new, strict=True))
-            if was is not now and not are_equal(was, now)
+            if was is not now and (is_exact or not are_equal(was, now))
         ]
         if not differing:
             return None
@@ -143,7 +146,7 @@ class Effects:
         for record in snapshot.all_records():
             for part in record.parts:
                 change = _change_in(snapshot, record, part)
-                if snapshot.counts_order(record, part):
+                if snapshot.distinctions.counts_order(record, part):
                     change = _with_moves(record, part, change)
                 if change is not None and part.is_trusted:
                     change = _users_share(change, snapshot.trust.assigned)

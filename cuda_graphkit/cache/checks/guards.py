@@ -22,6 +22,7 @@ from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.checks.sameness import Sameness
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
 from cuda_graphkit.interop.base import HOST, Witness
@@ -91,7 +92,7 @@ class Compiler:
         operands: Sequence[Record] = (),
         pinned: Collection[Record] = (),
     ) -> None:
-        self.watch, self.snapshot = watch, watch.snapshot
+        self.watch, self.snapshot, self.distinctions = watch, watch.snapshot, watch.snapshot.distinctions
         self.moving, self.pinned = set(moving), set(pinned)
         self.operands = {record: position for position, record in enumerate(operands)}
         self.guards: list[tuple[Any, ...]] = []
@@ -110,8 +111,13 @@ class Compiler:
         self.guards_identities = watch.walk.reach.takes_identities
         self.arguments: list[str] = []
 
-    def whole_call(self, place: Place, kernel_names: Collection[str] | None) -> Guards:
-        """With `kernel_names`, settings are left out that could not have changed those kernels."""
+    def whole_call(
+        self, place: Place, kernel_names: Collection[str] | None, stored: Sequence[Any] = ()
+    ) -> Guards:
+        """With `kernel_names`, settings are left out that could not have changed those kernels.
+
+        `stored` are the objects that a replay stores or returns.
+        """
         self._take_arguments(None)
         self._compile_settings(kernel_names)
         for record in self.snapshot.all_records():
@@ -119,6 +125,7 @@ class Compiler:
                 self._register_root(record)
         guards = self._finish()
         assert self.operands.keys() <= self.registers.keys(), "the guards do not lead to every operand"
+        guards.sameness = self._sameness(stored) if self.distinctions.tells_equals_apart else None
         guards.checks_place = True
         guards.context, guards.stream, guards.libraries, guards.device = place
         knows_its_thread = not THREAD_NAMES.isdisjoint(self.watch.walk.reach.users_names)
@@ -130,6 +137,11 @@ class Compiler:
         self._take_arguments(names)
         self._add(Op.SETTINGS, self._register(None), Note("", len(self.edges)))
         return self._finish()
+
+    def _sameness(self, stored: Sequence[Any]) -> Sameness:
+        by_edge = {index: edge[1] for index, edge in enumerate(self.edges) if edge[2] == CONSTANT}
+        literals = (each for code, _ in self.watch.walk.reach.codes.values() for each in code.co_consts)
+        return Sameness(by_edge, [*literals, *stored])
 
     def _take_arguments(self, only: Collection[str] | None) -> None:
         call = self.watch.call
@@ -212,7 +224,7 @@ class Compiler:
 
     def _edge(self, key: Any, value: Any, path: str) -> tuple[Any, Any, int]:
         record = self.snapshot.record_of(value)
-        if record is None and id(value) in self.snapshot.identified and value is not None:
+        if record is None and id(value) in self.distinctions.identified and value is not None:
             record = self._root_for_constant(value)
         elif record is None or record.is_root:
             return key, value if record is None else record.value, CONSTANT
@@ -254,10 +266,7 @@ class Compiler:
         # A root is held, so its class needs a check only if it can be given another.
         is_fixed = rule.by_identity and not (record.parts and is_definition(record.value))
         self._unchecked_class = None if record.is_root and is_fixed else rule.cls
-        is_identified = id(record.value) in self.snapshot.identified and record not in self.moving
-        if not record.is_root and (
-            rule.by_identity or is_identified or (self.guards_identities and rule.base is object)
-        ):
+        if not record.is_root and self._counts_identity(record):
             self._compile_identity(record, register, note)
         if rule.base is not tuple and not rule.is_stream and not rule.by_identity:
             size = (
@@ -302,6 +311,11 @@ class Compiler:
             self._add(Op.OPERAND, register, Note(record.path, len(self.edges)), number=self.operands[record])
         if self._unchecked_class is not None:
             self._add(Op.TYPE, register, Note(record.path, len(self.edges)))
+
+    def _counts_identity(self, record: Record) -> bool:
+        is_identified = id(record.value) in self.distinctions.identified and record not in self.moving
+        is_plain = record.rule.base is object
+        return record.rule.by_identity or is_identified or (self.guards_identities and is_plain)
 
     def _compile_identity(self, record: Record, register: int, note: Note) -> None:
         try:
@@ -351,11 +365,8 @@ class Compiler:
                 Op.LISTED if is_slow else Op.ENTRIES, register, note, first=_in_order if is_slow else None
             )
             return
-        if (
-            isinstance(facet, facets.Items | facets.Listed)
-            and are_scalars(part.values)
-            and not self.snapshot.identified
-        ):
+        is_plain = isinstance(facet, facets.Items | facets.Listed) and are_scalars(part.values)
+        if is_plain and self.distinctions.identified.isdisjoint(map(id, part.values)):
             self.edges += zip(itertools.repeat(None), part.values, itertools.repeat(CONSTANT))
         else:
             for key, value in zip(part.keys, part.values, strict=True):
@@ -379,7 +390,7 @@ class Compiler:
 
     def _compile_namespace(self, record: Record, part: Part, facet: facets.Namespace, note: Note) -> None:
         register, known = self.registers[record], None
-        counts_order = self.snapshot.counts_order(record, part)
+        counts_order = self.distinctions.counts_order(record, part)
         if part.present is not None:
             known = part.present.union(self.snapshot.ignored.keys_of(record.value))
             if not (record.is_exposed or counts_order or part.is_trusted):

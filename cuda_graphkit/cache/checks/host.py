@@ -39,6 +39,7 @@ HARMLESS = frozenset(
     | {"_path_normpath", "_path_splitroot_ex", "getdefaultencoding", "getfilesystemencoding"}
     | {"getfilesystemencodeerrors", "_getframe", "_getframemodulename", "exc_info", "exception", "intern"}
     | {"audit", "getsizeof", "is_finalizing", "collect", "allocate_lock", "get_ident", "get_native_id"}
+    | {"getrecursionlimit", "get_int_max_str_digits"}  # which are settings of every call
 )
 # What Python code of the standard library does to other threads, or learns of them.
 THREADING = {

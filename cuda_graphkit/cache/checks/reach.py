@@ -37,6 +37,7 @@ class Reach:
         self.breaks: list[Any] = []  # its marked functions' calls
         self.exposing_names: set[str] = set()
         self.exposed_types: set[type] = set()
+        self.exposed_paths: set[str] = set()
         self.exposed_globals: dict[int, dict[str, Any]] = {}
         self.folded: dict[int, frozenset[str]] = {}  # the names that are built into compiled codes
         self.hidden_functions: list[weakref.ref[FunctionType]] = []
@@ -64,6 +65,7 @@ class Walk:
         snapshot = self.snapshot
         if earlier is not None:
             snapshot.exposed_types |= earlier.exposed_types
+            snapshot.exposed_paths |= earlier.exposed_paths
             snapshot.expose_under(earlier.exposing_names)
         for name, value in zip(argument_names(call), call.values(), strict=True):
             snapshot.add(value, name)
@@ -91,7 +93,7 @@ class Walk:
     def finish(self) -> Reach:
         reach, snapshot = self.reach, self.snapshot
         reach.names, reach.exposing_names = snapshot.names, snapshot.exposing_names
-        reach.exposed_types = snapshot.exposed_types
+        reach.exposed_types, reach.exposed_paths = snapshot.exposed_types, snapshot.exposed_paths
         return reach
 
     def add_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
@@ -105,13 +107,14 @@ class Walk:
         facts = facts_of(code)
         snapshot.packages.add(package_of(namespace.get("__name__")))
         snapshot.add_names(facts.names)
-        snapshot.deleted_names |= facts.deleted_names
+        snapshot.distinctions.deleted_names |= facts.deleted_names
         if origin is Origin.STANDARD:
             modules.follow_settings(snapshot, code, namespace)
         else:
             snapshot.add_globals(namespace, facts.global_names)
         if origin is Origin.USER:
             self.add_users_names(facts.names)
+            snapshot.distinctions.note_users_code(facts, namespace)
             self.reach.may_write_buffers |= facts.may_write_buffers
             self._nested.update(map(id, nested_in(code)))
             self._add_for_user(code, namespace)

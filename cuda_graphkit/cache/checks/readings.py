@@ -18,18 +18,11 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks import registries
 from cuda_graphkit.cache.checks.code import CodeFacts
-from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.rules import list_variables
 
 # These take no argument and change nothing, so a guard can call them again.
 GETTERS = frozenset(
-    {
-        "getrecursionlimit",
-        "get_int_max_str_digits",
-        "getswitchinterval",
-        "getdlopenflags",
-        "getdefaulttimeout",
-    }
+    {"getswitchinterval", "getdlopenflags", "getdefaulttimeout"}
     | {"get_threshold", "get_debug", "get_cache_token", "getencoding"}
 )
 CONTEXT_READERS = frozenset({"items", "keys", "values", "len"})  # `get` and `[]` need the variable itself
@@ -53,6 +46,11 @@ def _describe(getter: Callable[[], object]) -> list[str]:
     return [repr(getter())]
 
 
+def _filter_part(part: object) -> object:
+    """Two categories can have one name, and a pattern's repr is cut short."""
+    return (part, id(part)) if isinstance(part, type) else getattr(part, "pattern", part)
+
+
 class FilterDescription:
     """The warning filters as text, which is written again only when they have changed."""
 
@@ -63,11 +61,7 @@ class FilterDescription:
         filters, text = self._latest
         if filters != warnings.filters:
             filters = [*warnings.filters]
-            parts = (
-                (getattr(each, "pattern", each), id(each) if is_definition(each) else 0)
-                for each in itertools.chain(*filters)
-            )
-            text = [repr([*parts])]
+            text = [repr([*map(_filter_part, itertools.chain(*filters))])]
             self._latest = filters, text
         return text
 

@@ -66,22 +66,22 @@ class Reflection:
             for each in gc.get_referents(value):
                 self._identify(each, is_by_value)
         elif not (is_by_value and is_constant(value)):
-            self.snapshot.identified[id(value)] = value
+            record = self.snapshot.record_of(value)  # another object's, if this is a stand-in
+            self.snapshot.distinctions.identified.add(id(value if record is None else record.value))
 
     def _is_librarys_own(self, use: Use) -> bool:
         """A compiled library has no frames, so its look-ups in other libraries seem to be the user's."""
         if use.access is not Access.LOOKUP or not is_definition(use.subject):
             return False
         has_means = self.snapshot.compiled_names or not FETCHING_NAMES.isdisjoint(self.reach.users_names)
-        return origin_of(module_of(use.subject)) is not Origin.USER and not (
-            use.origin is Origin.USER and has_means
-        )
+        is_fetched = use.origin is Origin.USER and has_means
+        return not (is_fetched or origin_of(module_of(use.subject)) is Origin.USER)
 
     def _follow(self, use: Use) -> None:
         snapshot, name = self.snapshot, use.name
         snapshot.add_names([name])
         if use.access is Access.DELETION:
-            snapshot.deleted_names.add(name)
+            snapshot.distinctions.deleted_names.add(name)
         if use.origin is Origin.USER and use.access is not Access.LOOKUP:
             self.walk.add_users_names(frozenset([name]))
         if use.is_for_user and (use.access is not Access.LOOKUP or is_definition(use.subject)):

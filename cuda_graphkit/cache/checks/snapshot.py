@@ -20,6 +20,7 @@ from cuda_graphkit.cache.checks._arrays import info_of
 from cuda_graphkit.cache.checks._layouts import native_base, own_dict, struct_bytes
 from cuda_graphkit.cache.checks.code import IMPLICIT_NAMES
 from cuda_graphkit.cache.checks.constants import are_scalars, changeable_in, is_constant
+from cuda_graphkit.cache.checks.distinctions import Distinctions
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, member_label
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.origins import (
@@ -82,13 +83,12 @@ class Snapshot:
         self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
         self.stand_ins: dict[int, Record] = {}
         self.names: set[str] = set(IMPLICIT_NAMES)
-        self.trust = Trust()
+        self.trust, self.distinctions = Trust(), Distinctions()
         self.packages: set[str] = set()
         self.compiled_names: set[str] = set()  # under which foreign compiled code was found
         self.exposing_names: set[str] = set()
         self.exposed_types: set[type] = set()
-        self.deleted_names: set[str] = set()
-        self.identified: dict[int, Any] = {}  # the call has seen their addresses, so an equal one will not do
+        self.exposed_paths: set[str] = set()
         self.functions: defaultdict[int, list[Record]] = defaultdict(list)  # by their code's identity
         self.memoised: set[int] = set()  # the code that runs only to fill a memo
         self.entered: dict[int, CodeType] = {}
@@ -99,11 +99,6 @@ class Snapshot:
 
     def record_of(self, value: object) -> Record | None:
         return self.records.get(id(value)) or self.stand_ins.get(id(value))
-
-    def counts_order(self, record: Record, part: Part) -> bool:
-        """Whether the call can list a namespace's keys, or move one to the end by deleting it first."""
-        may_move = not self.deleted_names.isdisjoint(part.keys)
-        return (record.is_exposed or may_move) and part.present is not None and not part.is_trusted
 
     def all_records(self) -> Iterator[Record]:
         yield from self.records.values()
@@ -214,9 +209,11 @@ class Snapshot:
 
     def expose_holder(self, value: Any) -> None:
         """The call has its dict in hand. Of a function that is all that counts, since its fields lead far."""
-        record = self.record_of(value)
-        if record is None or record.rule.cls is not FunctionType:
-            self.expose(value, depth=0)
+        if (record := self.record_of(value)) is None:
+            return
+        if record.rule.cls is not FunctionType:
+            self.exposed_paths.add(record.path)
+            self.expose(value)
         elif not record.is_exposed:
             record.is_exposed = True
             for key in [*record.parts[-1].waiting]:
@@ -328,7 +325,8 @@ class Snapshot:
             return
         self.packages.add(rule.package)
         self.names.add(rule.cls.__name__)
-        record.is_exposed |= rule.cls in self.exposed_types
+        if rule.cls is not FunctionType:
+            record.is_exposed |= rule.cls in self.exposed_types or record.path in self.exposed_paths
         if rule.only_names != frozenset():
             self._read_classes(rule.cls, record.is_exposed)
         if rule.reader is not None:

@@ -306,11 +306,11 @@ class Watch:
             return
         is_for_user = is_root or is_on_behalf_of_user(frame)
         self._reflection.hear(Use(access, subject, name, frame.f_code.co_name, origin, is_for_user))
-        if is_for_user and (method := host.hidden_method(subject, name)):  # compiled code may call it
+        if not is_for_user:
+            return
+        if method := host.hidden_method(subject, name):  # compiled code may call it
             self._builtin(frame, method)
-        elif (
-            is_for_user and name == "__repr__" and host.is_lock(subject) and self.snapshot.record_of(subject)
-        ):
+        elif name == "__repr__" and host.is_lock(subject) and self.snapshot.record_of(subject):
             self._refuse(host.outside("a lock's repr"), frame)
 
     def _expose_variables(self, frame: FrameType) -> None:
