@@ -193,7 +193,7 @@ class Compiler:
             blind
             for library in self.watch.libraries
             if library.intercepts_reads(
-                each.value for each in snapshot.arrays if each.rule.library is library
+                [each.value for each in snapshot.arrays if each.rule.library is library]
             )
             and self.watch.involves(library)
             for blind in library.blinds()
