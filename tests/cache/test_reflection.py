@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import io
+import itertools
 import json
 import math
 import operator
@@ -78,6 +79,7 @@ READERS = {
     "getattr": lambda get: getattr(get(), NAME.lower()),
     "getattr under map": lambda get: sum(map(getattr, [get()], [NAME])),
     "object.__getattribute__": lambda get: object.__getattribute__(get(), NAME),
+    "__reduce_ex__ under map": lambda get: numbers_in(next(map(object.__reduce_ex__, [get()], [2]))[2]),
     "attrgetter": lambda get: FETCH(get()),
     "format": lambda get: len(TEMPLATE.format(get())),
     "json": lambda get: len(json.dumps(get(), default=vars)),
@@ -157,6 +159,18 @@ def attribute_of_a_class_pattern(patch):
 def attribute_that_is_fetched_from_a_library(patch):
     patch.setattr(math, NAME, 1, raising=False)
     return lambda: FETCH(math), partial(setattr, math, NAME, 100)
+
+
+@state
+def attribute_that_a_new_class_inherits(patch):
+    base = with_attribute(type("Base", (), {}))
+    return lambda: FETCH(type("Derived", (base,), {})()), partial(setattr, base, NAME, 100)
+
+
+@state
+def object_that_an_endless_iterator_repeats(patch):
+    values = itertools.repeat(value := with_attribute(Plain()))
+    return lambda: FETCH(next(values)), partial(setattr, value, NAME, 100)
 
 
 @state

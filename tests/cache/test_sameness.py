@@ -1,9 +1,10 @@
 """Equal numbers, strings and tuples, to code that compares them with `is`."""
 
 import operator
+from functools import partial
 
 import pytest
-from changes import Plain
+from changes import Plain, assert_replays_on_both_sides
 from hypothesis import given
 from hypothesis import strategies as st
 from kernels import Vector, add
@@ -59,4 +60,12 @@ def test_new_ones_replay_while_they_are_shared_in_the_same_way(stream, kind):
 
     cached, texts = against_eager(program, stream=stream)
     assert texts == [] and cached.stats.captures == 2 and replays(cached) == 8
-    assert "compares with `is`" in cached.explain()
+    assert "`is` could tell" in cached.explain()
+
+
+def test_a_list_finds_a_nan_only_as_the_same_object(stream):
+    def make(patch):
+        missing, values = float("nan"), [float("nan")]
+        return lambda: 1 + (missing in values), partial(values.__setitem__, 0, missing)
+
+    assert_replays_on_both_sides(make, stream)

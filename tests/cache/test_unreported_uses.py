@@ -6,6 +6,7 @@ import io
 import operator
 import os
 import platform
+import queue
 import sqlite3
 import sys
 import threading
@@ -18,6 +19,8 @@ import pytest
 from changes import Cases, Plain, assert_replays_on_both_sides, changing
 from kernels import Vector, add
 from support import against_eager, replays
+
+import cuda_graphkit as gk
 
 modes, outside = Cases(), Cases()
 ALIKE = {
@@ -166,6 +169,15 @@ def held_method_under_iter(path):
 
 
 @outside
+def method_inside_a_held_iterator(path):
+    waiting = queue.SimpleQueue()
+    for line in LINES.split():
+        waiting.put(line)
+    lines = iter(waiting.get, None)
+    return lambda: len(next(lines)), int
+
+
+@outside
 def unbound_method_under_map(path):
     file = io.StringIO(LINES)
     return lambda: len(next(map(io.StringIO.readline, [file]))), int
@@ -186,6 +198,15 @@ def test_what_reaches_outside_runs_eagerly_and_says_so(stream, tmp_path, name):
 
     cached, texts = against_eager(partial(changing, make, stream), stream=stream)
     assert replays(cached) == 0 and "reaches outside the call" in texts[0]
+
+
+def test_numpy_reading_the_clock(stream):
+    x = Vector([0])
+    cached = gk.graphed(lambda: add(x, int(np.datetime64("now").astype(int)) % 60, stream), stream=stream)
+    with pytest.warns(gk.EagerFallbackWarning, match="reads the clock"):
+        for _ in range(6):
+            cached()
+    assert replays(cached) == 0
 
 
 def test_a_builtin_that_is_held_and_not_called_does_no_harm(stream):

@@ -22,7 +22,7 @@ from cuda_graphkit.interop.duties import Library
 
 LARGEST_SPAN_OF_ROWS = 256 << 20
 WIDEST_UNIT = 16
-POSSIBLE_ADDRESSES = range(1 << 32, 1 << 57)
+POSSIBLE_ADDRESSES = range(1 << 22, 1 << 57)  # the heap of some builds of Python starts that low
 
 Holding = tuple[Record, Part, int]  # the holder, and where among its values
 

@@ -1,5 +1,7 @@
 from enum import IntEnum
 
+OPENING_NAMES: frozenset[str]
+
 class Access(IntEnum):
     LOOKUP = 0
     REQUEST = 1

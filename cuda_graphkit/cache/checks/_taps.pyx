@@ -40,8 +40,11 @@ cdef extern from "Python.h":
     #define GK_HOOK_DEPTH (PyThreadState_Get()->tracing)
     """
     int GK_HOOK_DEPTH
+    bint PyCFunction_Check(object)
     PyObject* _PyType_Lookup(PyTypeObject*, object)
 
+# Whoever has one of these can read all attributes.
+OPENING_NAMES = frozenset("__dict__ __reduce_ex__ __reduce__ __getstate__ __dir__ __replace__".split())
 # `tp_setattro` cannot be tapped: `object.__setattr__` refuses a type that has another function there.
 cdef dict ACCESS_BY_NAME = {
     **dict.fromkeys(("getattr", "hasattr", "__getattribute__"), Access.REQUEST),
@@ -52,6 +55,12 @@ cdef dict ACCESS_BY_DESCRIPTOR = {
     "__get__": Access.REQUEST, "__set__": Access.STORE, "__delete__": Access.DELETION
 }
 cdef list BUILTINS = [vars(builtins)[name] for name in "getattr hasattr setattr delattr id hash".split()]
+cdef list OPENING_METHODS = [
+    each
+    for cls in (object, SimpleNamespace)
+    for each in vars(cls).values()
+    if type(each) is MethodDescriptorType and each.__name__ in OPENING_NAMES
+]
 # Their text shows an address, or state that no code names.
 cdef list TELLING_REPRS = [
     each.__repr__
@@ -71,6 +80,8 @@ cdef int open_taps(Readiness readiness, Hearer hearer) except -1:
     open_count += 1
     for owner in (*BUILTINS, super):
         tap(owner, False)
+    for method in OPENING_METHODS:
+        tap_slot(method, GK_VECTORCALL)
     for owner in (WrapperDescriptorType, MethodWrapperType, BuiltinFunctionType):
         tap_slot(owner, GK_CALL)
     return 0
@@ -79,7 +90,7 @@ cdef int open_taps(Readiness readiness, Hearer hearer) except -1:
 cdef bint tap(object owner, bint hides_state) except -1:
     """A builtin function, or a class for its instances. False if the taps have run out."""
     if not issubclass(type(owner), type):
-        return type(owner) is not BuiltinFunctionType or tap_slot(owner, GK_VECTORCALL)
+        return not PyCFunction_Check(owner) or tap_slot(owner, GK_VECTORCALL)
     slots = [(owner, GK_GETATTRO)]
     if any([class_attribute(owner, "__repr__") is each for each in TELLING_REPRS]):
         slots.append((owner, GK_REPR))
@@ -130,7 +141,7 @@ cdef int tell(int kind, PyObject* subject, PyObject* const* arguments, Py_ssize_
     if kind == GK_COMPARE:
         return hear_comparison(<object>subject, <object>arguments[0])
     function = <object>subject
-    if type(function) is BuiltinFunctionType and function not in BUILTINS:
+    if PyCFunction_Check(function) and function not in BUILTINS:
         return hear(Access.CALL, function, "")
     given = [function.__self__] if type(function) is MethodWrapperType else []
     given += [<object>arguments[index] for index in range(min(count, 2))]

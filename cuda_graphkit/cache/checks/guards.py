@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import struct
 import threading
 import weakref
@@ -125,7 +126,7 @@ class Compiler:
                 self._register_root(record)
         guards = self._finish()
         assert self.operands.keys() <= self.registers.keys(), "the guards do not lead to every operand"
-        guards.sameness = self._sameness(stored) if self.distinctions.tells_equals_apart else None
+        guards.sameness = self._sameness(stored)
         guards.checks_place = True
         guards.context, guards.stream, guards.libraries, guards.device = place
         knows_its_thread = not THREAD_NAMES.isdisjoint(self.watch.walk.reach.users_names)
@@ -138,7 +139,11 @@ class Compiler:
         self._add(Op.SETTINGS, self._register(None), Note("", len(self.edges)))
         return self._finish()
 
-    def _sameness(self, stored: Sequence[Any]) -> Sameness:
+    def _sameness(self, stored: Sequence[Any]) -> Sameness | None:
+        """A container finds a NaN only by identity, so that needs no `is`."""
+        has_nan = any(type(value) is float and math.isnan(value) for _, value, _ in self.edges)
+        if not (has_nan or self.distinctions.tells_equals_apart):
+            return None
         by_edge = {index: edge[1] for index, edge in enumerate(self.edges) if edge[2] == CONSTANT}
         literals = (each for code, _ in self.watch.walk.reach.codes.values() for each in code.co_consts)
         return Sameness(by_edge, [*literals, *stored])

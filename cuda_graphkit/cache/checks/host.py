@@ -92,9 +92,7 @@ def refusal_for_builtin(builtin: Any, snapshot: Snapshot) -> Refusal | None:
     if module == "_random" or name in ("urandom", "getrandom"):
         return RANDOM
     if module in ("time", "datetime"):
-        return Refusal(
-            Kind.HOST_SOURCE, f"`{name}()` reads the clock", remedy=f"Pass the time as an argument, {VOUCH}"
-        )
+        return reads_clock(f"{name}()", "")
     is_in_memory = module not in OUTSIDE_MODULES or type(owner).__name__ in ("StringIO", "BytesIO")
     is_made_by_call = id(owner) not in snapshot.records and id(owner) not in snapshot.unvisited
     if is_in_memory and rule_of(owner).hides_state and is_made_by_call and (module, name) not in IMPURE:
@@ -138,6 +136,11 @@ def follows_a_death(frame: FrameType) -> bool:
 def outside(operation: str) -> Refusal:
     detail = f"{operation} reaches outside the call, which a replay would not"
     return Refusal(Kind.IRREVERSIBLE, detail, remedy=f"Move it out of the function, {VOUCH}")
+
+
+def reads_clock(operation: str, place: str) -> Refusal:
+    remedy = f"Pass the time as an argument, {VOUCH}"
+    return Refusal(Kind.HOST_SOURCE, f"`{operation}` reads the clock", place, remedy)
 
 
 def advanced(path: str) -> Refusal:

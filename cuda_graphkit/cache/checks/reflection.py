@@ -7,16 +7,14 @@ import warnings
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import NamedTuple
 
-from cuda_graphkit.cache.checks._taps import Access
+from cuda_graphkit.cache.checks._taps import OPENING_NAMES, Access
 from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.origins import Origin, is_definition, module_of, origin_of
 from cuda_graphkit.cache.checks.reach import Walk
 from cuda_graphkit.cache.checks.rules import rule_of
 
-# Whoever has one of these can read all attributes.
-OPENING_NAMES = frozenset(
-    {"__dict__", "__reduce_ex__", "__reduce__", "__getstate__", "__dir__", "__replace__"}
-)
+# These matter even if some code has named them before.
+NOTABLE_NAMES = OPENING_NAMES | {"__repr__", "__init_subclass__"}
 # With these, a look-up in a library by compiled code may be the user's doing, and not the library's own.
 FETCHING_NAMES = frozenset({"attrgetter", "methodcaller", "format", "format_map"})
 
@@ -51,6 +49,8 @@ class Reflection:
             self._identify(use.subject)
         elif use.name in OPENING_NAMES or (use.name == "__repr__" and base is SimpleNamespace):
             self.open(use.subject, use.origin)
+        elif use.name == "__init_subclass__" and type(use.subject) is super:  # the call makes a class
+            self.snapshot.tap(use.subject.__self__, False)  # type: ignore[attr-defined]
         if use.access is not Access.IDENTITY and not self._is_librarys_own(use):
             self._follow(use)
 

@@ -208,6 +208,7 @@ NATIVE_RULES: dict[type, Rule] = {
     operator.methodcaller: Rule(by_identity=True, facets=(Listed(_referents),), is_foreign=True),
     contextvars.Context: Rule(facets=(Listed(list_variables),)),
     itertools.count: Rule(by_identity=True, is_iterator=True, facets=(_itself(repr),)),
+    itertools.repeat: Rule(by_identity=True, is_iterator=True, facets=(Listed(_referents),)),
     **dict.fromkeys((operator.itemgetter, super), Rule(facets=(Listed(_referents),))),
     **{
         type(view): Rule(fields=(Field("", viewed),))

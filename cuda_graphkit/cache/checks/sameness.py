@@ -28,7 +28,9 @@ class Sameness:
         self._uses = Counter(map(id, self._parts))
         equals = Counter(each for each in self._parts if type(each) in SCALARS)
         self.edges = frozenset(  # the others have no equal to be confused with
-            edge for edge, each in by_edge.items() if type(each) not in SCALARS or equals[each] > 1
+            edge
+            for edge, each in by_edge.items()
+            if type(each) not in SCALARS or equals[each] > 1 or each != each
         )
 
     def allows(self, found: list[tuple[int, Any]]) -> bool:

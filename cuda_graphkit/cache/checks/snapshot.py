@@ -250,7 +250,7 @@ class Snapshot:
                 for each in inner if type(inner) is tuple and len(inner) < 64 else (inner,):  # zip's
                     if rule_of(each).is_iterator:
                         self.add_probe(each, path)
-                    elif hasattr(type(each), "__next__"):
+                    elif hasattr(type(each), "__next__") or callable(each):
                         self._root(each, path)
 
     def _root(self, value: Any, path: str) -> Record | None:
@@ -343,7 +343,7 @@ class Snapshot:
         value, rule = record.value, record.rule
         if rule.generator is not None or rule.is_iterator:
             self.add_probe(value, record.path)
-        if rule.cls is BuiltinFunctionType and rule_of(value.__self__).hides_state:
+        if issubclass(rule.cls, BuiltinFunctionType) and rule_of(value.__self__).hides_state:
             self.tap(value, False)
         if rule.is_foreign:
             self.compiled_names.add(record.path.rpartition(".")[2])

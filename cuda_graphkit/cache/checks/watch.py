@@ -16,7 +16,7 @@ from cuda_graphkit import interop
 from cuda_graphkit._interrupts import resume_collector, without_collector
 from cuda_graphkit.cache.checks import host, readings, vouching
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._taps import Access
+from cuda_graphkit.cache.checks._taps import OPENING_NAMES, Access
 from cuda_graphkit.cache.checks._tracer import Interest, Tracer
 from cuda_graphkit.cache.checks.code import facts_of
 from cuda_graphkit.cache.checks.finders import FIELD_TABLE, Finders, is_finder
@@ -32,7 +32,7 @@ from cuda_graphkit.cache.checks.origins import (
 )
 from cuda_graphkit.cache.checks.reach import Reach, Walk
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.reflection import OPENING_NAMES, Reflection, Use
+from cuda_graphkit.cache.checks.reflection import NOTABLE_NAMES, Reflection, Use
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -75,7 +75,7 @@ class Watch:
         self._reflection = Reflection(self.walk)
         self._caller: FrameType | None = None
         blinds = [blind for library in self.libraries for blind in library.blinds()]
-        self.tracer = Tracer(blinds, self.snapshot.names, OPENING_NAMES | {"__repr__"})
+        self.tracer = Tracer(blinds, self.snapshot.names, NOTABLE_NAMES)
         self.snapshot.tap = self.tracer.tap
         self.tracer.tap(io.open, False)  # compiled code, such as np.fromfile, finds these by itself
         self.tracer.tap(io.FileIO, True)
@@ -134,6 +134,9 @@ class Watch:
             self._carefully(self._finders.add_all_fields)
         for name in sorted(self.walk.reach.users_names & host.FRAME_TABLES):
             self.refusals.append(host.reads_frames(name, self.place_of(name)))
+        if "datetime64" in self.walk.reach.users_names:
+            for word in sorted(self.walk.reach.users_names & host.CALENDAR):
+                self.refusals.append(host.reads_clock(f"datetime64({word!r})", self.place_of("datetime64")))
         if self.tracer.was_displaced:
             self.refusals.append(
                 Refusal(Kind.SURROUNDINGS, "a profiler or a debugger kept it from being watched")
