@@ -47,8 +47,18 @@ def _is_standard(package: str) -> bool:
     return file.startswith(STANDARD_FOLDER)
 
 
+_settled: dict[str, Origin] = {}  # not the user's, since an adapter may yet be loaded for one of those
+
+
 def origin_of(module: object) -> Origin:
-    package = package_of(module)
+    name = module if type(module) is str else ""
+    origin = _settled.get(name) or _origin_of_package(package_of(module))
+    if name and origin is not Origin.USER:
+        _settled[name] = origin
+    return origin
+
+
+def _origin_of_package(package: str) -> Origin:
     if package == "cuda_graphkit":
         return Origin.OURS
     if _is_standard(package):
