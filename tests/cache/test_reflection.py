@@ -2,6 +2,7 @@
 
 import contextvars
 import copy
+import ctypes
 import functools
 import inspect
 import io
@@ -18,7 +19,9 @@ from functools import partial
 import pytest
 from changes import Cases, Plain, assert_replays_on_both_sides
 from kernels import Vector, add
-from support import against_eager, replays
+from support import against_eager, replays, run_python
+
+import cuda_graphkit as gk
 
 NAME = "".join(["un", "named"])  # so that no code object has it
 state = Cases()
@@ -213,10 +216,14 @@ def move_by_statements(get):
     get().first = 1
 
 
+SET_ATTRIBUTE = ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.py_object] * 3)(
+    ("PyObject_SetAttr", ctypes.pythonapi)
+)
 WRITERS = {
     "setattr": lambda get: setattr(get(), NAME, 5),
     "setattr under map": lambda get: [*map(setattr, [get()], [NAME], [5])],
     "object.__setattr__": lambda get: object.__setattr__(get(), NAME, 5),
+    "compiled code": lambda get: SET_ATTRIBUTE(get(), NAME, 5),
     "delattr": lambda get: delattr(get(), NAME),
     "update": lambda get: vars(get()).update({NAME: 5}),
     "a move by statements": move_by_statements,
@@ -225,10 +232,11 @@ WRITERS = {
 }
 
 
+@pytest.mark.parametrize("cls", [Plain, types.SimpleNamespace])
 @pytest.mark.parametrize("writer", WRITERS)
-def test_stores_and_moves_are_replayed(stream, writer):
+def test_stores_and_moves_are_replayed(stream, writer, cls):
     def program(wrap):
-        get, x, seen = route_through("a function", value := Plain()), Vector([0]), []
+        get, x, seen = route_through("a function", value := cls()), Vector([0]), []
         step = wrap(lambda: (WRITERS[writer](get), add(x, 1, stream))[1])
         # The first calls leave no trace of a store or a move, since they find things as they would put them.
         for before in [
@@ -277,3 +285,43 @@ def test_classes_work_as_before_during_a_watch_and_after_it(stream):
         return x.read(), [(repr(each), each.absent, each == made[0]) for each in made], sys.getprofile()
 
     against_eager(program, stream=stream)
+
+
+def test_a_setattr_that_the_call_gives_a_class_stays_in_force(stream):
+    cls, x, seen = type("Settings", (), {}), Vector([0]), []
+
+    def step(value):
+        cls.__setattr__ = lambda self, name, value: seen.append(name)
+        add(x, 1, stream)
+
+    gk.graphed(step, stream=stream)(value := cls())
+    value.gain = 2
+    assert seen == ["gain"] and vars(value) == {}
+
+
+def test_a_call_runs_eagerly_once_the_taps_have_run_out():
+    done = run_python(
+        code="""
+        import ctypes
+        from cuda.core import Device
+        from kernels import Vector, add
+        import cuda_graphkit as gk
+
+        GETATTRO, word, text = 58, ctypes.c_void_p, ctypes.c_char_p
+        Getter = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)
+        getters = [Getter(object.__getattribute__) for _ in range(41)]
+        make = ctypes.PYFUNCTYPE(ctypes.py_object, word)(("PyType_FromSpec", ctypes.pythonapi))
+        name, values = text(b"extension.Kind"), []
+        for getter in getters:
+            slots = (word * 4)(GETATTRO, ctypes.cast(getter, word), 0, 0)
+            values.append(make((word * 4)(ctypes.cast(name, word), 0, 0, ctypes.addressof(slots)))())
+
+        Device().set_current()
+        stream, x = Device().create_stream(), Vector([0])
+        cached = gk.graphed(lambda: add(x, len(values), stream), stream=stream)
+        for _ in range(6):
+            cached()
+        print(x.read(), cached.stats.captures)
+        """
+    )
+    assert done.stdout == "[246.0] 0\n" and "over 40 kinds of compiled object" in done.stderr

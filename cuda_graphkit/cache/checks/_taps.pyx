@@ -20,6 +20,8 @@ from types import (
     WrapperDescriptorType,
 )
 
+from cuda_graphkit.cache.checks._layouts import native_base
+
 
 cdef extern from "cache/checks/taps.h":
     enum:
@@ -33,6 +35,7 @@ cdef extern from "cache/checks/taps.h":
     int (*gk_on_use)(int, PyObject*, PyObject* const*, Py_ssize_t) except -1
     bint gk_tap(object, int)
     void gk_untap(object, int)
+    bint gk_swap_setattro(object, object, object)
 
 
 cdef extern from "Python.h":
@@ -45,7 +48,6 @@ cdef extern from "Python.h":
 
 # Whoever has one of these can read all attributes.
 OPENING_NAMES = frozenset("__dict__ __reduce_ex__ __reduce__ __getstate__ __dir__ __replace__".split())
-# `tp_setattro` cannot be tapped: `object.__setattr__` refuses a type that has another function there.
 cdef dict ACCESS_BY_NAME = {
     **dict.fromkeys(("getattr", "hasattr", "__getattribute__"), Access.REQUEST),
     **dict.fromkeys(("setattr", "__setattr__"), Access.STORE),
@@ -66,10 +68,11 @@ cdef list TELLING_REPRS = [
     each.__repr__
     for each in (object, FunctionType, SimpleNamespace, type(threading.Lock()), type(threading.RLock()))
 ]
+cdef object WITH_SETATTR = type("WithSetattr", (), {"__setattr__": None})  # its slot calls that method
 
 cdef Readiness is_ready = NULL
 cdef Hearer hear = NULL
-cdef list tapped = []
+cdef list tapped = [], rerouted = []
 cdef Py_ssize_t open_count = 0
 
 
@@ -96,11 +99,25 @@ cdef bint tap(object owner, bint hides_state) except -1:
         slots.append((owner, GK_REPR))
     if issubclass(owner, SimpleNamespace):
         slots.append((owner, GK_COMPARE))
+    reroute_stores(owner)
     if hides_state:
         methods = [each for cls in owner.__mro__[:-1] for each in vars(cls).values()]
         slots += [(each, GK_VECTORCALL) for each in methods if type(each) is MethodDescriptorType]
         slots += [(owner, GK_NEXT)] if class_attribute(owner, "__next__") is not None else []
     return all([tap_slot(each, kind) for each, kind in slots])
+
+
+cdef int reroute_stores(object cls) except -1:
+    """`object.__setattr__` refuses a type with a tap in this slot. So stores go by way of that wrapper."""
+    is_open = cls is SimpleNamespace or native_base(cls) is not cls  # a compiled subclass may call the slot
+    if is_open and has_plain_setattr(cls) and gk_swap_setattro(cls, object, WITH_SETATTR):
+        rerouted.append(cls)
+    return 0
+
+
+cdef bint has_plain_setattr(object cls) except -1:
+    is_wrapper = type(class_attribute(cls, "__setattr__")) is WrapperDescriptorType
+    return is_wrapper and type(class_attribute(cls, "__delattr__")) is WrapperDescriptorType
 
 
 cdef object class_attribute(object cls, str name):
@@ -114,6 +131,9 @@ cdef int close_taps() except -1:
     while tapped and not open_count:
         owner, kind = tapped.pop()
         gk_untap(owner, kind)
+    while rerouted and not open_count:
+        if has_plain_setattr(cls := rerouted.pop()):
+            gk_swap_setattro(cls, WITH_SETATTR, object)
     return 0
 
 

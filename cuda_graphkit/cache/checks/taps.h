@@ -74,3 +74,11 @@ static void gk_untap(PyObject *owner, int kind) {
     for (int n = 0; n < GK_MOST_TAPS; n++)
         if (*slot == gk_taps[n][kind]) *slot = gk_tapped[kind][n];
 }
+
+/* If `type` stores attributes as `from` does, have it do so as `to` does. */
+static int gk_swap_setattro(PyObject *type, PyObject *from, PyObject *to) {
+    setattrofunc *slot = &((PyTypeObject *)type)->tp_setattro;
+    if (*slot != ((PyTypeObject *)from)->tp_setattro) return 0;
+    *slot = ((PyTypeObject *)to)->tp_setattro;
+    return 1;
+}

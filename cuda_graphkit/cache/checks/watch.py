@@ -41,6 +41,11 @@ from cuda_graphkit.interop.duties import Library
 
 ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
 READING_GLOBALS = frozenset({"globals", "eval", "exec"})
+TOO_MANY_KINDS = Refusal(
+    Kind.TOO_LARGE,
+    "it reaches over 40 kinds of compiled object that find their attributes in their own ways",
+    remedy="Name some in `ignore=` if they have no bearing on the work",
+)
 
 
 class Watch:
@@ -142,9 +147,7 @@ class Watch:
                 Refusal(Kind.SURROUNDINGS, "a profiler or a debugger kept it from being watched")
             )
         if self.tracer.was_deaf:
-            self.refusals.append(
-                Refusal(Kind.SURROUNDINGS, "it reaches too many kinds of compiled object to watch")
-            )
+            self.refusals.append(TOO_MANY_KINDS)
         if self.asks_about_capture():
             # Such code leaves its reads out of a capture.
             self.refusals = [each for each in self.refusals if each.kind is not Kind.HOST_READ]
@@ -317,7 +320,7 @@ class Watch:
             self._refuse(host.outside("a lock's repr"), frame)
 
     def _expose_variables(self, frame: FrameType) -> None:
-        """Foreign compiled code can store in what it is given, and read its dict, unheard."""
+        """Foreign compiled code can get at the dict of what it is given without using any slot."""
         whole, variables = facts_of(frame.f_code).whole, frame.f_locals
         self.snapshot.expose_under(whole.attributes)
         for name in whole.variables:
