@@ -162,6 +162,7 @@ def test_a_generation_reaches_the_winner(stream, wide_wins):
     cached, (x, left, right) = overlapped(branches), (Vector([0]) for _ in range(3))
     for _ in range(CALLS_OF_A_TRIAL + 3):
         cached(x, left, right, stream=stream, generation=5)
+        stream.sync()  # a lap counts once the device has finished it
     assert right.read() == [3 * (CALLS_OF_A_TRIAL + 3)] and "in use" in cached.explain()
     assert cached.stats.checked_replays == 1
 
