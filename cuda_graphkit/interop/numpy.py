@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy
 
-from cuda_graphkit.interop.base import Setting
+from cuda_graphkit.interop.base import Setting, Uncacheable
 from cuda_graphkit.interop.duties import Library
 from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 
@@ -41,6 +41,13 @@ class Adapter(Library):
 
     def settings(self) -> Iterable[Setting]:
         return (ERROR_MODE,)
+
+    def objection_to_surroundings(self) -> Uncacheable | None:
+        if "print" not in numpy.geterr().values():  # the one mode that writes from compiled code
+            return None
+        return Uncacheable(
+            "NumPy prints its errors, which a replay would not", "Have `np.seterr` warn instead"
+        )
 
     def can_stand_in_for_host(self, array: Any) -> bool:
         return type(array) is numpy.ndarray

@@ -200,6 +200,17 @@ def test_what_reaches_outside_runs_eagerly_and_says_so(stream, tmp_path, name):
     assert replays(cached) == 0 and "reaches outside the call" in texts[0]
 
 
+def test_errors_that_numpy_prints_are_printed_at_every_call(stream, capfd):
+    def program(wrap):
+        x, zero = Vector([0]), np.float64(0)
+        step = wrap(lambda: (1 / zero, add(x, 1, stream))[1])
+        with np.errstate(divide="print"):
+            return [(step(), "".join(capfd.readouterr()).count("divide by zero")) for _ in range(6)]
+
+    cached, texts = against_eager(program, stream=stream)
+    assert replays(cached) == 0 and "NumPy prints its errors" in texts[0]
+
+
 def test_numpy_reading_the_clock(stream):
     x = Vector([0])
     cached = gk.graphed(lambda: add(x, int(np.datetime64("now").astype(int)) % 60, stream), stream=stream)
