@@ -47,3 +47,8 @@ def changing(make, stream, wrap):
 def assert_replays_on_both_sides(make, stream):
     cached, texts = against_eager(partial(changing, make, stream), stream=stream)
     assert texts == [] and cached.stats.captures == 2 and replays(cached) >= 4
+
+
+def assert_runs_eagerly_and_says_so(make, stream):
+    cached, texts = against_eager(partial(changing, make, stream), stream=stream)
+    assert replays(cached) == 0 and "reaches outside the call" in texts[0]

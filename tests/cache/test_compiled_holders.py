@@ -21,7 +21,7 @@ from xml.etree import ElementTree
 import cuda.core
 import numpy as np
 import pytest
-from changes import Cases, assert_replays_on_both_sides, changing
+from changes import Cases, assert_replays_on_both_sides, assert_runs_eagerly_and_says_so
 from kernels import Vector, add
 from support import against_eager, replays
 
@@ -341,8 +341,7 @@ def test_a_change_is_noticed_and_the_call_replays_on_both_sides(stream, name):
 
 @pytest.mark.parametrize("name", unseen)
 def test_what_no_guard_can_read_runs_eagerly_and_says_so(stream, name):
-    cached, texts = against_eager(partial(changing, unseen[name], stream), stream=stream)
-    assert replays(cached) == 0 and "reaches outside the call" in texts[0]
+    assert_runs_eagerly_and_says_so(unseen[name], stream)
 
 
 @pytest.mark.parametrize("make", [np.random.SeedSequence, np.random.default_rng])

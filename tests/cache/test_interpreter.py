@@ -23,7 +23,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from changes import Cases, assert_replays_on_both_sides, changing
+from changes import Cases, assert_replays_on_both_sides, assert_runs_eagerly_and_says_so
 from kernels import Vector, add
 from support import against_eager, replays, until_replayed
 
@@ -442,8 +442,7 @@ def test_a_change_is_noticed_and_the_call_replays_on_both_sides(stream, name):
 
 @pytest.mark.parametrize("name", unseen)
 def test_what_no_guard_can_read_runs_eagerly_and_says_so(stream, name):
-    cached, texts = against_eager(partial(changing, unseen[name], stream), stream=stream)
-    assert replays(cached) == 0 and "reaches outside the call" in texts[0]
+    assert_runs_eagerly_and_says_so(unseen[name], stream)
 
 
 def test_a_variable_of_the_caller(stream):

@@ -16,7 +16,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from changes import Cases, Plain, assert_replays_on_both_sides, changing
+from changes import Cases, Plain, assert_replays_on_both_sides, assert_runs_eagerly_and_says_so
 from kernels import Vector, add
 from support import against_eager, replays
 
@@ -196,8 +196,7 @@ def test_what_reaches_outside_runs_eagerly_and_says_so(stream, tmp_path, name):
         (path := tmp_path / "lines").write_text(LINES)
         return outside[name](path)
 
-    cached, texts = against_eager(partial(changing, make, stream), stream=stream)
-    assert replays(cached) == 0 and "reaches outside the call" in texts[0]
+    assert_runs_eagerly_and_says_so(make, stream)
 
 
 def test_errors_that_numpy_prints_are_printed_at_every_call(stream, capfd):

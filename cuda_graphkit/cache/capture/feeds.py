@@ -135,7 +135,7 @@ class Feedability:
             return "a copy would lack its class or its gradient"
         if not is_named and self._is_looked_behind(library):
             return "the code looks at the storage or the identity of arrays"
-        if self.held_addresses.overlaps(*record.span()):
+        if self._is_known_by_address(record):
             return "the call also holds its address as a number"
         return None if self.can_be_replaced(record) else "it is held where it cannot be replaced"
 
@@ -161,15 +161,14 @@ class Feedability:
             record: library
             for record in self.snapshot.arrays
             if not record.words and not record.is_empty() and record.path not in excepted
-            if not self.held_addresses.overlaps(*record.span())
+            if not self._is_known_by_address(record)
             for library in self.watch.libraries
             if library.can_stand_in_for_host(record.value)
             if not self._is_looked_behind(library) and self.can_be_replaced(record)
         }
 
     def host_arrays_known_by_address(self) -> list[Record]:
-        arrays = (each for each in self.snapshot.arrays if not each.words)
-        return [each for each in arrays if self.held_addresses.overlaps(*each.span())]
+        return [each for each in self.snapshot.arrays if not each.words and self._is_known_by_address(each)]
 
     def refusal_for_large_ones(self, fed: Collection[Record]) -> Refusal | None:
         """A large host array is not compared, so it has to be fed."""
@@ -214,6 +213,9 @@ class Feedability:
                 if record.words and not record.is_empty() and record not in feedable:
                     return uncopyable(record.path, self.obstacle(record, is_named=True))
         return None
+
+    def _is_known_by_address(self, record: Record) -> bool:
+        return self.held_addresses.overlaps(*record.span())
 
     def _is_looked_behind(self, library: Library) -> bool:
         reach = self.watch.walk.reach

@@ -19,7 +19,7 @@ from cuda_graphkit.cache.checks.convention import definition_of
 
 STANDARD_FOLDER = sysconfig.get_path("stdlib")
 INSTALLED_FOLDERS = (*site.getsitepackages(), site.getusersitepackages())
-# Host libraries that, like the standard library, are not the user's and have no adapter.
+# Host libraries whose code is followed like the standard library's.
 LIKE_STANDARD = frozenset({"numpy", "typing_extensions", "_frozen_importlib", "_frozen_importlib_external"})
 
 

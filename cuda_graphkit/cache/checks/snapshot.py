@@ -221,7 +221,7 @@ class Snapshot:
             self._drain()
 
     def expose_library(self, namespace: Any) -> None:
-        """All that a library's module or class holds counts, since the user's code computes a name in it."""
+        """All that a library's module or class holds counts, since the user's code lists it."""
         record = self.record_of(namespace)
         if record is not None and record.parts and record.parts[-1].is_trusted and not record.is_exposed:
             record.is_exposed, part = True, record.parts[-1]
