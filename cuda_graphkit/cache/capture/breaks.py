@@ -9,6 +9,7 @@ from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks import call_sites
+from cuda_graphkit.cache.checks.constants import can_have_equals
 from cuda_graphkit.cache.checks.effects import Change, Effects
 from cuda_graphkit.cache.checks.origins import INSTALLED_FOLDERS, Origin, origin_of_namespace
 from cuda_graphkit.cache.checks.records import Record
@@ -22,7 +23,7 @@ from cuda_graphkit.cache.replay.itinerary import are_the_same, contents_of
 from cuda_graphkit.cache.replay.recipes import Recipe
 from cuda_graphkit.cache.replay.returned import Discarded, Frozen, Returned, Unseen, form_of
 from cuda_graphkit.cache.replay.steps import Operands
-from cuda_graphkit.interop.base import Switch, Uncacheable
+from cuda_graphkit.interop.base import Region, Switch, Uncacheable
 
 # A replay calls whatever function the mark has then, so nothing of it is compared.
 WRAPPERS[eager] = ()
@@ -56,8 +57,13 @@ def listen(watch: Watch, listener: Callable[..., Any]) -> None:
     watch.switches.append(Switch(partial(put, listener), partial(put, watched.listener)))
 
 
-def passed_arrays(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    return [each for each in (*args, *kwargs.values()) if rule_of(each).reader is not None]
+def passed_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that a result can be, or be a view of."""
+    return [each for each in (*args, *kwargs.values()) if rule_of(each).reader or can_have_equals(each)]
+
+
+def _spans(values: list[Any]) -> list[Region]:
+    return [describe(each).span() for each in values if rule_of(each).reader]
 
 
 class BreakRecipe:
@@ -78,7 +84,7 @@ class BreakRecipe:
         self.function = recipe.slot_of(marked if self.is_marked else marked.__wrapped__)
         self.args = [recipe.slot_of(each) for each in args]
         self.kwargs = {name: recipe.slot_of(each) for name, each in kwargs.items()}
-        self.passed = [recipe.slot_of(each) for each in passed_arrays(args, kwargs)]
+        self.passed = [recipe.slot_of(each) for each in passed_values(args, kwargs)]
 
 
 def changed_modes(watch: Watch) -> list[Callable[[], AbstractContextManager[object]]]:
@@ -109,7 +115,7 @@ class BreakLearner:
             result = marked.__wrapped__(*args, **kwargs)
             if before is not None:
                 self._carefully(name, frame, "changes", self.unseen, before)
-                passed = passed_arrays(args, kwargs)
+                passed = passed_values(args, kwargs)
                 form = self._carefully(
                     name, frame, "returns", self.unseen, self._form, marked, result, passed, frame
                 )
@@ -144,7 +150,7 @@ class BreakLearner:
             if not each.f_code.co_filename.startswith(INSTALLED_FOLDERS)
         ):
             raise Uncacheable("no `except` or `finally` block to raise into", "Move the `try` into it")
-        earlier = Effects(snapshot)
+        earlier = Effects(snapshot, by_value=True)
         # A filled memo may be set-up. That is judged when the call ends, as it is without breaks.
         changes = [each for each in earlier.changes if not each.record.is_memo]
         plan = BreakRecipe(watch, changes, Operands(), NewArrays(snapshot))
@@ -155,7 +161,7 @@ class BreakLearner:
             library.call_on_backward(plan.recipe.with_history, differentiated.append)
 
         def compare() -> None:
-            later = Effects(snapshot)
+            later = Effects(snapshot, by_value=True)
             for probe in later.moved_on:
                 if not any(probe is each for each in earlier.moved_on):
                     snapshot.probes[id(probe.value)] = probe._replace(before=probe.read(probe.value))
@@ -182,10 +188,8 @@ class BreakLearner:
                 return Unseen()
         form, new = form_of(result, passed), list[Any]()
         form.collect(result, passed, new)
-        spans = [describe(each).span() for each in new]
-        reached = Regions(
-            [*map(Record.span, self.watch.snapshot.arrays), *(describe(each).span() for each in passed)]
-        )
+        spans = _spans(new)
+        reached = Regions([*map(Record.span, self.watch.snapshot.arrays), *_spans(passed)])
         if Regions(spans).size() < sum(end - first for first, end in spans) or any(
             reached.overlaps(*each) for each in spans
         ):

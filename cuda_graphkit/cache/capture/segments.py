@@ -10,11 +10,12 @@ from operator import itemgetter
 from types import CellType, FrameType
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.capture.breaks import Break, BreakRecipe, changed_modes, passed_arrays
+from cuda_graphkit.cache.capture.breaks import Break, BreakRecipe, changed_modes, passed_values
 from cuda_graphkit.cache.capture.feeding import Feeding
 from cuda_graphkit.cache.capture.feeds import extent_of
 from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.effects import Change, Effects
+from cuda_graphkit.cache.checks.found import FoundConstants
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
@@ -23,7 +24,7 @@ from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.itinerary import Stop, Touched, are_the_same, contents_of
-from cuda_graphkit.cache.replay.returned import Array, Returned
+from cuda_graphkit.cache.replay.returned import Array, Frozen, Returned
 from cuda_graphkit.cache.replay.steps import Extent, FeedStep, Operands, OutputStep, Steps
 from cuda_graphkit.document.model import RESUMES, STOPS
 from cuda_graphkit.graph._annotations import Mark, annotations_of
@@ -46,7 +47,7 @@ class Crossing(NamedTuple):
     """An array that a stop has been given or has returned, and the graph's memory that stands in for it."""
 
     record: Record
-    extent: Extent | None  # None for a token, or an array without elements
+    extent: Extent | None  # None for a token, a constant, or an array without elements
     stop: int
     is_returned: bool
 
@@ -147,7 +148,7 @@ class Segmenter:
         self.given += [array for array, _ in arrays.copied]
         for output, (array, is_twin) in zip(arrays.outputs, arrays.samples, strict=True):
             self._cross_given(output, array, is_twin and not arrays.has_history(array))
-        return returned.placeholder(passed_arrays(args, kwargs), self._cross_returned)
+        return returned.placeholder(passed_values(args, kwargs), self._cross_returned)
 
     def _note_unchanging(self, read: Callable[[], list[Any]]) -> None:
         """A replay makes it once, as it is now, and the marked function may keep it."""
@@ -184,6 +185,8 @@ class Segmenter:
             self.watch.snapshot.stand_ins[id(array)] = record
 
     def _cross_returned(self, form: Returned) -> Any:
+        if isinstance(form, Frozen):
+            return self._cross_constant(form.value)
         if isinstance(form, Array) and form.library is not None:
             size = form.info.span()[1]
             memory = self.feeding.pieces.take(max(size, 1) + -size % WIDEST_UNIT)
@@ -194,6 +197,13 @@ class Segmenter:
         else:
             record = self._cross(value := Token(), None, None, is_returned=True)
         self.watch.snapshot.stand_ins[id(value)] = record
+        return value
+
+    def _cross_constant(self, value: Any) -> Any:
+        record = self._cross(value, None, None, is_returned=True)
+        if value not in FoundConstants(self.watch.snapshot):
+            self.watch.snapshot.given.append(value)
+            self.operands.add_constant(record)
         return value
 
     def check(self, final: Effects) -> None:

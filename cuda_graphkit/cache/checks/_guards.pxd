@@ -37,7 +37,7 @@ cdef class Guards:
     cdef set unsettled_twins
     cdef frozenset names
     cdef object blinds
-    cdef bint is_busy, is_diagnosing
+    cdef bint is_busy, is_diagnosing, is_resuming
     cdef public bint checks_place
     cdef public uint64_t context, libraries, thread
     cdef public uintptr_t stream

@@ -5,7 +5,7 @@ from typing import Any, final
 from typing_extensions import Self
 
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.sameness import Sameness
+from cuda_graphkit.cache.checks.sameness import Sharing
 from cuda_graphkit.interop.base import Blind
 
 class Fault(IntEnum):
@@ -34,7 +34,7 @@ class Guards:
     device: int
     fault: Fault
     notes: Any
-    sameness: Sameness | None
+    sameness: Sharing | None
     def __new__(
         cls,
         guards: list[Any],

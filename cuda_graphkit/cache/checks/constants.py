@@ -6,12 +6,14 @@ import dataclasses
 import datetime
 import types
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 
 DEEPEST_CONSTANT = 8
+CONTAINERS = (tuple, frozenset)
+SMALL_INTEGERS = range(-5, 257)  # Python has one object for each
 
 
 def are_scalars(values: Iterable[object]) -> bool:
@@ -31,9 +33,24 @@ def is_constant(value: Any, depth: int = 0) -> bool:
     return rule_of(value).canonical is not None
 
 
+def can_have_equals(value: Any) -> bool:
+    """Whether it is a constant that another object could equal."""
+    cls = type(value)
+    if value is None or cls is bool or (cls is tuple and not value):
+        return False
+    return value not in SMALL_INTEGERS if cls is int else is_constant(value)
+
+
+def with_parts(constants: Iterable[Any]) -> Iterator[Any]:
+    for constant in constants:
+        yield constant
+        if type(constant) in CONTAINERS:
+            yield from with_parts(constant)
+
+
 def changeable_in(constant: Any) -> list[Any]:
     """Such as a time's zone, the classes in ``list[Layer]``, or the class that a method is bound to."""
-    if type(constant) in (tuple, frozenset) and not are_scalars(constant):
+    if type(constant) in CONTAINERS and not are_scalars(constant):
         return [*constant]
     if isinstance(constant, types.GenericAlias | types.UnionType):
         return [typing.get_origin(constant), *constant.__args__]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets, host
 from cuda_graphkit.cache.checks.constants import are_equal
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
+from cuda_graphkit.cache.checks.found import FoundConstants
 from cuda_graphkit.cache.checks.origins import module_of
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.snapshot import Snapshot
@@ -66,7 +68,11 @@ class Change(NamedTuple):
                 facet.reorder(holder, self.part.order)
 
 
-def _change_in(snapshot: Snapshot, record: Record, part: Part) -> Change | None:
+def _are_alike(found: FoundConstants, old: Any, new: Any) -> bool:
+    return old is new or (are_equal(old, new) and not found.have_replaced(old, new))
+
+
+def _change_in(snapshot: Snapshot, record: Record, part: Part, found: FoundConstants | None) -> Change | None:
     facet, holder, keys, old = part.facet, record.value, part.keys, part.values
     if part.present is not None and isinstance(facet, facets.Namespace):
         table = facet.table(holder)
@@ -82,15 +88,14 @@ def _change_in(snapshot: Snapshot, record: Record, part: Part) -> Change | None:
     is_computed = facet is facets.PROPERTIES or (isinstance(facet, facets.Listed) and not facet.can_refill)
     if is_computed and len(new) == len(old):  # their containers are made anew at each read
         new = [was if type(was) in (list, tuple, dict) else now for was, now in zip(old, new, strict=True)]
-    has_same_keys = len(new) == len(old) and (new_keys is keys or all(map(are_equal, keys, new_keys)))
-    is_exact = (
-        snapshot.distinctions.tells_equals_apart and facet.can_put and not (is_computed or part.is_trusted)
-    )
-    if has_same_keys:
+    is_stored = not (is_computed or part.is_trusted)
+    is_exact = is_stored and facet.can_put and snapshot.distinctions.tells_equals_apart
+    are_alike = partial(_are_alike, found) if is_stored and found is not None else are_equal
+    if len(new) == len(old) and (new_keys is keys or all(map(are_alike, keys, new_keys))):
         differing = [
             index
             for index, (was, now) in enumerate(zip(old, new, strict=True))
-            if was is not now and (is_exact or not are_equal(was, now))
+            if was is not now and (is_exact or not are_alike(was, now))
         ]
         if not differing:
             return None
@@ -138,14 +143,17 @@ def _users_share(change: Change, assigned: Collection[str]) -> Change | None:
 
 
 class Effects:
-    """The changes since a snapshot was taken."""
+    """The changes since a snapshot was taken.
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    To store a constant that the call has found is a change even over an equal one, unless `by_value` is set.
+    """
+
+    def __init__(self, snapshot: Snapshot, by_value: bool = False) -> None:
+        self.snapshot, found = snapshot, None if by_value else FoundConstants(snapshot)
         self.changes: list[Change] = []
         for record in snapshot.all_records():
             for part in record.parts:
-                change = _change_in(snapshot, record, part)
+                change = _change_in(snapshot, record, part, found)
                 if snapshot.distinctions.counts_order(record, part):
                     change = _with_moves(record, part, change)
                 if change is not None and part.is_trusted:

@@ -23,7 +23,7 @@ from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.checks.sameness import Sameness
+from cuda_graphkit.cache.checks.sameness import Sameness, Sharing
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
 from cuda_graphkit.interop.base import HOST, Witness
@@ -105,6 +105,9 @@ class Compiler:
         self.twins: defaultdict[Any, list[int]] = defaultdict(list)
         self.ready: deque[Record] = deque()
         self.put_off: deque[Callable[[], None]] = deque()
+        self._handed_on: list[Record] = []
+        self._unloaded: dict[int, int] = {}  # by their identities, the registers that no edge loads yet
+        self._singled_out = self.distinctions.identified, self._unloaded.keys()
         self._unchecked_class: type | None = None
         self._first_edge = 0
         self.guards_generators = not SEEDING_NAMES.isdisjoint(watch.walk.reach.users_names)
@@ -113,12 +116,15 @@ class Compiler:
         self.arguments: list[str] = []
 
     def whole_call(
-        self, place: Place, kernel_names: Collection[str] | None, stored: Sequence[Any] = ()
+        self, place: Place, kernel_names: Collection[str] | None, stored: Sequence[Any] | None = None
     ) -> Guards:
         """With `kernel_names`, settings are left out that could not have changed those kernels.
 
-        `stored` are the objects that a replay stores or returns.
+        Guards for a replay need `stored`: the objects that its recipe holds.
         """
+        self._handed_on = [each for each in self.operands if is_constant(each.value)]
+        for record in self._handed_on:
+            self._unloaded[id(record.value)] = self.registers[record] = self._register(record.value)
         self._take_arguments(None)
         self._compile_settings(kernel_names)
         for record in self.snapshot.all_records():
@@ -139,14 +145,15 @@ class Compiler:
         self._add(Op.SETTINGS, self._register(None), Note("", len(self.edges)))
         return self._finish()
 
-    def _sameness(self, stored: Sequence[Any]) -> Sameness | None:
+    def _sameness(self, stored: Sequence[Any] | None) -> Sharing | None:
         """A container finds a NaN only by identity, so that needs no `is`."""
-        has_nan = any(type(value) is float and math.isnan(value) for _, value, _ in self.edges)
-        if not (has_nan or self.distinctions.tells_equals_apart):
-            return None
-        by_edge = {index: edge[1] for index, edge in enumerate(self.edges) if edge[2] == CONSTANT}
-        literals = (each for code, _ in self.watch.walk.reach.codes.values() for each in code.co_consts)
-        return Sameness(by_edge, [*literals, *stored])
+        by_edge = {index: value for index, (_, value, _) in enumerate(self.edges) if value is not None}
+        has_nan = any(type(value) is float and math.isnan(value) for value in by_edge.values())
+        if has_nan or self.distinctions.tells_equals_apart:
+            literals = (each for code, _ in self.watch.walk.reach.codes.values() for each in code.co_consts)
+            return Sameness(by_edge, [*literals, *(stored or ())])
+        idle = {at for at in range(len(self.arguments)) if self.edges[at][2] == CONSTANT}
+        return None if stored is None else Sharing.among(by_edge, idle)
 
     def _take_arguments(self, only: Collection[str] | None) -> None:
         call = self.watch.call
@@ -193,6 +200,8 @@ class Compiler:
                 Note(path, len(self.edges), expected=record.path),
                 number=self.registers[record],
             )
+        for record in self._handed_on:
+            self._add_operand(record)
         call, snapshot = self.watch.call, self.snapshot
         blinds = [
             blind
@@ -231,8 +240,10 @@ class Compiler:
         record = self.snapshot.record_of(value)
         if record is None and id(value) in self.distinctions.identified and value is not None:
             record = self._root_for_constant(value)
-        elif record is None or record.is_root:
-            return key, value if record is None else record.value, CONSTANT
+        elif record is None:
+            return key, value, self._unloaded.pop(id(value), CONSTANT)
+        elif record.is_root:
+            return key, record.value, CONSTANT
         register = self._register(None)
         if record in self.registers:
             self.aliases.append((register, record, path))
@@ -313,9 +324,13 @@ class Compiler:
             self._add(Op.HOLD, register, Note(record.path, len(self.edges)))
             self.put_off += slow
         if record in self.operands:
-            self._add(Op.OPERAND, register, Note(record.path, len(self.edges)), number=self.operands[record])
+            self._add_operand(record)
         if self._unchecked_class is not None:
             self._add(Op.TYPE, register, Note(record.path, len(self.edges)))
+
+    def _add_operand(self, record: Record) -> None:
+        note = Note(record.path, len(self.edges))
+        self._add(Op.OPERAND, self.registers[record], note, number=self.operands[record])
 
     def _counts_identity(self, record: Record) -> bool:
         is_identified = id(record.value) in self.distinctions.identified and record not in self.moving
@@ -371,7 +386,7 @@ class Compiler:
             )
             return
         is_plain = isinstance(facet, facets.Items | facets.Listed) and are_scalars(part.values)
-        if is_plain and self.distinctions.identified.isdisjoint(map(id, part.values)):
+        if is_plain and all(each.isdisjoint(map(id, part.values)) for each in self._singled_out):
             self.edges += zip(itertools.repeat(None), part.values, itertools.repeat(CONSTANT))
         else:
             for key, value in zip(part.keys, part.values, strict=True):

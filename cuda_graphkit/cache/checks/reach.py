@@ -63,6 +63,7 @@ class Walk:
 
     def start(self, call: Call, earlier: Reach | None) -> None:
         snapshot = self.snapshot
+        snapshot.given += call.values()
         if earlier is not None:
             snapshot.exposed_types |= earlier.exposed_types
             snapshot.exposed_paths |= earlier.exposed_paths

@@ -72,6 +72,7 @@ class Snapshot:
 
     def __init__(self, ignored: Ignored, is_lenient: bool = False, most_items: int = MOST_ITEMS) -> None:
         self.ignored, self.is_lenient, self.most_items = ignored, is_lenient, most_items
+        self.given: list[Any] = []  # the arguments, and the constants that marked functions return
         self.records: dict[int, Record] = {}
         self.namespaces: dict[int, Record] = {}  # of globals, by the dict's identity
         self.arrays: list[Record] = []  # on the device or the host

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cuda_graphkit.cache.checks._arrays import ArrayReader
-from cuda_graphkit.cache.checks.constants import are_equal, is_constant
+from cuda_graphkit.cache.checks.constants import are_equal, can_have_equals, is_constant
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.replay._slots import Mismatch
 from cuda_graphkit.cache.replay.arrays import describe
@@ -30,7 +30,7 @@ def text_of(value: Any) -> str:
 
 
 class Returned:
-    """The form of one value. `passed` are the arrays among the function's arguments."""
+    """The form of one value. `passed` are the arrays and constants among the function's arguments."""
 
     def placeholder(self, passed: Sequence[Any], new: Callable[[Returned], Any]) -> Any:
         return new(self)
@@ -61,16 +61,21 @@ class Frozen(Returned):
     """A host value, which the rest of the call is captured for."""
 
     value: Any
+    source: int | None = None  # if it is one of those that were passed
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Frozen) and are_equal(self.value, other.value)
 
     def placeholder(self, passed: Sequence[Any], new: Callable[[Returned], Any]) -> Any:
-        return self.value
+        if not can_have_equals(self.value):
+            return self.value
+        return new(self if self.source is None else Frozen(passed[self.source]))
 
     def collect(self, value: Any, passed: Sequence[Any], found: list[Any]) -> None:
         if value is not self.value and not are_equal(self.value, value):
             raise Mismatch(f"{text_of(value)} instead of {text_of(self.value)}")
+        if can_have_equals(value):
+            found.append(value)
 
 
 @dataclass
@@ -138,7 +143,7 @@ def form_of(value: Any, passed: Sequence[Any], depth: int = 0) -> Returned:
     """Raises Uncacheable, with a detail that says what the value is."""
     cls = type(value)
     if is_constant(value):
-        return Frozen(value)
+        return Frozen(value, _position_of(value, passed))
     if rule_of(value).reader is not None:
         return _form_of_array(value, passed)
     is_sequence = cls in (tuple, list) or (isinstance(value, tuple) and hasattr(cls, "__match_args__"))
@@ -148,17 +153,22 @@ def form_of(value: Any, passed: Sequence[Any], depth: int = 0) -> Returned:
     raise Uncacheable(f"a {cls.__name__}, which the rest of the call cannot be captured for", REMEDY)
 
 
+def _position_of(value: Any, passed: Sequence[Any]) -> int | None:
+    return next((at for at, each in enumerate(passed) if each is value), None)
+
+
 def _form_of_array(array: Any, passed: Sequence[Any]) -> Array:
     rule, info = rule_of(array), describe(array)
     library, (first, end) = rule.library, info.span()
     assert rule.reader is not None
-    source = next((at for at, each in enumerate(passed) if each is array), None)
+    source = _position_of(array, passed)
     is_itself, offset = source is not None, info.address - first
     if not is_itself:
         if library is None or info.device == HOST or library.objection_to_result(array):
             raise Uncacheable("an array that is on the host, needs gradients, or that we cannot make", REMEDY)
-        for at, other in enumerate(map(describe, passed)):
-            if other.span()[0] <= first < end <= other.span()[1] and rule_of(passed[at]).library is library:
+        alike = {at: describe(each) for at, each in enumerate(passed) if rule_of(each).library is library}
+        for at, other in alike.items():
+            if other.span()[0] <= first < end <= other.span()[1]:
                 source, offset = at, info.address - other.address
     return Array(
         rule.cls,
