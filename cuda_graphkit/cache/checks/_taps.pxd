@@ -5,10 +5,12 @@ cpdef enum Access:
     DELETION
     IDENTITY  # by id or hash
     CALL  # of a builtin
+    HANDOVER  # as an argument, to foreign compiled code
 
 ctypedef bint (*Readiness)() noexcept
 ctypedef int (*Hearer)(Access access, object subject, str name) except -1
 
 cdef int open_taps(Readiness readiness, Hearer hearer) except -1
 cdef bint tap(object owner, bint hides_state) except -1
+cdef bint tap_foreign(object owner) except -1
 cdef int close_taps() except -1

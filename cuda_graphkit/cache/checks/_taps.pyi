@@ -9,3 +9,4 @@ class Access(IntEnum):
     DELETION = 3
     IDENTITY = 4
     CALL = 5
+    HANDOVER = 6

@@ -6,6 +6,7 @@ repr of a SimpleNamespace, a builtin that `map` calls. Taps are in place only wh
 
 from cpython.exc cimport PyErr_Occurred
 from cpython.object cimport PyObject, PyTypeObject
+from libc.stdint cimport uintptr_t
 
 import builtins
 import threading
@@ -31,8 +32,10 @@ cdef extern from "cache/checks/taps.h":
         GK_COMPARE
         GK_CALL
         GK_VECTORCALL
+        GK_KEYWORDS
 
     int (*gk_on_use)(int, PyObject*, PyObject* const*, Py_ssize_t) except -1
+    void** gk_slot(object, int)
     bint gk_tap(object, int)
     void gk_untap(object, int)
     bint gk_swap_setattro(object, object, object)
@@ -42,7 +45,11 @@ cdef extern from "Python.h":
     """
     #define GK_HOOK_DEPTH (PyThreadState_Get()->tracing)
     """
+    ctypedef object (*vectorcallfunc)(object, PyObject* const*, size_t, PyObject*)
+
     int GK_HOOK_DEPTH
+    vectorcallfunc PyVectorcall_Function(object)
+    Py_ssize_t PyVectorcall_NARGS(size_t)
     bint PyCFunction_Check(object)
     PyObject* _PyType_Lookup(PyTypeObject*, object)
 
@@ -70,9 +77,13 @@ cdef list TELLING_REPRS = [
 ]
 cdef object WITH_SETATTR = type("WithSetattr", (), {"__setattr__": None})  # its slot calls that method
 
+cdef tuple NO_METHODS = (type, FunctionType)
+cdef tuple WRAPPER_TYPES = (MethodDescriptorType, WrapperDescriptorType, MethodWrapperType)
+
 cdef Readiness is_ready = NULL
 cdef Hearer hear = NULL
 cdef list tapped = [], rerouted = []
+cdef dict foreign = {}  # by a callable's or a class's identity, the function that its own slot had
 cdef Py_ssize_t open_count = 0
 
 
@@ -107,6 +118,32 @@ cdef bint tap(object owner, bint hides_state) except -1:
     return all([tap_slot(each, kind) for each, kind in slots])
 
 
+cdef bint tap_foreign(object owner) except -1:
+    """A compiled function, or a class with its methods and instances. False if the taps have run out."""
+    if id(owner) in foreign:
+        return True
+    foreign[id(owner)] = <uintptr_t>PyVectorcall_Function(owner)
+    tapped.append((owner, None))
+    if PyVectorcall_Function(owner) != NULL:
+        gk_slot(owner, GK_VECTORCALL)[0] = <void*>call_foreign
+    if not issubclass(type(owner), type):
+        return tap_slot(type(owner), GK_CALL)
+    members = [
+        each.__func__ if type(each).__name__ in ("instancemethod", "staticmethod", "classmethod") else each
+        for each in vars(owner).values()
+    ]
+    methods = [each for each in members if callable(each) and not issubclass(type(each), NO_METHODS)]
+    return all([tap_slot(type(owner), GK_CALL), tap_slot(owner, GK_CALL), *map(tap_foreign, methods)])
+
+
+cdef object call_foreign(object function, PyObject* const* arguments, size_t size, PyObject* names):
+    """Each extension has its own functions for this slot, which would use up the taps of taps.h."""
+    cdef vectorcallfunc call = <vectorcallfunc><uintptr_t>foreign[id(function)]
+    cdef Py_ssize_t keyword_count = 0 if names == NULL else len(<tuple>names)
+    on_use(GK_VECTORCALL, <PyObject*>function, arguments, PyVectorcall_NARGS(size) + keyword_count)
+    return call(function, arguments, size, names)
+
+
 cdef int reroute_stores(object cls) except -1:
     """`object.__setattr__` refuses a type with a tap in this slot. So stores go by way of that wrapper."""
     is_open = cls is SimpleNamespace or native_base(cls) is not cls  # a compiled subclass may call the slot
@@ -130,7 +167,10 @@ cdef int close_taps() except -1:
     open_count -= 1
     while tapped and not open_count:
         owner, kind = tapped.pop()
-        gk_untap(owner, kind)
+        if kind is not None:
+            gk_untap(owner, kind)
+        elif (call := foreign.pop(id(owner))) and PyVectorcall_Function(owner) == call_foreign:
+            gk_slot(owner, GK_VECTORCALL)[0] = <void*><uintptr_t>call
     while rerouted and not open_count:
         if has_plain_setattr(cls := rerouted.pop()):
             gk_swap_setattro(cls, WITH_SETATTR, object)
@@ -161,6 +201,11 @@ cdef int tell(int kind, PyObject* subject, PyObject* const* arguments, Py_ssize_
     if kind == GK_COMPARE:
         return hear_comparison(<object>subject, <object>arguments[0])
     function = <object>subject
+    if id(function) in foreign or id(type(function)) in foreign:
+        for index in range(count):
+            hear(Access.HANDOVER, <object>arguments[index], "")
+    if kind == GK_KEYWORDS or not (PyCFunction_Check(function) or type(function) in WRAPPER_TYPES):
+        return 0
     if PyCFunction_Check(function) and function not in BUILTINS:
         return hear(Access.CALL, function, "")
     given = [function.__self__] if type(function) is MethodWrapperType else []

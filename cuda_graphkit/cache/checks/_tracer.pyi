@@ -1,5 +1,6 @@
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from types import CodeType
 from typing import Any, TypeVar, final
 
 from typing_extensions import Self
@@ -24,6 +25,8 @@ class Tracer:
         cls, blinds: Iterable[Blind], dull_names: set[str], notable_names: frozenset[str]
     ) -> Self: ...
     def tap(self, owner: object, hides_state: bool) -> None: ...
+    def tap_foreign(self, owner: object) -> None: ...
+    def ask_again(self, code: CodeType) -> None: ...
     def run(
         self,
         listener: object,

@@ -7,7 +7,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t, uintptr_t
 
-from cuda_graphkit.cache.checks._taps cimport Access, close_taps, open_taps, tap
+from cuda_graphkit.cache.checks._taps cimport Access, close_taps, open_taps, tap, tap_foreign
 
 from time import perf_counter
 from types import ModuleType
@@ -68,7 +68,7 @@ cdef class Tracer:
     """
     cdef object listener
     cdef list blinds, codes
-    cdef dict interests, tapped
+    cdef dict interests, tapped, foreign
     cdef set dull_builtins, dull_names, hiding_classes, uses
     cdef frozenset notable_names
     cdef Py_ssize_t hidden_depth
@@ -83,7 +83,7 @@ cdef class Tracer:
         """`dull_names` may grow. `notable_names` never count among them."""
         self.blinds, self.dull_names, self.notable_names = list(blinds), dull_names, notable_names
         self.interests, self.codes, self.dull_builtins = {}, [], set()
-        self.tapped, self.hiding_classes, self.uses = {}, set(), set()
+        self.tapped, self.foreign, self.hiding_classes, self.uses = {}, {}, set(), set()
 
     def tap(self, owner, bint hides_state):
         """Hear of a builtin's calls, or of the uses of a class's instances: of all, if they hide state."""
@@ -93,6 +93,16 @@ cdef class Tracer:
                 self.hiding_classes.add(id(owner))
             if self.listener is not None:
                 self.was_deaf |= not tap(owner, hides_state)
+
+    def tap_foreign(self, owner):
+        """Hear of all that is handed to a compiled function, or to a class, its methods or its instances."""
+        self.foreign[id(owner)] = owner
+        if self.listener is not None:
+            self.was_deaf |= not tap_foreign(owner)
+
+    def ask_again(self, code):
+        """The listener's interest in it has changed."""
+        self.interests.pop(id(code), None)
 
     def run(self, listener, function, tuple args, dict kwargs, list switches):
         global watching_threads
@@ -106,6 +116,8 @@ cdef class Tracer:
             open_taps(is_this_thread_watched, on_use)
             for owner in self.tapped.values():
                 self.was_deaf |= not tap(owner, id(owner) in self.hiding_classes)
+            for owner in self.foreign.values():
+                self.was_deaf |= not tap_foreign(owner)
             PyEval_SetProfile(on_event, <PyObject*>self)
             return function(*args, **kwargs)
         finally:
@@ -172,7 +184,7 @@ cdef class Tracer:
         if access == Access.CALL:
             return self.call_builtin(frame, <PyObject*>subject) if id(subject) in self.tapped else 0
         use = id(GK_CODE(frame)), <int>access, id(subject), name
-        if use not in self.uses:
+        if use not in self.uses or access == Access.HANDOVER:  # which may be of a new container each time
             self.uses.add(use)
             self.tell(self.listener.use, <object>frame, (access, subject, name))
         return 0

@@ -34,7 +34,14 @@ from cuda_graphkit.cache.checks.origins import (
 )
 from cuda_graphkit.cache.checks.readings import DECIMAL_CONTEXT, Reading, is_decimal
 from cuda_graphkit.cache.checks.records import Part, Probe, Record
-from cuda_graphkit.cache.checks.rules import SCALARS, MemoisedFunction, Rule, class_fields, rule_of
+from cuda_graphkit.cache.checks.rules import (
+    SCALARS,
+    MemoisedFunction,
+    Rule,
+    class_fields,
+    is_foreign_class,
+    rule_of,
+)
 from cuda_graphkit.cache.checks.trust import Cue, Held, Trust, is_typings_memo, is_users_business
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
 from cuda_graphkit.interop.base import HOST, Field, Uncacheable
@@ -79,6 +86,7 @@ class Snapshot:
         self.on_array: Callable[[Record], object] | None = None  # hears of each before code can change it
         # Hears of the builtins and classes in reach, and whether instances hide state.
         self.tap: Callable[[Any, bool], object] = lambda owner, hides_state: None
+        self.tap_foreign: Callable[[Any], object] = lambda owner: None
         self.probes: dict[int, Probe] = {}
         self.readings: dict[Hashable, Reading] = {}
         self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
@@ -291,6 +299,8 @@ class Snapshot:
         is_users = isinstance(module, str) and origin_of(module) is Origin.USER
         if is_users or rule_of(value).is_foreign:
             self.compiled_names.add(path.rpartition(".")[2])
+        if is_users:
+            self.tap_foreign(value)
         if is_users and (home := self._root(sys.modules.get(str(module)), str(module))) is not None:
             self._expose(home)  # compiled code reads its globals unseen
 
@@ -532,6 +542,8 @@ class Snapshot:
             self.tap(value, False)
         if is_class:
             self._read_classes(value, record.is_exposed)
+            if origin is Origin.USER and is_foreign_class(value):
+                self.tap_foreign(value)
             if origin is Origin.OURS or native_base(value) is value:
                 return
             if origin is not Origin.STANDARD:

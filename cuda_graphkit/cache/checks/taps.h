@@ -6,6 +6,7 @@
 #include <Python.h>
 
 enum { GK_GETATTRO, GK_REPR, GK_NEXT, GK_COMPARE, GK_CALL, GK_VECTORCALL, GK_SLOT_KINDS };
+enum { GK_KEYWORDS = GK_SLOT_KINDS }; /* the dict that goes with a GK_CALL */
 #define GK_MOST_TAPS 40
 #define GK_FIVE_TAPS(X, tens, a, b, c, d, e) X(tens##a) X(tens##b) X(tens##c) X(tens##d) X(tens##e)
 #define GK_TEN_TAPS(X, tens) GK_FIVE_TAPS(X, tens, 0, 1, 2, 3, 4) GK_FIVE_TAPS(X, tens, 5, 6, 7, 8, 9)
@@ -28,6 +29,7 @@ static void *gk_tapped[GK_SLOT_KINDS][GK_MOST_TAPS];
     }                                                                                                     \
     static PyObject *gk_call_##n(PyObject *self, PyObject *args, PyObject *names) {                       \
         PyObject **items = PySequence_Fast_ITEMS(args);                                                   \
+        if (names != NULL && gk_on_use(GK_KEYWORDS, self, &names, 1) < 0) return NULL;                    \
         GK_PASS_ON(GK_CALL, n, ternaryfunc, items, PyTuple_GET_SIZE(args), self, args, names);            \
     }                                                                                                     \
     static PyObject *gk_vector_##n(PyObject *self, PyObject *const *args, size_t size, PyObject *names) { \
@@ -40,7 +42,7 @@ GK_EACH_TAP(GK_DEFINE_TAPS)
     {gk_getattro_##n, gk_repr_##n, gk_next_##n, gk_compare_##n, gk_call_##n, gk_vector_##n},
 static void *const gk_taps[GK_MOST_TAPS][GK_SLOT_KINDS] = {GK_EACH_TAP(GK_LIST_TAPS)};
 
-/* `owner` is a type, or for GK_VECTORCALL a builtin function or method. */
+/* `owner` is a type, or for GK_VECTORCALL a compiled callable. */
 static void **gk_slot(PyObject *owner, int kind) {
     PyTypeObject *type = (PyTypeObject *)owner;
     switch (kind) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import inspect
 import io
@@ -9,7 +10,7 @@ import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from cuda_graphkit import interop
@@ -33,7 +34,7 @@ from cuda_graphkit.cache.checks.origins import (
 from cuda_graphkit.cache.checks.reach import Reach, Walk
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.reflection import NOTABLE_NAMES, Reflection, Use
-from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
+from cuda_graphkit.cache.checks.rules import SCALARS, is_foreign_builtin, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.interop.base import Setting, Switch
@@ -76,12 +77,15 @@ class Watch:
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
         self._entered_from: dict[int, str] = {}
         self._calling_compiled: set[int] = set()
+        self._called_back: set[int] = set()  # the code of the functions that foreign code was given
         self._locks, self._imports, self._finders = LockUse(), Imports(), Finders(self.snapshot)
         self._reflection = Reflection(self.walk)
         self._caller: FrameType | None = None
         blinds = [blind for library in self.libraries for blind in library.blinds()]
         self.tracer = Tracer(blinds, self.snapshot.names, NOTABLE_NAMES)
-        self.snapshot.tap = self.tracer.tap
+        self.snapshot.tap, self.snapshot.tap_foreign = self.tracer.tap, self.tracer.tap_foreign
+        for prototype in ctypes._CFuncPtr.__subclasses__():  # type: ignore[attr-defined]
+            self.tracer.tap_foreign(prototype)
         self.tracer.tap(io.open, False)  # compiled code, such as np.fromfile, finds these by itself
         self.tracer.tap(io.FileIO, True)
         self.tracer.unseen(self._carefully, self._prepare, earlier)
@@ -229,9 +233,10 @@ class Watch:
         )
         loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
         self.has_loaded_kernels |= loads_kernels
+        meets_compiled = id(code) in self._calling_compiled or id(code) in self._called_back
         return (
             Interest.EVERY_FRAME
-            if id(code) in self._calling_compiled or is_notable or loads_kernels or shows_streams
+            if meets_compiled or is_notable or loads_kernels or shows_streams
             else Interest.ONCE
         )
 
@@ -247,6 +252,8 @@ class Watch:
         code = frame.f_code
         if id(code) in self._calling_compiled:
             self._expose_variables(frame)
+        if id(code) in self._called_back:
+            self._hand_over(result)
         if origin_of_namespace(frame.f_globals) is not Origin.STANDARD:
             values = [*frame.f_locals.values(), result]
             self.kernel_owners += [each for each in values if rule_of(each).owns_kernels]
@@ -292,6 +299,8 @@ class Watch:
             if origin_of_namespace(frame.f_globals) is not Origin.OURS:
                 self.builtin_names.add(name)
                 self._ask_adapters(frame, function)
+        elif is_foreign_builtin(function):  # a bound one is new at each use
+            self.tracer.tap_foreign(function)
         else:
             return reading is not None
         return True
@@ -310,6 +319,10 @@ class Watch:
         origin = Origin.USER if is_root else origin_of_namespace(frame.f_globals)
         if origin is Origin.OURS:
             return
+        if access is Access.HANDOVER:
+            if origin is not Origin.LIBRARY:
+                self._hand_over(subject)
+            return
         is_for_user = is_root or is_on_behalf_of_user(frame)
         self._reflection.hear(Use(access, subject, name, frame.f_code.co_name, origin, is_for_user))
         if not is_for_user:
@@ -319,8 +332,16 @@ class Watch:
         elif name == "__repr__" and host.is_lock(subject) and self.snapshot.record_of(subject):
             self._refuse(host.outside("a lock's repr"), frame)
 
-    def _expose_variables(self, frame: FrameType) -> None:
+    def _hand_over(self, value: object) -> None:
         """Foreign compiled code can get at the dict of what it is given without using any slot."""
+        self.snapshot.expose(value)
+        function = value.__func__ if type(value) is MethodType else value
+        if type(function) is FunctionType and id(function.__code__) not in self._called_back:
+            self._called_back.add(id(function.__code__))
+            self.tracer.ask_again(function.__code__)
+
+    def _expose_variables(self, frame: FrameType) -> None:
+        """No tap hears what such code is given through an operator, a subscript or a store."""
         whole, variables = facts_of(frame.f_code).whole, frame.f_locals
         self.snapshot.expose_under(whole.attributes)
         for name in whole.variables:
