@@ -100,6 +100,10 @@ class Allocating:
         """The whole allocation that `array` is a view of."""
         raise NotImplementedError
 
+    def is_view(self, array: Any) -> bool:
+        """Whether it knows of another array as its base."""
+        return False
+
     def blank(self, array: Any, size: int, stream: int) -> Blank:
         """How to allocate `size` bytes on `stream` that can hold a view like `array`."""
         raise NotImplementedError

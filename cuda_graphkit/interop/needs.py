@@ -95,7 +95,7 @@ CUPY = Needs(
             """
             _core.matmul _core.raw._get_raw_module matmul._ops_register._default_func ndarray._c_contiguous
             random._generator.RandomState cuda.compiler._compile_module_with_cache cuda.Stream.is_capturing
-            cuda.device.get_cublas_handle
+            cuda.device.get_cublas_handle ndarray._init ndarray._shape
             """,
         ),
         *_in("cupy_backends.cuda.libs.cusparse", "spMM spMM_bufferSize spMV spMV_bufferSize"),

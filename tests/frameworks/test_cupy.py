@@ -77,6 +77,26 @@ def test_the_check_reads_what_the_array_says(shape):
         assert (read.address, read.shape, read.strides) == (x.data.ptr, x.shape, x.strides)
 
 
+@pytest.mark.parametrize("moves", [False, True])
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_view_has_the_base_that_it_has_eagerly(rows, moves):
+    def views(x, part):
+        new = x + 1
+        return x[:, 1:], x.view("i"), part[::-1], new.T, new, new[:, ::2]
+
+    def program(wrap):
+        step, seen = wrap(views), []
+        inputs = [(cupy.full((rows, 6), at, "f"), cupy.arange(8.0)) for at in range(8 if moves else 1)]
+        for x, whole in inputs * (1 if moves else 8):
+            results = step(x, whole[2:])
+            owners = [None, x, whole, results[4]]
+            seen += [([each.base is owner for owner in owners], each.tolist()) for each in results]
+        return seen
+
+    cached, texts = against_eager(program)
+    assert texts == [] and replays(cached) >= 4
+
+
 def test_a_shape_that_is_changed_in_place():
     cached, x = gk.graphed(lambda x: x.sum(0)), cupy.arange(16.0)
     for x.shape in ((2, 8), (8, 2)):

@@ -406,3 +406,9 @@ dist.destroy_process_group()
         "-m", "torch.distributed.run", "--master-addr=127.0.0.1", port, "--nproc-per-node=1", script
     )
     assert "[1.0, 3.0, 5.0, 7.0, 9.0] 3" in done.stdout, done.stderr
+
+
+def test_a_result_is_not_a_view_of_its_own_view():
+    cached, x = gk.graphed(lambda x: ((new := x + 1).T, new)), torch.ones(4, 6, device="cuda")
+    for view, new in until_replayed(cached, lambda: cached(x)):
+        assert view._base is new and new._base is None and torch.equal(view, x.T + 1)

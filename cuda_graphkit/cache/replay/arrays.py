@@ -122,10 +122,10 @@ class NewArrays:
         return [self._plan_output(region[0], region[1], members) for region, members in groups.items()]
 
     def _plan_output(self, first: int, end: int, members: list[tuple[Any, int]]) -> list[Piece]:
-        members.sort(key=lambda each: describe(each[0]).span() != (first, end))
         library = _library_of(members[0][0])
         if any(_library_of(array) is not library for array, _ in members):
             raise Uncacheable("arrays of two libraries that share memory", "Convert one outside the function")
+        members.sort(key=lambda each: (describe(each[0]).span() != (first, end), library.is_view(each[0])))
         blank = library.blank(members[0][0], end - first, self.stream)
         self.libraries.add(library)
         self.outputs.append(OutputStep(blank.allocate, first, end - first))

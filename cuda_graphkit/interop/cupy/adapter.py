@@ -126,18 +126,28 @@ class Adapter(Library):
     def storage_of(self, array: Any) -> Region:
         return _describe(array.base if isinstance(array.base, cupy.ndarray) else array).span()
 
+    def is_view(self, array: Any) -> bool:
+        return array.base is not None
+
     def blank(self, array: Any, size: int, stream: int) -> Blank:
         if self.can_stand_in_for(array) and size == array.nbytes:
-            for order, has_it in (("C", array.flags.c_contiguous), ("F", array.flags.f_contiguous)):
-                if has_it and 1 not in array.shape:  # an axis of 1 can have any stride
-                    return Blank(partial(cupy.ndarray, array.shape, array.dtype, order=order), True)
+            for order in "CF":
+                allocate = partial(cupy.ndarray, array.shape, array.dtype, order=order)
+                if allocate(memptr=array.data).strides == array.strides:  # an axis of 1 can have any
+                    return Blank(allocate, True)
         return Blank(partial(cupy.ndarray, (size,), "uint8"), False)
 
     def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
         cls, shape, dtype, strides = type(array), array.shape, array.dtype, array.strides
+        is_view = self.is_view(array)
 
         def view(base: Any) -> Any:
-            plain = cupy.ndarray(shape, dtype, base.data + offset, strides)
+            if is_view:  # nothing else sets `.base`, so a whole view is laid out again
+                plain = cupy.ndarray.view(base, type=cupy.ndarray)
+                plain._shape = ()
+                plain._init(shape, dtype, base.data + offset, strides)
+            else:
+                plain = cupy.ndarray(shape, dtype, base.data + offset, strides)
             return plain if cls is cupy.ndarray else plain.view(type=cls)
 
         return view

@@ -95,6 +95,9 @@ class Tensors(Allocating):
         storage = array.untyped_storage()
         return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
+    def is_view(self, array: Any) -> bool:
+        return array._base is not None
+
     def blank(self, array: Any, size: int, stream: int) -> Blank:
         is_twin = (
             type(array) is torch.Tensor
