@@ -77,12 +77,11 @@ cdef list TELLING_REPRS = [
 ]
 cdef object WITH_SETATTR = type("WithSetattr", (), {"__setattr__": None})  # its slot calls that method
 
-cdef tuple NO_METHODS = (type, FunctionType)
 cdef tuple WRAPPER_TYPES = (MethodDescriptorType, WrapperDescriptorType, MethodWrapperType)
 
 cdef Readiness is_ready = NULL
 cdef Hearer hear = NULL
-cdef list tapped = [], rerouted = []
+cdef list tapped = [], rerouted = []  # in `tapped`, each owner has its kind of slot, or None if it is foreign
 cdef dict foreign = {}  # by a callable's or a class's identity, the function that its own slot had
 cdef Py_ssize_t open_count = 0
 
@@ -132,7 +131,7 @@ cdef bint tap_foreign(object owner) except -1:
         each.__func__ if type(each).__name__ in ("instancemethod", "staticmethod", "classmethod") else each
         for each in vars(owner).values()
     ]
-    methods = [each for each in members if callable(each) and not issubclass(type(each), NO_METHODS)]
+    methods = [each for each in filter(callable, members) if not issubclass(type(each), (type, FunctionType))]
     return all([tap_slot(type(owner), GK_CALL), tap_slot(owner, GK_CALL), *map(tap_foreign, methods)])
 
 

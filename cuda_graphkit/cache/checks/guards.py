@@ -109,7 +109,7 @@ class Compiler:
         self._unloaded: dict[int, int] = {}  # by their identities, the registers that no edge loads yet
         self._singled_out = self.distinctions.identified, self._unloaded.keys()
         self._unchecked_class: type | None = None
-        self._first_edge = 0
+        self._first_edge, self._setting_edges = 0, range(0)
         self.guards_generators = not SEEDING_NAMES.isdisjoint(watch.walk.reach.users_names)
         self.guards_iterators = watch.snapshot.trust.has_heard(PEEKING_NAMES)
         self.guards_identities = watch.walk.reach.takes_identities
@@ -152,8 +152,12 @@ class Compiler:
         if has_nan or self.distinctions.tells_equals_apart:
             literals = (each for code, _ in self.watch.walk.reach.codes.values() for each in code.co_consts)
             return Sameness(by_edge, [*literals, *(stored or ())])
+        if stored is None:
+            return None
+        for index in self._setting_edges:  # no call stores there, and their getters make new tuples
+            by_edge.pop(index, None)
         idle = {at for at in range(len(self.arguments)) if self.edges[at][2] == CONSTANT}
-        return None if stored is None else Sharing.among(by_edge, idle)
+        return Sharing.among(by_edge, idle)
 
     def _take_arguments(self, only: Collection[str] | None) -> None:
         call = self.watch.call
@@ -184,6 +188,7 @@ class Compiler:
                 self.edges.append(self._edge(setting.read, value, setting.name))
                 names.append(setting.name)
                 implied += setting.is_implied
+        self._setting_edges = range(self._first_edge, len(self.edges))
         note = Note("", self._first_edge, lambda _, name: str(name), names)
         self._add(Op.SETTINGS, self._register(None), note, number=implied)
 

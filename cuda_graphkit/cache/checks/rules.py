@@ -441,15 +441,6 @@ def is_foreign_class(cls: type) -> bool:
     return origin_of(native_base(cls).__module__) is Origin.USER
 
 
-def is_foreign_builtin(function: types.BuiltinFunctionType) -> bool:
-    module = function.__module__
-    return (
-        origin_of(module) is Origin.USER
-        if isinstance(module, str)
-        else is_foreign_class(type(function.__self__))
-    )
-
-
 def class_fields(cls: type) -> tuple[Field, ...]:
     """What can change outside its dict. Its bases decide every look-up, and its name is in every repr."""
     return _CLASS_FIELDS if vars(type)["__flags__"].__get__(cls) & HEAP_TYPE else ()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import inspect
 import io
@@ -10,7 +9,7 @@ import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import CodeType, FrameType
 from typing import Any
 
 from cuda_graphkit import interop
@@ -21,6 +20,7 @@ from cuda_graphkit.cache.checks._taps import OPENING_NAMES, Access
 from cuda_graphkit.cache.checks._tracer import Interest, Tracer
 from cuda_graphkit.cache.checks.code import facts_of
 from cuda_graphkit.cache.checks.finders import FIELD_TABLE, Finders, is_finder
+from cuda_graphkit.cache.checks.foreign import Handovers, is_foreign_builtin
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.imports import Imports
 from cuda_graphkit.cache.checks.locks import LockUse
@@ -34,7 +34,7 @@ from cuda_graphkit.cache.checks.origins import (
 from cuda_graphkit.cache.checks.reach import Reach, Walk
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.reflection import NOTABLE_NAMES, Reflection, Use
-from cuda_graphkit.cache.checks.rules import SCALARS, is_foreign_builtin, rule_of
+from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.interop.base import Setting, Switch
@@ -76,16 +76,13 @@ class Watch:
         self.switches: list[Switch] = []  # for the next run
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
         self._entered_from: dict[int, str] = {}
-        self._calling_compiled: set[int] = set()
-        self._called_back: set[int] = set()  # the code of the functions that foreign code was given
         self._locks, self._imports, self._finders = LockUse(), Imports(), Finders(self.snapshot)
         self._reflection = Reflection(self.walk)
         self._caller: FrameType | None = None
         blinds = [blind for library in self.libraries for blind in library.blinds()]
         self.tracer = Tracer(blinds, self.snapshot.names, NOTABLE_NAMES)
-        self.snapshot.tap, self.snapshot.tap_foreign = self.tracer.tap, self.tracer.tap_foreign
-        for prototype in ctypes._CFuncPtr.__subclasses__():  # type: ignore[attr-defined]
-            self.tracer.tap_foreign(prototype)
+        self.snapshot.tap = self.tracer.tap
+        self._handovers = Handovers(self.snapshot, self.tracer)
         self.tracer.tap(io.open, False)  # compiled code, such as np.fromfile, finds these by itself
         self.tracer.tap(io.FileIO, True)
         self.tracer.unseen(self._carefully, self._prepare, earlier)
@@ -224,8 +221,6 @@ class Watch:
         if origin is Origin.USER:
             self.walk.add_unreached_closure(frame)
         facts = facts_of(code)
-        if not self.snapshot.compiled_names.isdisjoint((*facts.names, *code.co_freevars, *code.co_varnames)):
-            self._calling_compiled.add(id(code))
         is_notable = origin is Origin.STANDARD and (
             not self._follow_standard_code(frame)
             or host.refusal_for_code(code, namespace) is not None
@@ -233,7 +228,7 @@ class Watch:
         )
         loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
         self.has_loaded_kernels |= loads_kernels
-        meets_compiled = id(code) in self._calling_compiled or id(code) in self._called_back
+        meets_compiled = self._handovers.wants_frames_like(frame)
         return (
             Interest.EVERY_FRAME
             if meets_compiled or is_notable or loads_kernels or shows_streams
@@ -250,10 +245,7 @@ class Watch:
 
     def _every_frame(self, frame: FrameType, result: object) -> None:
         code = frame.f_code
-        if id(code) in self._calling_compiled:
-            self._expose_variables(frame)
-        if id(code) in self._called_back:
-            self._hand_over(result)
+        self._handovers.see_frame(frame, result)
         if origin_of_namespace(frame.f_globals) is not Origin.STANDARD:
             values = [*frame.f_locals.values(), result]
             self.kernel_owners += [each for each in values if rule_of(each).owns_kernels]
@@ -321,7 +313,7 @@ class Watch:
             return
         if access is Access.HANDOVER:
             if origin is not Origin.LIBRARY:
-                self._hand_over(subject)
+                self._handovers.hear(subject)
             return
         is_for_user = is_root or is_on_behalf_of_user(frame)
         self._reflection.hear(Use(access, subject, name, frame.f_code.co_name, origin, is_for_user))
@@ -331,21 +323,6 @@ class Watch:
             self._builtin(frame, method)
         elif name == "__repr__" and host.is_lock(subject) and self.snapshot.record_of(subject):
             self._refuse(host.outside("a lock's repr"), frame)
-
-    def _hand_over(self, value: object) -> None:
-        """Foreign compiled code can get at the dict of what it is given without using any slot."""
-        self.snapshot.expose(value)
-        function = value.__func__ if type(value) is MethodType else value
-        if type(function) is FunctionType and id(function.__code__) not in self._called_back:
-            self._called_back.add(id(function.__code__))
-            self.tracer.ask_again(function.__code__)
-
-    def _expose_variables(self, frame: FrameType) -> None:
-        """No tap hears what such code is given through an operator, a subscript or a store."""
-        whole, variables = facts_of(frame.f_code).whole, frame.f_locals
-        self.snapshot.expose_under(whole.attributes)
-        for name in whole.variables:
-            self.snapshot.expose(variables[name] if name in variables else frame.f_globals.get(name))
 
     def frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._caller:
