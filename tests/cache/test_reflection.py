@@ -299,21 +299,26 @@ def test_a_setattr_that_the_call_gives_a_class_stays_in_force(stream):
     assert seen == ["gain"] and vars(value) == {}
 
 
-def test_a_call_runs_eagerly_once_the_taps_have_run_out():
+@pytest.mark.parametrize(
+    ("slot", "count", "cause"),  # the slots' numbers are from typeslots.h
+    [(58, 41, "over 40 kinds of compiled object"), (5, 301, "over 300 compiled operators")],
+    ids=["tp_getattro", "mp_subscript"],
+)
+def test_a_call_runs_eagerly_once_the_taps_have_run_out(slot, count, cause):
     done = run_python(
-        code="""
+        code=f"""
         import ctypes
         from cuda.core import Device
         from kernels import Vector, add
         import cuda_graphkit as gk
 
-        GETATTRO, word, text = 58, ctypes.c_void_p, ctypes.c_char_p
+        word, text = ctypes.c_void_p, ctypes.c_char_p
         Getter = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)
-        getters = [Getter(object.__getattribute__) for _ in range(41)]
+        getters = [Getter(object.__getattribute__) for _ in range({count})]
         make = ctypes.PYFUNCTYPE(ctypes.py_object, word)(("PyType_FromSpec", ctypes.pythonapi))
         name, values = text(b"extension.Kind"), []
         for getter in getters:
-            slots = (word * 4)(GETATTRO, ctypes.cast(getter, word), 0, 0)
+            slots = (word * 4)({slot}, ctypes.cast(getter, word), 0, 0)
             values.append(make((word * 4)(ctypes.cast(name, word), 0, 0, ctypes.addressof(slots)))())
 
         Device().set_current()
@@ -324,4 +329,4 @@ def test_a_call_runs_eagerly_once_the_taps_have_run_out():
         print(x.read(), cached.stats.captures)
         """
     )
-    assert done.stdout == "[246.0] 0\n" and "over 40 kinds of compiled object" in done.stderr
+    assert done.stdout == f"[{6.0 * count}] 0\n" and cause in done.stderr

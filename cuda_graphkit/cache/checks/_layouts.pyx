@@ -3,6 +3,14 @@
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.object cimport Py_TYPE, PyObject, PyTypeObject
 
+from types import (
+    BuiltinFunctionType,
+    ClassMethodDescriptorType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    WrapperDescriptorType,
+)
+
 
 cdef extern from "Python.h":
     """
@@ -23,6 +31,10 @@ cdef extern from "Python.h":
     bint is_laid_out_by_python(PyTypeObject*, PyTypeObject*)
     object PyObject_GenericGetDict(object, void*)
 
+cdef tuple DESCRIPTORS = (
+    ClassMethodDescriptorType, GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType
+)
+
 
 class Sample:
     """Any class statement gives a type these slots."""
@@ -33,6 +45,20 @@ def native_base(cls):
     while is_laid_out_by_python(<PyTypeObject*>cls, <PyTypeObject*>Sample):
         cls = cls.__base__
     return cls
+
+
+def is_compiled_class(cls):
+    """One that is made from a spec, and adds no fields, is laid out like a class statement's."""
+    if not is_laid_out_by_python(<PyTypeObject*>cls, <PyTypeObject*>Sample):
+        return True
+    for name, member in (<dict>own_dict(cls)).items():
+        if type(member) is BuiltinFunctionType:
+            if member.__self__ is cls:
+                return True
+        elif type(member) in DESCRIPTORS and member.__objclass__ is cls:
+            if name not in ("__dict__", "__weakref__"):
+                return True
+    return False
 
 
 def own_dict(value):

@@ -8,6 +8,8 @@ from cpython.exc cimport PyErr_Occurred
 from cpython.object cimport PyObject, PyTypeObject
 from libc.stdint cimport uintptr_t
 
+from cuda_graphkit.cache.checks._operators cimport finds_own_attributes, tap_operators, untap_operators
+
 import builtins
 import threading
 from types import (
@@ -33,6 +35,7 @@ cdef extern from "cache/checks/taps.h":
         GK_CALL
         GK_VECTORCALL
         GK_KEYWORDS
+        GK_OPERANDS
 
     int (*gk_on_use)(int, PyObject*, PyObject* const*, Py_ssize_t) except -1
     void** gk_slot(object, int)
@@ -51,6 +54,8 @@ cdef extern from "Python.h":
     vectorcallfunc PyVectorcall_Function(object)
     Py_ssize_t PyVectorcall_NARGS(size_t)
     bint PyCFunction_Check(object)
+    bint PyType_IsSubtype(PyTypeObject*, PyTypeObject*)
+    Py_ssize_t Py_REFCNT(PyObject*)
     PyObject* _PyType_Lookup(PyTypeObject*, object)
 
 # Whoever has one of these can read all attributes.
@@ -83,6 +88,7 @@ cdef Readiness is_ready = NULL
 cdef Hearer hear = NULL
 cdef list tapped = [], rerouted = []  # in `tapped`, each owner has its kind of slot, or None if it is foreign
 cdef dict foreign = {}  # by a callable's or a class's identity, the function that its own slot had
+cdef list finders = []  # the foreign classes whose own code looks up their instances' attributes
 cdef Py_ssize_t open_count = 0
 
 
@@ -132,7 +138,25 @@ cdef bint tap_foreign(object owner) except -1:
         for each in vars(owner).values()
     ]
     methods = [each for each in filter(callable, members) if not issubclass(type(each), (type, FunctionType))]
-    return all([tap_slot(type(owner), GK_CALL), tap_slot(owner, GK_CALL), *map(tap_foreign, methods)])
+    calls = [tap_slot(type(owner), GK_CALL), tap_slot(owner, GK_CALL), *map(tap_foreign, methods)]
+    return all([*calls, tap_syntax(owner)])
+
+
+cdef bint tap_syntax(object cls) except -1:
+    """The ways into a foreign class's code that are no calls: operators, properties and look-ups."""
+    results = [tap_operators(cls, on_operands)]
+    if any([is_foreign_property(each) for each in vars(cls).values()]):
+        results.append(tap_operators(GetSetDescriptorType, on_operands))
+    if finds_own_attributes(cls):
+        finders.append(cls)
+        results.append(tap_slot(cls, GK_GETATTRO))
+    return all(results)
+
+
+cdef bint is_foreign_property(object value) except -1:
+    if type(value) is not GetSetDescriptorType or id(value.__objclass__) not in foreign:
+        return False
+    return value.__name__ not in ("__dict__", "__weakref__")
 
 
 cdef object call_foreign(object function, PyObject* const* arguments, size_t size, PyObject* names):
@@ -170,6 +194,9 @@ cdef int close_taps() except -1:
             gk_untap(owner, kind)
         elif (call := foreign.pop(id(owner))) and PyVectorcall_Function(owner) == call_foreign:
             gk_slot(owner, GK_VECTORCALL)[0] = <void*><uintptr_t>call
+    if not open_count:
+        finders.clear()
+        untap_operators()
     while rerouted and not open_count:
         if has_plain_setattr(cls := rerouted.pop()):
             gk_swap_setattro(cls, WITH_SETATTR, object)
@@ -192,8 +219,28 @@ cdef int on_use(int kind, PyObject* subject, PyObject* const* arguments, Py_ssiz
         GK_HOOK_DEPTH -= 1
 
 
+cdef int on_operands(PyObject* first, PyObject* second, PyObject* third) except -1:
+    cdef PyObject* operands[3]
+    operands[:] = [first, second, third]
+    return on_use(GK_OPERANDS, first, operands, 3)
+
+
+cdef int hear_operands(PyObject* const* operands, Py_ssize_t count) except -1:
+    for index in range(count):
+        if operands[index] != NULL and Py_REFCNT(operands[index]):  # else it is being freed
+            operand = <object>operands[index]
+            if index == 0 and type(operand) is GetSetDescriptorType and not is_foreign_property(operand):
+                break
+            hear(Access.HANDOVER, operand, "")
+    return 0
+
+
 cdef int tell(int kind, PyObject* subject, PyObject* const* arguments, Py_ssize_t count) except -1:
+    if kind == GK_OPERANDS:
+        return hear_operands(arguments, count)
     if kind == GK_GETATTRO:
+        if finders and any([PyType_IsSubtype(subject.ob_type, <PyTypeObject*>each) for each in finders]):
+            hear(Access.HANDOVER, <object>subject, "")
         return hear_name(Access.LOOKUP, <object>subject, <object>arguments[0])
     if kind == GK_REPR or kind == GK_NEXT:
         return hear(Access.LOOKUP, <object>subject, "__repr__" if kind == GK_REPR else "__next__")

@@ -7,6 +7,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport uint64_t, uintptr_t
 
+from cuda_graphkit.cache.checks._operators cimport count_frame
 from cuda_graphkit.cache.checks._taps cimport Access, close_taps, open_taps, tap, tap_foreign
 
 from time import perf_counter
@@ -207,6 +208,7 @@ cdef int on_use(Access access, object subject, str name) except -1:
 cdef int on_event(PyObject* owner, PyFrameObject* frame, int event, PyObject* detail) except -1:
     cdef Tracer tracer = <Tracer>owner
     tracer.events += 1
+    count_frame((event == PyTrace_CALL) - (event == PyTrace_RETURN))
     if tracer.previous != NULL:
         tracer.previous(<PyObject*>tracer.previous_object, frame, event, detail)
     if tracer.hidden_depth:

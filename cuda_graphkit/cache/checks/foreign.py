@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import sys
+from collections.abc import Iterator
+from functools import cached_property
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 
+from cuda_graphkit.cache.checks._layouts import is_compiled_class, own_dict
 from cuda_graphkit.cache.checks._tracer import Tracer
 from cuda_graphkit.cache.checks.code import facts_of
-from cuda_graphkit.cache.checks.origins import Origin, origin_of
+from cuda_graphkit.cache.checks.origins import Origin, module_of, origin_of
 from cuda_graphkit.cache.checks.rules import is_foreign_class, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 
@@ -18,6 +22,14 @@ def is_foreign_builtin(function: BuiltinFunctionType) -> bool:
     return is_foreign_class(type(function.__self__))
 
 
+def _compiled_subclasses(cls: type) -> Iterator[type]:
+    subclasses: list[type] = type.__subclasses__(cls)
+    for each in subclasses:
+        if is_compiled_class(each):
+            yield each
+            yield from _compiled_subclasses(each)
+
+
 class Handovers:
     """Exposes the objects that one call gives to such code."""
 
@@ -25,9 +37,24 @@ class Handovers:
         self.snapshot, self.tracer = snapshot, tracer
         self._naming: set[int] = set()  # the Python code that names some of it
         self._called_back: set[int] = set()  # the code of the functions that it was given
-        snapshot.tap_foreign = tracer.tap_foreign
+        snapshot.tap_foreign = self.tap
         for prototype in ctypes._CFuncPtr.__subclasses__():  # type: ignore[attr-defined]
             tracer.tap_foreign(prototype)
+
+    @cached_property
+    def _untapped_classes(self) -> dict[object, list[type]]:
+        by_module: dict[object, list[type]] = {}
+        for each in _compiled_subclasses(object):
+            by_module.setdefault(module_of(each), []).append(each)
+        return by_module
+
+    def tap(self, owner: object) -> None:
+        """And all classes of its extension, which can hand out instances of one that it does not export."""
+        self.tracer.tap_foreign(owner)
+        name = module_of(owner)
+        if (module := sys.modules.get(str(name))) is not None and "__file__" in own_dict(module):
+            for each in filter(is_foreign_class, self._untapped_classes.pop(name, ())):
+                self.tracer.tap_foreign(each)
 
     def hear(self, value: object) -> None:
         self.snapshot.expose(value)
@@ -52,7 +79,7 @@ class Handovers:
             self.hear(result)
 
     def _expose_variables(self, frame: FrameType) -> None:
-        """No tap hears what it is given through an operator, a subscript or a store."""
+        """It may be given these in a way that no tap hears, such as a class that names another module."""
         whole, variables = facts_of(frame.f_code).whole, frame.f_locals
         self.snapshot.expose_under(whole.attributes)
         for name in whole.variables:

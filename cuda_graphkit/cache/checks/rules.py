@@ -22,7 +22,13 @@ from typing import Any
 from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._arrays import ArrayReader, describe_buffer
-from cuda_graphkit.cache.checks._layouts import has_buffer, native_base, struct_bytes, viewed
+from cuda_graphkit.cache.checks._layouts import (
+    has_buffer,
+    is_compiled_class,
+    native_base,
+    struct_bytes,
+    viewed,
+)
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, Listed, Namespace
 from cuda_graphkit.cache.checks.origins import Origin, origin_of, package_of
 from cuda_graphkit.graph._stream import stream_handle
@@ -438,7 +444,8 @@ def rule_of(value: object) -> Rule:
 
 def is_foreign_class(cls: type) -> bool:
     """Whether it is, or comes from, an extension type that no adapter knows."""
-    return origin_of(native_base(cls).__module__) is Origin.USER
+    origins = (origin_of(each.__module__) for each in filter(is_compiled_class, cls.__mro__))
+    return next((each for each in origins if each is not Origin.STANDARD), None) is Origin.USER
 
 
 def class_fields(cls: type) -> tuple[Field, ...]:

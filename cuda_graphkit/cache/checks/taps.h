@@ -6,7 +6,7 @@
 #include <Python.h>
 
 enum { GK_GETATTRO, GK_REPR, GK_NEXT, GK_COMPARE, GK_CALL, GK_VECTORCALL, GK_SLOT_KINDS };
-enum { GK_KEYWORDS = GK_SLOT_KINDS }; /* the dict that goes with a GK_CALL */
+enum { GK_KEYWORDS = GK_SLOT_KINDS, GK_OPERANDS }; /* the dict of a GK_CALL, and what operators.h tells of */
 #define GK_MOST_TAPS 40
 #define GK_FIVE_TAPS(X, tens, a, b, c, d, e) X(tens##a) X(tens##b) X(tens##c) X(tens##d) X(tens##e)
 #define GK_TEN_TAPS(X, tens) GK_FIVE_TAPS(X, tens, 0, 1, 2, 3, 4) GK_FIVE_TAPS(X, tens, 5, 6, 7, 8, 9)

@@ -44,7 +44,8 @@ ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
 READING_GLOBALS = frozenset({"globals", "eval", "exec"})
 TOO_MANY_KINDS = Refusal(
     Kind.TOO_LARGE,
-    "it reaches over 40 kinds of compiled object that find their attributes in their own ways",
+    "it reaches over 40 kinds of compiled object that find their attributes in their own ways, "
+    "or over 300 compiled operators of one form",
     remedy="Name some in `ignore=` if they have no bearing on the work",
 )
 
@@ -292,7 +293,7 @@ class Watch:
                 self.builtin_names.add(name)
                 self._ask_adapters(frame, function)
         elif is_foreign_builtin(function):  # a bound one is new at each use
-            self.tracer.tap_foreign(function)
+            self._handovers.tap(function)
         else:
             return reading is not None
         return True
