@@ -190,3 +190,86 @@ def test_a_marked_function_may_store_an_equal_value_over_one_that_is_handed_on(s
 
     cached, texts = against_eager(program, stream=stream)
     assert texts == [] and replays(cached) == 4
+
+
+@pytest.mark.parametrize("other", ["an argument", "another marked function's"])
+@pytest.mark.parametrize("parting", [2, 3, 4, 6])
+def test_what_a_marked_function_returns_may_stop_being_an_object_that_the_call_has(stream, other, parting):
+    def program(wrap):
+        x, shared, latest, seen = Vector([0]), MAKERS["strings"](), [], []
+        first, second = gk.eager(lambda: shared), gk.eager(lambda: latest[-1])
+
+        def work(value):
+            one, two = value if other == "an argument" else first(), second()
+            return add(x, len(one + two), stream), one, two
+
+        step = wrap(work)
+        for call in range(12):
+            latest.append(shared if call < parting else MAKERS["strings"]())
+            _, one, two = step(shared if other == "an argument" else None)
+            seen.append((one is shared, two is latest[-1]))
+        return seen, x.read()
+
+    cached, _ = against_eager(program, stream=stream)
+    assert replays(cached)
+
+
+RETURNING = {
+    "alone": (lambda value: value, lambda result: result),
+    "in a tuple": (lambda value: (0, value, value), lambda result: result[2]),
+    "in a list": (lambda value: [value], lambda result: result[0]),
+}
+
+
+def comparing_a_result(stream, kind, form, is_shared, wrap):
+    """`is_shared(call)` says whether the marked function returns the argument, or only its equal."""
+    x, shared, latest, (pack, unpack) = Vector([0]), MAKERS[kind](), [], RETURNING[form]
+    fetch = gk.eager(lambda: pack(latest[-1]))
+    step = wrap(lambda value: add(x, 1 + (unpack(fetch()) is value), stream))
+    for call in range(8):
+        latest.append(shared if is_shared(call) else MAKERS[kind]())
+        step(shared)
+    return x.read()
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize("form", RETURNING)
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_is_on_what_a_marked_function_returns_replays(stream, kind, form, is_shared):
+    program = partial(comparing_a_result, stream, kind, form, lambda call: is_shared)
+    cached, texts = against_eager(program, stream=stream)
+    assert texts == [] and replays(cached) == 5
+
+
+@pytest.mark.parametrize("form", RETURNING)
+@pytest.mark.parametrize("is_shared_at_first", [True, False])
+def test_a_replay_stops_where_is_would_have_another_answer(stream, form, is_shared_at_first):
+    wrap = partial(gk.graphed, stream=stream)
+    with pytest.raises(gk.CaptureError, match="an equal value in another object"):
+        comparing_a_result(stream, "strings", form, lambda call: (call < 5) == is_shared_at_first, wrap)
+
+
+def test_is_on_a_returned_value_that_is_new_in_the_state_each_time_runs_eagerly(stream):
+    def program(wrap):
+        x, state = Vector([0]), Plain()
+        fetch = gk.eager(lambda: state.last)
+        step = wrap(lambda: add(x, 1 + (fetch() is state.last), stream))
+        for _ in range(8):
+            state.last = MAKERS["strings"]()
+            step()
+        return x.read()
+
+    cached, texts = against_eager(program, stream=stream)
+    assert replays(cached) == 0 and "in another object each time" in texts[0]
+
+
+def test_a_call_that_returns_what_a_marked_function_has_stored_over_an_equal_value_runs_eagerly(stream):
+    def program(wrap):
+        x, state = Vector([0]), Plain()
+        state.last = MAKERS["strings"]()
+        store = gk.eager(lambda: setattr(state, "last", MAKERS["strings"]()))
+        step = wrap(lambda: (add(x, 1, stream), store(), state.last)[2])
+        return [step() is state.last for _ in range(8)]
+
+    cached, texts = against_eager(program, stream=stream)
+    assert replays(cached) == 0 and "a marked function has just stored" in texts[0]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from cuda_graphkit.cache.checks import call_sites
-from cuda_graphkit.cache.checks.constants import can_have_equals
+from cuda_graphkit.cache.checks.constants import can_have_equals, with_parts
 from cuda_graphkit.cache.checks.effects import Change, Effects
+from cuda_graphkit.cache.checks.found import FoundConstants
 from cuda_graphkit.cache.checks.origins import INSTALLED_FOLDERS, Origin, origin_of_namespace
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import WRAPPERS, rule_of
@@ -30,11 +32,13 @@ WRAPPERS[eager] = ()
 KEEP_APART = "Keep that state to marked functions, or in a device array, or name it in `ignore=`"
 
 
-class Break(NamedTuple):
+@dataclass
+class Break:
     """One call of a marked function."""
 
     name: str
     returned: Returned
+    found_ids: frozenset[int] = field(compare=False)  # of the constants in it that the call's state held too
 
     def is_relied_on(self) -> bool:
         return self.returned not in (Discarded(), Unseen(), Frozen(None))
@@ -116,10 +120,10 @@ class BreakLearner:
             if before is not None:
                 self._carefully(name, frame, "changes", self.unseen, before)
                 passed = passed_values(args, kwargs)
-                form = self._carefully(
-                    name, frame, "returns", self.unseen, self._form, marked, result, passed, frame
+                learned = self._carefully(
+                    name, frame, "returns", self.unseen, self._learn, marked, result, passed, frame
                 )
-                self.watch.walk.reach.breaks.append(Break(name, form or Discarded()))
+                self.watch.walk.reach.breaks.append(learned or Break(name, Discarded(), frozenset()))
             return result
         finally:
             watched.listener = listener
@@ -167,6 +171,9 @@ class BreakLearner:
                     snapshot.probes[id(probe.value)] = probe._replace(before=probe.read(probe.value))
             if path := _first_difference(earlier.changes, later.changes):
                 raise Uncacheable(f"`{path}`, which the rest of the call can read", KEEP_APART)
+            snapshot.renewed.update(
+                {key: later.renewed[key] for key in later.renewed.keys() - earlier.renewed}
+            )
             if not are_the_same(contents, contents_of(made)):
                 raise Uncacheable("an object that the call has made", "Return the new values")
             if differentiated:
@@ -175,6 +182,12 @@ class BreakLearner:
                 )
 
         return compare
+
+    def _learn(self, marked: eager[..., Any], result: Any, passed: list[Any], frame: FrameType) -> Break:
+        form, found = self._form(marked, result, passed, frame), FoundConstants(self.watch.snapshot)
+        given = set(map(id, with_parts(passed)))  # a capture takes these from its own arguments
+        parts = (each for each in with_parts(form.constants(passed)) if id(each) not in given)
+        return Break(name_of(marked), form, frozenset(id(each) for each in parts if each in found))
 
     def _form(self, marked: eager[..., Any], result: Any, passed: list[Any], frame: FrameType) -> Returned:
         called = call_sites.callee(frame)

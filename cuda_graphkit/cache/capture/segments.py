@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from cuda_graphkit.cache.capture.breaks import Break, BreakRecipe, changed_modes, passed_values
 from cuda_graphkit.cache.capture.feeding import Feeding
 from cuda_graphkit.cache.capture.feeds import extent_of
+from cuda_graphkit.cache.capture.kinship import copies_apart, kinship_of
 from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.effects import Change, Effects
 from cuda_graphkit.cache.checks.found import FoundConstants
@@ -107,7 +108,8 @@ class Segmenter:
         raise Refused(self.refusal)
 
     def _plan_stop(self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watch, feeding, returned = self.watch, self.feeding, self.breaks[len(self.stops)].returned
+        watch, feeding, learned = self.watch, self.feeding, self.breaks[len(self.stops)]
+        returned, passed = learned.returned, passed_values(args, kwargs)
         arrays = NewArrays(watch.snapshot, self.stream, None, feeding.stand_ins.arrays, self.crossed())
         with feeding.substitution.lifted():
             changes = Effects(watch.snapshot).changes
@@ -123,6 +125,11 @@ class Segmenter:
         ]
         made = [recipe.slot_of(each) for each in recipe.mutable]
         touched = list(map(self._touched, changes))
+        constants, kinship = returned.constants(passed), None
+        if constants and (copies := copies_apart(watch, constants)):
+            constants = copies
+        elif constants:
+            kinship = kinship_of(watch, recipe, constants, passed, learned.found_ids)
         finisher = recipe.finish(always=True)
         assert finisher is not None
         self.stops.append(
@@ -137,6 +144,7 @@ class Segmenter:
                 layouts,
                 made,
                 returned,
+                kinship,
                 touched,
             )
         )
@@ -148,7 +156,7 @@ class Segmenter:
         self.given += [array for array, _ in arrays.copied]
         for output, (array, is_twin) in zip(arrays.outputs, arrays.samples, strict=True):
             self._cross_given(output, array, is_twin and not arrays.has_history(array))
-        return returned.placeholder(passed_values(args, kwargs), self._cross_returned)
+        return returned.placeholder(passed, partial(self._cross_returned, iter(constants)))
 
     def _note_unchanging(self, read: Callable[[], list[Any]]) -> None:
         """A replay makes it once, as it is now, and the marked function may keep it."""
@@ -184,9 +192,9 @@ class Segmenter:
         if is_itself:
             self.watch.snapshot.stand_ins[id(array)] = record
 
-    def _cross_returned(self, form: Returned) -> Any:
+    def _cross_returned(self, constants: Iterator[Any], form: Returned) -> Any:
         if isinstance(form, Frozen):
-            return self._cross_constant(form.value)
+            return self._cross_constant(next(constants))
         if isinstance(form, Array) and form.library is not None:
             size = form.info.span()[1]
             memory = self.feeding.pieces.take(max(size, 1) + -size % WIDEST_UNIT)

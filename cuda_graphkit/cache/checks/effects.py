@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets, host
-from cuda_graphkit.cache.checks.constants import are_equal
+from cuda_graphkit.cache.checks.constants import are_equal, with_parts
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
 from cuda_graphkit.cache.checks.found import FoundConstants
 from cuda_graphkit.cache.checks.origins import module_of
@@ -72,7 +72,17 @@ def _are_alike(found: FoundConstants, old: Any, new: Any) -> bool:
     return old is new or (are_equal(old, new) and not found.have_replaced(old, new))
 
 
-def _change_in(snapshot: Snapshot, record: Record, part: Part, found: FoundConstants | None) -> Change | None:
+def _are_equal_or_renewed(renewed: dict[int, Any], old: Any, new: Any) -> bool:
+    if old is new or not are_equal(old, new):
+        return old is new
+    pairs = zip(with_parts([old]), with_parts([new]), strict=True)
+    renewed.update({id(now): now for was, now in pairs if now is not was})
+    return True
+
+
+def _change_in(
+    snapshot: Snapshot, record: Record, part: Part, are_stores_alike: Callable[[Any, Any], bool]
+) -> Change | None:
     facet, holder, keys, old = part.facet, record.value, part.keys, part.values
     if part.present is not None and isinstance(facet, facets.Namespace):
         table = facet.table(holder)
@@ -90,7 +100,7 @@ def _change_in(snapshot: Snapshot, record: Record, part: Part, found: FoundConst
         new = [was if type(was) in (list, tuple, dict) else now for was, now in zip(old, new, strict=True)]
     is_stored = not (is_computed or part.is_trusted)
     is_exact = is_stored and facet.can_put and snapshot.distinctions.tells_equals_apart
-    are_alike = partial(_are_alike, found) if is_stored and found is not None else are_equal
+    are_alike = are_stores_alike if is_stored else are_equal
     if len(new) == len(old) and (new_keys is keys or all(map(are_alike, keys, new_keys))):
         differing = [
             index
@@ -149,11 +159,17 @@ class Effects:
     """
 
     def __init__(self, snapshot: Snapshot, by_value: bool = False) -> None:
-        self.snapshot, found = snapshot, None if by_value else FoundConstants(snapshot)
+        self.snapshot = snapshot
+        self.renewed: dict[int, Any] = {}  # with `by_value`, the constants that have replaced equal ones
+        are_alike = (
+            partial(_are_equal_or_renewed, self.renewed)
+            if by_value
+            else partial(_are_alike, FoundConstants(snapshot))
+        )
         self.changes: list[Change] = []
         for record in snapshot.all_records():
             for part in record.parts:
-                change = _change_in(snapshot, record, part, found)
+                change = _change_in(snapshot, record, part, are_alike)
                 if snapshot.distinctions.counts_order(record, part):
                     change = _with_moves(record, part, change)
                 if change is not None and part.is_trusted:

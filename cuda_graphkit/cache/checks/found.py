@@ -16,11 +16,14 @@ class FoundConstants:
         self._snapshot = snapshot
 
     @functools.cached_property
+    def held(self) -> list[Any]:
+        """All that the call was given or that its state holds, constant or not."""
+        return [*self._snapshot.given, *self._snapshot.held_values()]
+
+    @functools.cached_property
     def _places(self) -> dict[int, tuple[Any, int] | None]:
-        parts = (part for record in self._snapshot.all_records() for part in record.parts)
-        values = [*self._snapshot.given, *(value for part in parts for value in part.held())]
-        places: dict[int, tuple[Any, int] | None] = dict.fromkeys(map(id, values))
-        outermost = (each for each in values if type(each) in CONTAINERS and is_constant(each))
+        places: dict[int, tuple[Any, int] | None] = dict.fromkeys(map(id, self.held))
+        outermost = (each for each in self.held if type(each) in CONTAINERS and is_constant(each))
         for container in (each for each in with_parts(outermost) if type(each) in CONTAINERS):
             for index, item in enumerate(container):
                 places.setdefault(id(item), (container, index))

@@ -150,8 +150,7 @@ class Compiler:
         by_edge = {index: value for index, (_, value, _) in enumerate(self.edges) if value is not None}
         has_nan = any(type(value) is float and math.isnan(value) for value in by_edge.values())
         if has_nan or self.distinctions.tells_equals_apart:
-            literals = (each for code, _ in self.watch.walk.reach.codes.values() for each in code.co_consts)
-            return Sameness(by_edge, [*literals, *(stored or ())])
+            return Sameness(by_edge, [*self.watch.walk.reach.literals(), *(stored or ())])
         if stored is None:
             return None
         for index in self._setting_edges:  # no call stores there, and their getters make new tuples

@@ -42,6 +42,9 @@ class Reach:
         self.folded: dict[int, frozenset[str]] = {}  # the names that are built into compiled codes
         self.hidden_functions: list[weakref.ref[FunctionType]] = []
 
+    def literals(self) -> list[Any]:
+        return [each for code, _ in self.codes.values() for each in code.co_consts]
+
 
 def argument_names(call: Call) -> list[str]:
     """One for each positional argument, then the keywords."""

@@ -12,6 +12,7 @@ import os
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from itertools import chain
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
@@ -80,6 +81,7 @@ class Snapshot:
     def __init__(self, ignored: Ignored, is_lenient: bool = False, most_items: int = MOST_ITEMS) -> None:
         self.ignored, self.is_lenient, self.most_items = ignored, is_lenient, most_items
         self.given: list[Any] = []  # the arguments, and the constants that marked functions return
+        self.renewed: dict[int, Any] = {}  # the constants that marked functions have stored over equal ones
         self.records: dict[int, Record] = {}
         self.namespaces: dict[int, Record] = {}  # of globals, by the dict's identity
         self.arrays: list[Record] = []  # on the device or the host
@@ -112,6 +114,9 @@ class Snapshot:
     def all_records(self) -> Iterator[Record]:
         yield from self.records.values()
         yield from self.namespaces.values()
+
+    def held_values(self) -> Iterator[Any]:
+        return chain.from_iterable(part.held() for record in self.all_records() for part in record.parts)
 
     def add(self, value: Any, path: str, is_root: bool = False, is_exposed: bool = False) -> Record | None:
         """Walk from `value`. A root is compared as this very object."""

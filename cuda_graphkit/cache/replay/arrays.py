@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from cuda_graphkit.cache.checks.constants import CONTAINERS
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
@@ -98,7 +99,7 @@ class NewArrays:
         return _library_of(array).viewer(array, describe(array).address - base.address)
 
     def is_graphs_address(self, constant: Any) -> bool:
-        if type(constant) in (tuple, frozenset):
+        if type(constant) in CONTAINERS:
             return any(map(self.is_graphs_address, constant))
         if type(constant) is not int:
             return False

@@ -15,7 +15,7 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 
 from cuda_graphkit.cache.checks import facets
-from cuda_graphkit.cache.checks.constants import is_constant
+from cuda_graphkit.cache.checks.constants import is_constant, with_parts
 from cuda_graphkit.cache.checks.effects import Change
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet
 from cuda_graphkit.cache.checks.found import FoundConstants
@@ -103,6 +103,9 @@ class Recipe:
             return slot
         if (record := self.snapshot.record_of(value)) is not None:
             return self._slot_of_record(record)
+        if (renewed := self.snapshot.renewed) and any(id(each) in renewed for each in with_parts([value])):
+            # Under capture that function does not run, so the call would find the older object.
+            raise Uncacheable("a value that a marked function has just stored", "Read it after the call")
         if value in self._found:
             return self._slot_of_constant(value)
         if self._stays_itself(value):

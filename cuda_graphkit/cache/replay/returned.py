@@ -5,10 +5,10 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks._arrays import ArrayReader
-from cuda_graphkit.cache.checks.constants import are_equal, can_have_equals, is_constant
+from cuda_graphkit.cache.checks.constants import are_equal, can_have_equals, is_constant, with_parts
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.replay._slots import Mismatch
 from cuda_graphkit.cache.replay.arrays import describe
@@ -39,6 +39,10 @@ class Returned:
         """Add what `placeholder` asks `new` for to `found`, in the same order. Raises Mismatch."""
         found.append(value)
 
+    def constants(self, passed: Sequence[Any]) -> list[Any]:
+        """Those that `placeholder` asks `new` for."""
+        return []
+
 
 @dataclass
 class Unseen(Returned):
@@ -67,9 +71,12 @@ class Frozen(Returned):
         return isinstance(other, Frozen) and are_equal(self.value, other.value)
 
     def placeholder(self, passed: Sequence[Any], new: Callable[[Returned], Any]) -> Any:
+        return new(self) if can_have_equals(self.value) else self.value
+
+    def constants(self, passed: Sequence[Any]) -> list[Any]:
         if not can_have_equals(self.value):
-            return self.value
-        return new(self if self.source is None else Frozen(passed[self.source]))
+            return []
+        return [self.value if self.source is None else passed[self.source]]
 
     def collect(self, value: Any, passed: Sequence[Any], found: list[Any]) -> None:
         if value is not self.value and not are_equal(self.value, value):
@@ -137,6 +144,27 @@ class Container(Returned):
             raise Mismatch(f"{text_of(value)} instead of the {self.cls.__name__} of {len(self.items)} items")
         for form, each in zip(self.items, value if self.keys is None else value.values(), strict=True):
             form.collect(each, passed, found)
+
+    def constants(self, passed: Sequence[Any]) -> list[Any]:
+        return [constant for each in self.items for constant in each.constants(passed)]
+
+
+def identities_among(values: Sequence[Any]) -> list[int]:
+    """For each, the position where that object first is."""
+    first: dict[int, int] = {}
+    return [first.setdefault(id(each), at) for at, each in enumerate(values)]
+
+
+class Kinship(NamedTuple):
+    """Which of the returned constants, and of the call's equal ones in `slots`, were one object."""
+
+    slots: list[int]
+    identities: list[int]
+
+    def confirm(self, collected: Sequence[Any], slots: Sequence[Any]) -> None:
+        values = [*with_parts(filter(is_constant, collected)), *(slots[each] for each in self.slots)]
+        if identities_among(values) != self.identities:
+            raise Mismatch("an equal value in another object, which the call's `is` could tell")
 
 
 def form_of(value: Any, passed: Sequence[Any], depth: int = 0) -> Returned:
