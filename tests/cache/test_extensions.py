@@ -68,29 +68,39 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("way", READERS)
-def test_all_attributes_count_of_what_it_is_given(stream, summing, way):
+def assert_all_attributes_count(reader_for, stream):
+    """`reader_for(get)` returns a function that gives the result of `get()` to an extension."""
+
     def make(patch):
         options = types.SimpleNamespace(unnamed=1)
-        return READERS[way](summing, lambda: options), partial(setattr, options, "unnamed", 2)
+        return reader_for(lambda: options), partial(setattr, options, "unnamed", 2)
 
     assert_replays_on_both_sides(make, stream)
 
 
-def test_an_object_that_it_is_not_given_can_still_count_steps(stream, summing):
+def assert_another_object_can_count_steps(read, stream):
     def program(wrap):
         x, options, given = Vector([0]), types.SimpleNamespace(gain=2), types.SimpleNamespace(unnamed=1)
 
         def get():
             return options
 
-        step = wrap(lambda: add(x, get().gain * summing.total(given), stream))
+        step = wrap(lambda: add(x, read(get, given), stream))
         for options.steps in range(6):
             step()
         return x.read()
 
     cached, texts = against_eager(program, stream=stream)
     assert texts == [] and replays(cached) == 4
+
+
+@pytest.mark.parametrize("way", READERS)
+def test_all_attributes_count_of_what_it_is_given(stream, summing, way):
+    assert_all_attributes_count(partial(READERS[way], summing), stream)
+
+
+def test_an_object_that_it_is_not_given_can_still_count_steps(stream, summing):
+    assert_another_object_can_count_steps(lambda get, given: get().gain * summing.total(given), stream)
 
 
 def multiply_in_place(ext, get):
@@ -159,11 +169,7 @@ OPERATORS = {
 
 @pytest.mark.parametrize("way", OPERATORS)
 def test_all_attributes_count_of_an_operand(stream, operating, way):
-    def make(patch):
-        options = types.SimpleNamespace(unnamed=1)
-        return partial(OPERATORS[way], operating, lambda: options), partial(setattr, options, "unnamed", 2)
-
-    assert_replays_on_both_sides(make, stream)
+    assert_all_attributes_count(lambda get: partial(OPERATORS[way], operating, get), stream)
 
 
 OWN_USES = {
@@ -202,19 +208,9 @@ def test_all_attributes_count_of_an_object_with_a_compiled_descriptor(stream, op
 
 
 def test_an_object_that_is_no_operand_can_still_count_steps(stream, operating):
-    def program(wrap):
-        x, options, given = Vector([0]), types.SimpleNamespace(gain=2), types.SimpleNamespace(unnamed=1)
-
-        def get():
-            return options
-
-        step = wrap(lambda: add(x, get().gain * (given - operating.Number()), stream))
-        for options.steps in range(6):
-            step()
-        return x.read()
-
-    cached, texts = against_eager(program, stream=stream)
-    assert texts == [] and replays(cached) == 4
+    assert_another_object_can_count_steps(
+        lambda get, given: get().gain * (given - operating.Number()), stream
+    )
 
 
 def test_a_watch_leaves_the_slots_as_they_were(stream, operating):
