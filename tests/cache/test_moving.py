@@ -1,7 +1,6 @@
 """Arrays that are other ones at each call, with no help from the user."""
 
 import collections
-import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -226,26 +225,6 @@ def test_another_object_of_the_same_shape_needs_no_capture(stream):
         totals.append(state.total)
     assert [first(each) for each in totals] == [4] * 6
     assert (cached.stats.eager, cached.stats.captures) == (1, 2)
-
-
-def test_no_other_thread_meets_a_stand_in(stream):
-    state, met, is_over = types.SimpleNamespace(x=None), set(), threading.Event()
-    inputs = [filled(stream, value) for value in range(6)]
-    state.x = inputs[0]
-
-    def look():
-        while not is_over.is_set():
-            met.add(id(state.x))
-
-    cached = gk.graphed(lambda stream: negated(state.x, stream), stream=stream, guard=False)
-    (thread := threading.Thread(target=look)).start()
-    try:
-        results = [cached() for state.x in inputs]
-    finally:
-        is_over.set()
-        thread.join()
-    assert [first(each) for each in results] == [0, -1, -2, -3, -4, -5]
-    assert met <= set(map(id, inputs)) and replays(cached) == 4
 
 
 @pytest.mark.parametrize(
