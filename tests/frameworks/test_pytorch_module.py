@@ -72,6 +72,35 @@ def test_its_released_attributes():
     assert body.stats.entries == 0
 
 
+@pytest.mark.parametrize(
+    "name", ["cache", "capture_buckets", "clear", "documents", "explain", "graphs", "stats"]
+)
+@pytest.mark.parametrize("own", [lambda: "text", nn.Identity, lambda: nn.Parameter(torch.ones(1))])
+def test_the_modules_own_names_win(name, own):
+    body, value = gk.graphed(Body()), own()
+    setattr(body, name, value)
+    assert getattr(body, name) is getattr(body.__wrapped__, name) is value
+    assert body.__graphed__.stats.captures == 0 and "no call" in body.__graphed__.explain()
+
+
+def test_a_module_that_clears_its_own_state():
+    class Recurrent(nn.Module):
+        def forward(self, x):
+            return self.state.add_(x) * 1
+
+        def clear(self):
+            self.state = torch.zeros(2, device="cuda")
+
+    model, x = gk.graphed(Recurrent()), torch.ones(2, device="cuda")
+    model.clear()
+    until_replayed(model, lambda: model(x))
+    state = model.state
+    model.clear()
+    assert model.state is not state and model.stats.entries == 1
+    model.__graphed__.clear()
+    assert model.stats.entries == 0
+
+
 def test_it_stays_graphed_through_to():
     parent, plain = parent_of(gk.graphed), parent_of(lambda body: body)
     assert agrees(parent, plain) and parent[0].to(torch.float64).eval() is parent[0]

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-CACHE_ATTRIBUTES = frozenset(
-    {"cache", "capture_buckets", "clear", "documents", "explain", "stats", "__wrapped__"}
-)
-# These return their module, and ``model = graphed(model).eval()`` has to stay graphed.
+# Calling, copying and pickling have to involve the cache, so the wrapper does not forward these.
+WRAPPER_METHODS = frozenset({"__call__", "__copy__", "__deepcopy__", "__reduce__", "__reduce_ex__"})
+# These methods return their module, but ``model = graphed(model).eval()`` has to stay graphed.
 CHAINING_METHODS = frozenset(
     {"apply", "eval", "requires_grad_", "share_memory", "train"}
     | {"bfloat16", "cpu", "cuda", "double", "float", "half", "to", "to_empty", "type"}
@@ -20,9 +19,10 @@ CONTAINER_METHODS = ("__contains__", "__delitem__", "__getitem__", "__iter__", "
 
 
 class GraphedModule(torch.nn.Module):  # type: ignore[misc]
-    """Stands in for a module. Calls go through a cache, and all else goes to the module itself.
+    """A wrapper that sends a module's calls through a cache, and forwards everything else to the module.
 
     It shares the module's ``__dict__``, so a parent finds the same parameters, children and hooks in it.
+    Names that the module lacks, such as ``stats``, come from the Graphed object in ``__graphed__``.
     """
 
     __slots__ = ("_cached",)
@@ -36,18 +36,23 @@ class GraphedModule(torch.nn.Module):  # type: ignore[misc]
 
     def __getattribute__(self, name: str) -> Any:
         cached = _cached_of(self)
-        if name in CACHE_ATTRIBUTES:
-            return getattr(cached, name)
-        if name in ("__call__", "__deepcopy__", "__copy__", "__reduce_ex__", "__reduce__"):
-            return object.__getattribute__(self, name)
         module = cached.__wrapped__
+        if name == "__graphed__":
+            return cached
+        if name == "__wrapped__":
+            return module
+        if name in WRAPPER_METHODS:
+            return object.__getattribute__(self, name)
         found = getattr(module, name)
         if name in CHAINING_METHODS:
-            return _keeping_the_cache(found, module, self)
+            return _returning_the_wrapper(found, module, self)
         return found
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(_cached_of(self).__wrapped__, name)  # for the module's own error
+        """Python calls this when the module has no such attribute."""
+        cached = _cached_of(self)
+        is_ours = not name.startswith("_") and hasattr(type(cached), name)
+        return getattr(cached if is_ours else cached.__wrapped__, name)  # the module raises its own error
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self.__wrapped__, name, value)
@@ -56,10 +61,11 @@ class GraphedModule(torch.nn.Module):  # type: ignore[misc]
         delattr(self.__wrapped__, name)
 
     def __dir__(self) -> list[str]:
-        return [*dir(self.__wrapped__), *CACHE_ATTRIBUTES]
+        ours = (name for name in dir(type(self.__graphed__)) if not name.startswith("_"))
+        return [*{*dir(self.__wrapped__), *ours, "__graphed__", "__wrapped__"}]
 
     def __eq__(self, other: object) -> bool:
-        """Tables that are keyed by module, as FSDP's are, have to find it under either."""
+        """The wrapper equals its module, so that tables keyed by module, such as FSDP's, find either."""
         return self.__wrapped__ is (
             _cached_of(other).__wrapped__ if issubclass(type(other), GraphedModule) else other
         )
@@ -84,11 +90,11 @@ class GraphedModule(torch.nn.Module):  # type: ignore[misc]
 _cached_of: Callable[[Any], Any] = vars(GraphedModule)["_cached"].__get__
 
 
-def _keeping_the_cache(method: Callable[..., Any], module: Any, stand_in: Any) -> Callable[..., Any]:
+def _returning_the_wrapper(method: Callable[..., Any], module: Any, wrapper: Any) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
-        return stand_in if result is module else result
+        return wrapper if result is module else result
 
     return call
 
@@ -99,7 +105,10 @@ def _forwarding(name: str) -> Callable[..., Any]:
 
 @functools.cache
 def _class_with(container_methods: tuple[str, ...]) -> type:
-    """Python looks these up on the class, and a module that lacks them must not seem to have them."""
+    """Make a wrapper class with just these special methods.
+
+    Python looks them up on the class, and a module that lacks them must not appear to have them.
+    """
     methods = {name: _forwarding(name) for name in container_methods}
     return type(GraphedModule.__name__, (GraphedModule,), {"__slots__": (), **methods})
 
