@@ -7,7 +7,7 @@ from backend import ROOT
 
 PACKAGE = ROOT / "cuda_graphkit"
 # Each may import only itself and those after it.
-CACHE_LAYERS = """__init__ api front _dispatch miss policy capture table replay memory checks
+CACHE_LAYERS = """__init__ api features _dispatch miss policy capture table replay memory checks
     options bucket_spec marked reasons""".split()  # noqa: SIM905
 FOLDERS = "cli repro profiling cache graph interop document _cupti _driver".split()  # noqa: SIM905
 IMPORT = re.compile(

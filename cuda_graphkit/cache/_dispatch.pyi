@@ -18,7 +18,7 @@ _R_co = TypeVar("_R_co", covariant=True)
 class Dispatcher:
     _table: Table
     _misses: MissHandler
-    _front: Any
+    _preparer: Any
     _named: frozenset[str]
     _pads: bool
     _enabled: bool

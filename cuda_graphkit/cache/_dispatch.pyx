@@ -68,7 +68,7 @@ cdef object NO_MATCH = object()
 cdef class Dispatcher:
     """The compiled half of a GraphCache: its table, and `run`."""
     cdef readonly Table _table
-    cdef public object _misses, _front
+    cdef public object _misses, _preparer
     cdef public frozenset _named
     cdef public bint _pads
     cdef public bint _enabled
@@ -80,8 +80,8 @@ cdef class Dispatcher:
 
 
 cdef inline object enter(Dispatcher cache, object key, object function, Arguments* arguments):
-    if cache._front is not None and (cache._pads or may_name_a_number(cache, key, arguments)):
-        return cache._front.run(make_call(key, function, arguments))
+    if cache._preparer is not None and (cache._pads or may_name_a_number(cache, key, arguments)):
+        return cache._preparer.run(make_call(key, function, arguments))
     return dispatch(cache, key, function, arguments)
 
 

@@ -15,7 +15,7 @@ from cuda_graphkit.cache._dispatch import Dispatcher, Graphed
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.rules import WRAPPERS
-from cuda_graphkit.cache.front.front import Front
+from cuda_graphkit.cache.features.arguments import ArgumentPreparer
 from cuda_graphkit.cache.memory.leases import release_queue
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.options import Keywords, Options, ignored, objects, parameter_names
@@ -114,7 +114,7 @@ class GraphCache(Dispatcher):
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
         self._audit_period = audit
         self._named, self._pads = fed, options.bucket_spec is not None
-        self._front = Front(self) if fed or self._pads else None
+        self._preparer = ArgumentPreparer(self) if fed or self._pads else None
 
     @property
     def stats(self) -> CacheStats:
@@ -151,7 +151,7 @@ class GraphCache(Dispatcher):
         """
         if not self._pads:
             raise TypeError("capture_buckets needs a cache that was given buckets=.")
-        self._front.capture_buckets(Call.of(key, function, args, kwargs, stream))
+        self._preparer.capture_buckets(Call.of(key, function, args, kwargs, stream))
 
     def documents(self, key: Hashable) -> list[GraphDocument]:
         """Export each graph under `key`, oldest first, with its inputs and results as tensors.
@@ -202,7 +202,7 @@ def next_generation() -> int:
 
 
 class Model(Protocol):
-    """What a type checker can tell a PyTorch module by. Its stand-in has all its attributes, and more."""
+    """What a type checker can tell a PyTorch module by. Its wrapper has all its attributes, and more."""
 
     def state_dict(self) -> Any: ...
     def modules(self) -> Any: ...

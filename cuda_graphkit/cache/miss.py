@@ -197,16 +197,16 @@ class MissHandler:
     def _capture(self, miss: Miss) -> Any:
         candidate, choice, history = miss.candidate, miss.choice, miss.history
         assert candidate is not None
-        started, paths = perf_counter(), (history.compared_paths, history.unsealed_paths)
-        visitors = [
-            each for visitor in (choice.site.visitors if choice else ()) if (each := visitor()) is not None
+        started, paths = perf_counter(), (history.compared_paths, history.in_place_paths)
+        owners = [
+            each for owner in (choice.weight_set.owners if choice else ()) if (each := owner()) is not None
         ]
         job = Job(
-            miss.call, miss.state, miss.hashes, candidate.lesson.reach, self.decider.wishes(miss), visitors
+            miss.call, miss.state, miss.hashes, candidate.lesson.reach, self.decider.input_plan(miss), owners
         )
         outcome, miss.arrays = self.capturer.capture(job), ()
         del job
-        is_outdated = (history.compared_paths, history.unsealed_paths) != paths
+        is_outdated = (history.compared_paths, history.in_place_paths) != paths
         if is_outdated:  # its guards take these host arrays' contents to have no bearing
             with self.residents.lock:
                 self.decider.candidates.remove(candidate)

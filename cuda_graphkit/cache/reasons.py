@@ -23,7 +23,7 @@ class Kind(Enum):
     DRIVER = auto()  # a failure that says nothing about the function
     OUT_OF_MEMORY = auto()
     FREED = auto()  # a library has let go of something that the graph uses
-    MISPLACED = auto()  # a stand-in was a mistake, and the next capture will do without it
+    MISPLACED = auto()  # a static input was a mistake, and the next capture will do without it
     TOO_COSTLY = auto()  # the same, because of its size
     UNCOPYABLE = auto()  # something in copy_inputs
     UNPADDABLE = auto()

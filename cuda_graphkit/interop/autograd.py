@@ -59,7 +59,7 @@ class Backing(Protocol):
 
 
 class Source(NamedTuple):
-    """One of a call's arrays: its index, and an address within it or its stand-in."""
+    """One of a call's arrays: its index, and an address within it or its static input."""
 
     position: int
     offset: int

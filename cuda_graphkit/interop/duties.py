@@ -112,7 +112,7 @@ class Allocating:
         """How to make a view like `array`, `offset` bytes from another array's address."""
         raise NotImplementedError
 
-    def can_stand_in_for(self, array: Any) -> bool:
+    def is_copyable(self, array: Any) -> bool:
         """Whether a copy of its bytes is all that a function could want of `array`."""
         return True
 
@@ -123,10 +123,10 @@ class Allocating:
         """
         raise NotImplementedError
 
-    def can_stand_in_for_host(self, array: Any) -> bool:
+    def is_copyable_on_host(self, array: Any) -> bool:
         return False
 
-    def host_twin(self, array: Any, pages: Any, offset: int) -> Any:
+    def host_view(self, array: Any, pages: Any, offset: int) -> Any:
         """A host array like `array`, `offset` bytes into the buffer `pages`."""
         raise NotImplementedError
 

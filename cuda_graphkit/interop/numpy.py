@@ -49,10 +49,10 @@ class Adapter(Library):
             "NumPy prints its errors, which a replay would not", "Have `np.seterr` warn instead"
         )
 
-    def can_stand_in_for_host(self, array: Any) -> bool:
+    def is_copyable_on_host(self, array: Any) -> bool:
         return type(array) is numpy.ndarray
 
-    def host_twin(self, array: Any, pages: Any, offset: int) -> Any:
+    def host_view(self, array: Any, pages: Any, offset: int) -> Any:
         twin: Any = numpy.ndarray(array.shape, array.dtype, pages, offset, array.strides)
         twin.flags.writeable = array.flags.writeable
         return twin

@@ -1,8 +1,8 @@
-"""Which arrays are fed. None of this needs a driver."""
+"""Which arrays are copied. None of this needs a driver."""
 
 import pytest
 
-from cuda_graphkit.cache.capture.feeds import Mobility, extent_of
+from cuda_graphkit.cache.capture.input_analysis import InputInfo, extent_of
 from cuda_graphkit.cache.policy.placement import Placement
 from cuda_graphkit.cache.policy.stopwatch import affordable_bytes
 from cuda_graphkit.interop.base import ArrayInfo
@@ -12,7 +12,7 @@ GIB = 1 << 30
 
 
 def array(size, **facts):
-    return Mobility("x", 0, size, size, None, False, False, False)._replace(**facts)
+    return InputInfo("x", 0, size, size, None, False, False, False)._replace(**facts)
 
 
 def choices(placement, *calls):
@@ -24,29 +24,34 @@ def choices(placement, *calls):
 
 def test_only_what_has_moved_is_fed():
     before, after = choices(Placement([array(MIB), array(MIB)]), (1, 2), (1, 3))
-    assert (before.fed, after.fed) == (set(), {1}) and before.spot == after.spot
+    assert (before.copied, after.copied) == (set(), {1}) and before.address_key == after.address_key
 
 
 def test_each_models_buffers_stay_with_its_weights():
     placement = Placement([array(MIB, obstacle="it has a gradient"), array(64)])
     one, other, again = choices(placement, (1, 2), (3, 4), (1, 2))
-    assert one.fed == other.fed == again.fed == set() and again.spot == one.spot != other.spot
+    assert (
+        one.copied == other.copied == again.copied == set()
+        and again.address_key == one.address_key != other.address_key
+    )
 
 
-@pytest.mark.parametrize(("budget", "fed"), [(None, {0}), (200 * MIB, {0, 1})])
-def test_a_large_array_is_fed_only_within_the_budget(budget, fed):
+@pytest.mark.parametrize(("budget", "copied"), [(None, {0}), (200 * MIB, {0, 1})])
+def test_a_large_array_is_fed_only_within_the_budget(budget, copied):
     placement = Placement([array(64), array(100 * MIB)])
     placement.budget = budget
     before, after = choices(placement, (1, 2), (3, 4))
-    assert after.fed == fed and after.is_over_budget == (after.spot != before.spot) == (budget is None)
+    assert after.copied == copied and after.is_over_budget == (after.address_key != before.address_key) == (
+        budget is None
+    )
 
 
 def test_a_named_array_is_fed_at_any_size():
-    assert choices(Placement([array(GIB, is_named=True)]), (1,))[0].fed == {0}
+    assert choices(Placement([array(GIB, is_named=True)]), (1,))[0].copied == {0}
 
 
 def test_a_slice_of_an_array_that_stays_put_is_not_fed():
-    assert choices(Placement([array(MIB), array(64)]), (1, GIB + 64), (1, GIB + 128))[1].fed == set()
+    assert choices(Placement([array(MIB), array(64)]), (1, GIB + 64), (1, GIB + 128))[1].copied == set()
 
 
 def test_a_call_that_the_device_bounds_affords_less():
@@ -68,9 +73,9 @@ def test_what_is_copied_of_a_view(shape, strides, extent):
     assert extent_of([ArrayInfo(GIB, shape, strides, "float32", 4, 0)]) == extent
 
 
-@pytest.mark.parametrize(("size", "fed"), [(1024, {0, 1}), (3 << 20, {0})])
-def test_small_weights_move_together(size, fed):
+@pytest.mark.parametrize(("size", "copied"), [(1024, {0, 1}), (3 << 20, {0})])
+def test_small_weights_move_together(size, copied):
     placement = Placement([array(size, is_weight=True), array(size, is_weight=True), array(size)])
     placement.observe([1 << 30, 2 << 30, 3 << 30], [])
-    site = placement.observe(moved := [4 << 30, 2 << 30, 3 << 30], [])
-    assert placement.choose(site, moved, arguments_move=False).fed == fed
+    weight_set = placement.observe(moved := [4 << 30, 2 << 30, 3 << 30], [])
+    assert placement.choose(weight_set, moved, arguments_move=False).copied == copied

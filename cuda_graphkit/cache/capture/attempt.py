@@ -14,11 +14,11 @@ from cuda_graphkit._interrupts import InterruptsDeferred
 from cuda_graphkit.cache.capture import failures, findings
 from cuda_graphkit.cache.capture._complaints import Complaints
 from cuda_graphkit.cache.capture.breaks import listen
-from cuda_graphkit.cache.capture.feeding import Feeding, Wishes
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
 from cuda_graphkit.cache.capture.recording import Recording
 from cuda_graphkit.cache.capture.segments import Segmenter
+from cuda_graphkit.cache.capture.static_inputs import InputPlan, StaticInputs
 from cuda_graphkit.cache.capture.strays import USES_A_STRAY_STREAM
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
 from cuda_graphkit.cache.capture.streams import Streams
@@ -74,7 +74,7 @@ class Attempt:
     plan: Plan
     lease: Lease
     streams: Streams
-    feeding: Feeding | None = None
+    static_inputs: StaticInputs | None = None
     taping: Taping | None = None
     widening: Widening | None = None
     is_pure = False  # as in Steps
@@ -82,8 +82,10 @@ class Attempt:
     cache_stage: Callable[..., Callable[..., Any]]  # of its backward pass, on a stream
     give_up: Callable[[Refusal | None], None]  # after an error in one of its replays
 
-    def __init__(self, call: Call, options: Options, ignored: Ignored, reach: Reach, wishes: Wishes) -> None:
-        self.call, self.options, self.wishes = call, options, wishes
+    def __init__(
+        self, call: Call, options: Options, ignored: Ignored, reach: Reach, input_plan: InputPlan
+    ) -> None:
+        self.call, self.options, self.input_plan = call, options, input_plan
         watch = self.watch = Watch(call, ignored, options.check == "graph", reach)
         watch.read_surroundings()
         self.breaks = watch.walk.reach.breaks = reach.breaks
@@ -129,27 +131,27 @@ class Attempt:
             self.widening.prepare(watch, lease, stream)
         with calls.relaxed_capture_mode():
             vacate(pool)
-            feeding = self.feeding = self._unseen(
-                Feeding, watch, self.wishes, self.options.copy_inputs, self._pieces, launch_stream
+            static_inputs = self.static_inputs = self._unseen(
+                StaticInputs, watch, self.input_plan, self.options.copy_inputs, self._pieces, launch_stream
             )
-            self._fills_stand_ins = is_first
+            self._fills_static_inputs = is_first
             if is_first:
-                feeding.stand_ins.fill(launch_stream)
+                static_inputs.fill(launch_stream)
             if (taped := watch.walk.reach.taped) is not None:
-                self._begin_taping(taped, feeding, stream)
+                self._begin_taping(taped, static_inputs, stream)
             for library in interop.libraries():
                 if scope := library.scope(stream, pool.latest_scope(library)):
                     lease.scopes[library] = scope
                     scope.include(each.value for each in watch.snapshot.probes.values())
         pool.members.add(lease)
         # A graph that is launched only once is better off updating its predecessor's executable.
-        has_copy_nodes = (feeding.is_certain() or self.breaks) and self.options.check == "arguments"
+        has_copy_nodes = (static_inputs.is_certain() or self.breaks) and self.options.check == "arguments"
         self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if has_copy_nodes else 0
         streams.enter()
         begin_guard = partial(self._begin, reserves)
-        body = partial(self._run, interrupts, feeding, stream)
+        body = partial(self._run, interrupts, static_inputs, stream)
         recording = Recording(stream, lease, self.guard)
-        self.segmenter = Segmenter(watch, self.breaks, feeding, (stream, launch_stream))
+        self.segmenter = Segmenter(watch, self.breaks, static_inputs, (stream, launch_stream))
         self.segmenter.cut = partial(self._cut, recording)
         try:
             self.result, self.raised = recording.run(body, begin_guard)
@@ -162,14 +164,14 @@ class Attempt:
         ordering = self._unseen(streams.leave, self.segmenter.operands)
         if refusal := failures.refusal_for_caught(self._complaints, self.raised):
             raise Refused(refusal)
-        self._unseen(self._inspect, feeding, Steps(ordering=ordering, is_pure=self.is_pure))
+        self._unseen(self._inspect, static_inputs, Steps(ordering=ordering, is_pure=self.is_pure))
 
-    def _begin_taping(self, library: Library, feeding: Feeding, stream: int) -> None:
+    def _begin_taping(self, library: Library, static_inputs: StaticInputs, stream: int) -> None:
         # A node runs on the stream that it was made on, so that is where the backward pass is captured too.
         cached = partial(self.cache_stage, stream if stream == self.place.stream else None)
         back = partial(TapeBacking, self.lock, self.holder, library, self.place.context, cached, self.give_up)
         with interop.on_stream(stream):
-            self.taping = self._unseen(Taping, self.watch, library, feeding, back)
+            self.taping = self._unseen(Taping, self.watch, library, static_inputs, back)
 
     def _begin(self, reserves: Mapping[Library, int]) -> None:
         stream = self.streams.captured
@@ -178,8 +180,8 @@ class Attempt:
         self._add_copy_node(stream)  # before other streams join
         self.guard.begin(stream, self.place.stream, self.streams.named)
         if (
-            self.feeding
-            and self.feeding.substitution.changes_objects()
+            self.static_inputs
+            and self.static_inputs.substitution.changes_objects()
             and not self.guard.hold_other_threads()
         ):
             raise Refused(COULD_BE_SEEN)
@@ -194,14 +196,14 @@ class Attempt:
             with suppress(CudaError):  # the function has broken the capture, whose end will say so
                 add_idle_node(stream, self._copy_kernel)
 
-    def _run(self, interrupts: InterruptsDeferred, feeding: Feeding, stream: int) -> Any:
-        call, substitution = self.call, feeding.substitution
+    def _run(self, interrupts: InterruptsDeferred, static_inputs: StaticInputs, stream: int) -> Any:
+        call, substitution = self.call, static_inputs.substitution
         with ExitStack() as stack:
             stack.callback(self._unseen, substitution.take_away)
             self._unseen(substitution.put_in_place)
             args = tuple(map(substitution.instead_of, call.args))
             kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
-            feeding.host.watch(stack, self.watch.libraries)
+            static_inputs.host.watch(stack, self.watch.libraries)
             if self.taping is not None:
                 self._unseen(self.taping.record, stack)
             hear = self.segmenter.hear
@@ -215,7 +217,7 @@ class Attempt:
         self._add_copy_node(stream)
         return result
 
-    def _inspect(self, feeding: Feeding, steps: Steps) -> None:
+    def _inspect(self, static_inputs: StaticInputs, steps: Steps) -> None:
         lease = self.lease
         self._segments = [Contents(each, copy_kernel.NAME) for each in lease.graphs[:-1]]
         contents = self.contents = Contents(lease.graphs[-1], copy_kernel.NAME, self._segments)
@@ -224,7 +226,7 @@ class Attempt:
             raise Refused(ALLOCATES_ACROSS_BREAKS)
         pooled = [region for scope in lease.scopes.values() for region in scope.regions()]
         lease.temporaries = Regions([*contents.allocations, *pooled])
-        feeding.settle(contents, lease)
+        static_inputs.settle(contents, lease)
         lease.temporaries = Regions([*lease.temporaries, *lease.pieces])
         ownership = Ownership(self.watch, contents, lease, self.options.keep_alive)
         try:
@@ -239,7 +241,7 @@ class Attempt:
             self.place,
             lease,
             ownership,
-            feeding,
+            static_inputs,
             steps,
             self.segmenter,
         )
@@ -284,16 +286,16 @@ class Attempt:
         may_be_the_captures_doing = self.raised is not None and (
             not failures.is_raised_by_user(self.raised) or self.watch.asks_about_capture()
         )
-        could_leak_stand_ins = self._has_stand_ins() and not self._has_run_on_stand_ins()
-        return (may_be_the_captures_doing or could_leak_stand_ins) and self.can_be_undone()
+        could_leak_static_inputs = self._has_static_inputs() and not self._has_run_on_static_inputs()
+        return (may_be_the_captures_doing or could_leak_static_inputs) and self.can_be_undone()
 
-    def _has_stand_ins(self) -> bool:
-        return self.feeding is not None and self.feeding.substitution.is_needed()
+    def _has_static_inputs(self) -> bool:
+        return self.static_inputs is not None and self.static_inputs.substitution.is_needed()
 
-    def _has_run_on_stand_ins(self) -> bool:
+    def _has_run_on_static_inputs(self) -> bool:
         """Work that went to another stream must not be done again."""
         has_escaped = not self.contents.params or bool(self.streams.strays)
-        return self._has_stand_ins() and self._fills_stand_ins and has_escaped
+        return self._has_static_inputs() and self._fills_static_inputs and has_escaped
 
     def can_be_undone(self) -> bool:
         if not self.has_run:
@@ -319,9 +321,11 @@ class Attempt:
     def launch_once(self) -> Any:
         """Run a graph that will not be kept. The function's own effects and result stand."""
         self.make_executable(None)
-        if self.feeding is not None and self._has_run_on_stand_ins():
-            self.feeding.stand_ins.write_back(self.place.stream)
-            with suppress(Refused):  # a program puts the arrays themselves wherever the stand-ins have got to
+        if self.static_inputs is not None and self._has_run_on_static_inputs():
+            self.static_inputs.write_back(self.place.stream)
+            with suppress(
+                Refused
+            ):  # a program puts the arrays themselves wherever the static inputs have got to
                 self._unseen(self.plan.complete, self.result, False)
                 return self.launch()[1]
         self.plan.prepare_launch()
@@ -359,7 +363,7 @@ class Attempt:
         """
         pieces, scopes = self._pieces, self.lease.scopes.values()
         backing = self.taping.backing if self.taping is not None and self.taping.has_foreign_code else None
-        self.result = self.raised = self.effects = self.feeding = self.taping = None
+        self.result = self.raised = self.effects = self.static_inputs = self.taping = None
         del self.plan, self.watch, self.segmenter, self.streams
 
         def are_any_left() -> bool:

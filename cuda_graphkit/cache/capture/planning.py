@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from cuda_graphkit.cache.capture import findings
-from cuda_graphkit.cache.capture.feeding import Feeding
-from cuda_graphkit.cache.capture.feeds import Feedability
+from cuda_graphkit.cache.capture.input_analysis import InputAnalysis
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.segments import Segmenter
+from cuda_graphkit.cache.capture.static_inputs import StaticInputs
 from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.checks._ambient import library_bit
 from cuda_graphkit.cache.checks._guards import Guards
@@ -42,28 +42,28 @@ class Plan:
         place: Place,
         lease: Lease,
         ownership: Ownership,
-        feeding: Feeding,
+        static_inputs: StaticInputs,
         steps: Steps,
         segmenter: Segmenter,
     ) -> None:
         self.watch, self.effects, self.options, self.place = watch, effects, options, place
-        self.lease, self.ownership, self.feeding, self.steps = lease, ownership, feeding, steps
-        self.stand_ins, self.fed = feeding.stand_ins.arrays, feeding.fed()
+        self.lease, self.ownership, self.static_inputs, self.steps = lease, ownership, static_inputs, steps
+        self.static_arrays, self.copied_records = static_inputs.arrays, static_inputs.copied_records()
         self.segmenter, self.operands = segmenter, segmenter.operands
         self._guards: Guards | None = None
         self._bypass_guards: Guards | None = None
         self._depends_on_its_effects = True
-        feeding.plan(steps, self.operands, ownership.contents, lease)
-        if steps.feeds or segmenter.stops:
+        static_inputs.plan(steps, self.operands, ownership.contents, lease)
+        if steps.inputs or segmenter.stops:
             steps.copy_kernels = copy_kernels(place.context)
         if len(ownership.contents.own_nodes) == 2:
-            steps.copy_nodes = *ownership.contents.own_nodes, feeding.take_table(lease)
+            steps.copy_nodes = *ownership.contents.own_nodes, static_inputs.take_table(lease)
 
     def complete(self, result: Any, is_repeatable: bool, taping: Taping | None = None) -> None:
         """Raises Refused if the result or an effect cannot be made again."""
         watch, steps, lease = self.watch, self.steps, self.lease
         arrays = NewArrays(
-            watch.snapshot, self.place.stream, lease.temporaries, self.stand_ins, self.segmenter.crossed()
+            watch.snapshot, self.place.stream, lease.temporaries, self.static_arrays, self.segmenter.crossed()
         )
         arrays.allows_history = taping is not None
         recipe = findings.write_recipe(
@@ -88,10 +88,11 @@ class Plan:
 
         displaced = findings.displaced_records(watch, self.effects)
         self._depends_on_its_effects = not is_repeatable or any(
-            each in self.fed or each in recipe.used or self._is_read_in_place(each) for each in displaced
+            each in self.copied_records or each in recipe.used or self._is_read_in_place(each)
+            for each in displaced
         )
-        moving, operands = [*self.stand_ins, *self.feeding.uncompared()], self.operands.records()
-        pinned = [*self.ownership.pinned, *Feedability(watch).host_arrays_known_by_address()]
+        moving, operands = [*self.static_arrays, *self.static_inputs.uncompared()], self.operands.records()
+        pinned = [*self.ownership.pinned, *InputAnalysis(watch).host_arrays_known_by_address()]
         if self.options.check == "arguments":
             kernel_names = {kernel.name for kernel in self.ownership.contents.kernels}
             self._guards = Compiler(watch, moving, operands, pinned).whole_call(
@@ -101,13 +102,13 @@ class Plan:
             compiler = Compiler(watch, moving, operands, pinned)
             self._bypass_guards = compiler.some_arguments(self.options.copy_inputs)
 
-    def only_holds_moving_arrays(self, visitor: object) -> bool:
+    def only_holds_moving_arrays(self, owner: object) -> bool:
         """If so, the graph can serve another object of its kind once this one has gone."""
-        arrays = [each for each in Feedability(self.watch).arrays_in([visitor]) if each.words]
-        return bool(arrays) and all(each in self.stand_ins for each in arrays)
+        arrays = [each for each in InputAnalysis(self.watch).arrays_in([owner]) if each.words]
+        return bool(arrays) and all(each in self.static_arrays for each in arrays)
 
     def _is_read_in_place(self, record: Record) -> bool:
-        if not record.words or record in self.stand_ins:
+        if not record.words or record in self.static_arrays:
             return record.array is not None and not record.words
         first, end = record.span()
         return any(first <= address < end for address in self.ownership.contents.addresses)
@@ -116,17 +117,23 @@ class Plan:
         for record in self.watch.snapshot.arrays:
             library = record.rule.library
             if library is not None and library.note_writes is not None and record.words:
-                before = self.feeding.stand_ins.versions.get(record, record.version)
-                if library.version(self.stand_ins.get(record, record.value)) != before:
+                before = self.static_inputs.versions.get(record, record.version)
+                if library.version(self.static_arrays.get(record, record.value)) != before:
                     self.steps.note_writes = library.note_writes
                     self.steps.written.append(self.operands.position_of(record))
 
     def _name_tensors(self, results: list[ArrayInfo]) -> None:
         names: dict[ArrayInfo, str] = {}
         for record in self.watch.snapshot.arrays:
-            if record.words and record.array and (record in self.fed or record not in self.stand_ins):
+            if (
+                record.words
+                and record.array
+                and (record in self.copied_records or record not in self.static_arrays)
+            ):
                 address = (
-                    describe(self.stand_ins[record]).address if record in self.fed else record.array.address
+                    describe(self.static_arrays[record]).address
+                    if record in self.copied_records
+                    else record.array.address
                 )
                 names.setdefault(record.array._replace(address=address), record.path)
         numbered = [
@@ -152,8 +159,10 @@ class Plan:
         return tuple(record.value for record in self.operands.records())
 
     def variant(self, program: Program) -> Variant:
-        replaced = tuple(at for at, each in enumerate(self.stand_ins) if each in self.feeding.replaced)
-        origin = Origin(self.watch.walk.finish(), len(self.stand_ins), replaced)
+        replaced = tuple(
+            at for at, each in enumerate(self.static_arrays) if each in self.static_inputs.replaced
+        )
+        origin = Origin(self.watch.walk.finish(), len(self.static_arrays), replaced)
         variant = Variant(program, self._guards, self._bypass_guards, origin)
         variant.libraries, variant.device = self.place.libraries, self.place.device
         return variant

@@ -11,9 +11,9 @@ from types import CellType, FrameType
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.capture.breaks import Break, BreakRecipe, changed_modes, passed_values
-from cuda_graphkit.cache.capture.feeding import Feeding
-from cuda_graphkit.cache.capture.feeds import extent_of
+from cuda_graphkit.cache.capture.input_analysis import extent_of
 from cuda_graphkit.cache.capture.kinship import copies_apart, kinship_of
+from cuda_graphkit.cache.capture.static_inputs import StaticInputs
 from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.effects import Change, Effects
 from cuda_graphkit.cache.checks.found import FoundConstants
@@ -26,7 +26,7 @@ from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.itinerary import Stop, Touched, are_the_same, contents_of
 from cuda_graphkit.cache.replay.returned import Array, Frozen, Returned
-from cuda_graphkit.cache.replay.steps import Extent, FeedStep, Operands, OutputStep, Steps
+from cuda_graphkit.cache.replay.steps import Extent, InputStep, Operands, OutputStep, Steps
 from cuda_graphkit.document.model import RESUMES, STOPS
 from cuda_graphkit.graph._annotations import Mark, annotations_of
 from cuda_graphkit.graph._contents import Contents
@@ -67,11 +67,11 @@ class Segmenter:
     cut: Callable[[], None]
 
     def __init__(
-        self, watch: Watch, breaks: Sequence[Break], feeding: Feeding, streams: tuple[int, int]
+        self, watch: Watch, breaks: Sequence[Break], static_inputs: StaticInputs, streams: tuple[int, int]
     ) -> None:
-        self.watch, self.breaks, self.feeding = watch, breaks, feeding
+        self.watch, self.breaks, self.static_inputs = watch, breaks, static_inputs
         self.captured_stream, self.stream = streams
-        self.operands = Operands(list(feeding.stand_ins.arrays))
+        self.operands = Operands(list(static_inputs.arrays))
         self.stops: list[Stop] = []
         self.crossings: list[Crossing] = []
         self.libraries: set[Library] = set()
@@ -108,10 +108,10 @@ class Segmenter:
         raise Refused(self.refusal)
 
     def _plan_stop(self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watch, feeding, learned = self.watch, self.feeding, self.breaks[len(self.stops)]
+        watch, static_inputs, learned = self.watch, self.static_inputs, self.breaks[len(self.stops)]
         returned, passed = learned.returned, passed_values(args, kwargs)
-        arrays = NewArrays(watch.snapshot, self.stream, None, feeding.stand_ins.arrays, self.crossed())
-        with feeding.substitution.lifted():
+        arrays = NewArrays(watch.snapshot, self.stream, None, static_inputs.arrays, self.crossed())
+        with static_inputs.substitution.lifted():
             changes = Effects(watch.snapshot).changes
         plan = BreakRecipe(watch, changes, self.operands, arrays)
         plan.add_call(marked, args, kwargs)
@@ -190,21 +190,21 @@ class Segmenter:
         extent = Extent(1, output.size, 0, WIDEST_UNIT) if output.size else None
         record = self._cross(array, info, extent, is_returned=False)
         if is_itself:
-            self.watch.snapshot.stand_ins[id(array)] = record
+            self.watch.snapshot.substitutes[id(array)] = record
 
     def _cross_returned(self, constants: Iterator[Any], form: Returned) -> Any:
         if isinstance(form, Frozen):
             return self._cross_constant(next(constants))
         if isinstance(form, Array) and form.library is not None:
             size = form.info.span()[1]
-            memory = self.feeding.pieces.take(max(size, 1) + -size % WIDEST_UNIT)
+            memory = self.static_inputs.pieces.take(max(size, 1) + -size % WIDEST_UNIT)
             value = form.view(form.library.bytes_over(memory, None, self.stream))
             info = form.info._replace(address=memory.address + form.offset)
             record = self._cross(value, info, extent_of([info]) if size else None, is_returned=True)
-            self.feeding.placeholders.append(memory)
+            self.static_inputs.placeholders.append(memory)
         else:
             record = self._cross(value := Token(), None, None, is_returned=True)
-        self.watch.snapshot.stand_ins[id(value)] = record
+        self.watch.snapshot.substitutes[id(value)] = record
         return value
 
     def _cross_constant(self, value: Any) -> Any:
@@ -235,14 +235,16 @@ class Segmenter:
         """The steps of each segment, from those that the call would have as one graph."""
         count, found = len(self.operands.records()), []
         shadows = {
-            each.record: self.feeding.take(each.extent.size(), lease)
+            each.record: self.static_inputs.take(each.extent.size(), lease)
             for each in self.crossings
             if each.extent
         }
         for index, segment in enumerate(contents):
             steps = replace(whole, segment=index, copy_nodes=(0, 0, 0))
             steps.before_launch = whole.before_segment.get(index, [])
-            steps.feeds = [each for each in whole.feeds if _is_needed(each.stand_in, each.extent, segment)]
+            steps.inputs = [
+                each for each in whole.inputs if _is_needed(each.static_address, each.extent, segment)
+            ]
             earlier = [each for each in self.crossings if each.stop < index]
             for order, each in enumerate(earlier):
                 record, extent, is_next = each.record, each.extent, each.stop == index - 1
@@ -256,9 +258,11 @@ class Segmenter:
                         record.rule.reader,
                         record.array.address - first,
                     )
-                    steps.feeds.append(FeedStep([member], first, shadows[record], extent, any_alignment=True))
+                    steps.inputs.append(
+                        InputStep([member], first, shadows[record], extent, any_alignment=True)
+                    )
             if len(segment.own_nodes) == 2:
-                steps.copy_nodes = *segment.own_nodes, self.feeding.take_table(lease)
+                steps.copy_nodes = *segment.own_nodes, self.static_inputs.take_table(lease)
             if index < len(self.stops):
                 steps.outputs, steps.finish, steps.written = self._outputs[index], _keep_outputs, []
             found.append(steps)
@@ -278,8 +282,8 @@ class Segmenter:
             )
 
 
-def _is_needed(stand_in: int, extent: Extent, segment: Contents) -> bool:
-    return extent.size() <= ALWAYS_FED or segment.may_use(stand_in, stand_in + extent.span())
+def _is_needed(static_address: int, extent: Extent, segment: Contents) -> bool:
+    return extent.size() <= ALWAYS_FED or segment.may_use(static_address, static_address + extent.span())
 
 
 def _by_fate(touched: Touched, change: Change, final: Effects) -> list[Touched]:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from cuda_graphkit.cache.capture.feeding import Feeding
-from cuda_graphkit.cache.capture.feeds import Feedability
-from cuda_graphkit.cache.capture.stand_ins import share_attributes
+from cuda_graphkit.cache.capture.input_analysis import InputAnalysis
+from cuda_graphkit.cache.capture.static_inputs import StaticInputs
+from cuda_graphkit.cache.capture.substitution import share_attributes
 from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
@@ -28,22 +28,22 @@ class Taping:
     has_foreign_code = False
 
     def __init__(
-        self, watch: Watch, library: Library, feeding: Feeding, back: Callable[[], TapeBacking]
+        self, watch: Watch, library: Library, static_inputs: StaticInputs, back: Callable[[], TapeBacking]
     ) -> None:
-        self.watch, self.snapshot, self.feeding, self._back = watch, watch.snapshot, feeding, back
+        self.watch, self.snapshot, self.static_inputs, self._back = watch, watch.snapshot, static_inputs, back
         self.tape = library.tape()
         self.held: tuple[Any, ...] = ()
         self._positions: dict[Record, int] = {}
         self._counts: dict[Record, int] = {}
         self._referenced: list[Record] = []
-        feedability, stand_ins = Feedability(watch), feeding.stand_ins.arrays
+        analysis, static_arrays = InputAnalysis(watch), static_inputs.arrays
         own = [each for each in self.snapshot.arrays if each.words and each.rule.library is library]
-        seen = {each: stand_ins.get(each, each.value) for each in own}
+        seen = {each: static_arrays.get(each, each.value) for each in own}
         self._arrays = [(storage_of(array), describe(array), each) for each, array in seen.items()]
         for record in own:
-            if library.needs_gradient(record.value) and feedability.can_be_replaced(record):
-                proxy = self.tape.proxy(record.value, stand_ins.get(record, record.value))
-                feeding.substitution.add(record, share_attributes(record, proxy))
+            if library.needs_gradient(record.value) and analysis.can_be_replaced(record):
+                proxy = self.tape.proxy(record.value, static_arrays.get(record, record.value))
+                static_inputs.substitution.add(record, share_attributes(record, proxy))
 
     def record(self, stack: ExitStack) -> None:
         self.tape.record(stack)
@@ -73,7 +73,7 @@ class Taping:
 
     def _hold_referenced_objects(self) -> None:
         """The tape refers to these very objects, so no equal ones will do in their place."""
-        if self.feeding.uncompared():
+        if self.static_inputs.uncompared():
             detail = (
                 "its backward pass has hooks or custom functions, which could read a host array that is fed"
             )
@@ -91,7 +91,7 @@ class Taping:
             yield record
 
     def position_of(self, proxy: Any) -> int:
-        return self._position(self.snapshot.stand_ins[id(proxy)])
+        return self._position(self.snapshot.substitutes[id(proxy)])
 
     def _position(self, record: Record) -> int:
         return self._positions.setdefault(record, len(self._positions))

@@ -11,7 +11,7 @@ from typing import Any
 
 from cuda_graphkit.cache.capture import findings
 from cuda_graphkit.cache.capture.breaks import BreakLearner, listen
-from cuda_graphkit.cache.capture.feeds import Feedability, Mobility
+from cuda_graphkit.cache.capture.input_analysis import InputAnalysis, InputInfo
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.checks.constants import is_constant
@@ -38,14 +38,14 @@ class Lesson:
     # On the state that the call met, or None if it could not be read. The libraries' arrays are its operands,
     # and may have any address.
     guards: Guards | None = None
-    arrays: Sequence[Mobility] = ()
+    arrays: Sequence[InputInfo] = ()
     addresses: Sequence[int] = ()
     fixed_memory: Sequence[Region] = ()  # that of the other arrays
     complaint: str | None = None  # about copy_inputs
     refusal: Refusal | None = None
     drift: Refusal | None = None  # how it left that state, if the same call would not match now
     is_tentative: bool = False  # until another warm-up's marked functions have returned the like
-    visitors: list[weakref.ref[Any]] = field(default_factory=list)  # the plain objects that it was given
+    owners: list[weakref.ref[Any]] = field(default_factory=list)  # the plain objects that it was given
 
 
 class WarmUp:
@@ -85,14 +85,14 @@ class WarmUp:
             watch.tracer.unseen(self._describe_state, watch, lesson, replaced)
 
     def _describe_state(self, watch: Watch, lesson: Lesson, replaced: Sequence[Any]) -> None:
-        feedability = Feedability(watch)
-        on_device, on_host = feedability.device_arrays(), feedability.host_arrays(self.compared_paths)
+        analysis = InputAnalysis(watch)
+        on_device, on_host = analysis.device_arrays(), analysis.host_arrays(self.compared_paths)
         loose = [each for each in on_device if each.rule.library and not each.is_root]
         replaced_records = set(filter(None, map(watch.snapshot.record_of, replaced)))
-        lesson.arrays = feedability.mobility(loose, self.options.copy_inputs, replaced_records)
+        lesson.arrays = analysis.describe(loose, self.options.copy_inputs, replaced_records)
         lesson.addresses = [each.array.address for each in loose if each.array]
         lesson.fixed_memory = [each.span() for each in set(on_device).difference(loose)]
-        lesson.refusal = feedability.refusal_for_large_ones(on_host) or lesson.refusal
+        lesson.refusal = analysis.refusal_for_large_ones(on_host) or lesson.refusal
         lesson.guards = Compiler(watch, [*loose, *on_host], loose).whole_call(place_of(watch), None)
 
     def call_on_backward(self, bar: Callable[[Refusal], object]) -> None:
@@ -112,7 +112,7 @@ class WarmUp:
         watch = self.watch
         if watch is None:
             return Lesson(Reach(), refusal=self._failure)
-        lesson = Lesson(watch.walk.finish(), visitors=visitors_of(self.call))
+        lesson = Lesson(watch.walk.finish(), owners=owners_of(self.call))
         try:
             self._learn(watch, result, lesson)
         except Exception as error:
@@ -137,7 +137,7 @@ class WarmUp:
         lesson.refusal = next((each for each in refusals if self.options.is_stopped_by(each)), None)
         # The same call may leave other contents as they are.
         self.compared_paths = {*self.compared_paths, *(each.record.path for each in effects.changes)}
-        lesson.complaint = unseen(Feedability(watch).complaint_about, self.options.copy_inputs)
+        lesson.complaint = unseen(InputAnalysis(watch).complaint_about, self.options.copy_inputs)
         if self.options.check == "graph":
             return
         if has_only_set_up:
@@ -206,7 +206,7 @@ def _likeliest(changes: list[Change], description: str) -> Change:
     return max(changes, key=lambda each: (each.path() in description, any(map(is_constant, each.values))))
 
 
-def visitors_of(call: Call) -> list[weakref.ref[Any]]:
+def owners_of(call: Call) -> list[weakref.ref[Any]]:
     references = []
     for value in (getattr(call.function, "__self__", call.function), *call.values()):
         if (rule := rule_of(value)).base is object and rule.reader is None:

@@ -66,7 +66,7 @@ class Reflection:
             for each in gc.get_referents(value):
                 self._identify(each, is_by_value)
         elif not (is_by_value and is_constant(value)):
-            record = self.snapshot.record_of(value)  # another object's, if this is a stand-in
+            record = self.snapshot.record_of(value)  # another object's, if this is a static input
             self.snapshot.distinctions.identified.add(id(value if record is None else record.value))
 
     def _is_librarys_own(self, use: Use) -> bool:

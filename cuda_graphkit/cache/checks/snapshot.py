@@ -92,7 +92,7 @@ class Snapshot:
         self.probes: dict[int, Probe] = {}
         self.readings: dict[Hashable, Reading] = {}
         self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
-        self.stand_ins: dict[int, Record] = {}
+        self.substitutes: dict[int, Record] = {}
         self.names: set[str] = set(IMPLICIT_NAMES)
         self.trust, self.distinctions = Trust(), Distinctions()
         self.packages: set[str] = set()
@@ -109,7 +109,7 @@ class Snapshot:
         self._items = 0
 
     def record_of(self, value: object) -> Record | None:
-        return self.records.get(id(value)) or self.stand_ins.get(id(value))
+        return self.records.get(id(value)) or self.substitutes.get(id(value))
 
     def all_records(self) -> Iterator[Record]:
         yield from self.records.values()

@@ -1,4 +1,4 @@
-"""Device memory for stand-ins. Nothing lasts in it from call to call, so a stream's graphs all share it."""
+"""Device memory for static inputs. Nothing lasts in it between calls, so a stream's graphs all share it."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ class Candidate:
         )
         self.serial, self.placement = next(_serials), Placement(lesson.arrays, lesson.fixed_memory)
         self.stopwatch: Stopwatch | None = None
-        self._captured: dict[int, tuple[weakref.ref[Variant], frozenset[int]]] = {}  # by spot
+        self._captured: dict[int, tuple[weakref.ref[Variant], frozenset[int]]] = {}  # by address key
         self.setbacks: int = earlier.setbacks if earlier else 0
         self.wait = 0
         if self.refusal is not None and (earlier is not None or not self.refusal.kind.may_be_set_up):
@@ -61,20 +61,22 @@ class Candidate:
             self.postpone(self.refusal)
 
     def hashes_of(self, choice: Choice) -> Hashes:
-        """Those under which the calls of one spot recur."""
-        return Hashes(self.hashes.key, self.serial, choice.spot)
+        """Those under which the calls with one address key recur."""
+        return Hashes(self.hashes.key, self.serial, choice.address_key)
 
     def note_capture(self, choice: Choice, variant: Variant) -> None:
-        self._captured = {spot: each for spot, each in self._captured.items() if each[0]() is not None}
-        self._captured[choice.spot] = weakref.ref(variant), choice.fed
+        self._captured = {
+            address_key: each for address_key, each in self._captured.items() if each[0]() is not None
+        }
+        self._captured[choice.address_key] = weakref.ref(variant), choice.copied
 
     def variant_at(self, choice: Choice) -> Variant | None:
-        variant = self._captured[choice.spot][0]() if choice.spot in self._captured else None
+        variant = self._captured[choice.address_key][0]() if choice.address_key in self._captured else None
         return None if variant is None or variant.program.is_retired else variant
 
     def should_have_matched(self, choice: Choice) -> bool:
         """Whether it has a variant for this very call. If so, the capture saw more than the warm-up did."""
-        return self.variant_at(choice) is not None and choice.fed <= self._captured[choice.spot][1]
+        return self.variant_at(choice) is not None and choice.copied <= self._captured[choice.address_key][1]
 
     def postpone(self, refusal: Refusal) -> None:
         """Let more and more matching calls pass before the next try."""

@@ -16,7 +16,7 @@ from cuda_graphkit._interrupts import InterruptsDeferred, without_collector
 from cuda_graphkit.cache.capture import failures
 from cuda_graphkit.cache.capture.attempt import Attempt
 from cuda_graphkit.cache.capture.audit import compare_captures
-from cuda_graphkit.cache.capture.feeding import Wishes
+from cuda_graphkit.cache.capture.static_inputs import InputPlan
 from cuda_graphkit.cache.capture.widening import Widening
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._keys import hashes as hashes_of
@@ -91,8 +91,8 @@ class Job:
     state: KeyState
     hashes: Hashes
     reach: Reach
-    wishes: Wishes
-    visitors: Sequence[object]  # the objects that it was given before, too
+    input_plan: InputPlan
+    owners: Sequence[object]  # the objects that it was given before, too
     audited: Variant | None = None
     change: str | None = None  # from what the audited variant's guards expect
     widening: Widening | None = None
@@ -104,8 +104,8 @@ def job_like(variant: Variant, call: Call, state: KeyState, hashes: Hashes) -> J
     origin = variant.origin
     moving = ((variant.guards and variant.guards.operands_for(call)) or ())[: origin.moving]
     replaced = [each for position, each in enumerate(moving) if position in origin.replaced]
-    wishes = Wishes(moving, replaced, None, state.history.unsealed_paths if variant.guards else None)
-    return Job(call, state, hashes, origin.reach, wishes, watched_by(variant))
+    input_plan = InputPlan(moving, replaced, None, state.history.in_place_paths if variant.guards else None)
+    return Job(call, state, hashes, origin.reach, input_plan, watched_by(variant))
 
 
 def watched_by(variant: Variant) -> list[object]:
@@ -149,7 +149,7 @@ class Capturer:
     def _attempt(self, job: Job, interrupts: InterruptsDeferred) -> Outcome:
         attempt = None
         try:
-            attempt = Attempt(job.call, self.options, self.ignored, job.reach, job.wishes)
+            attempt = Attempt(job.call, self.options, self.ignored, job.reach, job.input_plan)
             with attempt.lock as is_free, interop.on_stream(attempt.lock.stream):
                 if not is_free:
                     return Outcome(Ending.POSTPONED)
@@ -254,11 +254,11 @@ class Capturer:
                 lease.pool.close("its graph was evicted, so that a wide one's memory could be given back")
 
     def _note_host_reads(self, job: Job, attempt: Attempt, has_failed: bool) -> bool:
-        history, feeding = job.state.history, attempt.feeding
-        if feeding is None:
+        history, static_inputs = job.state.history, attempt.static_inputs
+        if static_inputs is None:
             return False
-        history.unsealed_paths |= feeding.paths_to_unseal(has_failed)
-        paths = (feeding.paths_read() | history.unsealed_paths) - history.compared_paths
+        history.in_place_paths |= static_inputs.paths_to_use_in_place(has_failed)
+        paths = (static_inputs.paths_read() | history.in_place_paths) - history.compared_paths
         if paths:
             history.compared_paths |= paths
         return bool(paths)
@@ -286,7 +286,7 @@ class Capturer:
             variant.trial = job.audited.trial if job.audited else Trial(variant, state.history)
             variant.is_on_trial = variant.trial.is_open()
         unique = [each.value for each in records if each.rule.by_identity and not each.is_root]
-        mortals = [each for each in job.visitors if not attempt.plan.only_holds_moving_arrays(each)]
+        mortals = [each for each in job.owners if not attempt.plan.only_holds_moving_arrays(each)]
         self.residents.install(call.key, state, variant, [*mortals, *unique] if variant.guards else ())
         state.history.refusal = None
         if call.generation and variant.is_bindable:

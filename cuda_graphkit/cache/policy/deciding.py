@@ -10,8 +10,8 @@ from typing import Any
 
 from cuda_graphkit._driver.api import refuse_forked_child
 from cuda_graphkit.cache.capture.breaks import refusal_for_variation
-from cuda_graphkit.cache.capture.feeding import Wishes
-from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp, visitors_of
+from cuda_graphkit.cache.capture.static_inputs import InputPlan
+from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp, owners_of
 from cuda_graphkit.cache.checks._ambient import where
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._keys import addresses_of
@@ -142,13 +142,13 @@ class Decider:
         if placement.budget is None and candidate.stopwatch is not None:
             placement.budget = candidate.stopwatch.affordable_bytes()
         with self.residents.lock:
-            site = placement.observe(addresses, visitors_of(miss.call))
-            history.arguments_move |= placement.has_moving_argument(site)
-            choice = placement.choose(site, addresses, self._arguments_move(history))
+            weight_set = placement.observe(addresses, owners_of(miss.call))
+            history.arguments_move |= placement.has_moving_argument(weight_set)
+            choice = placement.choose(weight_set, addresses, self._arguments_move(history))
             # Large arrays that come again are better used in place, even where a copy is affordable.
             if choice.is_over_budget and self.candidates.recurrence(candidate.hashes_of(choice)) is None:
                 generous = placement.choose(
-                    site, addresses, self._arguments_move(history), placement.allowance()
+                    weight_set, addresses, self._arguments_move(history), placement.allowance()
                 )
                 choice = choice if generous.is_over_budget else generous
             miss.choice = choice
@@ -213,8 +213,8 @@ class Decider:
             if earlier is not None:
                 self.candidates.remove(earlier)
             self.candidates.add(candidate)
-            site = candidate.placement.observe(lesson.addresses, lesson.visitors)
-            choice = candidate.placement.choose(site, lesson.addresses, self._arguments_move(history))
+            weight_set = candidate.placement.observe(lesson.addresses, lesson.owners)
+            choice = candidate.placement.choose(weight_set, lesson.addresses, self._arguments_move(history))
             self.candidates.note_first(candidate.hashes_of(choice), miss.recurrence)
         refusal = lesson.refusal or lesson.drift
         history.refusal = refusal and refusal.at(place_of_definition(miss.call.function))
@@ -234,15 +234,15 @@ class Decider:
         with self.residents.lock:
             self.candidates.add(miss.candidate)
 
-    def wishes(self, miss: Miss) -> Wishes:
+    def input_plan(self, miss: Miss) -> InputPlan:
         if miss.candidate is None or miss.choice is None:
-            return Wishes()
-        placement, fed = miss.candidate.placement, sorted(miss.choice.fed)
-        return Wishes(
-            [miss.arrays[position] for position in fed],
-            [miss.arrays[position] for position in fed if placement.arrays[position].is_replaced],
+            return InputPlan()
+        placement, copied = miss.candidate.placement, sorted(miss.choice.copied)
+        return InputPlan(
+            [miss.arrays[position] for position in copied],
+            [miss.arrays[position] for position in copied if placement.arrays[position].is_replaced],
             None if placement.counts_replaced else placement.allowance(),
-            miss.history.unsealed_paths,
+            miss.history.in_place_paths,
         )
 
     def note_capture(self, miss: Miss, candidate: Candidate, variant: Variant) -> None:

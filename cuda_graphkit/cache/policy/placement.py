@@ -1,6 +1,6 @@
 """Learns which of a call's arrays stay put, and chooses what to do about those that move.
 
-One that moves is *fed* if it can be and the copy is affordable. Otherwise a graph is *tied* to its address,
+One that moves is copied if it can be and the copy is affordable. Otherwise a graph is tied to its address,
 and is captured only once that address has come again.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.capture.feeds import Mobility, overlapping, uncopyable
+from cuda_graphkit.cache.capture.input_analysis import InputInfo, overlapping, uncopyable
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay.steps import ALIGNMENT
 from cuda_graphkit.interop.base import Region
@@ -19,98 +19,105 @@ from cuda_graphkit.interop.base import Region
 ALWAYS_AFFORDABLE = 4 << 20
 # Allocators hand out the same address often enough to hide that an argument is new. Small ones cost nothing.
 SMALL_ARGUMENT = 64 << 10
-MOST_SITES = 256
+MOST_WEIGHT_SETS = 256
 
 
 @dataclass
-class Site:
+class WeightSet:
     """The calls that share their unfeedable arrays, such as one model's weights."""
 
     addresses: Sequence[int]
-    visitors: list[weakref.ref[Any]]  # the plain objects that its first call was given
+    owners: list[weakref.ref[Any]]  # the plain objects that its first call was given
     moved: set[int] = field(default_factory=set)
 
 
 class Choice(NamedTuple):
-    """The positions of the arrays to feed. Calls with one `spot` could be served by one graph."""
+    """The positions of the arrays to feed. Calls with one `address_key` could be served by one graph."""
 
-    fed: frozenset[int]
-    spot: int
-    site: Site
+    copied: frozenset[int]
+    address_key: int
+    weight_set: WeightSet
     is_over_budget: bool
 
 
 class Placement:
     """One candidate's arrays, by their positions among its operands. It needs no driver."""
 
-    def __init__(self, arrays: Sequence[Mobility], fixed_memory: Sequence[Region] = ()) -> None:
+    def __init__(self, arrays: Sequence[InputInfo], fixed_memory: Sequence[Region] = ()) -> None:
         self.arrays, self.fixed_memory = arrays, fixed_memory
         self.budget: int | None = None  # until a call has been timed
         # State that is replaced, as gradients are, is often not read, and then costs no copy.
         self.counts_replaced = False
-        self.only_feeds_named = False
-        self._unfeedable = [position for position, each in enumerate(arrays) if each.obstacle]
+        self.only_copies_named = False
+        self._uncopyable = [position for position, each in enumerate(arrays) if each.obstacle]
         weights = {at for at, each in enumerate(arrays) if each.is_weight and not each.obstacle}
         self._small_weights = (
             weights if sum(arrays[at].cost for at in weights) <= ALWAYS_AFFORDABLE else set()
         )
-        self._sites: dict[int, Site] = {}
+        self._weight_sets: dict[int, WeightSet] = {}
         self._previous: Sequence[int] = ()
         self._latest: Sequence[int] = ()
 
     def allowance(self) -> int:
         return max(ALWAYS_AFFORDABLE, self.budget or 0)
 
-    def observe(self, addresses: Sequence[int], visitors: list[weakref.ref[Any]]) -> Site:
+    def observe(self, addresses: Sequence[int], owners: list[weakref.ref[Any]]) -> WeightSet:
         self._previous, self._latest = self._latest, addresses
-        name = hash(tuple([addresses[position] for position in self._unfeedable]))
-        site = self._sites.pop(name, None) or Site(addresses, visitors)
-        if len(self._sites) >= MOST_SITES:
-            del self._sites[next(iter(self._sites))]
-        self._sites[name] = site
-        if addresses != site.addresses:
-            site.moved.update(at for at, was in enumerate(site.addresses) if was != addresses[at])
+        name = hash(tuple([addresses[position] for position in self._uncopyable]))
+        weight_set = self._weight_sets.pop(name, None) or WeightSet(addresses, owners)
+        if len(self._weight_sets) >= MOST_WEIGHT_SETS:
+            del self._weight_sets[next(iter(self._weight_sets))]
+        self._weight_sets[name] = weight_set
+        if addresses != weight_set.addresses:
+            weight_set.moved.update(at for at, was in enumerate(weight_set.addresses) if was != addresses[at])
             # A model moves as a whole, even if the allocator gives some weights their old places back.
-            if not site.moved.isdisjoint(self._small_weights):
-                site.moved |= self._small_weights
-        return site
+            if not weight_set.moved.isdisjoint(self._small_weights):
+                weight_set.moved |= self._small_weights
+        return weight_set
 
-    def has_moving_argument(self, site: Site) -> bool:
-        return any(self.arrays[position].is_argument for position in site.moved)
+    def has_moving_argument(self, weight_set: WeightSet) -> bool:
+        return any(self.arrays[position].is_argument for position in weight_set.moved)
 
     def choose(
-        self, site: Site, addresses: Sequence[int], arguments_move: bool, allowance: int = ALWAYS_AFFORDABLE
+        self,
+        weight_set: WeightSet,
+        addresses: Sequence[int],
+        arguments_move: bool,
+        allowance: int = ALWAYS_AFFORDABLE,
     ) -> Choice:
         wanted = {
             position
             for position, each in enumerate(self.arrays)
             if not each.obstacle
-            if each.is_named or (not self.only_feeds_named and self._may_move(position, site, arguments_move))
+            if each.is_named
+            or (not self.only_copies_named and self._may_move(position, weight_set, arguments_move))
         }
-        fed: set[int] = set()
+        copied: set[int] = set()
         spent, is_over_budget = 0, False
         for cost, group in sorted((self._cost(each), each) for each in self._groups(wanted, addresses)):
             if cost and spent + cost > allowance:
                 is_over_budget = True
                 continue
             spent += cost
-            fed.update(group)
-        # Only what differs from the site's first call counts, so that the warm-up speaks for its like.
-        spot: list[object] = [addresses[position] for position in self._unfeedable]
-        spot += [
-            (at, addresses[at]) for at in sorted(site.moved - fed) if addresses[at] != site.addresses[at]
+            copied.update(group)
+        # Only what differs from the weight_set's first call counts, so that the warm-up speaks for its like.
+        address_key: list[object] = [addresses[position] for position in self._uncopyable]
+        address_key += [
+            (at, addresses[at])
+            for at in sorted(weight_set.moved - copied)
+            if addresses[at] != weight_set.addresses[at]
         ]
-        if (layout := self._layout(fed, addresses)) != self._layout(fed, site.addresses):
-            spot.append(layout)
-        return Choice(frozenset(fed), hash(tuple(spot)) % 2**64, site, is_over_budget)
+        if (layout := self._layout(copied, addresses)) != self._layout(copied, weight_set.addresses):
+            address_key.append(layout)
+        return Choice(frozenset(copied), hash(tuple(address_key)) % 2**64, weight_set, is_over_budget)
 
     def _spans(self, positions: Iterable[int], addresses: Sequence[int]) -> list[Region]:
         starts = ((addresses[at] - self.arrays[at].below, self.arrays[at].span) for at in positions)
         return [(first, first + size) for first, size in starts]
 
-    def _layout(self, fed: set[int], addresses: Sequence[int]) -> tuple[object, ...]:
-        """How the fed arrays are aligned, and where they overlap."""
-        spans, layout = self._spans(sorted(fed), addresses), []
+    def _layout(self, copied: set[int], addresses: Sequence[int]) -> tuple[object, ...]:
+        """How the copied arrays are aligned, and where they overlap."""
+        spans, layout = self._spans(sorted(copied), addresses), []
         for group in overlapping(spans):
             first = min(spans[index][0] for index in group)
             layout.append((first % ALIGNMENT, *((index, spans[index][0] - first) for index in group)))
@@ -120,8 +127,8 @@ class Placement:
         """Whether another choice could avoid this refusal."""
         if refusal.kind is Kind.TOO_COSTLY and not self.counts_replaced:
             self.counts_replaced = True
-        elif refusal.kind is Kind.MISPLACED and not self.only_feeds_named:
-            self.only_feeds_named = True
+        elif refusal.kind is Kind.MISPLACED and not self.only_copies_named:
+            self.only_copies_named = True
         else:
             return False
         return True
@@ -129,7 +136,7 @@ class Placement:
     def explain(self, choice: Choice) -> str | None:
         """Why the latest call cannot share a graph with the one before."""
         for position, (was, now) in enumerate(zip(self._previous, self._latest, strict=False)):
-            if was != now and position not in choice.fed:
+            if was != now and position not in choice.copied:
                 array = self.arrays[position]
                 cause = array.obstacle or (
                     "that would cost more than a graph saves"
@@ -142,13 +149,13 @@ class Placement:
         return None
 
     def complaint(self, choice: Choice) -> str | None:
-        named = (each for at, each in enumerate(self.arrays) if each.is_named and at not in choice.fed)
+        named = (each for at, each in enumerate(self.arrays) if each.is_named and at not in choice.copied)
         return next((uncopyable(each.path, each.obstacle) for each in named), None)
 
-    def _may_move(self, position: int, site: Site, arguments_move: bool) -> bool:
+    def _may_move(self, position: int, weight_set: WeightSet, arguments_move: bool) -> bool:
         array = self.arrays[position]
         is_small_argument = array.is_argument and array.span <= SMALL_ARGUMENT
-        return position in site.moved or array.is_replaced or (arguments_move and is_small_argument)
+        return position in weight_set.moved or array.is_replaced or (arguments_move and is_small_argument)
 
     def _groups(self, wanted: set[int], addresses: Sequence[int]) -> list[list[int]]:
         """An array that overlaps one that stays put has to be used in place as well."""

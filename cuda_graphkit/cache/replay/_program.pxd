@@ -2,7 +2,7 @@ cimport cython
 
 from cuda_graphkit._driver.api cimport CUstream, cu
 from cuda_graphkit.cache.replay._copies cimport Copier
-from cuda_graphkit.cache.replay._feeds cimport Feeds
+from cuda_graphkit.cache.replay._inputs cimport InputCopies
 from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
 from cuda_graphkit.graph._exec cimport GraphExec, is_recording
 
@@ -15,7 +15,7 @@ cdef class Program:
     cdef bint is_plain, switches_stream, waits, returns_its_output, allocates_late
     cdef Copier copier
     cdef tuple preconditions, uploads, before_launch, written, outputs
-    cdef Feeds feeds
+    cdef InputCopies inputs
     cdef object ordering, note_writes, finish, constant_result
     # Last, because fields are cleared in order and borrowed results lie in its memory.
     cdef readonly object holder

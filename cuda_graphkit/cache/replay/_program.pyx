@@ -10,7 +10,7 @@ from libc.stdint cimport uint64_t
 from cuda_graphkit._driver.api cimport CUresult, CUstream, check, copy_on_stream, cu
 from cuda_graphkit.cache.checks._arrays cimport ArrayReader
 from cuda_graphkit.cache.replay._copies cimport Copies
-from cuda_graphkit.cache.replay._feeds cimport Feeds
+from cuda_graphkit.cache.replay._inputs cimport InputCopies
 from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
 from cuda_graphkit.graph._exec cimport is_recording, recorders
 
@@ -56,7 +56,7 @@ cdef class Program:
     def __cinit__(self, StreamLock lock not None, holder, steps):
         self.lock, self.holder, self.executable = lock, holder, holder.lease.executables[steps.segment]
         self.preconditions, self.before_launch = tuple(steps.preconditions), tuple(steps.before_launch)
-        self.feeds = Feeds(steps.feeds, steps.fixed_memory) if steps.feeds else None
+        self.inputs = InputCopies(steps.inputs, steps.fixed_memory) if steps.inputs else None
         self.ordering, self.uploads = steps.ordering, tuple(steps.uploads)
         self.written, self.note_writes = tuple(steps.written) or None, steps.note_writes
         self.outputs = tuple([Output(*each) for each in steps.outputs])
@@ -67,7 +67,7 @@ cdef class Program:
         self.copier.few_kernel, self.copier.many_kernel = steps.copy_kernels
         self.copier.first_node, self.copier.last_node, self.copier.table = steps.copy_nodes
         self.is_plain = not (
-            self.preconditions or steps.feeds or self.uploads or self.before_launch
+            self.preconditions or steps.inputs or self.uploads or self.before_launch
             or self.outputs or self.finish or self.waits or self.ordering
         )
 
@@ -109,7 +109,7 @@ cdef class Program:
 
     cdef bint fits(self, tuple operands) except -1:
         """Whether the arrays that it feeds are aligned and overlap as they did in the capture."""
-        return self.feeds is None or self.feeds.plan(operands, Copies.__new__(Copies))
+        return self.inputs is None or self.inputs.plan(operands, Copies.__new__(Copies))
 
     cdef int report_writes(self, tuple operands) except -1:
         cdef Py_ssize_t position
@@ -145,7 +145,7 @@ cdef object launch(Program self, tuple operands):
     cdef list arrays
     # All that can fail comes first, while the call can still run eagerly instead.
     try:
-        if self.feeds is not None and not self.feeds.plan(operands, copies):
+        if self.inputs is not None and not self.inputs.plan(operands, copies):
             return MISPLACED
         if self.ordering is not None:
             self.ordering.before(operands)
@@ -154,7 +154,7 @@ cdef object launch(Program self, tuple operands):
         if self.uploads:
             upload(self, operands)
         if self.copier.first_node:
-            # A repro starts from the stand-ins' memory, and has the graph's own idle nodes.
+            # A repro starts from the static inputs' memory, and has the graph's own idle nodes.
             for_nodes = Copies.__new__(Copies) if is_recording() else copies
             for_nodes.hand_to_nodes(&self.copier, self.executable.pointer)
         copies.enqueue(&self.copier, self.lock.stream, False)

@@ -53,11 +53,11 @@ class NewArrays:
         snapshot: Snapshot,
         stream: int = 0,
         temporaries: Regions | None = None,
-        stand_ins: Mapping[Record, Any] | None = None,
+        static_arrays: Mapping[Record, Any] | None = None,
         crossings: Sequence[Record] = (),
     ) -> None:
         self.snapshot, self.stream, self.crossings = snapshot, stream, crossings
-        self.temporaries, self.stand_ins = temporaries or Regions(), stand_ins or {}
+        self.temporaries, self.static_arrays = temporaries or Regions(), static_arrays or {}
         self.borrows = self.allows_history = False
         self.described: list[ArrayInfo] = []
         self.stored = 0  # how many of those are stored. The rest are returned
@@ -70,7 +70,9 @@ class NewArrays:
 
     @functools.cached_property
     def _inputs(self) -> list[tuple[Region, Region, Record]]:
-        arrays = ((self.stand_ins.get(each, each.value), each) for each in self.snapshot.arrays if each.words)
+        arrays = (
+            (self.static_arrays.get(each, each.value), each) for each in self.snapshot.arrays if each.words
+        )
         own = [(describe(array).span(), storage_of(array), record) for array, record in arrays]
         return own + [(each.span(), each.span(), each) for each in self.crossings]
 
@@ -94,7 +96,7 @@ class NewArrays:
         return self.allows_history and library is not None and library.has_history(array)
 
     def viewer(self, array: Any, source: Record) -> Callable[[Any], Any]:
-        base = describe(self.stand_ins[source]) if source in self.stand_ins else source.array
+        base = describe(self.static_arrays[source]) if source in self.static_arrays else source.array
         assert base is not None
         return _library_of(array).viewer(array, describe(array).address - base.address)
 
@@ -103,8 +105,8 @@ class NewArrays:
             return any(map(self.is_graphs_address, constant))
         if type(constant) is not int:
             return False
-        stand_ins = (span for span, _, record in self._inputs if record in self.stand_ins)
-        return constant in self.temporaries or any(first <= constant < end for first, end in stand_ins)
+        static_arrays = (span for span, _, record in self._inputs if record in self.static_arrays)
+        return constant in self.temporaries or any(first <= constant < end for first, end in static_arrays)
 
     def is_borrowed(self, array: Any) -> bool:
         return self.borrows and not self.has_history(array) and describe(array).address in self.temporaries

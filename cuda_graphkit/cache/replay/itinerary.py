@@ -1,7 +1,7 @@
 """Replays a call that has marked functions in it: a segment, a stop, the next segment, and so on.
 
 A temporary that a marked function is given leaves the graph as a copy. From then on that copy is the array,
-and the temporary is its stand-in, as a placeholder is for what the function returns. These *crossings* join
+and the temporary is its buffer, as a placeholder is for what the function returns. These *crossings* join
 the operands. They are numbered from the end, since the others are not all known while they are planned.
 """
 

@@ -13,7 +13,7 @@ from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.replay.ordering import Ordering
 from cuda_graphkit.interop.base import ArrayInfo
 
-# Libraries choose kernels by alignment up to this, so a stand-in serves only arrays that are aligned like it.
+# Libraries choose kernels by alignment up to this, so an array has to be aligned like its static input.
 ALIGNMENT = 16
 
 
@@ -32,11 +32,11 @@ class Extent(NamedTuple):
         return (self.rows - 1) * self.pitch + self.width
 
 
-class FeedStep(NamedTuple):
-    """Copy overlapping operands to their stand-ins before the launch, and what has changed back after it."""
+class InputStep(NamedTuple):
+    """Copies overlapping operands to their static inputs before a launch, and changes back after it."""
 
     members: list[tuple[int, ArrayReader, int]]  # each operand, its reader, and its address within the extent
-    stand_in: int
+    static_address: int
     shadow: int
     extent: Extent
     any_alignment: bool = False  # too late for another graph, and a copy serves for any
@@ -68,7 +68,7 @@ class Steps:
     switches_stream: bool = False  # a library that allocates or prepares may be on another stream
     preconditions: list[Callable[[], bool]] = field(default_factory=list)
     ordering: Ordering | None = None  # around all that follows
-    feeds: list[FeedStep] = field(default_factory=list)
+    inputs: list[InputStep] = field(default_factory=list)
     fixed_memory: Regions = field(default_factory=Regions)  # which no fed array may overlap
     uploads: list[UploadStep] = field(default_factory=list)
     before_launch: list[Callable[[], object]] = field(default_factory=list)
@@ -89,7 +89,7 @@ class Steps:
         """For a graph that runs once, after its function has made the result and the changes itself."""
         return Steps(
             ordering=self.ordering,
-            feeds=self.feeds,
+            inputs=self.inputs,
             uploads=self.uploads,
             before_launch=self.before_launch,
             copy_kernels=self.copy_kernels,

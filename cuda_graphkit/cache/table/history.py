@@ -36,7 +36,7 @@ class History:
     # What earlier calls have taught about this key's arrays.
     arguments_move = False
     compared_paths: frozenset[str] = frozenset()  # the host arrays that it reads
-    unsealed_paths: frozenset[str] = frozenset()  # those of them that no stand-in can serve for
+    in_place_paths: frozenset[str] = frozenset()  # those of them that no static input can serve for
     barred: Mapping[int, Refusal] = MappingProxyType({})  # by the hash of a call's structure
     survivals = 0  # the captures whose temporaries outlived them
 

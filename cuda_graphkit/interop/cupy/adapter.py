@@ -130,7 +130,7 @@ class Adapter(Library):
         return array.base is not None
 
     def blank(self, array: Any, size: int, stream: int) -> Blank:
-        if self.can_stand_in_for(array) and size == array.nbytes:
+        if self.is_copyable(array) and size == array.nbytes:
             for order in "CF":
                 allocate = partial(cupy.ndarray, array.shape, array.dtype, order=order)
                 if allocate(memptr=array.data).strides == array.strides:  # an axis of 1 can have any
@@ -152,7 +152,7 @@ class Adapter(Library):
 
         return view
 
-    def can_stand_in_for(self, array: Any) -> bool:
+    def is_copyable(self, array: Any) -> bool:
         return type(array) is cupy.ndarray
 
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:

@@ -81,7 +81,7 @@ class Adapter(TorchAutograd, TorchWatching, TorchParts, Library):
         return scope.on_stream(stream)
 
     def wrap_model(self, model: Any, cached: Any) -> Any:
-        return module.stand_in_for(model, cached) if isinstance(model, torch.nn.Module) else None
+        return module.wrap_module(model, cached) if isinstance(model, torch.nn.Module) else None
 
     def forward_of(self, model: Any) -> Callable[..., Any] | None:
         return model.forward if isinstance(model, torch.nn.Module) else None

@@ -113,5 +113,5 @@ def _class_with(container_methods: tuple[str, ...]) -> type:
     return type(GraphedModule.__name__, (GraphedModule,), {"__slots__": (), **methods})
 
 
-def stand_in_for(module: Any, cached: Any) -> Any:
+def wrap_module(module: Any, cached: Any) -> Any:
     return _class_with(tuple(name for name in CONTAINER_METHODS if hasattr(type(module), name)))(cached)

@@ -133,17 +133,17 @@ class Tensors(Allocating):
 
         return _in_mode_of(array, view)
 
-    def can_stand_in_for(self, array: Any) -> bool:
+    def is_copyable(self, array: Any) -> bool:
         return type(array) is torch.Tensor and not array.requires_grad and array.grad is None
 
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
         make = torch.as_tensor if array is None else _in_mode_of(array, torch.as_tensor)
         return make(memory, device="cuda")
 
-    def can_stand_in_for_host(self, array: Any) -> bool:
-        return self.can_stand_in_for(array) and not (array.is_conj() or array.is_neg())
+    def is_copyable_on_host(self, array: Any) -> bool:
+        return self.is_copyable(array) and not (array.is_conj() or array.is_neg())
 
-    def host_twin(self, array: Any, pages: Any, offset: int) -> Any:
+    def host_view(self, array: Any, pages: Any, offset: int) -> Any:
         return self.viewer(array, offset)(_in_mode_of(array, torch.frombuffer)(pages, dtype=torch.uint8))
 
     def scalar(self, value: complex, dtype: str, stream: int) -> Any:

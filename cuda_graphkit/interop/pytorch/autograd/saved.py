@@ -82,7 +82,7 @@ class SavedTensors:
         self._packed: list[weakref.ref[Packed]] = []
 
     def pack(self, tensor: Any) -> Packed:
-        # A host array may be a stand-in, which has to count as read.
+        # A host array may be a static input, which has to count as read.
         kept = tensor.detach() if tensor.is_cuda else tensor.detach().clone()
         packed = Packed(Saved(kept), kept)
         self.in_order.append(packed.saved)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from cuda_graphkit._driver.api import buffer_id
-from cuda_graphkit.cache.capture.feeds import Feedability
-from cuda_graphkit.cache.capture.host_data import HostData, SealedArray
-from cuda_graphkit.cache.capture.stand_ins import Group, StandIns, Substitution
+from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import buffer_id, copy_on_stream
+from cuda_graphkit.cache.capture.host_inputs import HostInput, HostInputs
+from cuda_graphkit.cache.capture.input_analysis import InputAnalysis, extent_of, overlapping
+from cuda_graphkit.cache.capture.substitution import Substitution, share_attributes
 from cuda_graphkit.cache.checks.facets import refusal_for_size
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
@@ -18,7 +19,7 @@ from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.copy_kernel import TABLE_SIZE
-from cuda_graphkit.cache.replay.steps import FeedStep, Operands, Steps, UploadStep
+from cuda_graphkit.cache.replay.steps import ALIGNMENT, Extent, InputStep, Operands, Steps, UploadStep
 from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.interop.base import DeviceMemory, Region
 
@@ -26,47 +27,102 @@ TOO_COSTLY = Refusal(Kind.TOO_COSTLY, "the state that it replaces is too large t
 
 
 @dataclass(frozen=True)
-class Wishes:
+class InputPlan:
     """What the policy would like to be fed. A capture does so only where that is right."""
 
     moving: Sequence[Any] = ()
     replaced: Sequence[Any] = ()  # those of them that are worth no copy if the graph does not use them
     allowance: int | None = None  # the bytes that copies of those may take
-    unsealed_paths: Collection[str] | None = None  # of the host arrays that get no stand-in. None: all
+    in_place_paths: Collection[str] | None = None  # of the host arrays that get no static input. None: all
+
+
+class Group(NamedTuple):
+    """Arrays that overlap. Their static inputs overlap in the same way, and are aligned as they are."""
+
+    records: list[Record]
+    first: int  # of the arrays
+    static_address: int
+    extent: Extent
+    memory: DeviceMemory
 
 
 def _any_within(addresses: Collection[int], region: Region) -> bool:
     return any(region[0] <= address < region[1] for address in addresses)
 
 
-class Feeding:
-    """Owns the stand-ins. The lease gets the memory of those that turn out to be needed."""
+class StaticInputs:
+    """Owns the static inputs. The lease gets the memory of those that turn out to be needed."""
 
     def __init__(
-        self, watch: Watch, wishes: Wishes, names: Collection[str], pieces: Pieces, stream: int
+        self, watch: Watch, input_plan: InputPlan, names: Collection[str], pieces: Pieces, stream: int
     ) -> None:
-        self.snapshot, self.wishes, self.pieces = watch.snapshot, wishes, pieces
-        feedability, record_of = Feedability(watch), watch.snapshot.record_of
-        self.named = set(feedability.named_arrays(names))
-        wanted = {*self.named, *map(record_of, wishes.moving)}
-        moving = feedability.feedable([each for each in self.snapshot.arrays if each in wanted], self.named)
-        self._held_addresses = feedability.held_addresses if moving else Regions()
-        self.replaced = set(map(record_of, wishes.replaced)) - self.named
-        host_arrays = {} if wishes.unsealed_paths is None else feedability.host_arrays(wishes.unsealed_paths)
-        if wishes.unsealed_paths is not None and (refusal := feedability.refusal_for_large_ones(host_arrays)):
+        self.snapshot, self.input_plan, self.pieces = watch.snapshot, input_plan, pieces
+        analysis, record_of = InputAnalysis(watch), watch.snapshot.record_of
+        self.named = set(analysis.named_arrays(names))
+        wanted = {*self.named, *map(record_of, input_plan.moving)}
+        moving = analysis.feedable([each for each in self.snapshot.arrays if each in wanted], self.named)
+        self._held_addresses = analysis.held_addresses if moving else Regions()
+        self.replaced = set(map(record_of, input_plan.replaced)) - self.named
+        host_arrays = (
+            {} if input_plan.in_place_paths is None else analysis.host_arrays(input_plan.in_place_paths)
+        )
+        if input_plan.in_place_paths is not None and (
+            refusal := analysis.refusal_for_large_ones(host_arrays)
+        ):
             raise Refused(refusal)
-        self.stand_ins, self.host = StandIns(moving, pieces, stream), HostData(host_arrays, pieces)
-        self.substitution = Substitution(feedability, self.stand_ins.arrays | self.host.twins())
+        self.arrays: dict[Record, Any] = dict.fromkeys(moving)
+        self.versions: dict[Record, object] = {}
+        self._all_groups = [
+            self._add_group([moving[index] for index in group], pieces, stream)
+            for group in overlapping([each.span() for each in moving])
+        ]
+        self.host = HostInputs(host_arrays, pieces)
+        self.substitution = Substitution(analysis, self.arrays | self.host.twins())
         self.groups: list[Group] = []  # those that are copied
         self.placeholders: list[DeviceMemory] = []  # for what marked functions return
-        self._copied_by_graph: list[SealedArray] = []
-        self._addressed_by_graph: list[SealedArray] = []
+        self._copied_by_graph: list[HostInput] = []
+        self._addressed_by_graph: list[HostInput] = []
+
+    def fill(self, stream: int) -> None:
+        """Work that escapes the capture really runs, and has to find the arrays' contents."""
+        self._copy(
+            [(each.static_address, each.first, each.extent.span()) for each in self._all_groups], stream
+        )
+
+    def write_back(self, stream: int) -> None:
+        """What escaped work has done to them, on whichever stream."""
+        calls.call("cuCtxSynchronize")
+        self._copy(
+            [(each.first, each.static_address, each.extent.span()) for each in self._all_groups], stream
+        )
+
+    def _copy(self, copies: list[tuple[int, int, int]], stream: int) -> None:
+        for copy in copies:
+            copy_on_stream(*copy, stream)
+        if copies:
+            calls.call("cuStreamSynchronize", stream)
+
+    def _add_group(self, records: list[Record], pieces: Pieces, stream: int) -> Group:
+        spans = [each.span() for each in records]
+        first, end = min(spans)[0], max(end for _, end in spans)
+        origin = first - first % ALIGNMENT
+        memory = pieces.take(end - origin + -(end - origin) % ALIGNMENT)
+        bases: dict[object, Any] = {}
+        for record in records:
+            library, array = record.rule.library, record.value
+            assert library is not None and record.array is not None
+            if library not in bases:
+                bases[library] = library.bytes_over(memory, array, stream)
+            twin = library.viewer(array, record.array.address - origin)(bases[library])
+            self.arrays[record], self.versions[record] = share_attributes(record, twin), library.version(twin)
+        extent = extent_of([each.array for each in records if each.array])
+        return Group(records, first, memory.address + first - origin, extent, memory)
 
     def is_certain(self) -> bool:
         """Whether some device array will be fed, whatever the graph turns out to use."""
-        return not self.replaced.issuperset(self.stand_ins.arrays)
+        return not self.replaced.issuperset(self.arrays)
 
-    def fed(self) -> set[Record]:
+    def copied_records(self) -> set[Record]:
         return {record for group in self.groups for record in group.records}
 
     def uncompared(self) -> list[Record]:
@@ -76,8 +132,8 @@ class Feeding:
     def paths_read(self) -> set[str]:
         return {each.record.path for each in self.host.sealed if each.was_read}
 
-    def paths_to_unseal(self, has_failed: bool) -> set[str]:
-        """Of the host arrays that should get no stand-in again. Unlike them, a stand-in is never pinned."""
+    def paths_to_use_in_place(self, has_failed: bool) -> set[str]:
+        """The paths of the host arrays that the next capture must use in place."""
         return {
             each.record.path
             for each in self.host.sealed
@@ -87,17 +143,17 @@ class Feeding:
         }
 
     def settle(self, contents: Contents, lease: Lease) -> None:
-        """After the capture. Raises Refused if the stand-ins have made the graph wrong or too slow."""
+        """After the capture. Raises Refused if the static inputs have made the graph wrong or too slow."""
         self._settle_host_arrays(contents)
-        for group in self.stand_ins.groups:
+        for group in self._all_groups:
             if not self.replaced.issuperset(group.records) or contents.may_use(*group.memory.span()):
                 self.groups.append(group)
-        originals = Regions(map(Record.span, self.stand_ins.arrays))
-        if self.stand_ins.arrays and any(address in originals for address in contents.addresses):
+        originals = Regions(map(Record.span, self.arrays))
+        if self.arrays and any(address in originals for address in contents.addresses):
             detail = "it also reaches an array that moves by its bare address"
             raise Refused(Refusal(Kind.MISPLACED, detail, remedy="Use the array itself"))
         cost = sum(each.extent.size() for each in self.groups if self.replaced.issuperset(each.records))
-        if self.wishes.allowance is not None and cost > self.wishes.allowance:
+        if self.input_plan.allowance is not None and cost > self.input_plan.allowance:
             raise Refused(TOO_COSTLY)
         staged = (memory for each in self.host.sealed for _, memory in each.staged)
         for memory in (*(group.memory for group in self.groups), *staged, *self.placeholders):
@@ -145,7 +201,7 @@ class Feeding:
                 if each.rule.reader and each.array
             ]
             shadow = self.take(group.extent.size(), lease)
-            steps.feeds.append(FeedStep(members, group.stand_in, shadow, group.extent))
+            steps.inputs.append(InputStep(members, group.static_address, shadow, group.extent))
         for sealed in self.host.sealed:
             copies = [(offset, memory.address, memory.size) for offset, memory in sealed.staged]
             if sealed in self._copied_by_graph:
@@ -156,8 +212,6 @@ class Feeding:
                 UploadStep(operands.position_of(sealed.record), describe, *each) for each in copies
             ]
         if self.groups or len(lease.graphs) > 1:
-            in_place = [
-                each for each in self.snapshot.arrays if each.words and each not in self.stand_ins.arrays
-            ]
+            in_place = [each for each in self.snapshot.arrays if each.words and each not in self.arrays]
             bare = [*((address, address + 1) for address in contents.addresses), *self._held_addresses]
             steps.fixed_memory = Regions([*map(Record.span, in_place), *lease.temporaries, *bare])

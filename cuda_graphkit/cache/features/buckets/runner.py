@@ -16,10 +16,10 @@ from cuda_graphkit.cache.checks._tracer import is_inside_a_cached_call
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.front.padding import PaddedCall, resized, with_arguments
-from cuda_graphkit.cache.front.reached import ReachedArrays
-from cuda_graphkit.cache.front.rehearsal import Rehearsal
-from cuda_graphkit.cache.front.trees import Path, padding_of
+from cuda_graphkit.cache.features.buckets.pad import PaddedCall, resized, with_arguments
+from cuda_graphkit.cache.features.buckets.reached import ReachedArrays
+from cuda_graphkit.cache.features.buckets.trees import Path, padding_of
+from cuda_graphkit.cache.features.buckets.verify import Rehearsal
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._stream_lock import eagerly

@@ -9,7 +9,7 @@ cdef struct Span:
 
 
 @cython.final
-cdef class Feeds:
+cdef class InputCopies:
     cdef tuple groups
     cdef Span* fixed
     cdef Py_ssize_t fixed_count

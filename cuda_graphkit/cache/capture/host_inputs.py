@@ -1,6 +1,6 @@
 """Tells the host arrays that a call only copies to the device from those that it reads.
 
-Each gets a stand-in under a seal. The libraries' copies to the device are diverted and leave it whole,
+Each gets a static input under a seal. The libraries' copies to the device are diverted and leave it whole,
 so a broken one means that the host has read the array. Only then do its contents have to be compared.
 """
 
@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from cuda_graphkit.cache.capture._seals import Seals
-from cuda_graphkit.cache.capture.stand_ins import share_attributes
+from cuda_graphkit.cache.capture.substitution import share_attributes
 from cuda_graphkit.cache.checks._arrays import describe_buffer
 from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES
 from cuda_graphkit.cache.checks.records import Record
@@ -21,8 +21,8 @@ from cuda_graphkit.interop.base import ArrayInfo, DeviceMemory, Region
 from cuda_graphkit.interop.duties import Library
 
 
-class SealedArray:
-    """One host array's stand-in, and the parts of it that went to the device."""
+class HostInput:
+    """One host array's static input, and the parts of it that went to the device."""
 
     def __init__(self, record: Record, library: Library) -> None:
         assert record.array is not None
@@ -30,7 +30,7 @@ class SealedArray:
         self.size, self.below = end - self.source, record.array.address - self.source
         self.pages = mmap.mmap(-1, self.size + -self.size % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         self.first = describe_buffer(self.pages).address
-        self.twin = share_attributes(record, library.host_twin(record.value, self.pages, self.below))
+        self.twin = share_attributes(record, library.host_view(record.value, self.pages, self.below))
         self.is_large = self.size > MOST_HOST_BYTES
         self.was_read = self.was_written = False
         self.staged: list[tuple[int, DeviceMemory]] = []  # by their offset from the array's address
@@ -48,11 +48,11 @@ class SealedArray:
         return ctypes.string_at(self.first, self.size) != ctypes.string_at(self.source, self.size)
 
 
-class HostData:
+class HostInputs:
     """The sealed arrays of one capture."""
 
     def __init__(self, arrays: dict[Record, Library], pieces: Pieces) -> None:
-        self.sealed = [SealedArray(record, library) for record, library in arrays.items()]
+        self.sealed = [HostInput(record, library) for record, library in arrays.items()]
         self._pieces = pieces
 
     def twins(self) -> dict[Record, Any]:

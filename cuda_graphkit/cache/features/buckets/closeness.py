@@ -8,7 +8,7 @@ from typing import Any
 from cuda_graphkit.cache.checks.constants import are_equal, is_constant
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.front.trees import is_transparent, padding_of
+from cuda_graphkit.cache.features.buckets.trees import is_transparent, padding_of
 
 # As shares of a result's largest value. Single precision's allows for TF32.
 DOUBLE, SINGLE, HALF, COARSER = 1e-8, 2e-3, 1.5e-2, 5e-2

@@ -5,27 +5,16 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-from cuda_graphkit._driver import calls
-from cuda_graphkit._driver.api import copy_on_stream
-from cuda_graphkit.cache.capture.feeds import Feedability, Holding, extent_of, is_made_anew, overlapping
+from cuda_graphkit.cache.capture.input_analysis import (
+    Holding,
+    InputAnalysis,
+    is_made_anew,
+)
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._layouts import own_dict
 from cuda_graphkit.cache.checks.records import Part, Record
-from cuda_graphkit.cache.memory.arena import Pieces
-from cuda_graphkit.cache.replay.steps import ALIGNMENT, Extent
-from cuda_graphkit.interop.base import DeviceMemory
-
-
-class Group(NamedTuple):
-    """Arrays that overlap. Their stand-ins overlap in the same way, and are aligned as they are."""
-
-    records: list[Record]
-    first: int  # of the arrays
-    stand_in: int
-    extent: Extent
-    memory: DeviceMemory
 
 
 def share_attributes(record: Record, twin: Any) -> Any:
@@ -34,55 +23,12 @@ def share_attributes(record: Record, twin: Any) -> Any:
     return twin
 
 
-class StandIns:
-    """Owns a device array at a fixed address for each that moves."""
-
-    def __init__(self, moving: list[Record], pieces: Pieces, stream: int) -> None:
-        self.arrays: dict[Record, Any] = dict.fromkeys(moving)
-        self.versions: dict[Record, object] = {}
-        self.groups = [
-            self._add_group([moving[index] for index in group], pieces, stream)
-            for group in overlapping([each.span() for each in moving])
-        ]
-
-    def fill(self, stream: int) -> None:
-        """Work that escapes the capture really runs, and has to find the arrays' contents."""
-        self._copy([(each.stand_in, each.first, each.extent.span()) for each in self.groups], stream)
-
-    def write_back(self, stream: int) -> None:
-        """What escaped work has done to them, on whichever stream."""
-        calls.call("cuCtxSynchronize")
-        self._copy([(each.first, each.stand_in, each.extent.span()) for each in self.groups], stream)
-
-    def _copy(self, copies: list[tuple[int, int, int]], stream: int) -> None:
-        for copy in copies:
-            copy_on_stream(*copy, stream)
-        if copies:
-            calls.call("cuStreamSynchronize", stream)
-
-    def _add_group(self, records: list[Record], pieces: Pieces, stream: int) -> Group:
-        spans = [each.span() for each in records]
-        first, end = min(spans)[0], max(end for _, end in spans)
-        origin = first - first % ALIGNMENT
-        memory = pieces.take(end - origin + -(end - origin) % ALIGNMENT)
-        bases: dict[object, Any] = {}
-        for record in records:
-            library, array = record.rule.library, record.value
-            assert library is not None and record.array is not None
-            if library not in bases:
-                bases[library] = library.bytes_over(memory, array, stream)
-            twin = library.viewer(array, record.array.address - origin)(bases[library])
-            self.arrays[record], self.versions[record] = share_attributes(record, twin), library.version(twin)
-        extent = extent_of([each.array for each in records if each.array])
-        return Group(records, first, memory.address + first - origin, extent, memory)
-
-
 class Substitution:
-    """Puts stand-ins wherever the call could find their originals, and takes them away again."""
+    """Puts static inputs wherever the call could find their originals, and takes them away again."""
 
-    def __init__(self, feedability: Feedability, stand_ins: dict[Record, Any]) -> None:
-        self.snapshot, self._replacements = feedability.snapshot, dict(stand_ins)
-        self._feedability = feedability
+    def __init__(self, analysis: InputAnalysis, replacements: dict[Record, Any]) -> None:
+        self.snapshot, self._replacements = analysis.snapshot, dict(replacements)
+        self._feedability = analysis
         self._placed: list[tuple[Record, Part, int, Any]] = []
 
     def add(self, record: Record, replacement: Any) -> None:
@@ -105,7 +51,7 @@ class Substitution:
         replaced = set(pending := self._replaced())
         for record in pending:
             replacement = self._replacement(record, replaced)
-            self.snapshot.stand_ins[id(replacement)] = record
+            self.snapshot.substitutes[id(replacement)] = record
             for holder, part, index in self._holdings(record):
                 if not is_made_anew(holder):
                     self._placed.append((holder, part, index, replacement))
@@ -115,7 +61,7 @@ class Substitution:
         return bool(self._replacements)
 
     def changes_objects(self) -> bool:
-        """Whether another thread could come across a stand-in."""
+        """Whether another thread could come across a static input."""
         return any(
             not is_made_anew(each[0]) for record in self._replaced() for each in self._holdings(record)
         )

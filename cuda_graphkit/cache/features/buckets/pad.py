@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from cuda_graphkit.cache.bucket_spec import FIXED, Axes, BucketSpec
-from cuda_graphkit.cache.capture.feeds import overlapping
+from cuda_graphkit.cache.capture.input_analysis import overlapping
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.front.trees import Path, mapped, padding_of, span_of, text_of
+from cuda_graphkit.cache.features.buckets.trees import Path, mapped, padding_of, span_of, text_of
 from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.padding import Padding
 

@@ -1,4 +1,4 @@
-"""Finds the arrays that could be fed: replaced by stand-ins in the capture, and copied at each replay."""
+"""Finds the arrays that could be fed: replaced by static inputs in the capture, and copied at each replay."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ POSSIBLE_ADDRESSES = range(1 << 22, 1 << 57)  # the heap of some builds of Pytho
 Holding = tuple[Record, Part, int]  # the holder, and where among its values
 
 
-class Mobility(NamedTuple):
+class InputInfo(NamedTuple):
     """What a warm-up found out about one of its arrays. It holds for any call that meets the same guards."""
 
     path: str
@@ -79,7 +79,7 @@ def _can_put(holder: Record, part: Part, index: int) -> bool:
     return key.is_writable if isinstance(key, Field) else True
 
 
-class Feedability:
+class InputAnalysis:
     """Answers for one snapshot, as far as it has been walked."""
 
     def __init__(self, watch: Watch) -> None:
@@ -131,7 +131,7 @@ class Feedability:
         library = record.rule.library
         if library is None:
             return f"we cannot make a {record.rule.cls.__name__}"
-        if not (self._is_fed_by_proxy(record) or library.can_stand_in_for(record.value)):
+        if not (self._is_fed_by_proxy(record) or library.is_copyable(record.value)):
             return "a copy would lack its class or its gradient"
         if not is_named and self._is_looked_behind(library):
             return "the code looks at the storage or the identity of arrays"
@@ -163,7 +163,7 @@ class Feedability:
             if not record.words and not record.is_empty() and record.path not in excepted
             if not self._is_known_by_address(record)
             for library in self.watch.libraries
-            if library.can_stand_in_for_host(record.value)
+            if library.is_copyable_on_host(record.value)
             if not self._is_looked_behind(library) and self.can_be_replaced(record)
         }
 
@@ -178,16 +178,16 @@ class Feedability:
                 return refusal_for_size(record.path, end - first)
         return None
 
-    def mobility(
+    def describe(
         self, arrays: Iterable[Record], names: Collection[str], replaced: Collection[Record]
-    ) -> list[Mobility]:
+    ) -> list[InputInfo]:
         named, arguments = set(self.named_arrays(names)), set(map(id, self.arguments().values()))
         found = []
         for record in arrays:
             assert record.array is not None
             (first, end), extent = record.span(), extent_of([record.array])
             found.append(
-                Mobility(
+                InputInfo(
                     record.path,
                     record.array.address - first,
                     end - first,

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False
-"""Finds where a call's moving arrays lie, and whether the graph's stand-ins can serve for them."""
+"""Finds where a call's moving arrays lie, and whether the graph's static inputs can serve for them."""
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -29,14 +29,14 @@ cdef class Member:
 @cython.final
 @cython.internal
 cdef class Group:
-    """A FeedStep."""
+    """A InputStep."""
     cdef tuple members
-    cdef uint64_t stand_in, shadow, rows, width, pitch, alignment
+    cdef uint64_t static_address, shadow, rows, width, pitch, alignment
     cdef uint16_t unit
 
     def __cinit__(self, step):
         self.members = tuple([Member(*each) for each in step.members])
-        self.stand_in, self.shadow = step.stand_in, step.shadow
+        self.static_address, self.shadow = step.static_address, step.shadow
         self.rows, self.width, self.pitch, self.unit = step.extent
         self.alignment = 1 if step.any_alignment else ALIGNMENT
 
@@ -50,26 +50,28 @@ cdef class Group:
                 return False
             span.first = first
         span.end = span.first + (self.rows - 1) * self.pitch + self.width
-        return (span.first ^ self.stand_in) & (self.alignment - 1) == 0
+        return (span.first ^ self.static_address) & (self.alignment - 1) == 0
 
     cdef inline int add_copy(self, uint64_t first, Copies copies) except -1:
         if self.rows == 1:
-            return copies.add_flat(first, self.stand_in, self.shadow, self.width, self.unit)
+            return copies.add_flat(first, self.static_address, self.shadow, self.width, self.unit)
         size = self.rows * self.width
-        return copies.add(Copy(first, self.stand_in, self.shadow, size, self.width, self.pitch, 0, self.unit))
+        return copies.add(
+            Copy(first, self.static_address, self.shadow, size, self.width, self.pitch, 0, self.unit)
+        )
 
 
 @cython.final
-cdef class Feeds:
+cdef class InputCopies:
     """A program's groups of moving arrays. None may overlap another, or memory that the graph uses in place.
 
     Nothing tells us which of them the graph writes. So each has a shadow of what was copied in, and only what
     differs from that is copied back: another stream may be filling a part that the call leaves alone.
     """
 
-    def __cinit__(self, feeds, fixed_memory):
+    def __cinit__(self, input_steps, fixed_memory):
         regions = list(fixed_memory)
-        self.groups = tuple([Group(each) for each in feeds])
+        self.groups = tuple([Group(each) for each in input_steps])
         self.fixed = <Span*>PyMem_Malloc((len(regions) + 1) * sizeof(Span))
         if self.fixed == NULL:
             raise MemoryError
@@ -105,7 +107,7 @@ cdef int by_address(const void* one, const void* other) noexcept nogil:
     return ((<Span*>one).first > (<Span*>other).first) - ((<Span*>one).first < (<Span*>other).first)
 
 
-cdef inline bint overlaps_fixed(Feeds self, Span span) noexcept:
+cdef inline bint overlaps_fixed(InputCopies self, Span span) noexcept:
     cdef Py_ssize_t middle, low = 0, high = self.fixed_count
     while low < high:
         middle = (low + high) >> 1

@@ -9,8 +9,8 @@ from typing import Any
 from cuda_graphkit.cache._dispatch import Dispatcher, dispatch_prepared
 from cuda_graphkit.cache.checks._ambient import call_on_stream
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.front.buckets import Buckets
-from cuda_graphkit.cache.front.numbers import Numbers
+from cuda_graphkit.cache.features.buckets.runner import Buckets
+from cuda_graphkit.cache.features.numbers import Numbers
 from cuda_graphkit.graph._stream import stream_handle
 
 
@@ -18,7 +18,7 @@ def _on_stream_of(call: Call, handle: Callable[[Call], Any]) -> Any:
     return handle(call) if call.stream is None else call_on_stream(stream_handle(call.stream), handle, call)
 
 
-class Front:
+class ArgumentPreparer:
     """One cache's numbers and buckets. With graphs turned off, numbers still become arrays."""
 
     def __init__(self, cache: Dispatcher) -> None:

@@ -16,8 +16,8 @@ from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, un
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.front import closeness
-from cuda_graphkit.cache.front.trees import leaves, padding_of
+from cuda_graphkit.cache.features.buckets import closeness
+from cuda_graphkit.cache.features.buckets.trees import leaves, padding_of
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.errors import GraphKitError

@@ -1,0 +1,1 @@
+"""Optional features, each of which a reader of the core can ignore."""
