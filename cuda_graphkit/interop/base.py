@@ -138,24 +138,14 @@ class Field(NamedTuple):
     named_by: tuple[str, ...] = ()  # if any, it counts only once code that mentions one of them has run
 
 
-class Witness(NamedTuple):
-    """A word of memory, `offset` bytes into an object, or into whatever an earlier witness points to."""
-
-    parent: int | None
-    offset: int
-    required: int = 0  # unless it has this value, the witnesses cannot speak for the object
-
-
 class Setting(NamedTuple):
     """Ambient state that changes what a library enqueues."""
 
     name: str
     read: Callable[[], object]
     chooses_kernels: bool = False  # it has no bearing on a graph that `Library.has_no_choice` accepts
-    is_implied: bool = False  # another changes whenever it does, so it is read only to explain a miss
     is_mode: bool = False  # `Library.present_modes` covers it
     is_left_to_tape: bool = False  # a replay under autograd heeds it by itself
-    variable: tuple[dict[str, Any], str] | None = None  # the global that holds it, which is quicker to guard
     named_by: tuple[str, ...] = ()  # if any, it counts only for code that mentions one
 
     def counts_for(self, code_names: Set[str]) -> bool:

@@ -22,7 +22,6 @@ from cuda_graphkit.interop.base import (
     Switch,
     Uncacheable,
     Usage,
-    Witness,
 )
 from cuda_graphkit.interop.operators import OperatorLog
 from cuda_graphkit.interop.padding import Padding
@@ -166,10 +165,6 @@ class Watching:
         return None
 
     def fields(self, array: Any) -> Iterable[Field]:
-        return ()
-
-    def witnesses(self, array: Any, field_names: Collection[str] | None) -> Sequence[Witness]:
-        """Words that change whenever these fields do. For None: whenever its address, layout or type does."""
         return ()
 
     def flags(self, array: Any) -> object:

@@ -39,14 +39,14 @@ PYTORCH = Needs(
             """
             DisableTorchFunction ScriptMethod.owner ScriptModule ScriptObject _are_functorch_transforms_active
             _autograd._get_current_graph_task_keep_graph _autograd._top_saved_tensors_default_hooks
-            _construct_storage_from_data_pointer _dispatch_keys _dynamo.eval_frame.set_eval_frame
+            _construct_storage_from_data_pointer _dynamo.eval_frame.set_eval_frame
             _dynamo.eval_frame._debug_get_cache_entry_list _dynamo.guards.DictGuardManager
             _dynamo.guards.GuardManager.get_source _dynamo.guards.RootGuardManager.get_epilogue_lambda_guards
             _functions.DelayedError _get_dispatch_stack_at _get_function_stack_at _has_storage
             _increment_version _is_any_autocast_enabled _is_multithreading_enabled _is_tracing
             _jit_debug_module_iterators _len_torch_dispatch_stack _len_torch_function_stack _nn._parse_to
             _pop_torch_dispatch_stack _push_on_torch_dispatch_stack _set_conj _set_multithreading_enabled
-            _set_neg _storage_Use_Count TensorBase._backward_hooks TensorBase._base TensorBase._cdata
+            _set_neg _storage_Use_Count TensorBase._backward_hooks TensorBase._base
             TensorBase._post_accumulate_grad_hooks TensorBase._version
             """,
         ),

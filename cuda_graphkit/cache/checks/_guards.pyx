@@ -75,7 +75,7 @@ cdef PyObject* ABSENT = <PyObject*>absent
 cdef class Guards:
     """Built from plain lists by guards.py, which also keeps the `notes` that explain a failure.
 
-    A guard is (op, flags, register, class, edge count, number, first, second, witnesses), and an edge is
+    A guard is (op, flags, register, class, edge count, number, first, second), and an edge is
     (key, constant, register). The first edges take the callable and its arguments. A constant has a register
     only if a replay hands it on.
     """
@@ -97,17 +97,15 @@ cdef class Guards:
         self.owned, self.held, self.undecided, self.unsettled_twins = list(roots), [], [], set()
 
         for index, fields in enumerate(guards):
-            op, flags, register, cls, edge_count, number, first, second, witnesses = fields
+            op, flags, register, cls, edge_count, number, first, second = fields
             self.guards[index] = Guard(
                 op, flags, False, register, edge_count, first_edge, NULL, number, -1,
-                <PyObject*>first, <PyObject*>second, NULL,
+                <PyObject*>first, <PyObject*>second,
             )
-            if witnesses is not None:
-                self.guards[index].witnesses = <PyObject*>witnesses
             if cls is not None:
                 self.guards[index].cls = <PyTypeObject*><void*>cls
             first_edge += edge_count
-            self.owned += [each for each in (cls, first, second, witnesses) if each is not None]
+            self.owned += [each for each in (cls, first, second) if each is not None]
         for index, (key, constant, register) in enumerate(edges):
             self.edges[index] = Edge(<PyObject*>key, NULL, register, 0)
             if register == -1 or constant is not None:
@@ -308,7 +306,7 @@ cdef bint run(Guards self, Py_ssize_t start=0, Py_ssize_t stop=-1) except -1:
 
 cdef inline bint run_one(Guards self, Guard* guard, PyObject* value) except -1:
     cdef PyObject** table
-    cdef Py_ssize_t index, skipped
+    cdef Py_ssize_t index
     if guard.op == Op.ENTRIES:
         return guard.number and GK_VERSION(value) == guard.number or take_entries(self, guard, value)
     if guard.op == Op.ATTRIBUTES:
@@ -340,8 +338,7 @@ cdef inline bint run_one(Guards self, Guard* guard, PyObject* value) except -1:
         return True
     self.failed_guard = guard - self.guards
     if guard.op == Op.SETTINGS:
-        skipped = 0 if self.is_diagnosing else guard.number
-        for index in range(guard.first_edge + skipped, guard.first_edge + guard.edge_count):
+        for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
             if not take_new(self, self.edges + index, gk_read_setting(self.edges[index].key)):
                 return False
         return True

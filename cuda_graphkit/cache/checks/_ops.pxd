@@ -4,7 +4,7 @@ from libc.stdint cimport int32_t, uint8_t, uint64_t
 
 cpdef enum Op:
     TYPE
-    SETTINGS    # each edge's key is called. The first `number` only explain a failure of the others
+    SETTINGS    # each edge's key is called
     ENTRIES     # a dict: the edges are its keys and values in turn
     ITEMS       # a list or a tuple
     MEMBERS     # a set
@@ -33,11 +33,6 @@ cdef struct Edge:
     int32_t offset      # of a field that is a plain pointer in its holder, or 0
 
 
-cdef struct Witness:
-    int32_t parent, offset  # of the object itself, if `parent` is negative
-    uint64_t required
-
-
 cdef struct Guard:
     uint8_t op, flags, has_shortcut
     int32_t register, edge_count, first_edge
@@ -46,4 +41,3 @@ cdef struct Guard:
     Py_ssize_t size
     PyObject* first
     PyObject* second
-    PyObject* witnesses  # bytes, or NULL

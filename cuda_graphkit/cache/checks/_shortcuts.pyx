@@ -7,12 +7,11 @@ The words are read in the guards' order, so each address is shown to be alive by
 """
 
 cimport cython
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, uint64_t
 
-from cuda_graphkit.cache.checks._ops cimport Edge, Guard, Op, Witness
+from cuda_graphkit.cache.checks._ops cimport Edge, Guard, Op
 
 
 cdef extern from "cache/checks/objects.h":
@@ -64,8 +63,6 @@ cdef class Shortcuts:
 cdef Py_ssize_t count_words(Guard* guard, Edge* edges) noexcept:
     """As many as `note_words` writes, or 0 for a guard that always has to run."""
     cdef Py_ssize_t index, of_class = guard.cls != NULL
-    if guard.witnesses != NULL:
-        return of_class + count_witnesses(guard)
     if guard.op == Op.ITEMS:
         return of_class + 2 + guard.edge_count if guard.edge_count <= MOST_SHORTCUT_ITEMS else 0
     if guard.op == Op.FIELDS:
@@ -86,8 +83,6 @@ cdef bint note_words(Guard* guard, Edge* edges, PyObject** registers, PyObject* 
     cdef PyObject** table
     if guard.cls != NULL:
         word = expect(word, GK_TYPE_AT(value))
-    if guard.witnesses != NULL:
-        return note_witnesses(guard, value, word)
     if guard.op == Op.ENTRIES or guard.op == Op.GLOBALS:
         expect(word, GK_VERSION_AT(value))
         return guard.number != 0
@@ -102,26 +97,6 @@ cdef bint note_words(Guard* guard, Edge* edges, PyObject** registers, PyObject* 
     elif guard.op == Op.ITEMS:
         return note_pointers(guard, edges, value, expect(expect(word, GK_SIZE_AT(value)), GK_ITEMS_AT(value)))
     return guard.op != Op.FIELDS or note_pointers(guard, edges, value, word)
-
-
-cdef inline Py_ssize_t count_witnesses(Guard* guard) noexcept:
-    return PyBytes_GET_SIZE(<object>guard.witnesses) // sizeof(Witness)
-
-
-cdef bint note_witnesses(Guard* guard, PyObject* value, Word* words) noexcept:
-    cdef Witness* witness = <Witness*>PyBytes_AS_STRING(<object>guard.witnesses)
-    cdef Py_ssize_t index
-    cdef char* holder
-    for index in range(count_witnesses(guard)):
-        holder = <char*>value if witness.parent < 0 else <char*>words[witness.parent].expected
-        if holder == NULL:
-            words[index] = words[witness.parent]
-        else:
-            expect(words + index, holder + witness.offset)
-            if witness.required and words[index].expected != witness.required:
-                return False
-        witness += 1
-    return True
 
 
 cdef bint note_pointers(Guard* guard, Edge* edges, PyObject* holder, Word* word) noexcept:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-import struct
 import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks import facets
@@ -26,7 +25,7 @@ from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.sameness import Sameness, Sharing
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
-from cuda_graphkit.interop.base import HOST, Witness
+from cuda_graphkit.interop.base import HOST
 
 CONSTANT, ANYTHING = -1, -2  # in an edge, where its register would be
 # A function that sets or reads a generator's state can depend on it without moving it on.
@@ -169,8 +168,8 @@ class Compiler:
         self._first_edge = len(self.edges)
 
     def _compile_settings(self, kernel_names: Collection[str] | None) -> None:
-        watch, names, implied = self.watch, [], 0
-        for library, setting, value in sorted(watch.settings, key=lambda each: not each[1].is_implied):
+        watch, names = self.watch, []
+        for library, setting, value in watch.settings:
             if (
                 setting.is_left_to_tape
                 and watch.walk.reach.taped is library
@@ -186,10 +185,9 @@ class Compiler:
             ):
                 self.edges.append(self._edge(setting.read, value, setting.name))
                 names.append(setting.name)
-                implied += setting.is_implied
         self._setting_edges = range(self._first_edge, len(self.edges))
         note = Note("", self._first_edge, lambda _, name: str(name), names)
-        self._add(Op.SETTINGS, self._register(None), note, number=implied)
+        self._add(Op.SETTINGS, self._register(None), note)
 
     def _finish(self) -> Guards:
         while self.ready or self.put_off:
@@ -270,12 +268,11 @@ class Compiler:
         number: int = 0,
         first: Any = None,
         second: Any = None,
-        witnesses: bytes | None = None,
     ) -> None:
         """The guard gets the edges that were added since the last one."""
         cls, self._unchecked_class = self._unchecked_class, None
         self.guards.append(
-            (op, flags, register, cls, len(self.edges) - self._first_edge, number, first, second, witnesses)
+            (op, flags, register, cls, len(self.edges) - self._first_edge, number, first, second)
         )
         self.notes.append(note if note.expected or cls is None else Note(*note[:-1], cls))
         self._first_edge = len(self.edges)
@@ -312,7 +309,6 @@ class Compiler:
                     0,
                     rule.reader,
                     record.words,
-                    self._witnesses(record, None),
                 )
 
             compile_array() if record.is_quick else slow.append(compile_array)
@@ -402,15 +398,7 @@ class Compiler:
         elif isinstance(facet, facets.Listed):
             self._add(Op.LISTED if facet.runs_python else Op.MEMBERS, register, note, first=facet.getter)
         elif part.keys or isinstance(facet, facets.Items):
-            is_fields = isinstance(facet, facets.Fields)
-            witnesses = self._witnesses(record, [key.name for key in part.keys]) if is_fields else None
-            self._add(Op.FIELDS if is_fields else Op.ITEMS, register, note, witnesses=witnesses)
-
-    def _witnesses(self, record: Record, field_names: list[str] | None) -> bytes | None:
-        library = record.rule.library
-        if library is None or not record.is_quick or record in self.moving:
-            return None
-        return _packed(tuple(library.witnesses(record.value, field_names)))
+            self._add(Op.FIELDS if isinstance(facet, facets.Fields) else Op.ITEMS, register, note)
 
     def _compile_namespace(self, record: Record, part: Part, facet: facets.Namespace, note: Note) -> None:
         register, known = self.registers[record], None
@@ -439,15 +427,6 @@ class Compiler:
         ignored = self.snapshot.ignored.keys_of(record.value)
         order = tuple(key for key in part.order if type(key) is str and key not in ignored)
         return order if len(order) > 1 else None
-
-
-@cache
-def _packed(witnesses: tuple[Witness, ...]) -> bytes | None:
-    """As the `Witness` of _ops.pxd."""
-    return (
-        b"".join(struct.pack("iiQ", -1 if parent is None else parent, *rest) for parent, *rest in witnesses)
-        or None
-    )
 
 
 def _in_order(table: Any) -> list[Any]:

@@ -103,8 +103,6 @@ class Watch:
                 self.settings.append((library, setting, value := setting.read()))
                 if type(value) not in SCALARS:
                     self.tracer.unseen(self._carefully, self.snapshot.add, value, setting.name)
-                if setting.variable is not None:
-                    self._carefully(self.snapshot.add_globals, setting.variable[0], setting.variable[1:])
             if (objection := library.objection_to_surroundings()) is not None:
                 self.objections.append((library, Refusal.of(Kind.SURROUNDINGS, objection)))
 

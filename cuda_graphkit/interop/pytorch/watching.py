@@ -26,11 +26,10 @@ from cuda_graphkit.interop.base import (
     Setting,
     Switch,
     Uncacheable,
-    Witness,
 )
 from cuda_graphkit.interop.duties import Watching
 from cuda_graphkit.interop.needs import PYTORCH
-from cuda_graphkit.interop.pytorch import compiled, release, settings, tensors, witnesses
+from cuda_graphkit.interop.pytorch import compiled, release, settings, tensors
 from cuda_graphkit.interop.pytorch.autograd import tape
 from cuda_graphkit.interop.pytorch.autograd.stages import Stage
 from cuda_graphkit.interop.pytorch.module import GraphedModule
@@ -128,11 +127,6 @@ class TorchWatching(Watching):
 
     def fields(self, array: Any) -> Iterable[Field]:
         return tensors.fields(array)
-
-    def witnesses(self, array: Any, field_names: Collection[str] | None) -> Sequence[Witness]:
-        if type(array) not in tensors.PLAIN_TYPES:
-            return ()
-        return witnesses.of_memory(array.ndim) if field_names is None else witnesses.of_fields(field_names)
 
     def flags(self, array: Any) -> object:
         return array.requires_grad, array.is_conj(), array.is_neg()
