@@ -17,13 +17,13 @@ from cuda_graphkit.errors import (
     ReproError,
     TraceError,
     UnavailableError,
-    UpdateError,
 )
 from cuda_graphkit.graph import (
     Graph,
     GraphExec,
     GraphNode,
     NodeType,
+    UpdateError,
     capture,
     device_node_update_supported,
     label,

@@ -1,11 +1,4 @@
-"""The exceptions and the warning that cuda_graphkit raises."""
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from cuda_graphkit.graph import GraphNode
+"""The exceptions and the warning that cuda_graphkit raises. UpdateError is with the graphs' updates."""
 
 
 class GraphKitError(Exception):
@@ -18,18 +11,6 @@ class CudaError(GraphKitError):
     def __init__(self, message: str, code: int = 999) -> None:
         super().__init__(message)
         self.code = code
-
-
-class UpdateError(CudaError):
-    """The driver refused to update an executable, which still runs its old graph.
-
-    ``node`` is the offending node of the new graph, or None where no single node is at fault.
-    """
-
-    def __init__(self, message: str, reason: str = "", node: GraphNode | None = None) -> None:
-        super().__init__(message, 910)
-        self.reason = reason
-        self.node = node
 
 
 class UnavailableError(GraphKitError):

@@ -28,11 +28,12 @@ def resolved(name):
     return next((each for each in (name, f"{name}.__init__") if each in MODULES), None)
 
 
-def imports():
-    """Those inside functions count too, and those for annotations alone do not."""
+def imports(with_annotations=False):
+    """Those inside functions count too."""
     found = {name: set() for name in MODULES}
     for path in SOURCES:
-        for origin, members, plain in IMPORT.findall(ANNOTATIONS.sub("", path.read_text())):
+        text = path.read_text() if with_annotations else ANNOTATIONS.sub("", path.read_text())
+        for origin, members, plain in IMPORT.findall(text):
             names = [f"{origin}.{each}" for each in re.findall(r"\w+", members.partition("#")[0])] or [plain]
             found[name_of(path)] |= {resolved(each) or resolved(origin) for each in names} - {name_of(path)}
     return found
@@ -57,6 +58,17 @@ def test_the_reader_sees_cimports():
 
 def test_no_cycles():
     assert set(graphlib.TopologicalSorter(imports()).static_order()) == MODULES
+
+
+def test_no_cycles_among_python_modules_even_for_annotations():
+    """A compiled class's methods may call Python helpers, whose annotations have to name that class."""
+    python = {name_of(path) for path in SOURCES if path.suffix == ".py"}
+    found = {name: imported & python for name, imported in imports(True).items() if name in python}
+    assert set(graphlib.TopologicalSorter(found).static_order()) == python
+
+
+def test_errors_import_nothing():
+    assert imports(True)["cuda_graphkit.errors"] == set()
 
 
 def test_the_layers_of_the_cache():

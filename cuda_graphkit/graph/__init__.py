@@ -5,6 +5,7 @@ from cuda_graphkit.graph._exec import GraphExec
 from cuda_graphkit.graph._graph import Graph, GraphNode
 from cuda_graphkit.graph._labels import label, label_modules
 from cuda_graphkit.graph._params import device_node_update_supported
+from cuda_graphkit.graph._updates import UpdateError
 from cuda_graphkit.graph._wrap import wrap
 from cuda_graphkit.graph.params import NodeType
 
@@ -13,6 +14,7 @@ __all__ = [
     "GraphExec",
     "GraphNode",
     "NodeType",
+    "UpdateError",
     "capture",
     "device_node_update_supported",
     "label",

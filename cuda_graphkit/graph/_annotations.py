@@ -1,15 +1,13 @@
-"""What we know about a graph beyond the driver: its labels, tensors and executables."""
+"""What we know about a graph beyond the driver: its labels and tensors."""
 
 from __future__ import annotations
 
-import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from cuda_graphkit.document.model import Tensor
-    from cuda_graphkit.graph import Graph
-    from cuda_graphkit.graph._numbering import Source
+    from cuda_graphkit.graph._graph import Graph
 
 MOST_FOREIGN_GRAPHS = 4096
 
@@ -29,8 +27,6 @@ class Annotations:
         self.gid: int | None = None
         self.marks: list[Mark] = []
         self.tensors: list[Tensor] = []
-        self.sources: weakref.WeakSet[Source] = weakref.WeakSet()
-        self.probes = 0
 
 
 def annotations_of(graph: Graph) -> Annotations:
@@ -39,7 +35,7 @@ def annotations_of(graph: Graph) -> Annotations:
     return graph._annotations
 
 
-# Another library's graph has no wrapper while it is captured, and we never hear of its end.
+# Another library's graph has no wrapper while it is captured, and nothing reports its end.
 _foreign: dict[int, list[Mark]] = {}
 
 

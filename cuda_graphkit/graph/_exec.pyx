@@ -1,4 +1,4 @@
-"""GraphExec."""
+"""GraphExec: launching, updating and identifying an instantiated graph."""
 
 cimport cython
 from libc.stdint cimport uintptr_t
@@ -6,31 +6,30 @@ from libc.string cimport memset
 
 from cuda_graphkit._driver cimport api as abi
 from cuda_graphkit._driver.api cimport CUgraph, CUgraphExec, CUresult, CUstream, check, cu
-from cuda_graphkit.graph._ids cimport EXECUTABLE, GRAPH, NODE
+from cuda_graphkit.graph._ids cimport EXECUTABLE, GRAPH, NODE, HandleKind
 from cuda_graphkit.graph._resource cimport Resource, created, from_foreign
 from cuda_graphkit.graph._stream cimport read_stream
 
 from cuda_graphkit._tools_id import join_tools_id, split_tools_id
-from cuda_graphkit.errors import CaptureError, UpdateError
+from cuda_graphkit.errors import CaptureError
+from cuda_graphkit.graph import _updates
+from cuda_graphkit.graph._export import export_executable
 from cuda_graphkit.graph._numbering import Source, node_numbers
-from cuda_graphkit.graph.params import NodeType
 
 ctypedef CUresult (*Enqueue)(CUgraphExec, CUstream) noexcept nogil
 
-cdef dict REFUSALS = {
-    2: "the topology changed",
-    3: "a node's type changed",
-    4: "a kernel's function changed",
-    5: "a parameter changed that cannot be updated",
-    6: "a node's type or configuration does not allow updates",
-    7: "a kernel's function changed in an unsupported way",
-    8: "a launch attribute changed that cannot be updated",
-}
-
-# Each is told `started(executable)` when one takes on a graph, and `ending(executable)` before it drops it.
+# Profiles. They get `started(executable)` after it takes on a graph, and `changing(executable)` before it
+# is updated or closed.
 observers = []
-# The latest one's `launching(executable, stream)` is entered around each launch.
+# Repros. The latest one's `launching(executable, stream)` is entered around each launch.
 recorders = []
+cdef object wrap
+
+
+def accept_foreign_objects(wrapper):
+    """Set the function that wraps other libraries' graphs and nodes. Its module imports this one."""
+    global wrap
+    wrap = wrapper
 
 
 def launch_recorders():
@@ -42,15 +41,15 @@ cdef class GraphExec(Resource):
     """A ``CUgraphExec``. There is one live GraphExec per executable."""
 
     @staticmethod
-    def from_handle(address, *, owner=None, take_ownership=False, Resource graph=None):
+    def from_handle(address, *, owner=None, take_ownership=False, graph=None):
         """Wrap a ``CUgraphExec`` or its address, under the ownership rule of ``Graph.from_handle``.
 
         `graph` is the Graph that it was instantiated from, which profiles and repros need.
         """
         cdef GraphExec executable = from_foreign(GraphExec, EXECUTABLE, address, owner, take_ownership)
         if graph is not None and executable._source is None:
-            complete(graph)
-            runs(executable, graph, Source(graph))
+            graph = finished_graph(graph)
+            runs(executable, graph, Source(graph, executable))
         return executable
 
     @property
@@ -66,12 +65,9 @@ cdef class GraphExec(Resource):
             enqueue(self, cu.cuGraphLaunch, stream, "cuGraphLaunch")
         self._launches += 1
 
-    def tools_id_of(self, Resource node not None):
+    def tools_id_of(self, node):
         """The ID that a profiler shows for `node`, which is in the graph that this runs now, at any depth."""
-        if node.kind != NODE:
-            raise TypeError(f"Expected a GraphNode, not a {type(node).__name__}.")
-        node.live()
-        number = node_numbers(self).get(node.tools_id)
+        number = node_numbers(self).get(wrapped(node, NODE).tools_id)
         if number is None:
             raise ValueError(
                 "This executable does not run the node, or its number cannot be worked out. Pass a node that "
@@ -83,7 +79,7 @@ cdef class GraphExec(Resource):
         """The node behind an ID that a profiler shows. The reverse of ``tools_id_of``."""
         owner, wanted = split_tools_id(tools_id)
         numbers = node_numbers(self)
-        # Listed afresh, since a node that was remembered could have been removed behind our back.
+        # Listed afresh, since a node that was remembered could have been removed through its handle.
         for node in self._source.nodes() if owner == self.id else ():
             if numbers.get(node.tools_id) == wanted:
                 return node
@@ -93,27 +89,56 @@ cdef class GraphExec(Resource):
         """Move the graph to the device without running it, so that the first launch is quick."""
         enqueue(self, cu.cuGraphUpload, stream, "cuGraphUpload")
 
-    def update(self, Resource graph not None):
-        """Take over the parameters of `graph` for later launches, or raise UpdateError."""
+    def update(self, graph):
+        """Take over the parameters of `graph`, which is anything that ``wrap`` takes, for later launches.
+
+        Disabled nodes stay disabled. Raises UpdateError if the driver refuses.
+        """
         cdef abi.CUgraphExecUpdateResultInfo refusal
         memset(&refusal, 0, sizeof(refusal))
-        cdef CUgraph replacement = complete(graph)
-        source = Source(graph)
-        self.live()
-        for observer in observers:
-            observer.ending(self)
-        cdef CUresult status = cu.cuGraphExecUpdate(self.live(), replacement, &refusal)
+        cdef Resource new = finished_graph(graph)
+        if self._is_lent:
+            raise _updates.UpdateError("This executable belongs to a cache. Instantiate the graph instead.")
+        source = Source(new, self)
+        about_to_change(self)
+        cdef CUresult status = cu.cuGraphExecUpdate(self.live(), new.live(), &refusal)
         if status == abi.CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE:
-            raise update_error(graph, &refusal)
+            raise _updates.graph_refusal(new, refusal.result, <uintptr_t>refusal.errorNode)
         check(status, "cuGraphExecUpdate")
         if self._source is None:  # a foreign executable, whose first node numbers nobody knows
             self._first_source = False
-        runs(self, graph, source)
+        runs(self, new, source)
+
+    def update_node(self, node, /, **params):
+        """Change fields of a kernel, copy or fill node's ``params`` for later launches of this executable.
+
+        Other fields keep their last values, and the graph and ``node.params`` stay as they are. `arguments`
+        holds bytes, or NumPy or ctypes scalars: all of them, or some in a dict by position. The memory that
+        they point to is not kept alive. Raises UpdateError if the driver refuses.
+        """
+        about_to_change(self)
+        _updates.update_node(self, wrapped(node, NODE), params)
+
+    def set_enabled(self, node, enabled):
+        """Switch a kernel, copy or fill node on or off for later launches. When off, it is an empty node."""
+        about_to_change(self)
+        _updates.set_enabled(self, wrapped(node, NODE), enabled)
+
+    def to_document(self):
+        """Return a ``GraphDocument`` of its graph, with updated parameters, and disabled nodes as empty ones.
+
+        Changes that were made through another library do not show.
+        """
+        return export_executable(self)
 
     def close(self):
-        """Destroy the executable if it is owned, or let go of it. Launches in flight finish."""
-        for observer in observers:
-            observer.ending(self)
+        """Destroy the executable if it is owned, or let go of it. A cache's stays open.
+
+        Launches in flight finish.
+        """
+        if self._is_lent:
+            return
+        about_to_change(self)
         self.release()
         self._first_source = self._source = self._graph_owners = None
 
@@ -123,6 +148,12 @@ cdef class GraphExec(Resource):
 
     def __exit__(self, *exception):
         self.close()
+
+    def _details(self, bint with_ids):
+        ids = [f"id={self.id}"] if with_ids else []
+        if with_ids and self._source is not None and not self._source.graph.closed:
+            ids.append(f"graph={self._source.graph.id}")
+        return [*ids, "owned" if self.owned and not self._is_lent else "borrowed"]
 
 
 cdef inline int enqueue(GraphExec executable, Enqueue function, object stream, const char* call) except -1:
@@ -140,16 +171,30 @@ cdef inline int enqueue(GraphExec executable, Enqueue function, object stream, c
     return check(status, call)
 
 
-cdef CUgraph complete(Resource graph) except NULL:
-    if graph.kind != GRAPH:
-        raise TypeError(f"Expected a Graph, not a {type(graph).__name__}.")
+cdef Resource wrapped(object value, HandleKind kind):
+    cdef Resource resource = wrap(value)
+    if resource.kind != kind:
+        wanted = "GraphNode" if kind == NODE else "graph's definition"
+        raise TypeError(f"Expected a {wanted}, not a {type(resource).__name__}.")
+    resource.live()
+    return resource
+
+
+cdef Resource finished_graph(object value):
+    cdef Resource graph = wrapped(value, GRAPH)
     if graph.capturing:
         raise CaptureError("This graph is still being captured. Use it after the capture block.")
-    return graph.live()
+    return graph
+
+
+cdef int about_to_change(GraphExec executable) except -1:
+    for observer in observers:
+        observer.changing(executable)
+    return 0
 
 
 cdef int runs(GraphExec executable, Resource graph, object source) except -1:
-    source.adopt(executable)
+    graph._sources.add(source)
     executable._source = source
     if executable._first_source is None:
         executable._first_source = source
@@ -169,8 +214,7 @@ cdef int launch_recorded(GraphExec executable, object stream) except -1:
 
 
 def instantiate(Resource graph, bint auto_free, bint has_priorities):
-    cdef CUgraph definition = complete(graph)
-    source = Source(graph)
+    cdef CUgraph definition = finished_graph(graph).live()
     cdef CUgraphExec handle
     cdef CUresult status
     cdef unsigned long long flags = abi.CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH if auto_free else 0
@@ -182,27 +226,5 @@ def instantiate(Resource graph, bint auto_free, bint has_priorities):
     graph.calls_in_progress -= 1
     check(status, "cuGraphInstantiate")
     cdef GraphExec executable = created(GraphExec, EXECUTABLE, handle)
-    runs(executable, graph, source)
+    runs(executable, graph, Source(graph, executable))
     return executable
-
-
-cdef object update_error(Resource graph, abi.CUgraphExecUpdateResultInfo* refusal):
-    reason = REFUSALS.get(refusal.result, f"the driver gave reason {refusal.result}")
-    node, place = locate(graph, refusal.errorNode)
-    where = f" at {place}" if node is not None else ""
-    return UpdateError(
-        f"The executable cannot be updated: {reason}{where}. Instantiate the new graph instead.", reason, node
-    )
-
-
-cdef tuple locate(Resource graph, void* handle):
-    cdef Resource node
-    for index, node in enumerate(graph.nodes if handle != NULL else ()):
-        if node.pointer == handle:
-            name = node.params.name if node.type is NodeType.KERNEL else node.type.name.lower()
-            return node, f"node {index} ({name})"
-        if node.type is NodeType.GRAPH:
-            inner, place = locate(node.child_graphs[0], handle)
-            if inner is not None:
-                return inner, f"{place} inside node {index}"
-    return None, ""

@@ -18,39 +18,39 @@ from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph import params
 from cuda_graphkit.graph._annotations import Mark, annotations_of, marks_of
 from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
-from cuda_graphkit.graph._numbering import Source, node_numbers
+from cuda_graphkit.graph._numbering import Source, node_numbers, source_of
 from cuda_graphkit.graph._tensors import PortFinder
 
 if TYPE_CHECKING:
+    from cuda_graphkit.graph._exec import GraphExec
     from cuda_graphkit.graph._graph import Graph, GraphNode
 
 PLAUSIBLE_ADDRESSES = range(1 << 16, 1 << 57)
 T = TypeVar("T")
-
-
-def gid_of(graph: Graph) -> int:
-    annotations = annotations_of(graph)
-    annotations.gid = annotations.gid or next_gid()
-    return annotations.gid
+Changes = dict[int, params.NodeParams]
 
 
 def export(graph: Graph) -> GraphDocument:
+    return _document(graph, list(graph._sources), {})
+
+
+def export_executable(executable: GraphExec) -> GraphDocument:
+    source = source_of(executable)
+    return _document(source.graph, [source], source.changes())
+
+
+def _document(graph: Graph, sources: list[Source], changes: Changes) -> GraphDocument:
     annotations = annotations_of(graph)
-    graphs = Exporter(annotations.tensors, with_ids=True).read(graph)
-    described = (describe_executable(source, graphs) for source in list(annotations.sources))
+    graphs = Exporter(annotations.tensors, changes, with_ids=True).read(graph)
+    described = (_executable(source, graphs) for source in sources)
     executables = sorted(filter(None, described), key=lambda each: each.id)
+    annotations.gid = gid = annotations.gid or next_gid()
     return GraphDocument(
-        FORMAT,
-        version_for(graphs),
-        os.getpid(),
-        gid_of(graph),
-        graphs,
-        executables,
-        list(annotations.tensors),
+        FORMAT, version_for(graphs), os.getpid(), gid, graphs, executables, list(annotations.tensors)
     )
 
 
-def describe_executable(source: Source, graphs: list[model.GraphBody]) -> model.Executable | None:
+def _executable(source: Source, graphs: list[model.GraphBody]) -> model.Executable | None:
     executable = source.executable()
     if executable is None:
         return None
@@ -63,7 +63,7 @@ def describe_executable(source: Source, graphs: list[model.GraphBody]) -> model.
 
 def outline(graph: Graph) -> GraphDocument:
     """The work alone, for comparing. Positions stand in for IDs, which could cost a load of CUPTI."""
-    graphs = Exporter([], with_ids=False).read(graph)
+    graphs = Exporter([], {}, with_ids=False).read(graph)
     return GraphDocument(FORMAT, version_for(graphs), 0, 0, graphs, [], [])
 
 
@@ -90,10 +90,12 @@ def _labels_by_id(marks: list[Mark], count: int) -> dict[int, tuple[model.Label,
 
 
 class Exporter:
-    def __init__(self, tensors: list[model.Tensor], with_ids: bool) -> None:
+    """Describes a graph and its nested graphs, with `changes` as ``Source.changes`` gives them."""
+
+    def __init__(self, tensors: list[model.Tensor], changes: Changes, with_ids: bool) -> None:
         self.graphs: list[model.GraphBody] = []
         self.finder = PortFinder(tensors) if tensors else None
-        self.with_ids = with_ids
+        self.changes, self.with_ids = changes, with_ids
         self.allocations: list[range] = []
         self.is_known_to_driver = functools.cache(calls.memory_type)
         self.values: dict[Any, Any] = {}
@@ -115,7 +117,7 @@ class Exporter:
         ids: dict[int, int] = {}
         for address, live in graph._passing_nodes():
             ids[address] = local_id = live.local_id if self.with_ids else len(ids)
-            body.nodes.append(self.node(live, local_id))
+            body.nodes.append(self.node(live, address, local_id))
         if self.with_ids:
             labels = _labels_by_id(marks_of(graph), max(ids.values(), default=0) + 1)
             for node in body.nodes:
@@ -125,14 +127,15 @@ class Exporter:
         ]
         return position
 
-    def node(self, live: GraphNode, local_id: int) -> model.Node:
-        node_type = live.type
+    def node(self, live: GraphNode, address: int, local_id: int) -> model.Node:
+        is_changed = address in self.changes
+        node_type = params.NodeType.EMPTY if is_changed and self.changes[address] is None else live.type
         node = model.Node(
             local_id, live.tools_id if self.with_ids else 0, self.shared(node_type.name.lower())
         )
         # Before CUDA 13.2 the driver does not show what is inside a conditional node.
         with suppress(UnavailableError):
-            self.describe(node, live.params)
+            self.describe(node, self.changes[address] if is_changed else live.params)
             if node_type in (params.NodeType.GRAPH, params.NodeType.CONDITIONAL):
                 node.children = tuple(self.add(child) for child in live.child_graphs)
         if node.kernel:

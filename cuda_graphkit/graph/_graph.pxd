@@ -8,6 +8,8 @@ from cuda_graphkit.graph._resource cimport Resource
 cdef class Graph(Resource):
     cdef object node_references
     cdef public object _annotations
+    cdef readonly object _sources
+    cdef public int _probes
 
     cdef GraphNode node(self, CUgraphNode handle)
 

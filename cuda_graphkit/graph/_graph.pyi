@@ -1,5 +1,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, final
+from weakref import WeakSet
 
 from typing_extensions import Self
 
@@ -7,12 +8,15 @@ from cuda_graphkit.document import GraphDocument
 from cuda_graphkit.document.model import Tensor
 from cuda_graphkit.graph._annotations import Annotations
 from cuda_graphkit.graph._exec import GraphExec
+from cuda_graphkit.graph._numbering import Source
 from cuda_graphkit.graph._resource import Resource
 from cuda_graphkit.graph.params import Edge, NodeParams, NodeType
 
 @final
 class Graph(Resource):
     _annotations: Annotations | None
+    _sources: WeakSet[Source]
+    _probes: int
     @staticmethod
     def from_handle(address: Any, *, owner: object = None, take_ownership: bool = False) -> Graph: ...
     @property
@@ -42,6 +46,7 @@ class Graph(Resource):
     def _passing_nodes(self) -> Iterator[tuple[int, GraphNode]]: ...
     def _fingerprint(self) -> tuple[bytearray, Sequence[int] | None]: ...
     def _node_at(self, handle: Any) -> GraphNode: ...
+    def _details(self, with_ids: bool) -> list[str]: ...
 
 @final
 class GraphNode(Resource):
@@ -65,6 +70,7 @@ class GraphNode(Resource):
     def successors(self) -> tuple[GraphNode, ...]: ...
     @property
     def device_node_update_supported(self) -> bool: ...
+    def _details(self, with_ids: bool) -> list[str]: ...
     def _attribute(self, number: int) -> bytes | None: ...
     def _set_attribute(self, number: int, data: bytes) -> None: ...
 

@@ -11,7 +11,10 @@ from cuda_graphkit.graph._ids cimport GRAPH, NODE, ids_are_loaded, read_id, read
 from cuda_graphkit.graph._params cimport kernel_function, nested_graphs, read_params, supports_device_update
 from cuda_graphkit.graph._resource cimport Resource, borrowed, created, from_foreign
 
+from weakref import WeakSet
+
 from cuda_graphkit._driver.api import too_old
+from cuda_graphkit.document._names import short_kernel_name
 from cuda_graphkit.errors import CaptureError
 from cuda_graphkit.graph._annotations import annotations_of, copy_annotations
 from cuda_graphkit.graph._exec import instantiate
@@ -114,6 +117,9 @@ cdef object node_ids(Handles handles):
 cdef class Graph(Resource):
     """A ``CUgraph``. There is one live Graph per graph, so ``is`` compares them."""
 
+    def __cinit__(self):
+        self._sources = WeakSet()
+
     @staticmethod
     def from_handle(address, *, owner=None, take_ownership=False):
         """Wrap a ``CUgraph`` or its address.
@@ -192,10 +198,12 @@ cdef class Graph(Resource):
         return instantiate(self, auto_free, not self.capturing and has_priorities(self.live()))
 
     def close(self):
-        """Destroy the graph if it is owned, or let go of it if it is borrowed."""
+        """Destroy the graph if it is owned, or let go of it if it is borrowed. A cache's stays open."""
+        if self._is_lent:
+            return
         if self.capturing:
             raise CaptureError("This graph is still being captured. Close it after the capture block.")
-        if self.owned and self.pointer != NULL and annotations_of(self).sources:
+        if self.owned and self.pointer != NULL and self._sources:
             hand_to_executables(self)
         self.release()
 
@@ -205,6 +213,11 @@ cdef class Graph(Resource):
 
     def __exit__(self, *exception):
         self.close()
+
+    def _details(self, bint with_ids):
+        count = count_nodes(self.address)
+        ids = [f"id={self.id}"] if with_ids else []
+        return [*ids, f"nodes={count}", "owned" if self.owned and not self._is_lent else "borrowed"]
 
     def _edge_records(self):
         """Yield each edge by addresses. Node by node, since cuGraphGetEdges takes quadratic time."""
@@ -331,6 +344,11 @@ cdef class GraphNode(Resource):
             raise TypeError(f"Only kernel nodes have this attribute, and this is a {self.type.name} node.")
         return supports_device_update(kernel_function(self.pointer))
 
+    def _details(self, bint with_ids):
+        ids = [f"local_id={self.local_id}", f"tools_id={self.tools_id}"] if with_ids else []
+        name = [short_kernel_name(self.params.name)] if self.type is NodeType.KERNEL else []
+        return [*ids, self.type.name.lower(), *name]
+
     def _attribute(self, int number):
         """The bytes of a kernel's launch attribute, or None if the driver does not have it for nodes."""
         cdef abi.CUkernelNodeAttrValue value
@@ -355,7 +373,8 @@ cdef int hand_to_executables(Graph graph) except -1:
     graph.release()
     cdef Graph heir = created(Graph, GRAPH, pointer)
     heir.owners, heir._annotations = owners, graph._annotations
-    for source in heir._annotations.sources:
+    heir._sources, heir._probes = graph._sources, graph._probes
+    for source in heir._sources:
         source.graph = heir
     return 0
 

@@ -5,15 +5,15 @@ NVIDIA does not document them. tests/profiling/test_numbering.py holds these rul
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit.errors import UnavailableError
-from cuda_graphkit.graph._annotations import annotations_of
-from cuda_graphkit.graph.params import NodeType
+from cuda_graphkit.graph.params import NodeParams, NodeType
 
 if TYPE_CHECKING:
     from cuda_graphkit.graph._exec import GraphExec
@@ -37,18 +37,37 @@ def _all_nodes(graph: Graph) -> Iterator[GraphNode]:
 
 
 class Source:
-    """A graph as an executable took it on. Numbers are worked out later, since IDs may need CUPTI."""
+    """The graph that an executable runs between two whole updates, and the changes made to single nodes.
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self._addresses, self._ids = graph._fingerprint()
-        self._probes = annotations_of(graph).probes
-        self._executable: Callable[[], GraphExec | None] = lambda: None
+    Node numbers are worked out on demand, since IDs may need CUPTI. A node's position counts in the order
+    in which an update pairs nodes, so it is the same in each source of one executable.
+    """
+
+    def __init__(self, graph: Graph, executable: GraphExec) -> None:
+        self.graph, self._executable = graph, weakref.ref(executable)
+        self._top_level, self._ids = graph._fingerprint()
+        self._probes = graph._probes
         self.numbers: dict[int, int] | None = None
+        self.first_launch = executable._launches
+        # By position. A whole update replaces all parameters, but leaves nodes disabled.
+        self.updated: dict[int, NodeParams] = {}
+        self.kernel_owners: dict[int, object] = {}
+        self.disabled: frozenset[int] = executable._source.disabled if executable._source else frozenset()
+        self.revision = 0  # counts the changes to `updated` and `disabled`
 
-    def adopt(self, executable: GraphExec) -> None:
-        self._executable, self.first_launch = weakref.ref(executable), executable._launches
-        annotations_of(self.graph).sources.add(self)
+    @functools.cached_property
+    def addresses(self) -> list[int]:
+        """The handle of the node at each position."""
+        return [int(node.handle) for node in _in_update_order(self.graph)]
+
+    @functools.cached_property
+    def positions(self) -> dict[int, int]:
+        return {address: position for position, address in enumerate(self.addresses)}
+
+    def changes(self) -> dict[int, NodeParams]:
+        """The parameters of the changed nodes by their handles, with None for a disabled node."""
+        changed = {**self.updated, **dict.fromkeys(self.disabled)}
+        return {self.addresses[position]: params for position, params in changed.items()}
 
     def executable(self) -> GraphExec | None:
         """The executable, while it still runs this graph."""
@@ -62,13 +81,13 @@ class Source:
         if self.graph.closed:
             return False
         addresses, ids = self.graph._fingerprint()
-        return addresses == self._addresses and self._ids in (None, ids)
+        return addresses == self._top_level and self._ids in (None, ids)
 
     def first_numbers(self) -> dict[int, int]:
         """Top-level nodes keep their local IDs. Nested ones count on from the graph's next local ID."""
         nodes = self.graph.nodes
         if not self.is_unchanged():
-            addresses, ids = set(memoryview(self._addresses).cast("Q")), set(self._ids or ())
+            addresses, ids = set(memoryview(self._top_level).cast("Q")), set(self._ids or ())
             kept = [n for n in nodes if (n.tools_id in ids if ids else int(n.handle) in addresses)]
             return {node.tools_id: node.local_id for node in kept}
         numbers = {node.tools_id: node.local_id for node in nodes}
@@ -78,14 +97,14 @@ class Source:
 
     def _next_local_id(self) -> int:
         """Removed nodes count too, and only adding a node shows how many there were at the end."""
-        graph, annotations = self.graph, annotations_of(self.graph)
+        graph = self.graph
         if any(node.type in (NodeType.MEM_ALLOC, NodeType.MEM_FREE) for node in self.nodes()):
             return graph.nodes[-1].local_id + 1  # nothing can be removed from such a graph
         handle = calls.call("cuGraphAddEmptyNode", graph.handle, None, 0)
         try:
-            return graph._node_at(handle).local_id - (annotations.probes - self._probes)
+            return graph._node_at(handle).local_id - (graph._probes - self._probes)
         finally:
-            annotations.probes += 1
+            graph._probes += 1
             calls.call("cuGraphDestroyNode", handle)
 
 
@@ -114,12 +133,16 @@ def _in_update_order(graph: Graph) -> Iterator[GraphNode]:
                 yield from _in_update_order(body)
 
 
+def source_of(executable: GraphExec) -> Source:
+    _ = executable.handle  # raises if it is closed
+    if executable._source is None:
+        raise ValueError("This executable's graph is not known. Wrap it with wrap(executable, graph=...).")
+    return executable._source
+
+
 def node_numbers(executable: GraphExec) -> dict[int, int]:
     """The known numbers of the nodes that `executable` runs now, by their own tools IDs."""
-    first, source = executable._first_source, executable._source
-    if source is None:
-        _ = executable.handle  # raises if it is closed
-        raise ValueError("This executable's graph is not known. Wrap it with wrap(executable, graph=...).")
+    first, source = executable._first_source, source_of(executable)
     if source.numbers is None:
         if source is first:
             source.numbers = source.first_numbers()

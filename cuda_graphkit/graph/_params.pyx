@@ -5,11 +5,13 @@ from libc.string cimport memset
 
 from cuda_graphkit._driver cimport api as abi
 from cuda_graphkit._driver.api cimport CUfunction, CUgraph, CUgraphNode, check, cu, load
+from cuda_graphkit.graph._resource cimport LOWEST_ADDRESS
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver.api import too_old
 from cuda_graphkit._driver.calls import call
 from cuda_graphkit.graph.params import (
+    MEMORY_TYPES,
     ConditionalParams,
     CopyEndpoint,
     CopyParams,
@@ -19,7 +21,7 @@ from cuda_graphkit.graph.params import (
     NodeType,
 )
 
-cdef dict MEMORY_NAMES = {1: "host", 2: "device", 3: "array", 4: "unified"}
+cdef dict MEMORY_NAMES = {code: name for name, code in MEMORY_TYPES.items()}
 cdef dict CONDITIONAL_NAMES = {0: "if", 1: "while", 2: "switch"}
 
 
@@ -172,17 +174,21 @@ cdef bint supports_device_update(CUfunction function) except -1:
     return supported != 0
 
 
-def device_node_update_supported(kernel):
-    """Whether a graph node that runs `kernel` can be updated from the device. Needs CUDA 13.3.
-
-    `kernel` is a cuda.core ``Kernel``, or a cuda.bindings ``CUkernel`` or ``CUfunction``.
-    """
+def function_of(kernel):
+    """Return the address of the ``CUfunction`` that `kernel` stands for in the current context."""
+    if type(kernel) is int and LOWEST_ADDRESS <= kernel < 2**64:
+        return kernel
     handle = getattr(kernel, "handle", kernel)
     handle_type = interop.handle_type(handle)
     if handle_type not in ("CUkernel", "CUfunction") or not int(handle):
         raise TypeError(f"Expected a cuda.core Kernel, a CUkernel or a CUfunction, not {kernel!r}.")
-    load()
-    cdef CUfunction function = <void*><uintptr_t>int(handle)
-    if handle_type == "CUkernel":
-        check(cu.cuKernelGetFunction(&function, function), "cuKernelGetFunction")
-    return supports_device_update(function)
+    return int(call("cuKernelGetFunction", handle) if handle_type == "CUkernel" else handle)
+
+
+def device_node_update_supported(kernel):
+    """Whether a graph node that runs `kernel` can be updated from the device. Needs CUDA 13.3.
+
+    `kernel` is a cuda.core ``Kernel``, a cuda.bindings ``CUkernel`` or ``CUfunction``, or a node's
+    ``params.function``.
+    """
+    return supports_device_update(<CUfunction><uintptr_t>function_of(kernel))

@@ -2,12 +2,16 @@ from libc.stdint cimport uint64_t, uintptr_t
 
 from cuda_graphkit.graph._ids cimport HandleKind
 
+cdef enum:
+    LOWEST_ADDRESS = 0x10000
+
 
 cdef class Resource:
     cdef void* pointer
     cdef uintptr_t address
     cdef HandleKind kind
     cdef bint owned
+    cdef public bint _is_lent  # by a cache, which alone may close it
     cdef bint capturing  # of a graph: the driver is still adding to it
     cdef bint stamped
     cdef uint64_t stamp

@@ -4,6 +4,7 @@ from typing_extensions import disjoint_base
 
 @disjoint_base
 class Resource:
+    _is_lent: bool
     def __init__(self, *args: object, **kwargs: object) -> None: ...
     @property
     def handle(self) -> Any: ...

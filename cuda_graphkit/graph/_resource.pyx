@@ -10,13 +10,11 @@ from cuda_graphkit.graph._ids cimport EXECUTABLE, GRAPH, HandleKind, ids_are_loa
 import atexit
 import os
 import time
+from contextlib import suppress
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver.calls import bindings
-from cuda_graphkit.errors import ClosedError
-
-cdef enum:
-    LOWEST_ADDRESS = 0x10000
+from cuda_graphkit.errors import ClosedError, GraphKitError
 
 cdef tuple HANDLE_TYPES = ("CUgraph", "CUgraphExec", "CUgraphNode")
 cdef tuple wrappers = ({}, {}, {})  # by kind: address -> weak reference
@@ -71,8 +69,12 @@ cdef class Resource:
         raise TypeError(f"A {type(self).__name__} belongs to one process and cannot be pickled or copied.")
 
     def __repr__(self):
-        state = "closed" if not self.is_live() else "owned" if self.owned else "borrowed"
-        return f"<{type(self).__name__} {self.address:#x} {state}>"
+        details = ["closed"]
+        with suppress(GraphKitError):  # closed, or in a forked child
+            self.live()
+            # The driver may already have dropped the graph of an invalidated capture.
+            details = ["being captured"] if self.capturing else self._details(ids_are_loaded())
+        return f"<{' '.join([type(self).__name__, *details])}>"
 
     @property
     def handle(self):

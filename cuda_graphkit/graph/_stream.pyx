@@ -7,12 +7,12 @@ from libc.stdint cimport uintptr_t
 
 from cuda_graphkit._attribute cimport Property, property_of
 from cuda_graphkit._driver.api cimport CU_STREAM_CAPTURE_STATUS_ACTIVE, CUgraph, CUstream, cu, load
+from cuda_graphkit.graph._resource cimport LOWEST_ADDRESS
 
 from cuda_graphkit import interop
 
 cdef enum:
     LEGACY_STREAM = 1
-    LOWEST_ADDRESS = 0x10000
 
 # Programs stay with one stream type, so one remembered reader saves nearly every look-up.
 cdef object known_type = None

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, overload
 
 from cuda_graphkit import interop
 from cuda_graphkit.errors import ClosedError
-from cuda_graphkit.graph._exec import GraphExec
+from cuda_graphkit.graph._exec import GraphExec, accept_foreign_objects
 from cuda_graphkit.graph._graph import Graph, GraphNode
 
 Wrapper = TypeVar("Wrapper", Graph, GraphExec, GraphNode)
@@ -52,9 +52,7 @@ def wrap(
     if handles.graph and not executable:
         return Graph.from_handle(handles.graph, owner=owner, take_ownership=take_ownership)
     if handles.executable:
-        source = wrap(foreign if graph is None else graph) if handles.graph or graph is not None else None
-        if not isinstance(source, Graph | None):
-            raise TypeError(f"graph must be a graph's definition, not a {type(source).__name__}.")
+        source = foreign if graph is None and handles.graph else graph
         return GraphExec.from_handle(
             handles.executable, owner=owner, take_ownership=take_ownership, graph=source
         )
@@ -63,3 +61,6 @@ def wrap(
     raise ClosedError(
         f"This {type(foreign).__name__} holds no graph. Wrap it after capture and before close."
     )
+
+
+accept_foreign_objects(wrap)

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from cuda_graphkit.graph._graph import GraphNode
 
+# By CUmemorytype.
+MEMORY_TYPES = {"host": 1, "device": 2, "array": 3, "unified": 4}
+
 
 class NodeType(IntEnum):
     """``CUgraphNodeType``. A type that is newer than this package is named ``UNKNOWN_<value>``."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -86,6 +87,10 @@ def save_graphs(directory: str | os.PathLike[str], *foreign: object) -> Iterator
         with log.watching(foreign):
             yield
     finally:
+        revisions: Counter[str] = Counter()
         for document in log.documents:
             (executable,) = document.executables
-            document.save(folder / f"graph-{document.process}-{executable.id}-{executable.first_launch}.json")
+            name = f"graph-{document.process}-{executable.id}-{executable.first_launch}"
+            revision = revisions[name]  # which differ in single nodes
+            revisions[name] += 1
+            document.save(folder / (f"{name}-{revision}.json" if revision else f"{name}.json"))

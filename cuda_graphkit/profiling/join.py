@@ -23,25 +23,26 @@ class Joined(NamedTuple):
 
 
 class Version(NamedTuple):
-    """An executable between two updates."""
+    """An executable between two whole updates, with the tools ID of each numbered node."""
 
     executable: Executable
-    site_of: dict[int, int]
+    node_of: dict[int, int]
 
 
-def _versions(trace: Trace, sites: Sites) -> dict[int, list[Version]]:
+def _versions(trace: Trace) -> dict[int, list[Version]]:
     found: dict[int, dict[tuple[int, int], Version]] = {}
     for document in trace.documents:
         for executable in document.executables:
-            site_of = {
-                number: sites.by_tools_id[node.tools_id]
+            node_of = {
+                number: node.tools_id
                 for graph, numbers in zip(document.graphs, executable.node_numbers, strict=True)
                 for node, number in zip(graph.nodes, numbers, strict=True)
                 if number is not None
             }
-            found.setdefault(executable.id, {})[executable.first_launch, document.id] = Version(
-                executable, site_of
-            )
+            # Changes to single nodes give one version several documents. The last one counts all launches.
+            known, key = found.setdefault(executable.id, {}), (executable.first_launch, document.id)
+            if key not in known or executable.launches >= known[key].executable.launches:
+                known[key] = Version(executable, node_of)
     return {owner: [known[key] for key in sorted(known)] for owner, known in found.items()}
 
 
@@ -92,7 +93,7 @@ def join(trace: Trace) -> Joined:
         return Joined(sites, *infer(trace, trace.grids, sites, order))
 
     outcomes, all_launches = [PLAIN] * len(records), []
-    works, versions = [work_names(name) for name in trace.names], _versions(trace, sites)
+    works, versions = [work_names(name) for name in trace.names], _versions(trace)
     for owner, launches in _launches_by_executable(trace, order).items():
         all_launches += launches
         known = versions.get(owner, [])
@@ -103,12 +104,17 @@ def join(trace: Trace) -> Joined:
             for index in launch:
                 start, _, name, node, correlation, _, _, source = records[index]
                 if not correlation and start > trusted_until:
-                    found = set()
+                    nodes = set()
                 elif source and source in sites.by_tools_id:
-                    found = {sites.by_tools_id[source]}
+                    nodes = {source}
                 else:
                     number = split_tools_id(node)[1]
-                    found = {each.site_of.get(number, UNRESOLVED) for each in possible}
-                fitting = [site for site in found if site < 0 or sites.work[site] in works[name]]
-                outcomes[index] = fitting[0] if len(fitting) == 1 else UNRESOLVED
+                    nodes = {each.node_of.get(number, UNRESOLVED) for each in possible}
+                fitting = [
+                    site
+                    for each in nodes
+                    for work, site in sites.by_tools_id.get(each, {}).items()
+                    if work in works[name]
+                ]
+                outcomes[index] = fitting[0] if len(fitting) == 1 and UNRESOLVED not in nodes else UNRESOLVED
     return Joined(sites, outcomes, all_launches)

@@ -133,13 +133,13 @@ def _label_tree(report: Timings) -> str:
 def as_html(report: Timings) -> str:
     parts = ["<h1>Graph profile</h1>", f"<p>{counts_line(report)}.</p>"]
     parts += [f"<p>{escape(note)}</p>" for note in report.notes]
-    views = {view.id: view for view in report._joined.sites.views}
-    graphs = sorted(report.graphs, key=lambda graph: -graph.span * graph.launches)
-    for graph in graphs[:MOST_GRAPHS]:
+    pairs = zip(report.graphs, report._views, strict=True)
+    graphs = sorted(pairs, key=lambda pair: -pair[0].span * pair[0].launches)
+    for graph, view in graphs[:MOST_GRAPHS]:
         summary, *gaps = map(escape, graph_lines(report, graph))
         parts.append("<h2>{}</h2><p>{}</p>".format(*summary.split(": ", 1)))
         parts += ["<ul>", *(f"<li>{gap}</li>" for gap in gaps), "</ul>"]
-        parts.append(_drawing(report, views[graph.id], graph))
+        parts.append(_drawing(report, view, graph))
     if len(graphs) > MOST_GRAPHS:
         parts.append(f"<p>{len(graphs) - MOST_GRAPHS:,} graphs that took less time are not drawn.</p>")
     if report.labels:

@@ -15,7 +15,7 @@ UNRESOLVED, PLAIN = -1, -2
 
 
 class View(NamedTuple):
-    """One graph: its nodes in running order, and the site of each."""
+    """One graph, as one executable ran it: its nodes in running order, and the site of each."""
 
     id: int
     flat: list[Flat]
@@ -33,18 +33,35 @@ def work_names(name: str) -> tuple[str, ...]:
 
 
 class Sites:
+    """Numbers the nodes of all documents. A node that was updated to other work has a site for each."""
+
     def __init__(self, documents: list[GraphDocument]) -> None:
         self.nodes: list[Flat] = []
         self.work: list[str | None] = []
-        self.by_tools_id: dict[int, int] = {}
-        views = {}
+        self.by_tools_id: dict[int, dict[str | None, int]] = {}
+        views: dict[object, View] = {}
         for document in documents:
             flat = flatten(document)
-            for each in flat:
-                if self.by_tools_id.setdefault(each.node.tools_id, len(self.nodes)) == len(self.nodes):
-                    self.nodes.append(each)
-                    self.work.append(work_of(each.node))
-            views[document.id] = View(
-                document.id, flat, [self.by_tools_id[each.node.tools_id] for each in flat]
-            )
+            sites = [self._site_of(each) for each in flat]
+            grids = (each.node.kernel.grid for each in flat if each.node.kernel)
+            views[(document.id, *sites, *grids)] = View(document.id, flat, sites)
         self.views = list(views.values())
+        # So that a launch is counted for the graph with the least work that could have made its records.
+        self.views.sort(key=lambda view: (view.id, -sum(self.work[site] is not None for site in view.sites)))
+        self._views_with: dict[int, list[int]] = {}
+        for number, view in enumerate(self.views):
+            for site in view.sites:
+                self._views_with.setdefault(site, []).append(number)
+
+    def view_of(self, ran: frozenset[int]) -> int | None:
+        """The position in `views` of the last graph that has all the sites of one launch."""
+        numbers = reversed(self._views_with[min(ran)]) if ran else ()
+        return next((number for number in numbers if ran.issubset(self.views[number].sites)), None)
+
+    def _site_of(self, each: Flat) -> int:
+        work = work_of(each.node)
+        site = self.by_tools_id.setdefault(each.node.tools_id, {}).setdefault(work, len(self.nodes))
+        if site == len(self.nodes):
+            self.nodes.append(each)
+            self.work.append(work)
+        return site

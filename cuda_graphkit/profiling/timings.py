@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from collections import defaultdict
@@ -156,23 +157,23 @@ class Timings:
             or [NO_LABEL]
             for each in sites.nodes
         ]
-        view_of = {site: number for number, view in enumerate(sites.views) for site in view.sites}
+        view_of = functools.cache(sites.view_of)
         by_label, gaps, timings = defaultdict(list), defaultdict(list), defaultdict(list)
         for launch in launches:
             sums: defaultdict[int, int] = defaultdict(int)
             first = busy_until = records[launch[0]][0]
-            idle, view = 0, None
+            idle = 0
             for index in launch:
                 (start, end, *_), site = records[index], outcomes[index]
                 gap = max(start - busy_until, 0)
                 idle, busy_until = idle + gap, max(busy_until, end)
                 if site >= 0:
-                    view = view_of.get(site)
                     gaps[site].append(gap)
                     for label in around[site]:
                         sums[label] += end - start
             for label, time in sums.items():
                 by_label[label].append(time)
+            view = view_of(frozenset(map(outcomes.__getitem__, launch)) - {UNRESOLVED})
             timings[view].append((busy_until - first, idle))
 
         in_tree_order = sorted(
@@ -186,6 +187,7 @@ class Timings:
         self.unlabelled = (
             self._row("(no label)", (), None, by_label[NO_LABEL]) if NO_LABEL in by_label else None
         )
+        self._views = [view for number, view in enumerate(sites.views) if number in timings]
         self.graphs = [
             GraphTimes(
                 view.id,

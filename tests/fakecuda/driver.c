@@ -143,6 +143,8 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuGraphReleaseUserObject)
     F(cuGraphInstantiateWithFlags) F(cuGraphInstantiateWithParams) F(cuGraphLaunch) F(cuGraphUpload) F(cuGraphExecGetFlags)
     F(cuGraphExecUpdate) F(cuGraphExecKernelNodeSetParams) F(cuGraphExecDestroy)
+    F(cuGraphExecMemcpyNodeSetParams) F(cuGraphExecMemsetNodeSetParams) F(cuGraphExecNodeSetParams)
+    F(cuGraphNodeSetEnabled) F(cuGraphNodeGetEnabled)
     SINCE(13010, cuGraphGetId) SINCE(13010, cuGraphExecGetId) SINCE(13010, cuGraphNodeGetLocalId)
     SINCE(13010, cuGraphNodeGetToolsId) SINCE(13010, cuGraphNodeGetContainingGraph) SINCE(13020, cuGraphNodeGetParams)
     /* cuda.core refuses a driver that lacks any of these. */

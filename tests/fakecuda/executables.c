@@ -45,7 +45,7 @@ static CUresult run_conditional(Work *work, Launch launch) {
 CUresult run_plain(Work *work) { return run(work, (Launch){0, ++last_correlation}, 0); }
 
 static CUresult run(Work *work, Launch launch, unsigned number) {
-    if (device_fault) return 0;
+    if (device_fault || work->is_disabled) return 0;
     if (fake_tracer.ran && work->type <= CU_GRAPH_NODE_TYPE_MEMSET)
         fake_tracer.ran(work, (unsigned long long)launch.executable << 32 | number, launch.correlation);
     CUDA_MEMCPY3D *copy = &work->copy;
@@ -76,6 +76,26 @@ static void number_nested(CUgraph graph, unsigned *next) {
     }
 }
 
+static unsigned long long tools_id(CUgraphNode node) { return (unsigned long long)node->graph->id << 32 | node->local_id; }
+
+static void note_origins(CUgraph copy, CUgraph graph) {
+    for (size_t i = 0; i < graph->nodes.count; i++) {
+        CUgraphNode node = copy->nodes.items[i], original = graph->nodes.items[i];
+        node->origin = tools_id(original);
+        for (int j = 0; j < MOST_BODIES && node->work.bodies[j]; j++) note_origins(node->work.bodies[j], original->work.bodies[j]);
+    }
+}
+
+static Work *work_of(CUgraph copy, CUgraphNode original) {
+    Work *found = NULL;
+    for (size_t i = 0; !found && i < copy->nodes.count; i++) {
+        CUgraphNode node = copy->nodes.items[i];
+        if (node->origin == tools_id(original)) return &node->work;
+        for (int j = 0; !found && j < MOST_BODIES && node->work.bodies[j]; j++) found = work_of(node->work.bodies[j], original);
+    }
+    return found;
+}
+
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
     ENTER;
     NEED(graph, GRAPHS);
@@ -83,7 +103,8 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
     if (graph->executables++ && holds(graph, CU_GRAPH_NODE_TYPE_MEM_ALLOC)) return CUDA_ERROR_NOT_SUPPORTED;
     *executable = new_handle(EXECUTABLES, sizeof **executable);
     (*executable)->flags = flags;
-    (*executable)->id = next_graph_id(), (*executable)->graph = copy_graph(graph), (*executable)->source_id = graph->id;
+    (*executable)->id = next_graph_id(), (*executable)->graph = copy_graph(graph);
+    note_origins((*executable)->graph, graph);
     return number_nested((*executable)->graph, &(unsigned){graph->next_local_id}), 0;
 }
 
@@ -104,16 +125,50 @@ CUresult cuGraphExecGetFlags(CUgraphExec executable, cuuint64_t *flags) {
 
 CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream); }
 
+#define ON_WORK(is_allowed) \
+    ON_EXECUTABLE; \
+    NEED(node, NODES); \
+    Work *work = work_of(executable->graph, node); \
+    if (!work || !(is_allowed)) return CUDA_ERROR_INVALID_VALUE
+
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *params) {
-    ON_EXECUTABLE;
-    NEED(node, NODES);
-    if (node->graph->id != executable->source_id) return CUDA_ERROR_INVALID_VALUE;
-    Work *work = &executable->graph->nodes.items[node->position]->work;
+    ON_WORK(work->type == CU_GRAPH_NODE_TYPE_KERNEL);
+    Work new;
+    TRY(kernel_work(&new, params));
+    new.is_disabled = work->is_disabled, memcpy(new.attributes, work->attributes, sizeof new.attributes);
     free(work->copies);
-    work->copies = NULL;
-    TRY(kernel_work(work, params));
+    *work = new;
     if (!work->kernel.func->run) work->copies = memcpy(malloc(COPIES_SIZE), params->kernelParams[0], COPIES_SIZE);
     return 0;
+}
+
+CUresult cuGraphExecMemcpyNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_MEMCPY3D *copy, CUcontext context) {
+    ON_WORK(work->type == CU_GRAPH_NODE_TYPE_MEMCPY && copy->WidthInBytes && copy->Height <= 1 && copy->Depth <= 1);
+    return work->copy = *copy, 0;
+}
+
+CUresult cuGraphExecMemsetNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_MEMSET_NODE_PARAMS *fill, CUcontext context) {
+    ON_WORK(work->type == CU_GRAPH_NODE_TYPE_MEMSET && fill->width && fill->height == work->fill.height);
+    return work->fill = *fill, 0;
+}
+
+CUresult cuGraphExecNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgraphNodeParams *params) {
+    switch (params->type) { /* each of these structs begins as the older one does */
+        case CU_GRAPH_NODE_TYPE_KERNEL: return cuGraphExecKernelNodeSetParams(executable, node, (void *)&params->kernel);
+        case CU_GRAPH_NODE_TYPE_MEMCPY: return cuGraphExecMemcpyNodeSetParams(executable, node, &params->memcpy.copyParams, NULL);
+        case CU_GRAPH_NODE_TYPE_MEMSET: return cuGraphExecMemsetNodeSetParams(executable, node, (void *)&params->memset, NULL);
+        default: return CUDA_ERROR_NOT_SUPPORTED;
+    }
+}
+
+CUresult cuGraphNodeSetEnabled(CUgraphExec executable, CUgraphNode node, unsigned enabled) {
+    ON_WORK(work->type <= CU_GRAPH_NODE_TYPE_MEMSET);
+    return work->is_disabled = !enabled, 0;
+}
+
+CUresult cuGraphNodeGetEnabled(CUgraphExec executable, CUgraphNode node, unsigned *enabled) {
+    ON_WORK(work->type <= CU_GRAPH_NODE_TYPE_MEMSET);
+    return *enabled = !work->is_disabled, 0;
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
@@ -143,7 +198,7 @@ static CUgraphExecUpdateResult pair(CUgraph old, CUgraph new, CUgraphNode a, CUg
     if (a) {
         if (partners[b->position]) return partners[b->position] == a ? 0 : CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED;
         partners[b->position] = a;
-        if (renumber) b->local_id = a->local_id;
+        if (renumber) b->local_id = a->local_id, b->origin = a->origin, b->work.is_disabled = a->work.is_disabled;
         if (a->work.type != b->work.type) return *culprit = b, CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED;
         if (a->work.address != b->work.address) return *culprit = b, CU_GRAPH_EXEC_UPDATE_ERROR_NOT_SUPPORTED;
         for (int i = 0; !result && i < MOST_BODIES && a->work.bodies[i]; i++) result = pair_graphs(a->work.bodies[i], b->work.bodies[i], renumber, culprit);

@@ -31,6 +31,7 @@ enum { MOST_ATTRIBUTES = 19, ATTRIBUTE_SIZE = sizeof(CUaccessPolicyWindow) };
 
 typedef struct {
     CUgraphNodeType type;
+    bool is_disabled; /* only in an executable */
     CUDA_KERNEL_NODE_PARAMS kernel;
     unsigned long long arguments[MOST_ARGUMENTS];
     void *copies; /* the argument of the cache's kernel, which only an executable's node is ever given */
@@ -48,6 +49,7 @@ struct CUgraphNode_st {
     Handle handle;
     CUgraph graph;
     unsigned local_id;
+    unsigned long long origin; /* in an executable, the tools ID of the node that it was instantiated from */
     size_t position;
     Work work;
     void *argument_pointers[MOST_ARGUMENTS];
@@ -64,7 +66,7 @@ struct CUgraph_st {
 };
 
 /* The local IDs in an executable's copy of its graph are the numbers that profilers show. */
-struct CUgraphExec_st { Handle handle; unsigned id, source_id, flags; CUgraph graph; };
+struct CUgraphExec_st { Handle handle; unsigned id, flags; CUgraph graph; };
 
 /* Set by the simulated CUPTI. */
 typedef struct {
