@@ -9,6 +9,12 @@ PACKAGE = ROOT / "cuda_graphkit"
 # Each may import only itself and those after it.
 CACHE_LAYERS = """__init__ api features _dispatch miss policy capture table replay memory checks
     options bucket_spec marked reasons""".split()  # noqa: SIM905
+# These features take part in the miss path, so each ranks with the layer that it joins.
+FEATURE_LAYERS = {
+    "features.autograd": "capture",
+    "features.submodules": "policy",
+    "features.child_caches": "policy",
+}
 FOLDERS = "cli repro profiling cache graph interop document _cupti _driver".split()  # noqa: SIM905
 IMPORT = re.compile(
     r"^\s*from (cuda_graphkit[\w.]*) c?import (\([^)]*\)|.*)|^\s*c?import (cuda_graphkit[\w.]*)", re.M
@@ -41,7 +47,8 @@ def imports(with_annotations=False):
 
 def upward(prefix, layers):
     def rank(name):
-        layer = name.removeprefix(prefix).partition(".")[0]
+        path = name.removeprefix(prefix).split(".")
+        layer = FEATURE_LAYERS.get(".".join(path[:2]), path[0])
         return layers.index(layer) if name.startswith(prefix) and layer in layers else None
 
     return [

@@ -21,7 +21,7 @@ import copy
 from numbers import Complex
 from types import GenericAlias, MethodType
 
-from cuda_graphkit.cache.memory.leases import release_queue
+from cuda_graphkit.cache.memory.resources import release_queue
 from cuda_graphkit.cache.policy.referee import STILL_DUE
 from cuda_graphkit.cache.replay._program import NotLaunched
 from cuda_graphkit.cache.replay._stream_lock import eagerly
@@ -268,10 +268,10 @@ cdef object miss(Dispatcher cache, KeyState state, key, function, Arguments* arg
 
 
 cdef inline object pass_by(Table table, KeyState state, function, Arguments* arguments):
-    if state is None or state.parts is None:
+    if state is None or state.submodules is None:
         return eager(table, function, arguments)
     table.eager += 1
-    return eagerly(make_call(None, function, arguments), state.parts)
+    return eagerly(make_call(None, function, arguments), state.submodules)
 
 
 cdef inline object eager(Table table, function, Arguments* arguments):

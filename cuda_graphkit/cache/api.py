@@ -16,10 +16,12 @@ from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.rules import WRAPPERS
 from cuda_graphkit.cache.features.arguments import ArgumentPreparer
-from cuda_graphkit.cache.memory.leases import release_queue
+from cuda_graphkit.cache.memory.resources import release_queue
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.options import Keywords, Options, ignored, objects, parameter_names
 from cuda_graphkit.cache.policy.overlap import standings
+from cuda_graphkit.cache.reasons import Kind
+from cuda_graphkit.cache.table._states import KeyState
 from cuda_graphkit.graph._stream import stream_handle
 
 if TYPE_CHECKING:
@@ -110,7 +112,7 @@ class GraphCache(Dispatcher):
         options = Options(
             max_entries, max_bytes, check, strict, outputs, fed, kept, audit, guard, unseen, buckets, overlap
         )
-        self._misses = MissHandler(self._table, options, GraphCache)
+        self._misses = MissHandler(self._table, options, _ChildCache)
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
         self._audit_period = audit
         self._named, self._pads = fed, options.bucket_spec is not None
@@ -122,7 +124,7 @@ class GraphCache(Dispatcher):
         admission = self._misses.residents.admission
         counters: list[int] = [getattr(self._table, name) for name in CacheStats._fields[:-2]]
         own = [*counters, len(admission.variants), admission.bytes]
-        others = (each.stats for each in self._misses.offspring.caches)
+        others = (each.stats for each in self._misses.child_caches.caches)
         return CacheStats._make(map(sum, zip(own, *others, strict=True)))
 
     def explain(self, key: Hashable) -> str:
@@ -133,10 +135,10 @@ class GraphCache(Dispatcher):
         if state is None:
             return "no call has been seen under this key"
         lines = [state.history.explain(), *(f"overlap: {each}" for each in standings(state))]
-        if state.parts is not None:
-            lines += state.parts.explain()
-        for cache, subkey in self._misses.offspring.keys_under([key]):
-            other = cache._table.states.get(subkey)
+        if state.submodules is not None:
+            lines += state.submodules.explain()
+        for cache, subkey in self._misses.child_caches.keys_under([key]):
+            other = cache.state_of(subkey)
             if subkey.is_backward and other is not None and other.history.refusal is not None:
                 lines.append(f"{subkey.name} runs eagerly: {other.history.refusal}")
             lines += [f"overlap in {subkey.name}: {each}" for each in (standings(other) if other else ())]
@@ -160,14 +162,14 @@ class GraphCache(Dispatcher):
         """
         state = self._table.states.get(key)
         variants = state.variants() if state else []
-        leases = [variant.program.holder.lease for variant in variants]
+        owned = [variant.program.holder.resources for variant in variants]
         own = [
             graph.to_document()
-            for lease in leases
-            if lease.has_its_code()
-            for graph in lease.described_graphs()
+            for resources in owned
+            if resources.has_its_code()
+            for graph in resources.described_graphs()
         ]
-        others = self._misses.offspring.keys_under([key])
+        others = self._misses.child_caches.keys_under([key])
         return own + [document for cache, subkey in others for document in cache.documents(subkey)]
 
     def invalidate(self, key: Hashable) -> None:
@@ -190,6 +192,34 @@ class GraphCache(Dispatcher):
 
     def _wrap_alike(self, function: Callable[..., Any], stream: object, copies: dict[int, Any] | None) -> Any:
         return graphed(function, stream=stream, **self._misses.options.keywords(copies or {}))
+
+
+class _ChildCache(GraphCache):
+    """A cache for another's backward passes or submodules. It implements the protocol ChildCache."""
+
+    __slots__ = ()
+
+    def __init__(self, has_pure_calls: bool, /, **options: Any) -> None:
+        super().__init__(**options)
+        self._misses.tries_submodules, self._misses.capturer.has_pure_calls = False, has_pure_calls
+
+    def eager_calls(self) -> int:
+        return self._table.eager
+
+    def replays(self) -> int:
+        return self._table.checked_replays
+
+    def known_keys(self) -> list[Any]:
+        return list(self._table.states)
+
+    def state_of(self, key: Hashable) -> KeyState | None:
+        return self._table.states.get(key)
+
+    def mute(self, key: Hashable, function: Callable[..., Any]) -> None:
+        self._misses.state_of(Call.of(key, function, (), {}, None)).history.warned = frozenset(Kind)
+
+    def forget(self, key: Hashable) -> None:
+        self._misses.forget([key])
 
 
 def _unpickled(function: Callable[..., Any], options: dict[str, Any]) -> Any:

@@ -15,12 +15,12 @@ from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.origins import place_of_definition
+from cuda_graphkit.cache.features.child_caches import ChildCaches
+from cuda_graphkit.cache.features.submodules import SubmoduleFallback
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.backoff import Backoff
 from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome, job_like
 from cuda_graphkit.cache.policy.deciding import Decider, Miss, Next
-from cuda_graphkit.cache.policy.offspring import Offspring
-from cuda_graphkit.cache.policy.parts import Parts
 from cuda_graphkit.cache.policy.referee import Referee, launch
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
@@ -44,9 +44,9 @@ class MissHandler:
     def __init__(self, table: Table, options: Options, spawn: Callable[..., Any]) -> None:
         self.table, self.options, self.ignored = table, options, Ignored(options.ignore)
         self.residents = Residents(table, options)
-        self.has_parts = not options.strict
-        self.offspring = Offspring(options, spawn)
-        self.capturer = Capturer(self.residents, options, self.ignored, self.offspring)
+        self.tries_submodules = not options.strict
+        self.child_caches = ChildCaches(options, spawn)
+        self.capturer = Capturer(self.residents, options, self.ignored, self.child_caches)
         self.decider = Decider(self.residents, options, self.ignored)
         self.referee = Referee(self.residents, self.capturer, self.decider)
 
@@ -85,7 +85,7 @@ class MissHandler:
         states = self.table.states
         if len(states) >= self.decider.most_remembered:
             with self.residents.lock:
-                idle = [key for key, state in list(states.items()) if not (state.groups or state.parts)]
+                idle = [key for key, state in list(states.items()) if not (state.groups or state.submodules)]
                 for key in idle[: len(idle) // 2]:
                     self.table.remove(key)
         state = KeyState(History())
@@ -109,7 +109,7 @@ class MissHandler:
     def _run_eagerly(self, call: Call) -> Any:
         self.table.eager += 1
         state = self.table.states.get(call.key)
-        result = eagerly(call, state and state.parts)
+        result = eagerly(call, state and state.submodules)
         if (
             state is not None
             and (history := state.history).is_hopeless
@@ -126,11 +126,18 @@ class MissHandler:
     def _warn(self, call: Call, history: History, refusal: Refusal) -> None:
         """From now on, a model falls back to its parts."""
         state = self.table.states.get(call.key)
-        if state is not None and state.parts is None and refusal.kind.spares_parts and self.has_parts:
+        if (
+            state is not None
+            and state.submodules is None
+            and refusal.kind.spares_submodules
+            and self.tries_submodules
+        ):
             owners = (
                 each for each in interop.libraries() if each.model_of(call.function, call.args) is not None
             )
-            state.parts = next((Parts(call.key, each, self.offspring) for each in owners), None)
+            state.submodules = next(
+                (SubmoduleFallback(call.key, each, self.child_caches) for each in owners), None
+            )
         history.warn_once(call.key, refusal)
 
     def _note_failure(self, miss: Miss, refusal: Refusal) -> Refusal:
@@ -150,7 +157,7 @@ class MissHandler:
             raise CaptureError(f"{miss.call.key!r} cannot run as a graph: {refusal}.") from cause
         # An exception here is the function's own, and then there is nothing to warn about.
         self.table.eager += 1
-        result = eagerly(miss.call, miss.state.parts)
+        result = eagerly(miss.call, miss.state.submodules)
         self._warn(miss.call, miss.history, refusal)
         return result
 
@@ -275,14 +282,14 @@ class MissHandler:
         return self._fall_back(Miss(call, state), refusal)
 
     def audit(self, call: Call, state: KeyState, variant: Variant, is_bypass: bool) -> Any:
-        if not variant.program.holder.lease.has_its_code():
+        if not variant.program.holder.resources.has_its_code():
             return self.not_launched(call, state, variant, FREED)
         miss = Miss(call, state)
         if not self.decider.identify(miss):
             return self._run_eagerly(call)
         job = job_like(variant, call, state, miss.hashes)
         job.audited = variant
-        if variant.program.holder.lease.as_captured:
+        if variant.program.holder.resources.as_captured:
             job.widening = variant.trial.widening(variant)
         outcome = self.capturer.capture(job)
         if outcome.variant is not None:
@@ -292,8 +299,8 @@ class MissHandler:
         return self._conclude(miss, outcome)
 
     def forget(self, keys: list[Hashable]) -> None:
-        for cache, subkey in list(self.offspring.keys_under(set(keys))):
-            cache._misses.forget([subkey])
+        for cache, subkey in list(self.child_caches.keys_under(set(keys))):
+            cache.forget(subkey)
         with self.residents.lock:
             states = [state for key in keys if (state := self.table.states.get(key))]
             self.decider.candidates.forget({state.history.serial for state in states})

@@ -43,7 +43,7 @@ class Kind(Enum):
         return self not in (Kind.HOST_READ, Kind.UNSTORABLE, Kind.BREAK, Kind.HISTORY)
 
     @property
-    def spares_parts(self) -> bool:
+    def spares_submodules(self) -> bool:
         """Whether parts of a model could replay all the same."""
         general = Kind.SURROUNDINGS, Kind.DRIVER, Kind.OUT_OF_MEMORY, Kind.FREED, Kind.HISTORY, Kind.RAISED
         return self not in general

@@ -1,8 +1,10 @@
-"""What the cache and an adapter owe each other for a call whose results need gradients.
+"""The interface between the cache and an adapter, for a call whose results need gradients.
 
-The capture runs on *proxies* of the arrays that need gradients, so the library's record of it, the *tape*,
-leads to none of the user's. The tape outlives the capture, and reads whatever the latest replay has left in
-the graph's memory. So a backward pass is a function like any other: it can run eagerly, or be cached itself.
+The autograd graph that the library builds during the capture is kept, and is called the *tape*. It is
+recorded on *proxies*: new leaves on the same memory as the user's parameters and inputs, so that it leads to
+none of the user's own history. The activations that it has saved lie in the CUDA graph's memory, where each
+replay writes them anew. So running the tape gives the gradients of the latest replay. That backward pass is
+an ordinary function, which can run eagerly or be cached in its turn.
 """
 
 from __future__ import annotations
@@ -13,126 +15,135 @@ from typing import Any, NamedTuple, Protocol
 
 from cuda_graphkit.interop.base import Region, Uncacheable
 
-# Takes a replay's new arrays and the call's own, and returns the new ones with their history.
-Attach = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+# Takes a replay's results and the call's arrays, and returns the results with an autograd history.
+AttachHistory = Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
 
 
-class Stash(NamedTuple):
-    """A copy of regions of a graph's memory, and the offset in it of each."""
+class ActivationCopy(NamedTuple):
+    """A copy of some regions of a graph's memory, with the offset of each region in `buffer`."""
 
     buffer: Any
     address: int
     offsets: dict[Region, int]
 
 
-class Tenant(Protocol):
-    """One replayed call, for as long as its backward pass may still come."""
+class PendingBackward(Protocol):
+    """One replayed call, for as long as its backward pass may still run."""
 
-    backing: Backing
-    stash: Stash | None
+    memory: ActivationMemory
+    copy: ActivationCopy | None
 
     def regions(self) -> Iterable[Region]:
-        """What it still needs of the graph's memory."""
+        """Yield the parts of the graph's memory that the backward pass still needs."""
 
 
-class Backing(Protocol):
-    """The cache's side of one tape. It keeps the graph's memory, which has one tenant at a time."""
+class ActivationMemory(Protocol):
+    """A forward graph's memory, which holds the activations of one call at a time."""
 
     def holds(self, address: int) -> bool:
-        """Whether a replay may overwrite this address."""
+        """Return whether a replay may overwrite this address."""
 
-    def admit(self, tenant: Tenant) -> None:
-        """The memory holds what this call has just left there."""
+    def set_pending(self, call: PendingBackward) -> None:
+        """Note that the memory now holds the activations of `call`."""
 
-    def copy_out(self, regions: Iterable[Region]) -> Stash: ...
+    def copy_out(self, regions: Iterable[Region]) -> ActivationCopy:
+        """Copy `regions` to a new buffer."""
 
-    def put_aside(self, tenant: Tenant) -> None: ...
+    def save(self, call: PendingBackward) -> None:
+        """Set `call.copy`, because its activations are about to be overwritten."""
 
-    def with_memory_of(self, tenant: Tenant, function: Callable[..., Any], *args: Any) -> Any:
-        """Call `function` while the memory holds what `tenant` left there."""
-
-    def cached(self, stage: Callable[..., Any], is_plain: bool, /) -> Callable[..., Any]:
-        """`stage` behind a cache that feeds its `gradients`. `is_plain`: only the library's own code runs."""
-
-    def give_up(self, objection: Uncacheable, /) -> None:
-        """Calls like this one should run eagerly from now on."""
+    def with_activations_of(self, call: PendingBackward, function: Callable[..., Any], *args: Any) -> Any:
+        """Call `function` while the memory holds the activations of `call`."""
 
 
 class Source(NamedTuple):
-    """One of a call's arrays: its index, and an address within it or its static input."""
+    """Where a saved array lies: the index of one of the call's arrays, and an offset from its address."""
 
     position: int
     offset: int
 
 
+class TapeContext(Protocol):
+    """What the cache provides to a tape when its capture has ended.
+
+    It numbers the call's arrays that the tape asks about, in the order in which AttachHistory will get them.
+    """
+
+    memory: ActivationMemory
+    held: tuple[Any, ...]  # the user's objects that the tape's hooks and custom functions refer to
+    give_up: Callable[[Uncacheable], None]  # makes calls like this one run eagerly from then on
+
+    def position_of(self, proxy: Any) -> int:
+        """Return the number of the array that `proxy` replaces."""
+
+    def source_of(self, address: int, end: int) -> Source | None:
+        """Find the call's array, or its static input, whose storage contains this range."""
+
+    def path_of(self, array: Any) -> str | None:
+        """Return the expression by which the call reaches `array`, if it does."""
+
+    def cache_backward(self, backward: Callable[..., Any], /) -> Callable[..., Any]:
+        """Return `backward` behind a cache that copies in its `gradients` argument."""
+
+
 class Tape:
-    """One library's record of one capture."""
+    """One library's autograd graph for one capture."""
 
     def proxy(self, original: Any, memory: Any) -> Any:
-        """An array that needs gradients as `original` does, on the bytes of the array `memory`."""
+        """Return an array on the bytes of the array `memory`, which needs gradients as `original` does."""
         raise NotImplementedError
 
     def record(self, stack: ExitStack) -> None:
-        """Until `stack` closes."""
+        """Record what autograd saves until `stack` closes."""
         raise NotImplementedError
 
-    def has_foreign_code(self, results: Sequence[Any], builtins: Collection[str]) -> bool:
-        """Whether the backward pass may run code, and hold objects, that are not the library's own."""
+    def runs_user_code(self, results: Sequence[Any], builtins: Collection[str]) -> bool:
+        """Return whether the backward pass has hooks or custom functions. The call has used `builtins`."""
         raise NotImplementedError
 
-    def conclude(self, results: Sequence[Any], arrays: TapedArrays, backing: Backing) -> Attach:
-        """Raises Uncacheable if a replay could not give eager's gradients."""
+    def finish(self, results: Sequence[Any], context: TapeContext) -> AttachHistory:
+        """Prepare the tape for replays. Raises Uncacheable if they could not give eager's gradients."""
         raise NotImplementedError
-
-
-class TapedArrays(Protocol):
-    """Numbers the arrays of the call that a tape needs, in the order in which Attach will get them."""
-
-    held: tuple[Any, ...]  # the user's objects that the tape refers to
-
-    def position_of(self, proxy: Any) -> int: ...
-
-    def source_of(self, address: int, end: int) -> Source | None: ...
-
-    def path_of(self, array: Any) -> str | None: ...
 
 
 class Differentiating:
-    """An adapter's duty to carry gradients across a replay."""
+    """The part of an adapter that carries gradients across a replay."""
 
     def needs_gradient(self, array: Any) -> bool:
         return False
 
     def has_history(self, array: Any) -> bool:
-        """Whether it was computed from arrays that need gradients, in a way that a replay can stand for."""
+        """Return whether `array` has an autograd history that a tape can stand for."""
         return False
 
     def can_be_fed_by_proxy(self, array: Any) -> bool:
+        """Return whether an array that needs gradients can be copied into a static input."""
         return False
 
     def objection_to_taping(self, code_names: Collection[str]) -> Uncacheable | None:
+        """Say why code that uses these names cannot have a tape, if it cannot."""
         return None
 
     def call_on_backward(
         self, results: Sequence[Any], action: Callable[[Uncacheable | None], object]
     ) -> None:
-        """When a backward pass reaches these eager results: with what a replay could not have done."""
+        """Call `action` when a backward pass reaches these eager results, with any reason to stay eager."""
 
     def without_history(self, results: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
-        """An Attach whose results need gradients, and raise an error if they get any."""
+        """An AttachHistory whose results need gradients, but raise an error if they receive any."""
         raise NotImplementedError
 
     def saving_hooks(self) -> Sequence[Any]:
-        """The caller's functions that see what is saved for the backward pass. A replay calls them too."""
+        """Return the caller's hooks on the arrays that autograd saves. A replay calls them too."""
         return ()
 
     def release_idle_memory(self) -> None:
-        """What eager passes have left in the library's allocator is of no use to graphs."""
+        """Free the blocks that eager passes have left in the library's allocator, which graphs cannot use."""
 
     def tape(self) -> Tape:
-        """The capture's stream is current, and not yet being captured."""
+        """Start a tape. The capture's stream is current, and is not yet being captured."""
         raise NotImplementedError
 
     def scratch(self, size: int) -> tuple[Any, int]:
-        """Bytes on the current stream, and their address."""
+        """Allocate `size` bytes on the current stream. Return their owner and their address."""
         raise NotImplementedError

@@ -265,7 +265,7 @@ class Composing:
     def model_of(self, function: Any, args: Sequence[Any]) -> Any:
         """The model that `function` is, or is a method of. Otherwise None."""
 
-    def parts_of(self, model: Any) -> Iterable[tuple[str, Any]]:
+    def submodules_of(self, model: Any) -> Iterable[tuple[str, Any]]:
         """Its children that are worth a try, by their dotted names."""
         return ()
 

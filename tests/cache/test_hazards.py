@@ -17,7 +17,7 @@ from support import chain, filled, replays, run_python, until_replayed
 
 import cuda_graphkit as gk
 from cuda_graphkit.cache.checks._ambient import where
-from cuda_graphkit.cache.memory.leases import capture_lock
+from cuda_graphkit.cache.memory.resources import capture_lock
 from cuda_graphkit.interop import core
 
 

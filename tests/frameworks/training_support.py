@@ -79,7 +79,7 @@ def trains_replayed(program, at_least=2, **options):
     made, texts = like_eager(program, **options)
     assert texts == []
     for cached in made:
-        backward = sum(each.stats.checked_replays for each in cached.cache._misses.offspring.caches)
+        backward = sum(each.stats.checked_replays for each in cached.cache._misses.child_caches.caches)
         assert min(backward, cached.stats.checked_replays - backward) >= at_least, (
             cached.stats,
             cached.explain(),

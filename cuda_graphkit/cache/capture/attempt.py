@@ -22,7 +22,6 @@ from cuda_graphkit.cache.capture.static_inputs import InputPlan, StaticInputs
 from cuda_graphkit.cache.capture.strays import USES_A_STRAY_STREAM
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
 from cuda_graphkit.cache.capture.streams import Streams
-from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.capture.widening import Widening
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
@@ -30,10 +29,12 @@ from cuda_graphkit.cache.checks.guards import place_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.memory.arena import Pieces
-from cuda_graphkit.cache.memory.leases import Lease, LeaseHolder
+from cuda_graphkit.cache.features.autograd.capture import TapeCapture
+from cuda_graphkit.cache.features.autograd.saved_activations import SavedActivations
+from cuda_graphkit.cache.memory.arena import ArenaAllocator
 from cuda_graphkit.cache.memory.pools import Pool, shared_pool
 from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.memory.resources import GraphResources, ResourceOwner
 from cuda_graphkit.cache.memory.streams import SideStream
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
@@ -43,7 +44,6 @@ from cuda_graphkit.cache.replay._program import NotLaunched, Program
 from cuda_graphkit.cache.replay._stream_lock import lock_for
 from cuda_graphkit.cache.replay.itinerary import Itinerary
 from cuda_graphkit.cache.replay.steps import Steps
-from cuda_graphkit.cache.replay.tenancy import TapeBacking, vacate
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._contents import Contents
@@ -64,7 +64,7 @@ COULD_BE_SEEN = Refusal(
 
 
 class Attempt:
-    """Owns the capture's snapshot and, until a program takes it over, its lease.
+    """Owns the capture's snapshot and, until a program takes it over, its resources.
 
     Throughout, the caller holds the capture lock, defers interrupts, and pauses the collector, since a
     finaliser that frees device memory would invalidate the capture. It holds `lock` from `record` on.
@@ -72,14 +72,14 @@ class Attempt:
     """
 
     plan: Plan
-    lease: Lease
+    resources: GraphResources
     streams: Streams
     static_inputs: StaticInputs | None = None
-    taping: Taping | None = None
+    tape_capture: TapeCapture | None = None
     widening: Widening | None = None
     is_pure = False  # as in Steps
     segmenter: Segmenter
-    cache_stage: Callable[..., Callable[..., Any]]  # of its backward pass, on a stream
+    cache_backward: Callable[..., Callable[..., Any]]  # of its backward pass, on a stream
     give_up: Callable[[Refusal | None], None]  # after an error in one of its replays
 
     def __init__(
@@ -122,15 +122,15 @@ class Attempt:
         `is_first`: nothing shows yet which stream the function uses.
         """
         assert self.lock.side_stream is not None
-        self.lease, self._pieces = Lease(self.lock.side_stream, pool), Pieces(pool.arena)
-        self.holder = LeaseHolder(self.lease)
-        lease, watch, launch_stream = self.lease, self.watch, self.place.stream
-        streams = self.streams = Streams(watch, launch_stream, lease.side_stream.handle)
+        self.resources, self._pieces = GraphResources(self.lock.side_stream, pool), ArenaAllocator(pool.arena)
+        self.holder = ResourceOwner(self.resources)
+        resources, watch, launch_stream = self.resources, self.watch, self.place.stream
+        streams = self.streams = Streams(watch, launch_stream, resources.side_stream.handle)
         stream = streams.captured
         if self.widening is not None:
-            self.widening.prepare(watch, lease, stream)
+            self.widening.prepare(watch, resources, stream)
         with calls.relaxed_capture_mode():
-            vacate(pool)
+            pool.save_pending_activations()
             static_inputs = self.static_inputs = self._unseen(
                 StaticInputs, watch, self.input_plan, self.options.copy_inputs, self._pieces, launch_stream
             )
@@ -138,26 +138,26 @@ class Attempt:
             if is_first:
                 static_inputs.fill(launch_stream)
             if (taped := watch.walk.reach.taped) is not None:
-                self._begin_taping(taped, static_inputs, stream)
+                self._begin_tape(taped, static_inputs, stream)
             for library in interop.libraries():
                 if scope := library.scope(stream, pool.latest_scope(library)):
-                    lease.scopes[library] = scope
+                    resources.scopes[library] = scope
                     scope.include(each.value for each in watch.snapshot.probes.values())
-        pool.members.add(lease)
+        pool.members.add(resources)
         # A graph that is launched only once is better off updating its predecessor's executable.
         has_copy_nodes = (static_inputs.is_certain() or self.breaks) and self.options.check == "arguments"
         self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if has_copy_nodes else 0
         streams.enter()
         begin_guard = partial(self._begin, reserves)
         body = partial(self._run, interrupts, static_inputs, stream)
-        recording = Recording(stream, lease, self.guard)
+        recording = Recording(stream, resources, self.guard)
         self.segmenter = Segmenter(watch, self.breaks, static_inputs, (stream, launch_stream))
         self.segmenter.cut = partial(self._cut, recording)
         try:
             self.result, self.raised = recording.run(body, begin_guard)
         finally:
             del self.segmenter.cut
-            pool.note_growth(lease)
+            pool.note_growth(resources)
             streams.junctions.mend_events(launch_stream)
         if self.segmenter.refusal is not None:  # which the function has caught
             raise Refused(self.segmenter.refusal)
@@ -166,17 +166,19 @@ class Attempt:
             raise Refused(refusal)
         self._unseen(self._inspect, static_inputs, Steps(ordering=ordering, is_pure=self.is_pure))
 
-    def _begin_taping(self, library: Library, static_inputs: StaticInputs, stream: int) -> None:
+    def _begin_tape(self, library: Library, static_inputs: StaticInputs, stream: int) -> None:
         # A node runs on the stream that it was made on, so that is where the backward pass is captured too.
-        cached = partial(self.cache_stage, stream if stream == self.place.stream else None)
-        back = partial(TapeBacking, self.lock, self.holder, library, self.place.context, cached, self.give_up)
+        cached = partial(self.cache_backward, stream if stream == self.place.stream else None)
+        activations = SavedActivations(self.lock, self.holder, library, self.place.context)
         with interop.on_stream(stream):
-            self.taping = self._unseen(Taping, self.watch, library, static_inputs, back)
+            self.tape_capture = self._unseen(
+                TapeCapture, self.watch, static_inputs, activations, cached, self.give_up
+            )
 
     def _begin(self, reserves: Mapping[Library, int]) -> None:
         stream = self.streams.captured
-        for library in reserves.keys() & self.lease.scopes.keys():
-            self.lease.scopes[library].reserve(reserves[library])
+        for library in reserves.keys() & self.resources.scopes.keys():
+            self.resources.scopes[library].reserve(reserves[library])
         self._add_copy_node(stream)  # before other streams join
         self.guard.begin(stream, self.place.stream, self.streams.named)
         if (
@@ -204,8 +206,8 @@ class Attempt:
             args = tuple(map(substitution.instead_of, call.args))
             kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
             static_inputs.host.watch(stack, self.watch.libraries)
-            if self.taping is not None:
-                self._unseen(self.taping.record, stack)
+            if self.tape_capture is not None:
+                self._unseen(self.tape_capture.record, stack)
             hear = self.segmenter.hear
             if self.widening is not None:
                 hear = self.widening.record(stack, self.watch, hear)
@@ -218,17 +220,19 @@ class Attempt:
         return result
 
     def _inspect(self, static_inputs: StaticInputs, steps: Steps) -> None:
-        lease = self.lease
-        self._segments = [Contents(each, copy_kernel.NAME) for each in lease.graphs[:-1]]
-        contents = self.contents = Contents(lease.graphs[-1], copy_kernel.NAME, self._segments)
-        self._segments.append(Contents(lease.graphs[-1], copy_kernel.NAME) if self._segments else contents)
+        resources = self.resources
+        self._segments = [Contents(each, copy_kernel.NAME) for each in resources.graphs[:-1]]
+        contents = self.contents = Contents(resources.graphs[-1], copy_kernel.NAME, self._segments)
+        self._segments.append(
+            Contents(resources.graphs[-1], copy_kernel.NAME) if self._segments else contents
+        )
         if contents.allocations and self.breaks:
             raise Refused(ALLOCATES_ACROSS_BREAKS)
-        pooled = [region for scope in lease.scopes.values() for region in scope.regions()]
-        lease.temporaries = Regions([*contents.allocations, *pooled])
-        static_inputs.settle(contents, lease)
-        lease.temporaries = Regions([*lease.temporaries, *lease.pieces])
-        ownership = Ownership(self.watch, contents, lease, self.options.keep_alive)
+        pooled = [region for scope in resources.scopes.values() for region in scope.regions()]
+        resources.temporaries = Regions([*contents.allocations, *pooled])
+        static_inputs.settle(contents, resources)
+        resources.temporaries = Regions([*resources.temporaries, *resources.arena_regions])
+        ownership = Ownership(self.watch, contents, resources, self.options.keep_alive)
         try:
             ownership.secure(steps)
         except Uncacheable as objection:
@@ -239,14 +243,14 @@ class Attempt:
             self._effects(),
             self.options,
             self.place,
-            lease,
+            resources,
             ownership,
             static_inputs,
             steps,
             self.segmenter,
         )
-        used = (region for region in pooled if region in lease.growth or contents.may_use(*region))
-        lease.footprint = Regions([*contents.allocations, *used, *lease.pieces])
+        used = (region for region in pooled if region in resources.growth or contents.may_use(*region))
+        resources.footprint = Regions([*contents.allocations, *used, *resources.arena_regions])
 
     def _effects(self) -> Effects:
         if self.effects is None:
@@ -261,7 +265,7 @@ class Attempt:
             return NOTHING_ENQUEUED
         if self.streams.strays:
             return USES_A_STRAY_STREAM
-        if (size := self.lease.footprint.size()) > most_bytes:
+        if (size := self.resources.footprint.size()) > most_bytes:
             detail = f"its temporaries take {size} bytes, over max_bytes ({most_bytes})"
             return Refusal(Kind.TOO_LARGE, detail, remedy="Raise max_bytes")
         refusals = findings.all_refusals(self.watch, self._effects())
@@ -274,7 +278,7 @@ class Attempt:
         try:
             if self.breaks:
                 self._unseen(self.segmenter.check, self._effects())
-            self._unseen(self.plan.complete, self.result, not refusals, self.taping)
+            self._unseen(self.plan.complete, self.result, not refusals, self.tape_capture)
         except Refused as refused:
             return refused.refusal
         return None
@@ -309,13 +313,13 @@ class Attempt:
             undo_call(self.watch, self._effects())
             self.has_run = False
 
-    def make_executable(self, donor: Lease | None) -> bool:
+    def make_executable(self, donor: GraphResources | None) -> bool:
         """Return True if the donor's executable could be updated, and False after instantiating."""
         is_plain = not (self.contents.allocations or self.contents.own_nodes)
         with calls.relaxed_capture_mode():
-            if donor is not None and is_plain and self.lease.take_executable_of(donor):
+            if donor is not None and is_plain and self.resources.take_executable_of(donor):
                 return True
-            self.lease.instantiate(auto_free=bool(self.contents.allocations))
+            self.resources.instantiate(auto_free=bool(self.contents.allocations))
             return False
 
     def launch_once(self) -> Any:
@@ -341,16 +345,16 @@ class Attempt:
 
     def runs_users_code(self) -> bool:
         """Such a program is first launched like any hit, once the capture has let go of its locks."""
-        return self.taping is not None or bool(self.breaks)
+        return self.tape_capture is not None or bool(self.breaks)
 
     def variant(self) -> Variant:
         """Takes back the capture's changes, which the variant's program will make again."""
         self.plan.prepare_launch()
         steps, stops = self.plan.steps, self.segmenter.stops
-        segments = self.segmenter.split(steps, self._segments, self.lease) if stops else [steps]
+        segments = self.segmenter.split(steps, self._segments, self.resources) if stops else [steps]
         first, *later = (Program(self.lock, self.holder, each) for each in segments)
         variant = self.plan.variant(first)
-        variant.itinerary = Itinerary(stops, later, self.lease.pool, self.give_up) if stops else None
+        variant.itinerary = Itinerary(stops, later, self.resources.pool, self.give_up) if stops else None
         variant.is_bindable = self.plan.is_surely_bindable()
         self._unseen(self._effects().undo_changes)
         self.result = None
@@ -361,9 +365,11 @@ class Attempt:
 
         We have to let go of the call's arrays to find out, so nothing else can be asked afterwards.
         """
-        pieces, scopes = self._pieces, self.lease.scopes.values()
-        backing = self.taping.backing if self.taping is not None and self.taping.has_foreign_code else None
-        self.result = self.raised = self.effects = self.static_inputs = self.taping = None
+        pieces, scopes = self._pieces, self.resources.scopes.values()
+        tape = self.tape_capture
+        activations = tape.activations if tape is not None and tape.runs_user_code else None
+        del tape
+        self.result = self.raised = self.effects = self.static_inputs = self.tape_capture = None
         del self.plan, self.watch, self.segmenter, self.streams
 
         def are_any_left() -> bool:
@@ -372,8 +378,8 @@ class Attempt:
         if has_survivors := are_any_left():
             gc.collect(0)  # all that the capture made is young, since the collector has been paused
             has_survivors = are_any_left()
-        if backing is not None:
-            backing.residue = [
+        if activations is not None:
+            activations.kept_by_user_code = [
                 *pieces.regions_in_use(),
                 *(each for scope in scopes for each in scope.regions_in_use()),
             ]

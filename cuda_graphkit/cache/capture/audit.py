@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cuda_graphkit._driver.api import buffer_id
-from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.errors import AuditError
 from cuda_graphkit.graph import Graph
 
@@ -17,7 +17,7 @@ def _are_on_the_stack(*words: int) -> bool:
     return all(word in STACK_ADDRESSES and not buffer_id(word) for word in words)
 
 
-def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | None) -> str:
+def compare_captures(key: object, cached: GraphResources, fresh: GraphResources, change: str | None) -> str:
     """Raise AuditError if the graphs differ. Otherwise say what could not be compared.
 
     `change` is what the guards find different, which only a false generation can have got past.
@@ -30,7 +30,7 @@ def compare_captures(key: object, cached: Lease, fresh: Lease, change: str | Non
 
 
 def _compare_segments(
-    key: object, cached: Lease, fresh: Lease, pair: tuple[Graph, Graph], change: str | None
+    key: object, cached: GraphResources, fresh: GraphResources, pair: tuple[Graph, Graph], change: str | None
 ) -> list[str]:
     from cuda_graphkit.document.compare import compare
     from cuda_graphkit.graph._export import outline

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_change, refusals_for
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.features.autograd.capture import TapeCapture
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import NewArrays
 from cuda_graphkit.cache.replay.recipes import Recipe
@@ -61,7 +61,7 @@ def write_recipe(
     operands: Operands,
     arrays: NewArrays,
     borrows: bool = False,
-    taping: Taping | None = None,
+    tape_capture: TapeCapture | None = None,
 ) -> Recipe:
     """Raises Refused for a result or a stored value that cannot be made again."""
     recipe = Recipe(watch.snapshot, watch.vouched, operands, arrays)
@@ -75,8 +75,8 @@ def write_recipe(
     arrays.borrows, arrays.stored = borrows, len(arrays.described)
     try:
         recipe.returns(result)
-        if taping is not None:
-            recipe.attaches(*taping.conclude(recipe.with_history))
+        if tape_capture is not None:
+            recipe.attaches(*tape_capture.finish(recipe.with_history))
         recipe.finish()
     except Uncacheable as objection:
         detail = f"it returns {objection.detail}"

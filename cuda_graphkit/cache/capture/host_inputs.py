@@ -16,7 +16,7 @@ from cuda_graphkit.cache.capture.substitution import share_attributes
 from cuda_graphkit.cache.checks._arrays import describe_buffer
 from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.memory.arena import Pieces
+from cuda_graphkit.cache.memory.arena import ArenaAllocator
 from cuda_graphkit.interop.base import ArrayInfo, DeviceMemory, Region
 from cuda_graphkit.interop.duties import Library
 
@@ -51,7 +51,7 @@ class HostInput:
 class HostInputs:
     """The sealed arrays of one capture."""
 
-    def __init__(self, arrays: dict[Record, Library], pieces: Pieces) -> None:
+    def __init__(self, arrays: dict[Record, Library], pieces: ArenaAllocator) -> None:
         self.sealed = [HostInput(record, library) for record, library in arrays.items()]
         self._pieces = pieces
 

@@ -1,7 +1,7 @@
 """Makes sure that nothing a graph refers to is freed under it.
 
-The guards find each array of the call alive before a replay. All else is held by the lease, or tested before
-each launch, or else the graph is refused.
+The guards find each array of the call alive before a replay. All else is held by the resources, or
+tested before each launch, or else the graph is refused.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.checks.vouching import snapshot_of
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.replay.arrays import storage_of
 from cuda_graphkit.cache.replay.steps import Steps
 from cuda_graphkit.graph._contents import Contents
@@ -33,14 +33,14 @@ class Ownership:
     """Accounts for each address in one captured graph."""
 
     def __init__(
-        self, watch: Watch, contents: Contents, lease: Lease, keep_alive: tuple[object, ...]
+        self, watch: Watch, contents: Contents, resources: GraphResources, keep_alive: tuple[object, ...]
     ) -> None:
-        self.watch, self.contents, self.lease = watch, contents, lease
+        self.watch, self.contents, self.resources = watch, contents, resources
         self.snapshots: list[Snapshot] = [watch.snapshot, watch.vouched, snapshot_of(list(keep_alive))]
         self.arrays = [(record, _reach_of(record)) for each in self.snapshots for record in each.arrays]
         self.pinned: list[Record] = []  # the host arrays whose address the graph has
         self._words = contents.sorted_words
-        lease.kept += keep_alive
+        resources.kept += keep_alive
 
     @functools.cached_property
     def _held_integers(self) -> set[int]:
@@ -49,13 +49,13 @@ class Ownership:
 
     def secure(self, steps: Steps) -> None:
         """Raises Uncacheable if even one launch would be unsafe."""
-        snapshot, lease = self.watch.snapshot, self.lease
+        snapshot, resources = self.watch.snapshot, self.resources
         for record, region in self.arrays:
             is_guarded = snapshot.record_of(record.value) is record
             if not (is_guarded and record.words) and self.contents.may_use(*region):
-                lease.kept.append(record.value)
+                resources.kept.append(record.value)
                 self.pinned += [record] * is_guarded
-        known = Regions([*lease.temporaries, *(region for _, region in self.arrays)])
+        known = Regions([*resources.temporaries, *(region for _, region in self.arrays)])
         self._secure_host_copies(known, steps)
         self._secure_kernels()
 
@@ -70,9 +70,9 @@ class Ownership:
             strays,
             [*(region[0] for _, region in self.arrays), *(self._held_integers if strays else ())],
         )
-        for scope in lease.scopes.values():
+        for scope in resources.scopes.values():
             steps.preconditions += scope.secure(usage)
-        cached = Regions(region for scope in lease.scopes.values() for region in scope.cached_regions())
+        cached = Regions(region for scope in resources.scopes.values() for region in scope.cached_regions())
         allocations = {buffer_id(word): word for word in unknown if word not in cached}
         if watched := [(word, number) for number, word in allocations.items() if number]:
             steps.preconditions.append(functools.partial(_are_the_same, watched))
@@ -80,7 +80,7 @@ class Ownership:
     def _secure_host_copies(self, known: Regions, steps: Steps) -> None:
         for address in self.contents.copied:
             if (
-                address in self.lease.temporaries
+                address in self.resources.temporaries
                 or (kind := calls.memory_type(address)) == calls.DEVICE_MEMORY
             ):
                 continue
@@ -114,7 +114,7 @@ class Ownership:
             raise Uncacheable(
                 "it loads a kernel that does not outlive the call", "Load it outside the function"
             )
-        self.lease.kept += owners
+        self.resources.kept += owners
 
 
 def _are_the_same(allocations: list[tuple[int, int]]) -> bool:

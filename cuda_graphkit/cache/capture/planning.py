@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from cuda_graphkit.cache.capture import findings
@@ -10,7 +9,6 @@ from cuda_graphkit.cache.capture.input_analysis import InputAnalysis
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.segments import Segmenter
 from cuda_graphkit.cache.capture.static_inputs import StaticInputs
-from cuda_graphkit.cache.capture.taping import Taping
 from cuda_graphkit.cache.checks._ambient import library_bit
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.checks.effects import Effects
@@ -18,13 +16,13 @@ from cuda_graphkit.cache.checks.guards import Compiler, Place
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.cache.features.autograd.capture import TapeCapture
+from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.replay._program import Program
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.copy_kernel import copy_kernels
 from cuda_graphkit.cache.replay.steps import Steps
-from cuda_graphkit.cache.replay.tenancy import vacate
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.cache.table.origin import Origin
 from cuda_graphkit.interop.base import ArrayInfo
@@ -40,45 +38,54 @@ class Plan:
         effects: Effects,
         options: Options,
         place: Place,
-        lease: Lease,
+        resources: GraphResources,
         ownership: Ownership,
         static_inputs: StaticInputs,
         steps: Steps,
         segmenter: Segmenter,
     ) -> None:
         self.watch, self.effects, self.options, self.place = watch, effects, options, place
-        self.lease, self.ownership, self.static_inputs, self.steps = lease, ownership, static_inputs, steps
+        self.resources, self.ownership, self.static_inputs, self.steps = (
+            resources,
+            ownership,
+            static_inputs,
+            steps,
+        )
         self.static_arrays, self.copied_records = static_inputs.arrays, static_inputs.copied_records()
         self.segmenter, self.operands = segmenter, segmenter.operands
         self._guards: Guards | None = None
         self._bypass_guards: Guards | None = None
         self._depends_on_its_effects = True
-        static_inputs.plan(steps, self.operands, ownership.contents, lease)
+        static_inputs.plan(steps, self.operands, ownership.contents, resources)
         if steps.inputs or segmenter.stops:
             steps.copy_kernels = copy_kernels(place.context)
         if len(ownership.contents.own_nodes) == 2:
-            steps.copy_nodes = *ownership.contents.own_nodes, static_inputs.take_table(lease)
+            steps.copy_nodes = *ownership.contents.own_nodes, static_inputs.take_table(resources)
 
-    def complete(self, result: Any, is_repeatable: bool, taping: Taping | None = None) -> None:
+    def complete(self, result: Any, is_repeatable: bool, tape_capture: TapeCapture | None = None) -> None:
         """Raises Refused if the result or an effect cannot be made again."""
-        watch, steps, lease = self.watch, self.steps, self.lease
+        watch, steps, resources = self.watch, self.steps, self.resources
         arrays = NewArrays(
-            watch.snapshot, self.place.stream, lease.temporaries, self.static_arrays, self.segmenter.crossed()
+            watch.snapshot,
+            self.place.stream,
+            resources.temporaries,
+            self.static_arrays,
+            self.segmenter.crossed(),
         )
-        arrays.allows_history = taping is not None
+        arrays.allows_history = tape_capture is not None
         recipe = findings.write_recipe(
-            watch, self.effects, result, self.operands, arrays, self.options.outputs == "borrow", taping
+            watch, self.effects, result, self.operands, arrays, self.options.outputs == "borrow", tape_capture
         )
-        if taping is not None:
-            steps.preconditions.append(partial(vacate, lease.pool))
-            self.uses_stream_of(taping.backing.library)
+        if tape_capture is not None:
+            steps.preconditions.append(resources.pool.save_pending_activations)
+            self.uses_stream_of(tape_capture.activations.library)
         steps.outputs, steps.finish, steps.constant_result = (
             arrays.outputs,
             recipe.finisher,
             recipe.constant_result,
         )
         copied = [*(array for array, _ in arrays.copied), *self.segmenter.given]
-        lease.kept += [array for array in copied if describe(array).address not in lease.temporaries]
+        resources.kept += [array for array in copied if describe(array).address not in resources.temporaries]
         for library in arrays.libraries | self.segmenter.libraries:
             self.uses_stream_of(library)
         if steps.outputs:
@@ -139,7 +146,7 @@ class Plan:
         numbered = [
             (info, f"result {index}" if len(results) > 1 else "result") for index, info in enumerate(results)
         ]
-        self.lease.undeclared_tensors = [*names.items(), *numbered]
+        self.resources.undeclared_tensors = [*names.items(), *numbered]
 
     def uses_stream_of(self, library: Library) -> None:
         """A replay will allocate or enqueue through `library`, whose current stream may be another."""
@@ -149,7 +156,7 @@ class Plan:
     def prepare_launch(self) -> None:
         """Add what the libraries want done before each segment."""
         steps = self.steps
-        for library, scope in self.lease.scopes.items():
+        for library, scope in self.resources.scopes.items():
             for segment, prepare in scope.preparation().items():
                 steps.before_segment.setdefault(segment, []).append(prepare)
                 self.uses_stream_of(library)

@@ -10,7 +10,7 @@ from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.capture import failures
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
-from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Refused
 from cuda_graphkit.errors import CaptureError
 from cuda_graphkit.graph._capture import OpenCapture
@@ -18,11 +18,11 @@ from cuda_graphkit.graph._stream import capturing_graph
 
 
 class Recording:
-    """Gives the lease a graph for each segment."""
+    """Gives the resources a graph for each segment."""
 
-    def __init__(self, stream: int, lease: Lease, guard: StreamGuard) -> None:
-        self.stream, self.lease, self.guard = stream, lease, guard
-        self._scopes = list(lease.scopes.values())
+    def __init__(self, stream: int, resources: GraphResources, guard: StreamGuard) -> None:
+        self.stream, self.resources, self.guard = stream, resources, guard
+        self._scopes = list(resources.scopes.values())
         self._opened: OpenCapture | None = None
 
     def run(self, body: Callable[[], Any], begin_guard: Callable[[], None]) -> tuple[Any, Exception | None]:
@@ -68,7 +68,7 @@ class Recording:
         try:
             if opened is None:
                 raise CaptureError("The capture failed at a marked function.")
-            self.lease.graphs.append(opened.end())
+            self.resources.graphs.append(opened.end())
         except CaptureError as error:
             raise Refused(failures.refusal_for_capture(error)) from error
 

@@ -21,7 +21,7 @@ from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.marked import eager, name_of
-from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.itinerary import Stop, Touched, are_the_same, contents_of
@@ -231,11 +231,11 @@ class Segmenter:
             pairs = zip(stop.touched, changes, strict=True)
             stop.touched = [each for touched, change in pairs for each in _by_fate(touched, change, final)]
 
-    def split(self, whole: Steps, contents: Sequence[Contents], lease: Lease) -> list[Steps]:
+    def split(self, whole: Steps, contents: Sequence[Contents], resources: GraphResources) -> list[Steps]:
         """The steps of each segment, from those that the call would have as one graph."""
         count, found = len(self.operands.records()), []
         shadows = {
-            each.record: self.static_inputs.take(each.extent.size(), lease)
+            each.record: self.static_inputs.take(each.extent.size(), resources)
             for each in self.crossings
             if each.extent
         }
@@ -262,16 +262,16 @@ class Segmenter:
                         InputStep([member], first, shadows[record], extent, any_alignment=True)
                     )
             if len(segment.own_nodes) == 2:
-                steps.copy_nodes = *segment.own_nodes, self.static_inputs.take_table(lease)
+                steps.copy_nodes = *segment.own_nodes, self.static_inputs.take_table(resources)
             if index < len(self.stops):
                 steps.outputs, steps.finish, steps.written = self._outputs[index], _keep_outputs, []
             found.append(steps)
-        self._mark_ends(lease)
+        self._mark_ends(resources)
         return found
 
-    def _mark_ends(self, lease: Lease) -> None:
+    def _mark_ends(self, resources: GraphResources) -> None:
         """So that a profile can tell the time between two segments."""
-        graphs = lease.graphs
+        graphs = resources.graphs
         for stop, before, after in zip(self.stops, graphs, graphs[1:], strict=False):
             serial, last = next(_serials), len(before.nodes)
             annotations_of(before).marks.append(

@@ -14,9 +14,9 @@ from cuda_graphkit.cache.capture.substitution import Substitution, share_attribu
 from cuda_graphkit.cache.checks.facets import refusal_for_size
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.memory.arena import Pieces
-from cuda_graphkit.cache.memory.leases import Lease
+from cuda_graphkit.cache.memory.arena import ArenaAllocator
 from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.copy_kernel import TABLE_SIZE
 from cuda_graphkit.cache.replay.steps import ALIGNMENT, Extent, InputStep, Operands, Steps, UploadStep
@@ -51,10 +51,10 @@ def _any_within(addresses: Collection[int], region: Region) -> bool:
 
 
 class StaticInputs:
-    """Owns the static inputs. The lease gets the memory of those that turn out to be needed."""
+    """Owns the static inputs. The graph's resources get the memory of those that are needed."""
 
     def __init__(
-        self, watch: Watch, input_plan: InputPlan, names: Collection[str], pieces: Pieces, stream: int
+        self, watch: Watch, input_plan: InputPlan, names: Collection[str], pieces: ArenaAllocator, stream: int
     ) -> None:
         self.snapshot, self.input_plan, self.pieces = watch.snapshot, input_plan, pieces
         analysis, record_of = InputAnalysis(watch), watch.snapshot.record_of
@@ -102,7 +102,7 @@ class StaticInputs:
         if copies:
             calls.call("cuStreamSynchronize", stream)
 
-    def _add_group(self, records: list[Record], pieces: Pieces, stream: int) -> Group:
+    def _add_group(self, records: list[Record], pieces: ArenaAllocator, stream: int) -> Group:
         spans = [each.span() for each in records]
         first, end = min(spans)[0], max(end for _, end in spans)
         origin = first - first % ALIGNMENT
@@ -142,7 +142,7 @@ class StaticInputs:
             or (has_failed and buffer_id(each.source))
         }
 
-    def settle(self, contents: Contents, lease: Lease) -> None:
+    def settle(self, contents: Contents, resources: GraphResources) -> None:
         """After the capture. Raises Refused if the static inputs have made the graph wrong or too slow."""
         self._settle_host_arrays(contents)
         for group in self._all_groups:
@@ -157,9 +157,11 @@ class StaticInputs:
             raise Refused(TOO_COSTLY)
         staged = (memory for each in self.host.sealed for _, memory in each.staged)
         for memory in (*(group.memory for group in self.groups), *staged, *self.placeholders):
-            self._keep(memory, lease)
-        lease.kept += [each.pages for each in self._copied_by_graph]
-        lease.temporaries = Regions([*lease.temporaries, *(each.span() for each in self._copied_by_graph)])
+            self._keep(memory, resources)
+        resources.kept += [each.pages for each in self._copied_by_graph]
+        resources.temporaries = Regions(
+            [*resources.temporaries, *(each.span() for each in self._copied_by_graph)]
+        )
 
     def _settle_host_arrays(self, contents: Contents) -> None:
         for each in self.host.sealed:
@@ -181,26 +183,26 @@ class StaticInputs:
         if self._addressed_by_graph:
             raise Refused(Refusal(Kind.MISPLACED, "its graph has the address of a host array"))
 
-    def _keep(self, memory: DeviceMemory, lease: Lease) -> int:
-        lease.kept.append(memory.owner)
-        lease.pieces.append(memory.span())
+    def _keep(self, memory: DeviceMemory, resources: GraphResources) -> int:
+        resources.kept.append(memory.owner)
+        resources.arena_regions.append(memory.span())
         return memory.address
 
-    def take(self, size: int, lease: Lease) -> int:
-        return self._keep(self.pieces.take(size), lease)
+    def take(self, size: int, resources: GraphResources) -> int:
+        return self._keep(self.pieces.take(size), resources)
 
-    def take_table(self, lease: Lease) -> int:
+    def take_table(self, resources: GraphResources) -> int:
         """For the copy nodes. It is not worth a block of the usual size."""
-        return self._keep(self.pieces.take(TABLE_SIZE, smallest_block=0), lease)
+        return self._keep(self.pieces.take(TABLE_SIZE, smallest_block=0), resources)
 
-    def plan(self, steps: Steps, operands: Operands, contents: Contents, lease: Lease) -> None:
+    def plan(self, steps: Steps, operands: Operands, contents: Contents, resources: GraphResources) -> None:
         for group in self.groups:
             members = [
                 (operands.position_of(each), each.rule.reader, each.array.address - group.first)
                 for each in group.records
                 if each.rule.reader and each.array
             ]
-            shadow = self.take(group.extent.size(), lease)
+            shadow = self.take(group.extent.size(), resources)
             steps.inputs.append(InputStep(members, group.static_address, shadow, group.extent))
         for sealed in self.host.sealed:
             copies = [(offset, memory.address, memory.size) for offset, memory in sealed.staged]
@@ -211,7 +213,7 @@ class StaticInputs:
             steps.uploads += [
                 UploadStep(operands.position_of(sealed.record), describe, *each) for each in copies
             ]
-        if self.groups or len(lease.graphs) > 1:
+        if self.groups or len(resources.graphs) > 1:
             in_place = [each for each in self.snapshot.arrays if each.words and each not in self.arrays]
             bare = [*((address, address + 1) for address in contents.addresses), *self._held_addresses]
-            steps.fixed_memory = Regions([*map(Record.span, in_place), *lease.temporaries, *bare])
+            steps.fixed_memory = Regions([*map(Record.span, in_place), *resources.temporaries, *bare])

@@ -12,8 +12,8 @@ from cuda_graphkit._driver.api import buffer_id
 from cuda_graphkit.cache.capture.dependencies import Access, depth_of, true_dependencies
 from cuda_graphkit.cache.capture.lanes import in_lanes
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay import copy_kernel
 from cuda_graphkit.graph import Graph, GraphNode, NodeType
@@ -44,13 +44,13 @@ class Widening:
 
     log: OperatorLog
 
-    def __init__(self, plain: Lease, spare_bytes: int) -> None:
+    def __init__(self, plain: GraphResources, spare_bytes: int) -> None:
         self.spare_bytes = spare_bytes
         self.depths = 0, 0  # before and after
         self.barriers: Counter[str] = Counter()
         self._plain = plain
 
-    def prepare(self, watch: Watch, lease: Lease, stream: int) -> None:
+    def prepare(self, watch: Watch, resources: GraphResources, stream: int) -> None:
         """Raises Refused if no node could move."""
         nodes = [node for graph in self._plain.graphs for node in graph.nodes]
         if len(nodes) > MOST_NODES:
@@ -62,7 +62,7 @@ class Widening:
             raise _refused("it runs compiled code, whose kernels are all barriers")
 
         def nodes_so_far() -> int:
-            graphs = [*(int(each.handle) for each in lease.graphs), capturing_graph(stream)]
+            graphs = [*(int(each.handle) for each in resources.graphs), capturing_graph(stream)]
             return sum(count_nodes(each) for each in graphs if each)
 
         involved = (each for each in watch.libraries if watch.involves(each))
@@ -83,17 +83,17 @@ class Widening:
 
         return hear_unlogged
 
-    def apply(self, lease: Lease) -> None:
-        """The lease keeps copies of its graphs as they were captured."""
-        if _work_of(lease.graphs) != _work_of(self._plain.graphs):
+    def apply(self, resources: GraphResources) -> None:
+        """The resources keep copies of their graphs as they were captured."""
+        if _work_of(resources.graphs) != _work_of(self._plain.graphs):
             raise _refused("the library chooses other kernels while its operators are watched")
         operators, offset, depths = self.log.operators(), 0, []
         with calls.relaxed_capture_mode():
-            for graph in lease.graphs:
+            for graph in resources.graphs:
                 nodes = graph.nodes
                 own = [each for each in operators if offset <= each.nodes.start < offset + len(nodes)]
                 accesses = list(self._accesses(own, nodes, offset))
-                lease.as_captured.append(graph.clone())
+                resources.as_captured.append(graph.clone())
                 depths.append(_rewire(graph, nodes, accesses))
                 offset += len(nodes)
         self.depths = sum(before for before, _ in depths), sum(after for _, after in depths)

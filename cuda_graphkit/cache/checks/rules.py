@@ -262,6 +262,8 @@ NUMPY_GENERATORS = {
 }
 # The cache's own wrappers, which lie in higher layers, and the fields that stand for them.
 WRAPPERS: dict[type, tuple[str, ...]] = {}
+# The cache's own classes whose instances the user's objects may hold. They are never read, rebuilt or undone.
+OPAQUE_TYPES: set[type] = set()
 
 
 def _seed_sequence(generator: Any) -> Any:
@@ -414,7 +416,7 @@ def _classify(value: object) -> Rule:
     elif cls is logging.Manager:  # its table leads to every logger, and finders.py has the one that counts
         loggers = _only_for_the_user(cls, "loggerDict")
         rule = Rule(by_identity=True, fields=loggers, only_names=frozenset({"disable", "_disable"}))
-    elif origin_of(base.__module__) is Origin.OURS:
+    elif cls in OPAQUE_TYPES or origin_of(base.__module__) is Origin.OURS:
         rule = Rule(by_identity=True, only_names=frozenset())
     else:
         rule = _adapters_rule(cls) or _numpy_rule(cls) or _native_rule(value, base)

@@ -1,1 +1,1 @@
-"""Owns what cached graphs use, and gives it back when that is safe."""
+"""Owns the memory and other resources of cached graphs, and frees them after their last launch."""

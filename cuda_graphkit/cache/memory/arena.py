@@ -1,4 +1,7 @@
-"""Device memory for static inputs. Nothing lasts in it between calls, so a stream's graphs all share it."""
+"""Device memory for static inputs.
+
+Each launch fills its static inputs anew, so all the graphs of a pool use the same blocks.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from cuda_graphkit.errors import GraphKitError
 from cuda_graphkit.interop.base import DeviceMemory, Region
 
 SMALLEST_BLOCK = 1 << 20
-GRAIN = 256
+ALIGNMENT = 256
 
 
 def _free(address: int) -> None:
@@ -19,7 +22,7 @@ def _free(address: int) -> None:
 
 
 class Block:
-    """One allocation. It lives for as long as a lease or an array uses a piece of it."""
+    """One device allocation. It is freed once no graph and no array uses a piece of it."""
 
     def __init__(self, size: int) -> None:
         with calls.relaxed_capture_mode():
@@ -37,27 +40,27 @@ class Arena:
         return sum(block.size for block in self.blocks)
 
 
-class Pieces:
-    """Deals out an arena's memory to one capture, from the start again."""
+class ArenaAllocator:
+    """Allocates one capture's static inputs from an arena. Each capture starts at the blocks' beginnings."""
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self._used: dict[Block, int] = {}
-        self._dealt: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
+        self._pieces: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
 
     def take(self, size: int, smallest_block: int = SMALLEST_BLOCK) -> DeviceMemory:
         fitting = (each for each in self.arena.blocks if self._used.get(each, 0) + size <= each.size)
         block = min(fitting, key=lambda each: (each.size, each.address), default=None)
         if block is None:
-            # With room to spare, so that sizes which keep rising do not take a block each.
+            # The spare room keeps a series of rising sizes from taking a block each.
             block = Block(max(size, smallest_block, min(self.arena.size(), 2 * size)))
             self.arena.blocks.add(block)
         offset = self._used.get(block, 0)
-        self._used[block] = offset + -(-size // GRAIN) * GRAIN
+        self._used[block] = offset + -(-size // ALIGNMENT) * ALIGNMENT
         piece = DeviceMemory(block.address + offset, size, block)
-        self._dealt.add(piece)
+        self._pieces.add(piece)
         return piece
 
     def regions_in_use(self) -> list[Region]:
-        """The pieces that an array still lies on."""
-        return [each.span() for each in self._dealt]
+        """Return the pieces that some array still uses."""
+        return [each.span() for each in self._pieces]

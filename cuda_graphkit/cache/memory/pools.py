@@ -1,7 +1,8 @@
 """The memory that the graphs of one stream share.
 
-They run one at a time, and a call's results are copied out before the next can start. So a graph may use any
-memory that the others only use for temporaries. Graphs that leave more behind have pools of their own kind.
+Those graphs run one at a time, and a call's results are copied out before the next call starts. So they can
+all use the same memory for their temporaries. A graph whose memory must outlive its launch, for borrowed
+outputs, saved activations or a marked function, uses a separate pool.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from collections.abc import Callable, Hashable
 
 from cuda_graphkit.cache.memory.arena import Arena
 from cuda_graphkit.cache.memory.regions import Regions
-from cuda_graphkit.interop.autograd import Tenant
+from cuda_graphkit.interop.autograd import PendingBackward
 from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.duties import Library, Scope
 
@@ -24,33 +25,34 @@ _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 _shared: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictionary()
 
 
-class Share:
-    """One graph's part in a pool: the libraries' scopes, and what it uses of their memory."""
+class PoolMember:
+    """One graph as its pool sees it: the libraries' capture scopes, and the memory that it uses."""
 
     def __init__(self) -> None:
         self.scopes: dict[Library, Scope] = {}
-        self.temporaries = Regions()  # all that it could use
-        self.footprint = Regions()  # what it does
+        self.temporaries = Regions()  # all the memory that it could use
+        self.footprint = Regions()  # the blocks that it does use
         self.growth: set[Region] = set()  # the blocks that its capture added to the pool
-        self.added_bytes = 0  # less than those, where one has only been extended
+        self.added_bytes = 0  # less than their size, if an existing block was only extended
         self.evict: Callable[[str], object] = lambda reason: None
 
 
 class Pool:
-    """Libraries give a pool's memory back only as a whole, once its last graph has gone.
+    """The graphs that share their temporaries, and the memory that the libraries hold for them.
 
-    Its members change only under the capture lock.
+    A library frees that memory only as a whole, once the last graph has gone. Members join and leave only
+    under the capture lock.
     """
 
     def __init__(self) -> None:
         self.arena = Arena()
-        self.members: set[Share] = set()
-        self._scopes: defaultdict[Library, dict[Share, Scope]] = defaultdict(
-            dict
-        )  # with memory, oldest first
+        self.members: set[PoolMember] = set()
+        # The scopes that have memory, oldest first.
+        self._scopes: defaultdict[Library, dict[PoolMember, Scope]] = defaultdict(dict)
         self.is_open = True
-        self.loan = threading.Lock()  # held for the whole of a call with marked functions
-        self.tenant: Callable[[], Tenant | None] = lambda: None  # the call that waits for its backward pass
+        self.replay_lock = threading.Lock()  # held for the whole of a call with marked functions
+        # A weak reference to the call whose saved activations are in the pool.
+        self.pending: Callable[[], PendingBackward | None] = _no_call
         self._held = Regions()
         _pools.add(self)
 
@@ -60,8 +62,19 @@ class Pool:
     def size(self) -> int:
         return self._held.size() + self.arena.size()
 
-    def note_growth(self, member: Share) -> None:
-        """After its capture, whether or not that succeeded."""
+    def save_pending_activations(self) -> bool:
+        """Copy out any activations that a backward pass still needs, before the pool is overwritten.
+
+        The caller holds the stream's lock. The result is always True, so that this can be a precondition.
+        """
+        call = self.pending()
+        if call is not None and call.copy is None:
+            call.memory.save(call)
+        self.pending = _no_call
+        return True
+
+    def note_growth(self, member: PoolMember) -> None:
+        """Account for the blocks that a member's capture has added, whether or not it succeeded."""
         regions = [region for scope in member.scopes.values() for region in scope.regions()]
         for library, scope in member.scopes.items():
             if scope.regions():
@@ -72,8 +85,11 @@ class Pool:
         before, self._held = self._held.size(), Regions([*self._held, *regions])
         member.added_bytes = self._held.size() - before
 
-    def wanted_reserves(self, latest: Share) -> dict[Library, int]:
-        """If rising sizes have left many blocks that are too small, the size of one that would do for all."""
+    def wanted_reserves(self, latest: PoolMember) -> dict[Library, int]:
+        """Return the size of one block that would serve all members, for each library that is wasting memory.
+
+        Rising input sizes leave behind blocks that are too small for the later graphs.
+        """
         if not latest.growth:
             return {}
         reserves = {}
@@ -84,14 +100,14 @@ class Pool:
                 reserves[library] = most
         return reserves
 
-    def close(self, reason: str, spared: Share | None = None) -> None:
-        """Later captures get a new pool."""
+    def close(self, reason: str, spared: PoolMember | None = None) -> None:
+        """Evict all members but `spared`. Later captures get a new pool."""
         self.is_open = False
         for member in [each for each in self.members if each is not spared]:
             member.evict(reason)
 
-    def remove(self, member: Share) -> None:
-        """A few small graphs must not hold on to the room of a large one that has gone."""
+    def remove(self, member: PoolMember) -> None:
+        """Remove a member. Close the pool if the rest need far less memory than it holds."""
         self.members.discard(member)
         for scopes in self._scopes.values():
             scopes.pop(member, None)
@@ -105,11 +121,16 @@ class Pool:
                 self.close("its graph was evicted, so that the memory of a larger one could be given back")
 
 
-def _bytes_touched(member: Share, blocks: list[Region]) -> int:
+def _no_call() -> None:
+    return None
+
+
+def _bytes_touched(member: PoolMember, blocks: list[Region]) -> int:
     return sum(end - first for first, end in blocks if first in member.footprint)
 
 
 def shared_pool(owner: Hashable) -> Pool:
+    """Return the open pool for `owner`, which is made if there is none."""
     pool = _shared.get(owner)
     if pool is None or not pool.is_open:
         pool = _shared[owner] = Pool()

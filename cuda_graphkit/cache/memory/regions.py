@@ -9,7 +9,7 @@ from cuda_graphkit.interop.base import Region
 
 
 class Regions:
-    """Sorted ranges, of which those that overlap are merged and those that only touch are not."""
+    """A sorted set of address ranges. Ranges that overlap are merged, and ranges that only touch are not."""
 
     def __init__(self, regions: Iterable[Region] = ()) -> None:
         self._firsts: list[int] = []
@@ -28,6 +28,7 @@ class Regions:
         return self.around(address) is not None
 
     def around(self, address: int) -> Region | None:
+        """Return the range that contains `address`, if there is one."""
         index = bisect.bisect_right(self._firsts, address) - 1
         return (
             (self._firsts[index], self._ends[index]) if index >= 0 and address < self._ends[index] else None

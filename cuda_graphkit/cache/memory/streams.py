@@ -14,10 +14,10 @@ _unused: defaultdict[int, list[int]] = defaultdict(list)
 
 
 class SideStream:
-    """For capturing where the caller's stream cannot be captured, and for fences.
+    """A stream to capture on when the caller's cannot be captured, and to wait for launches on.
 
-    Each launch stream has its own, because libraries keep workspaces by stream, and graphs on two streams may
-    run at once. For the same reason the handle is passed on rather than destroyed.
+    Each launch stream has its own, because libraries keep a workspace for each stream, and graphs on two
+    streams may run at once. The handle is reused and never destroyed, so those workspaces do not pile up.
     """
 
     def __init__(self, context_number: int) -> None:

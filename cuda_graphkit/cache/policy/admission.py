@@ -20,7 +20,7 @@ MOST_PATIENCE = 256
 
 
 def footprint_of(variant: Variant) -> Regions:
-    return variant.program.holder.lease.footprint
+    return variant.program.holder.resources.footprint
 
 
 class Admission:

@@ -23,11 +23,11 @@ from cuda_graphkit.cache.checks._keys import hashes as hashes_of
 from cuda_graphkit.cache.checks.differences import difference
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
-from cuda_graphkit.cache.memory.leases import Lease, capture_lock, release_queue
+from cuda_graphkit.cache.features.child_caches import ChildCaches
 from cuda_graphkit.cache.memory.pools import Pool
+from cuda_graphkit.cache.memory.resources import GraphResources, capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.candidates import Hashes
-from cuda_graphkit.cache.policy.offspring import Offspring
 from cuda_graphkit.cache.policy.overlap import Trial
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
@@ -118,9 +118,14 @@ class Capturer:
     has_pure_calls = False  # they only compute their results, so one can be run twice
 
     def __init__(
-        self, residents: Residents, options: Options, ignored: Ignored, offspring: Offspring
+        self, residents: Residents, options: Options, ignored: Ignored, child_caches: ChildCaches
     ) -> None:
-        self.residents, self.options, self.ignored, self.offspring = residents, options, ignored, offspring
+        self.residents, self.options, self.ignored, self.child_caches = (
+            residents,
+            options,
+            ignored,
+            child_caches,
+        )
 
     def barring(self, key: Hashable, hashes: Hashes, evicts: bool) -> Callable[[Refusal | None], None]:
         """What keeps calls like this one eager from then on."""
@@ -156,7 +161,7 @@ class Capturer:
                 outcome = self._capture_and_launch(job, attempt, interrupts)
                 if attempt.has_launched or outcome.ending is Ending.READY:
                     self._protect_survivors(job, attempt)
-                    self._compact(job, attempt.lease)
+                    self._compact(job, attempt.resources)
                 return outcome
         except BaseException as error:
             if job.audited is not None:
@@ -182,12 +187,12 @@ class Capturer:
             replaced = next(iter(job.state.groups.get(job.hashes.structure, ())), None)
             if replaced is not None:
                 residents.drop(replaced)
-                if replaced.program.lock is attempt.lock and replaced.program.holder.lease.pool.is_open:
-                    pool = replaced.program.holder.lease.pool
+                if replaced.program.lock is attempt.lock and replaced.program.holder.resources.pool.is_open:
+                    pool = replaced.program.holder.resources.pool
         attempt.widening, attempt.is_pure = job.widening, self.has_pure_calls
         attempt.give_up = self.barring(job.call.key, job.hashes, evicts=True)
         if job.reach.taped is not None:
-            attempt.cache_stage = partial(self.offspring.backward, job.call.key)
+            attempt.cache_backward = partial(self.child_caches.cache_backward, job.call.key)
             job.reach.taped.release_idle_memory()
         reserves, history.reserves = history.reserves, {}
         attempt.record(interrupts, pool, reserves, is_first=not history.has_captured)
@@ -195,7 +200,7 @@ class Capturer:
         history.was_unguarded = not attempt.guard.has_held
         if audited is not None and attempt.raised is None:
             history.note = compare_captures(
-                job.call.key, audited.program.holder.lease, attempt.lease, job.change
+                job.call.key, audited.program.holder.resources, attempt.resources, job.change
             )
         refusal = attempt.refusal_to_keep(residents.byte_limit())
         if replaced is not None:
@@ -204,12 +209,12 @@ class Capturer:
             return self._without_keeping(attempt, refusal)
 
         if job.widening is not None:
-            job.widening.apply(attempt.lease)
-        evicted = [] if job.rivals else residents.make_room(attempt.lease.footprint)
+            job.widening.apply(attempt.resources)
+        evicted = [] if job.rivals else residents.make_room(attempt.resources.footprint)
         donor = next(
             (each for each in (replaced, *evicted) if each and each.program.lock is attempt.lock), None
         )
-        is_update = attempt.make_executable(donor.program.holder.lease if donor else None)
+        is_update = attempt.make_executable(donor.program.holder.resources if donor else None)
         if attempt.runs_users_code():
             ending, variant, result = Ending.READY, attempt.variant(), attempt.plan.operand_values()
         else:
@@ -231,27 +236,31 @@ class Capturer:
             return attempt.pool_of(owner)
         # Other graphs may run during a stop, and those with stops of their own need yet another pool.
         pools = (attempt.pool_of((owner, "breaks", depth)) for depth in itertools.count())
-        return next(pool for pool in pools if not pool.loan.locked())
+        return next(pool for pool in pools if not pool.replay_lock.locked())
 
     def _protect_survivors(self, job: Job, attempt: Attempt) -> None:
         """A temporary may live on, in ignored state or as the result of a graph that ran once."""
-        lease = attempt.lease
+        resources = attempt.resources
         try:
             if not attempt.has_survivors():
                 return
         except Exception:  # the call has had its effect
             log.warning("could not tell whether a capture's arrays live on", exc_info=True)
         job.state.history.survivals += 1
-        lease.pool.close("its graph was evicted, because an array outlived a capture in the same pool", lease)
+        resources.pool.close(
+            "its graph was evicted, because an array outlived a capture in the same pool", resources
+        )
 
-    def _compact(self, job: Job, lease: Lease) -> None:
-        if reserves := lease.pool.wanted_reserves(lease):
+    def _compact(self, job: Job, resources: GraphResources) -> None:
+        if reserves := resources.pool.wanted_reserves(resources):
             job.state.history.reserves = reserves
-            lease.pool.close("its graph was evicted, so that its pool could start again with one large block")
-        elif job.rivals is not None and lease.pool is job.rivals.program.holder.lease.pool:
-            job.rivals.trial.findings.note_rival(lease)
-            if job.rivals.trial.findings.has_overfilled(lease.pool):
-                lease.pool.close("its graph was evicted, so that a wide one's memory could be given back")
+            resources.pool.close(
+                "its graph was evicted, so that its pool could start again with one large block"
+            )
+        elif job.rivals is not None and resources.pool is job.rivals.program.holder.resources.pool:
+            job.rivals.trial.findings.note_rival(resources)
+            if job.rivals.trial.findings.has_overfilled(resources.pool):
+                resources.pool.close("its graph was evicted, so that a wide one's memory could be given back")
 
     def _note_host_reads(self, job: Job, attempt: Attempt, has_failed: bool) -> bool:
         history, static_inputs = job.state.history, attempt.static_inputs
@@ -292,4 +301,4 @@ class Capturer:
         if call.generation and variant.is_bindable:
             objects = [each.value for each in records], call
             state.bind(call.generation, variant, attempt.plan.operand_values(), objects)
-        log.debug("%r captured, with %d bytes of temporaries", call.key, attempt.lease.footprint.size())
+        log.debug("%r captured, with %d bytes of temporaries", call.key, attempt.resources.footprint.size())

@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from cuda_graphkit.cache.capture.widening import Widening
-from cuda_graphkit.cache.memory.leases import Lease
 from cuda_graphkit.cache.memory.pools import Pool
+from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.policy.admission import footprint_of
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.table._states import KeyState, Variant
@@ -64,8 +64,8 @@ class Findings:
     depths: tuple[int, int] | None = None
     barriers: Counter[str] = field(default_factory=Counter)
 
-    def note_rival(self, lease: Lease) -> None:
-        self.growth[lease.pool] = self.growth.get(lease.pool, 0) + lease.added_bytes
+    def note_rival(self, resources: GraphResources) -> None:
+        self.growth[resources.pool] = self.growth.get(resources.pool, 0) + resources.added_bytes
 
     def has_overfilled(self, pool: Pool) -> bool:
         """What rivals add to a pool stays in it, even after they have gone."""
@@ -111,12 +111,12 @@ class Trial:
 
     def widening(self, earlier: Variant) -> Widening:
         spare_bytes = int(self.findings.shares[0] * self.findings.plain_bytes)
-        return Widening(earlier.program.holder.lease, spare_bytes)
+        return Widening(earlier.program.holder.resources, spare_bytes)
 
     def enter(self, rival: Variant, widening: Widening, has_room: bool) -> None:
         findings, (before, after) = self.findings, widening.depths
         findings.depths, findings.barriers = widening.depths, widening.barriers
-        has_room &= not findings.has_overfilled(rival.program.holder.lease.pool)
+        has_room &= not findings.has_overfilled(rival.program.holder.resources.pool)
         if after > MOST_DEPTH * before:
             self.lose("too few of its nodes are independent")
         elif has_room and footprint_of(rival).size() <= MOST_MEMORY * findings.plain_bytes:

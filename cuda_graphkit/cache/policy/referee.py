@@ -62,7 +62,7 @@ class Referee:
 
     def _capture_rival(self, call: Call, state: KeyState, plain: Variant) -> Any:
         miss, trial, residents = Miss(call, state), plain.trial, self.residents
-        if not plain.program.holder.lease.has_its_code() or not self.decider.identify(miss):
+        if not plain.program.holder.resources.has_its_code() or not self.decider.identify(miss):
             return STILL_DUE
         job = job_like(plain, call, state, miss.hashes)
         job.rivals, job.widening = plain, trial.widening(plain)
@@ -71,7 +71,7 @@ class Referee:
             return self._conclude_without_rival(call, trial, outcome)
         has_room = residents.admission.bytes_with(footprint_of(rival)) <= residents.byte_limit()
         trial.enter(rival, job.widening, has_room)
-        rival.program.holder.lease.evict = partial(_evict_rival, weakref.ref(trial), weakref.ref(rival))
+        rival.program.holder.resources.evict = partial(_evict_rival, weakref.ref(trial), weakref.ref(rival))
         if outcome.ending is Ending.KEPT:
             return outcome.result
         return self._launch_rival(call, trial, rival, outcome.result, rival.guards)

@@ -11,9 +11,9 @@ from contextlib import suppress
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
-from cuda_graphkit.cache.memory.leases import capture_lock, release_queue
 from cuda_graphkit.cache.memory.pools import bytes_in_pools
 from cuda_graphkit.cache.memory.regions import Regions
+from cuda_graphkit.cache.memory.resources import capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.admission import Admission, footprint_of
 from cuda_graphkit.cache.table._states import KeyState, Table, Variant
@@ -64,7 +64,7 @@ class Residents:
             if not is_finalizing():
                 evict("an object that its graph was captured with has been collected", is_waste=True)
 
-        variant.program.holder.lease.evict = evict
+        variant.program.holder.resources.evict = evict
         for library in interop.libraries():
             library.call_on_shortage(give_back_memory)
         variant.key, variant.watchers = key, []
@@ -118,7 +118,7 @@ class Residents:
 
     def evict_all_that_hold_memory(self) -> None:
         for variant in list(self.admission.variants):
-            if variant.program.holder.lease.temporaries.size():
+            if variant.program.holder.resources.temporaries.size():
                 self.lose(variant, SHORTAGE)
 
     def _evict_bytes(self, wanted: int, spares: bool) -> int:

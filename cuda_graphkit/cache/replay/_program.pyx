@@ -51,10 +51,10 @@ cdef class Output:
 
 @cython.final
 cdef class Program:
-    """Runs the Steps of steps.py on the operands that the guards have found. It owns the graph's lease."""
+    """Runs the Steps of steps.py on the operands that the guards have found. It owns the graph's resources."""
 
     def __cinit__(self, StreamLock lock not None, holder, steps):
-        self.lock, self.holder, self.executable = lock, holder, holder.lease.executables[steps.segment]
+        self.lock, self.holder, self.executable = lock, holder, holder.resources.executables[steps.segment]
         self.preconditions, self.before_launch = tuple(steps.preconditions), tuple(steps.before_launch)
         self.inputs = InputCopies(steps.inputs, steps.fixed_memory) if steps.inputs else None
         self.ordering, self.uploads = steps.ordering, tuple(steps.uploads)
@@ -208,7 +208,7 @@ cdef object allocate_output(Output output, Copies copies):
 cdef int launch_graph(Program self) except -1:
     if not is_recording():
         return enqueue_graph(self)
-    self.holder.lease.described_graphs()
+    self.holder.resources.described_graphs()
     with recorders[len(recorders) - 1].launching(self.executable, self.lock.stream):
         enqueue_graph(self)
     return 0

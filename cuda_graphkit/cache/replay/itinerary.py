@@ -135,14 +135,14 @@ class Itinerary:
     def run(self, first: Program, operands: tuple[Any, ...], call: Call, guards: Guards | None) -> Any:
         """Raises NotLaunched only if nothing has run. Any `guards` are checked again after each stop."""
         pool = self.pool
-        if not pool.loan.acquire(blocking=False):  # its temporaries last across stops
+        if not pool.replay_lock.acquire(blocking=False):  # its temporaries last across stops
             raise NotLaunched(UNAVAILABLE)
         try:
             if call.stream is None:
                 return self._travel(first, operands, call, guards)
             return call_on_stream(first.lock.stream, self._travel, first, operands, call, guards)
         finally:
-            pool.loan.release()
+            pool.replay_lock.release()
 
     def _travel(self, first: Program, own: tuple[Any, ...], call: Call, guards: Guards | None) -> Any:
         result, operands = first.launch(own), own

@@ -26,7 +26,7 @@ from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.replay._slots import Finisher
 from cuda_graphkit.cache.replay.arrays import NewArrays
 from cuda_graphkit.cache.replay.steps import Operands
-from cuda_graphkit.interop.autograd import Attach
+from cuda_graphkit.interop.autograd import AttachHistory
 from cuda_graphkit.interop.base import Uncacheable
 
 Step = Callable[[list[Any]], None]
@@ -69,7 +69,7 @@ class Recipe:
         else:
             self._put(holder, facet, change.keys, change.values, 0)
 
-    def attaches(self, attach: Attach, inputs: Sequence[Record]) -> None:
+    def attaches(self, attach: AttachHistory, inputs: Sequence[Record]) -> None:
         """Give those their history, before anything holds them."""
         results = [self._slots[id(array)] for array in self.with_history]
         self._steps.insert(
@@ -265,7 +265,7 @@ def _view(slot: int, view: Callable[[Any], Any], base: int, slots: list[Any]) ->
     slots[slot] = view(slots[base])
 
 
-def _attach(attach: Attach, results: list[int], inputs: list[int], slots: list[Any]) -> None:
+def _attach(attach: AttachHistory, results: list[int], inputs: list[int], slots: list[Any]) -> None:
     made = attach([slots[slot] for slot in results], [slots[slot] for slot in inputs])
     for slot, array in zip(results, made, strict=True):
         slots[slot] = array

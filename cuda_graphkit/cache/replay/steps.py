@@ -64,7 +64,7 @@ class OutputStep(NamedTuple):
 class Steps:
     """What goes with a launch, in the order in which it happens."""
 
-    segment: int = 0  # which of the lease's graphs
+    segment: int = 0  # which of the call's graphs
     switches_stream: bool = False  # a library that allocates or prepares may be on another stream
     preconditions: list[Callable[[], bool]] = field(default_factory=list)
     ordering: Ordering | None = None  # around all that follows

@@ -30,7 +30,7 @@ cdef class KeyState:
     cdef public uint64_t rest
     cdef public bint rests_until_a_return
     cdef readonly object history
-    cdef public object backoff, parts
+    cdef public object backoff, submodules
 
     cpdef void bind(self, uint64_t generation, Variant variant, tuple operands, object objects) noexcept
     cpdef void unbind(self) noexcept

@@ -41,7 +41,7 @@ class KeyState:
     rest: int
     rests_until_a_return: bool
     backoff: Any
-    parts: Any
+    submodules: Any
     def __new__(cls, history: History) -> KeyState: ...
     @property
     def generation(self) -> int: ...

@@ -28,7 +28,7 @@ cdef class KeyState:
 
     While `rest` counts down, a call that no variant matches runs eagerly and is not looked at.
     `unnamed_positions` has a bit for each positional argument that ``copy_inputs`` is known not to name.
-    `parts` runs its eager calls, if it is a model's.
+    `submodules` runs its eager calls, if it is a model's.
     """
 
     def __cinit__(self, history):

@@ -16,7 +16,7 @@ from cuda_graphkit.interop.operators import OperatorLog
 from cuda_graphkit.interop.pytorch import labels, module, scope, settings
 from cuda_graphkit.interop.pytorch.autograd.tape import TorchAutograd
 from cuda_graphkit.interop.pytorch.operators.log import TorchOperatorLog
-from cuda_graphkit.interop.pytorch.parts import TorchParts
+from cuda_graphkit.interop.pytorch.submodules import TorchSubmodules
 from cuda_graphkit.interop.pytorch.uploads import Uploads
 from cuda_graphkit.interop.pytorch.watching import EXCHANGE_API, TorchWatching
 
@@ -41,7 +41,7 @@ def _handle_of_any_stream(stream: Any) -> int:
     return int(torch.cuda.Stream(**numbers).cuda_stream)
 
 
-class Adapter(TorchAutograd, TorchWatching, TorchParts, Library):
+class Adapter(TorchAutograd, TorchWatching, TorchSubmodules, Library):
     """The adapter for PyTorch."""
 
     name = "PyTorch"

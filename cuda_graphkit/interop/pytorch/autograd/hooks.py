@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.autograd import Backing
+from cuda_graphkit.interop.autograd import ActivationMemory
 from cuda_graphkit.interop.pytorch.autograd.saved import Saved
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 
@@ -28,7 +28,12 @@ class PackedByUser:
     """What the hooks made of one call's saved tensors."""
 
     def __init__(
-        self, hooks: Any, saved: Sequence[Saved], arrays: Sequence[Any], tensors: Tensors, backing: Backing
+        self,
+        hooks: Any,
+        saved: Sequence[Saved],
+        arrays: Sequence[Any],
+        tensors: Tensors,
+        backing: ActivationMemory,
     ) -> None:
         pack, self._unpack = hooks
         stash = backing.copy_out({each.region for each in saved if each.region})

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cuda_graphkit.errors import CaptureError
-from cuda_graphkit.interop.autograd import Backing, Stash
+from cuda_graphkit.interop.autograd import ActivationCopy, ActivationMemory
 from cuda_graphkit.interop.base import Region, Uncacheable
 from cuda_graphkit.interop.pytorch.autograd.hooks import PackedByUser, hooks_in_force
 from cuda_graphkit.interop.pytorch.autograd.rewinds import Rewinds
@@ -56,11 +56,11 @@ class Wiring:
 
 @dataclass
 class Replayer:
-    """A tape's Attach. Its values are the results, the `placeholders` for what only stages pass to one
+    """A tape's AttachHistory. Its values are the results, the `placeholders` for what only stages pass to one
     another, and the call's arrays.
     """
 
-    backing: Backing
+    backing: ActivationMemory
     tensors: Tensors
     wirings: list[Wiring]
     placeholders: list[Any]
@@ -70,6 +70,7 @@ class Replayer:
     rewinds: Rewinds
     held: tuple[Any, ...]
     workspaces: TapeWorkspaces
+    give_up: Callable[[Uncacheable], None]
     runs: int = 0
 
     def __call__(self, results: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
@@ -77,7 +78,7 @@ class Replayer:
             with torch.enable_grad():
                 return self(results, arrays)
         this = Pass(self)
-        self.backing.admit(this)
+        self.backing.set_pending(this)
         if hooks := hooks_in_force():
             this.packed = PackedByUser(hooks, self.saved, arrays, self.tensors, self.backing)
         values = [*results, *self.placeholders, *arrays]
@@ -94,11 +95,11 @@ class Replayer:
 class Pass:
     """One replayed call. It lives for as long as one of its stages can still run."""
 
-    stash: Stash | None = None
+    copy: ActivationCopy | None = None
     packed: PackedByUser | None = None
 
     def __init__(self, replayer: Replayer) -> None:
-        self.replayer, self.backing = replayer, replayer.backing
+        self.replayer, self.backing, self.memory = replayer, replayer.backing, replayer.backing
         self.visits: list[weakref.ref[Visit]] = []
         self.start = replayer.rewinds.start_of_latest_replay() if replayer.rewinds.kept else None
 
@@ -110,7 +111,7 @@ class Pass:
     def differentiate(self, wiring: Wiring, gradients: Sequence[Any], arrays: Sequence[Any]) -> Any:
         # Unpacking may run the forward pass again, so it comes before the memory is ours.
         put_back = None if self.packed is None else self.packed.unpack()
-        return self.backing.with_memory_of(self, self._run, put_back, wiring, gradients, arrays)
+        return self.backing.with_activations_of(self, self._run, put_back, wiring, gradients, arrays)
 
     def _run(
         self,
@@ -121,7 +122,7 @@ class Pass:
     ) -> Any:
         if put_back is not None:
             put_back()
-            self.packed = self.stash = None
+            self.packed = self.copy = None
         self.replayer.workspaces.renew()
         self.replayer.runs += 1
         if self.replayer.runs == len(self.replayer.wirings) + 1:  # the warm-ups are over, and captures follow
@@ -151,7 +152,7 @@ class Visit:
             raise RuntimeError(SECOND_TIME)
         owner, wiring = self.owner, self.wiring
         if torch.is_grad_enabled():
-            owner.backing.give_up(SECOND_ORDER)
+            owner.replayer.give_up(SECOND_ORDER)
             raise CaptureError(TOO_LATE)
         if all(each is None for each in gradients):
             return (None,) * len(wiring.inputs)

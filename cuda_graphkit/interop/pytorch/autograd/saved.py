@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.autograd import Backing, TapedArrays
+from cuda_graphkit.interop.autograd import ActivationMemory, TapeContext
 from cuda_graphkit.interop.base import Region, Uncacheable
 from cuda_graphkit.interop.pytorch.tensors import Tensors, describe
 
@@ -38,7 +38,7 @@ class Saved:
     def value(self, arrays: Mapping[int, Any]) -> Any:
         return self.tensor if self.position is None else self._view(arrays[self.position])
 
-    def settle(self, tensor: Any, tensors: Tensors, arrays: TapedArrays, backing: Backing) -> None:
+    def settle(self, tensor: Any, tensors: Tensors, arrays: TapeContext, backing: ActivationMemory) -> None:
         if tensor._version != self.version:
             raise Uncacheable(
                 "it overwrites a tensor that its backward pass needs", "Clone that tensor first"
@@ -97,7 +97,7 @@ class SavedTensors:
             return value.cpu()
         return value
 
-    def settle(self, tensors: Tensors, arrays: TapedArrays, backing: Backing) -> None:
+    def settle(self, tensors: Tensors, arrays: TapeContext, backing: ActivationMemory) -> None:
         for reference in self._packed:
             if (packed := reference()) is not None:
                 packed.saved.settle(packed.tensor, tensors, arrays, backing)

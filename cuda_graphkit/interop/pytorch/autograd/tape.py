@@ -12,7 +12,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from cuda_graphkit.interop.autograd import Attach, Backing, Differentiating, Tape, TapedArrays
+from cuda_graphkit.interop.autograd import ActivationMemory, AttachHistory, Differentiating, Tape, TapeContext
 from cuda_graphkit.interop.base import Uncacheable
 from cuda_graphkit.interop.pytorch import workspaces
 from cuda_graphkit.interop.pytorch.autograd.hooks import hooks_in_force
@@ -72,7 +72,7 @@ class TorchTape(Tape):
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self.saved.pack, self.saved.unpack))
         self.rewinds.record(stack)
 
-    def has_foreign_code(self, results: Sequence[Any], builtins: Collection[str]) -> bool:
+    def runs_user_code(self, results: Sequence[Any], builtins: Collection[str]) -> bool:
         self._has_hooks = not HOOK_METHODS.isdisjoint(builtins)
         self._has_foreign_code = (
             self._has_hooks
@@ -81,7 +81,8 @@ class TorchTape(Tape):
         )
         return self._has_foreign_code
 
-    def conclude(self, results: Sequence[Any], arrays: TapedArrays, backing: Backing) -> Attach:
+    def finish(self, results: Sequence[Any], arrays: TapeContext) -> AttachHistory:
+        backing, self._context = arrays.memory, arrays
         with torch.enable_grad():
             owners = [get_gradient_edge(each) for each in results]
         edges: list[Edge] = [(each.node, each.output_nr) for each in owners]
@@ -118,11 +119,13 @@ class TorchTape(Tape):
             self.rewinds,
             arrays.held,
             self._workspaces,
+            arrays.give_up,
         )
+        del self._context
         self._let_go_of_the_users_memory()
         return replayer
 
-    def _end_at_own_leaves(self, edges: list[Edge], arrays: TapedArrays, backing: Backing) -> None:
+    def _end_at_own_leaves(self, edges: list[Edge], arrays: TapeContext, backing: ActivationMemory) -> None:
         """Nobody can see the gradient of a leaf that the call makes and drops. An anchor stands for them."""
         for node in in_order((node for node, _ in edges), self._proxies):
             leaf = getattr(node, "variable", None) if node.name() == ACCUMULATION else None
@@ -136,7 +139,7 @@ class TorchTape(Tape):
         indices: dict[Edge, int],
         own: set[Saved],
         used: set[Saved],
-        backing: Backing,
+        backing: ActivationMemory,
         owners: object,
         results: Sequence[Any],
     ) -> Wiring:
@@ -147,7 +150,7 @@ class TorchTape(Tape):
         saved_storages = {_storage_of(each.tensor) for each in own if each.region}
         return Wiring(
             stage,
-            backing.cached(stage, not self._has_foreign_code),
+            self._context.cache_backward(stage),
             [indices[edge] for edge in part.targets],
             [indices[edge] for edge in part.roots],
             [each.region for each in used if each.region],
@@ -156,7 +159,7 @@ class TorchTape(Tape):
             bool(own),
         )
 
-    def _check_proxies(self, results: Sequence[Any], arrays: TapedArrays) -> None:
+    def _check_proxies(self, results: Sequence[Any], arrays: TapeContext) -> None:
         inputs = {
             _storage_of(each): each for node, each in self._proxies.items() if node not in self._own_leaves
         }
@@ -174,7 +177,7 @@ class TorchTape(Tape):
             detail = f"it changes the gradient or the hooks of `{arrays.path_of(changed[0])}`"
             raise Uncacheable(detail, "Do that outside the function")
 
-    def _check(self, parts: list[Part], edges: list[Edge], arrays: TapedArrays) -> None:
+    def _check(self, parts: list[Part], edges: list[Edge], arrays: TapeContext) -> None:
         if len(parts) > MOST_STAGES or len(set(edges)) < len(edges):
             raise Uncacheable("too many of its results depend on one another", FEWER_RESULTS)
         for part in parts:

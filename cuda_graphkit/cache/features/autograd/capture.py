@@ -1,4 +1,4 @@
-"""The cache's part in the capture of a call whose results need gradients. See interop/autograd.py."""
+"""Records a tape while a call whose results need gradients is captured."""
 
 from __future__ import annotations
 
@@ -13,25 +13,33 @@ from cuda_graphkit.cache.capture.substitution import share_attributes
 from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.features.autograd.saved_activations import SavedActivations
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import describe, storage_of
-from cuda_graphkit.cache.replay.tenancy import TapeBacking
-from cuda_graphkit.interop.autograd import Attach, Source
+from cuda_graphkit.interop.autograd import ActivationMemory, AttachHistory, Source
 from cuda_graphkit.interop.base import Uncacheable
-from cuda_graphkit.interop.duties import Library
 
 
-class Taping:
-    """Puts proxies in place of the arrays that need gradients, and is the tape's TapedArrays."""
+class TapeCapture:
+    """Substitutes proxies for the arrays that need gradients, and is the tape's TapeContext.
 
-    backing: TapeBacking
-    has_foreign_code = False
+    `cache_backward` takes the backward pass and whether it is pure. `bar` makes calls like this one eager.
+    """
 
     def __init__(
-        self, watch: Watch, library: Library, static_inputs: StaticInputs, back: Callable[[], TapeBacking]
+        self,
+        watch: Watch,
+        static_inputs: StaticInputs,
+        activations: SavedActivations,
+        cache_backward: Callable[[Callable[..., Any], bool], Callable[..., Any]],
+        bar: Callable[[Refusal], None],
     ) -> None:
-        self.watch, self.snapshot, self.static_inputs, self._back = watch, watch.snapshot, static_inputs, back
-        self.tape = library.tape()
+        self.watch, self.snapshot, self.static_inputs = watch, watch.snapshot, static_inputs
+        self.activations, self._cache_backward, library = activations, cache_backward, activations.library
+        self.memory: ActivationMemory = activations
+        # The tape keeps this function, so it must not refer to the capture.
+        self.give_up: Callable[[Uncacheable], None] = lambda why: bar(Refusal.of(Kind.HISTORY, why))
+        self.tape, self.runs_user_code = library.tape(), False
         self.held: tuple[Any, ...] = ()
         self._positions: dict[Record, int] = {}
         self._counts: dict[Record, int] = {}
@@ -46,6 +54,7 @@ class Taping:
                 static_inputs.substitution.add(record, share_attributes(record, proxy))
 
     def record(self, stack: ExitStack) -> None:
+        """Record the tape until `stack` closes."""
         self.tape.record(stack)
         self._counts = self._reference_counts()
         stack.callback(self._note_references)
@@ -54,25 +63,27 @@ class Taping:
         return {each: sys.getrefcount(each.value) for each in self.snapshot.records.values()}
 
     def _note_references(self) -> None:
-        """Nodes hold hooks where no walk can find them, but what those refer to has gained a reference."""
+        """Find the objects that the tape refers to.
+
+        Autograd nodes hold their hooks out of the collector's sight, so only reference counts show them.
+        """
         now = self._reference_counts()
         self._referenced = [each for each, count in self._counts.items() if now[each] > count]
 
-    def conclude(self, results: Sequence[Any]) -> tuple[Attach, list[Record]]:
-        """What gives a replay's results their history, and the arrays that it takes."""
-        self.backing = self._back()
-        self.has_foreign_code = self.tape.has_foreign_code(results, self.watch.builtin_names)
+    def finish(self, results: Sequence[Any]) -> tuple[AttachHistory, list[Record]]:
+        """Return the function that gives a replay's results their history, and the arrays that it takes."""
+        self.runs_user_code = self.tape.runs_user_code(results, self.watch.builtin_names)
         try:
-            if self.has_foreign_code:
+            if self.runs_user_code:
                 self._hold_referenced_objects()
             else:
-                self.backing.residue = []
-            return self.tape.conclude(results, self, self.backing), list(self._positions)
+                self.activations.kept_by_user_code = []
+            return self.tape.finish(results, self), list(self._positions)
         except Uncacheable as objection:
             raise Refused(Refusal.of(Kind.UNSTORABLE, objection)) from None
 
     def _hold_referenced_objects(self) -> None:
-        """The tape refers to these very objects, so no equal ones will do in their place."""
+        """Guard by identity the objects that the tape refers to, since it would not see equal ones."""
         if self.static_inputs.uncompared():
             detail = (
                 "its backward pass has hooks or custom functions, which could read a host array that is fed"
@@ -89,6 +100,9 @@ class Taping:
                 yield from self._changeable_in(each)
         elif not (record.words or is_definition(record.value)):
             yield record
+
+    def cache_backward(self, backward: Callable[..., Any], /) -> Callable[..., Any]:
+        return self._cache_backward(backward, not self.runs_user_code)
 
     def position_of(self, proxy: Any) -> int:
         return self._position(self.snapshot.substitutes[id(proxy)])

@@ -1,4 +1,8 @@
-"""Owns all that a cached graph uses, and lets go only after its last launch and outside any capture."""
+"""Owns everything that a cached graph uses.
+
+It is freed only after the graph's last launch has finished, and never during a capture, which freeing memory
+could invalidate.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from typing import Any
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._interrupts import InterruptsDeferred
-from cuda_graphkit.cache.memory.pools import Pool, Share
+from cuda_graphkit.cache.memory.pools import Pool, PoolMember
 from cuda_graphkit.cache.memory.streams import SideStream
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph import Graph, GraphExec
@@ -25,21 +29,21 @@ from cuda_graphkit.interop.base import ArrayInfo, Region
 
 log = logging.getLogger("cuda_graphkit")
 
-# Held for a whole capture, since PyTorch allows one at a time, and for a sweep, which frees memory.
+# A capture holds this lock throughout, since PyTorch allows one at a time. A sweep holds it too.
 capture_lock = threading.Lock()
 
 
-class Lease(Share):
-    """One call's graph and executable for each segment, with the temporaries and all else that they use."""
+class GraphResources(PoolMember):
+    """The graphs and executables of one entry, one for each segment, with the memory and objects they use."""
 
     def __init__(self, side_stream: SideStream, pool: Pool) -> None:
         super().__init__()
         self.side_stream, self.pool = side_stream, pool
         self.graphs: list[Graph] = []
-        self.as_captured: list[Graph] = []  # copies, if the graphs have been given other edges since
+        self.as_captured: list[Graph] = []  # the original graphs, if overlap has changed their edges
         self.executables: list[GraphExec] = []
         self.kept: list[object] = []
-        self.pieces: list[Region] = []  # of the pool's arena
+        self.arena_regions: list[Region] = []  # its static inputs
         self.undeclared_tensors: list[tuple[ArrayInfo, str]] = []
         self._fence: Any = None
 
@@ -47,8 +51,11 @@ class Lease(Share):
         for graph in self.graphs:
             self.executables.append(graph.instantiate(auto_free=auto_free))
 
-    def take_executable_of(self, donor: Lease) -> bool:
-        """False if it cannot be updated to this graph. An update can succeed and keep old attributes."""
+    def take_executable_of(self, donor: GraphResources) -> bool:
+        """Update the donor's executable to this graph and take it over. Return whether that worked.
+
+        The launch attributes are compared first, because an update can succeed and keep the old ones.
+        """
         is_alike = (
             len(donor.executables) == len(self.graphs) == 1
             and not (donor.as_captured or self.as_captured)  # an update could pair parallel nodes either way
@@ -61,7 +68,7 @@ class Lease(Share):
         return bool(self.executables)
 
     def described_graphs(self) -> list[Graph]:
-        """With the call's arrays as their tensors. Few graphs are ever asked for those."""
+        """Return the graphs, annotated with the call's arrays. Few are ever asked for, so it is lazy."""
         tensors, self.undeclared_tensors = self.undeclared_tensors, []
         for graph in self.graphs:
             for info, name in tensors:
@@ -69,14 +76,14 @@ class Lease(Share):
         return self.graphs
 
     def has_its_code(self) -> bool:
-        """Without it, the driver can crash on anything but destroying the graph."""
+        """Return whether the kernels are still loaded. If not, only destroying the graph is safe."""
         return all(scope.has_its_code() for scope in self.scopes.values())
 
     def set_fence(self) -> None:
-        """Mark the end of the launches so far.
+        """Record an event that completes once all launches so far have finished.
 
-        An upload waits for its executable's launches. So they can be awaited on our own stream, which
-        costs the launches nothing and works after the user's stream has been destroyed.
+        An upload of an executable waits for its launches, so the event can follow an upload on the side
+        stream. That adds nothing to a launch, and works after the user's stream has been destroyed.
         """
         if self.executables and self._fence is None:
             self._fence = self.side_stream.new_event()
@@ -85,6 +92,7 @@ class Lease(Share):
             calls.call("cuEventRecord", self._fence, self.side_stream.handle)
 
     def is_idle(self, wait: bool) -> bool:
+        """Return whether all launches have finished. With `wait`, block until they have."""
         try:
             if self._fence is None and not self.has_its_code():
                 calls.call("cuCtxSynchronize")
@@ -95,7 +103,7 @@ class Lease(Share):
         except CudaError as error:
             if error.code == calls.NOT_READY:
                 return False
-            with suppress(CudaError):  # no fence to be had, so wait for everything
+            with suppress(CudaError):  # the fence has failed, so wait for the whole device
                 calls.call("cuCtxSynchronize")
         return True
 
@@ -112,14 +120,14 @@ class Lease(Share):
 
 
 class ReleaseQueue:
-    """The leases that nothing will launch again."""
+    """The resources of graphs that will not be launched again, until they can be freed."""
 
     def __init__(self) -> None:
-        self.waiting: list[Lease] = []
+        self.waiting: list[GraphResources] = []
         self.is_open = True
 
     def sweep(self, wait: bool = False, is_urgent: bool = False) -> None:
-        """Release those that are idle. With `wait` that is all, and their memory goes back to the device."""
+        """Free the idle resources. With `wait`, wait for the rest, and give the memory to the device."""
         if not (self.waiting or wait) or not self.is_open or capture_lock.locked():
             return
         with InterruptsDeferred():
@@ -128,20 +136,21 @@ class ReleaseQueue:
             try:
                 if not open_captures and not _a_library_is_capturing():
                     self._release_idle(wait, is_urgent)
-            except Exception:  # the call that happens to sweep has nothing to do with it
+            except Exception:  # the failure is unrelated to the call that happens to sweep
                 log.warning("could not release a cached graph", exc_info=True)
             finally:
                 capture_lock.release()
 
     def _release_idle(self, wait: bool, is_urgent: bool) -> None:
-        seen: set[Lease] = set()
-        while leases := [each for each in self.waiting if each not in seen]:  # one can take others with it
-            seen.update(leases)
-            for lease in leases:
+        seen: set[GraphResources] = set()
+        # Releasing one graph can close its pool, which adds the pool's other graphs to the queue.
+        while batch := [each for each in self.waiting if each not in seen]:
+            seen.update(batch)
+            for resources in batch:
                 with calls.relaxed_capture_mode():
-                    if lease.is_idle(wait):
-                        self.waiting.remove(lease)
-                        lease.release()
+                    if resources.is_idle(wait):
+                        self.waiting.remove(resources)
+                        resources.release()
         for library in interop.libraries() if wait else ():
             library.trim(is_urgent)
 
@@ -159,12 +168,12 @@ atexit.register(release_queue.close)
 os.register_at_fork(after_in_child=release_queue.close)
 
 
-class LeaseHolder:
-    """Queues a lease when its program goes. A launch refers to the program, so neither ends under it."""
+class ResourceOwner:
+    """Queues a graph's resources for release once no program or backward pass uses them."""
 
-    def __init__(self, lease: Lease) -> None:
-        self.lease = lease
+    def __init__(self, resources: GraphResources) -> None:
+        self.resources = resources
 
     def __del__(self, queue: ReleaseQueue = release_queue) -> None:
-        queue.waiting.append(self.lease)
+        queue.waiting.append(self.resources)
         queue.sweep()

@@ -1,0 +1,1 @@
+"""Replays calls whose results need gradients. interop/autograd.py explains how."""

@@ -1,0 +1,58 @@
+"""Finds a model's submodules, and routes their calls to another function for a while.
+
+The route is the attribute `_compiled_call_impl`, which `Module.compile` also uses. A module calls it in place
+of its own implementation, and leaves it out of its pickles and copies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from cuda_graphkit.interop.duties import Composing
+from cuda_graphkit.interop.pytorch.module import GraphedModule
+
+ROUTE = "_compiled_call_impl"
+
+
+def _can_be_tried(module: Any) -> bool:
+    """Return whether a graph could pay. PyTorch's own layers launch a kernel or two, so it could not."""
+    cls = type(module)
+    is_layer = str(cls.__module__).startswith("torch.nn.") and not module._modules
+    return (
+        not (is_layer or issubclass(cls, GraphedModule) or ROUTE in vars(module)) and cls.__hash__ is not None
+    )
+
+
+class TorchSubmodules(Composing):
+    """The part of the adapter that finds and routes submodules."""
+
+    def model_of(self, function: Any, args: Sequence[Any]) -> Any:
+        is_method = type(function) is FunctionType and args and "." in function.__qualname__
+        model = function.__self__ if type(function) is MethodType else args[0] if is_method else function
+        if is_method and not hasattr(type(model), function.__name__):
+            return None
+        return model if isinstance(model, nn.Module) and type(model).__hash__ is not None else None
+
+    def submodules_of(self, model: Any) -> Iterator[tuple[str, Any]]:
+        for name, child in model.named_children():
+            if type(child).forward is nn.Module.forward:  # a container, such as ModuleList
+                yield from ((f"{name}.{inner}", each) for inner, each in self.submodules_of(child))
+            elif _can_be_tried(child):
+                yield name, child
+
+    def route(self, routes: Sequence[tuple[Any, Callable[..., Any]]]) -> None:
+        for module, target in routes:
+            module.__dict__.setdefault(ROUTE, target)
+
+    def unroute(self, routes: Sequence[tuple[Any, Callable[..., Any]]]) -> None:
+        for module, target in routes:
+            if module.__dict__.get(ROUTE) is target:
+                del module.__dict__[ROUTE]
+
+    def unrouted(self, model: Any) -> Callable[..., Any]:
+        call: Callable[..., Any] = model._call_impl
+        return call
