@@ -17,7 +17,7 @@ from cuda_graphkit.document.model import Count, Edge, Executable, GraphBody, Nod
 from cuda_graphkit.errors import DocumentError
 
 FORMAT: Literal["cuda_graphkit.graph"] = "cuda_graphkit.graph"
-Version = Literal["2.0", "2.1"]
+Version = Literal["2.0", "2.1", "2.2"]
 VERSIONS = get_args(Version)
 MOST_BYTES = 256 << 20
 
@@ -114,13 +114,12 @@ class GraphDocument(Part, dict=True, gc=True):
         return document
 
 
-def version_for(graphs: list[GraphBody]) -> Version:
-    """The oldest that can hold them, so that more releases can read the file."""
-    return (
-        "2.1"
-        if any(node.kernel and node.kernel.attributes for each in graphs for node in each.nodes)
-        else "2.0"
-    )
+def version_for(graphs: list[GraphBody], tensors: list[Tensor]) -> Version:
+    """The oldest version that can hold these, so that more releases can read the file."""
+    if any(tensor.block_scale_tid is not None for tensor in tensors):
+        return "2.2"
+    kernels = (node.kernel for graph in graphs for node in graph.nodes if node.kernel)
+    return "2.1" if any(kernel.attributes for kernel in kernels) else "2.0"
 
 
 def _too_large() -> DocumentError:

@@ -21,7 +21,7 @@ DETAILS = {
 
 
 def validate(graphs: list[GraphBody], executables: list[Executable], tensors: list[Tensor]) -> None:
-    """Check a document's parts, and link each tensor to its ragged offsets."""
+    """Check a document's parts, and link each tensor to its ragged offsets and block scales."""
     if not graphs:
         raise DocumentError("structure", "$.graphs", "there is no graph")
     if sum(len(graph.nodes) for graph in graphs) > MOST_NODES:
@@ -53,6 +53,19 @@ def check_tensor(tensor: Tensor, path: str) -> None:
         raise DocumentError("limit", f"{path}.shape", "the tensor does not fit in 64-bit addresses")
 
 
+def block_problem(tensor: Tensor, scale: Tensor | None) -> str | None:
+    """Say why `scale` cannot be the tensor's block scales. It may have more, since libraries pad them."""
+    if scale is None:
+        return "block_shape needs a block scale" if tensor.block_shape else None
+    if len(tensor.block_shape) != len(tensor.shape) or any(size < 1 for size in tensor.block_shape):
+        return "block_shape must have a positive size for each dimension"
+    blocks = math.prod(
+        -(-size // block) for size, block in zip(tensor.shape, tensor.block_shape, strict=True)
+    )
+    scales = math.prod(scale.shape)
+    return f"the tensor has {blocks} blocks, and only {scales} scales" if scales < blocks else None
+
+
 def _check_tensors(tensors: list[Tensor]) -> dict[Tid, Tensor]:
     by_tid: dict[Tid, Tensor] = {}
     uids = set()
@@ -65,15 +78,19 @@ def _check_tensors(tensors: list[Tensor]) -> dict[Tid, Tensor]:
             if tensor.uid in uids:
                 raise DocumentError("duplicate", f"{path}.uid", f"two tensors were given uid {tensor.uid}")
             uids.add(tensor.uid)
-    offsets = {}
+    links: dict[int, list[int]] = {}
     for index, tensor in enumerate(tensors):
-        if (tid := tensor.ragged_offset_tid) is not None:
-            if tid not in by_tid:
-                raise DocumentError(
-                    "reference", f"$.tensors[{index}].ragged_offset_tid", f"no tensor has tid {tid}"
-                )
-            tensor.__dict__["linked_offset"], offsets[int(tensor.tid)] = by_tid[tid], [int(tid)]
-    _refuse_cycle(offsets, "$.tensors", "ragged offsets")
+        for field, link in (("ragged_offset_tid", "linked_offset"), ("block_scale_tid", "linked_scale")):
+            if (tid := getattr(tensor, field)) is not None:
+                if tid not in by_tid:
+                    raise DocumentError(
+                        "reference", f"$.tensors[{index}].{field}", f"no tensor has tid {tid}"
+                    )
+                tensor.__dict__[link] = by_tid[tid]
+                links.setdefault(int(tensor.tid), []).append(int(tid))
+        if problem := block_problem(tensor, tensor.block_scale):
+            raise DocumentError("tensors", f"$.tensors[{index}].block_shape", problem)
+    _refuse_cycle(links, "$.tensors", "ragged offsets or block scales")
     return by_tid
 
 

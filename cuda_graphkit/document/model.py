@@ -144,11 +144,19 @@ class Tensor(Part, dict=True, gc=True):
     uid: Uid | None = None
     uid_is_explicit: bool = False
     ragged_offset_tid: Tid | None = None
+    block_scale_tid: Tid | None = None  # from version 2.2
+    block_shape: tuple[Count, ...] = ()  # the elements that share one scale
 
     @property
     def ragged_offset(self) -> Tensor | None:
         """The tensor that `ragged_offset_tid` names. Tensors that share offsets share this object."""
         linked: Tensor | None = self.__dict__.get("linked_offset")
+        return linked
+
+    @property
+    def block_scale(self) -> Tensor | None:
+        """The tensor that `block_scale_tid` names, which holds one scale for each block of this one."""
+        linked: Tensor | None = self.__dict__.get("linked_scale")
         return linked
 
     def span(self) -> tuple[int, int]:

@@ -57,5 +57,9 @@ def summary(document: GraphDocument, whole: bool) -> str:
         ]
         text += table_text(("Label", "Nodes"), rows, whole)
 
-    rows = [(t.tid, t.name, t.dtype, t.shape, t.uid, t.ragged_offset_tid) for t in document.tensors]
-    return text + table_text(("tid", "Tensor", "Type", "Shape", "uid", "Ragged offsets"), rows, whole)
+    rows = [
+        (t.tid, t.name, t.dtype, t.shape, t.uid, t.ragged_offset_tid, t.block_scale_tid)
+        for t in document.tensors
+    ]
+    columns = "tid", "Tensor", "Type", "Shape", "uid", "Ragged offsets", "Block scales"
+    return text + table_text(columns, rows, whole)

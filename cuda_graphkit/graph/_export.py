@@ -45,9 +45,8 @@ def _document(graph: Graph, sources: list[Source], changes: Changes) -> GraphDoc
     described = (_executable(source, graphs) for source in sources)
     executables = sorted(filter(None, described), key=lambda each: each.id)
     annotations.gid = gid = annotations.gid or next_gid()
-    return GraphDocument(
-        FORMAT, version_for(graphs), os.getpid(), gid, graphs, executables, list(annotations.tensors)
-    )
+    tensors = list(annotations.tensors)
+    return GraphDocument(FORMAT, version_for(graphs, tensors), os.getpid(), gid, graphs, executables, tensors)
 
 
 def _executable(source: Source, graphs: list[model.GraphBody]) -> model.Executable | None:
@@ -64,7 +63,7 @@ def _executable(source: Source, graphs: list[model.GraphBody]) -> model.Executab
 def outline(graph: Graph) -> GraphDocument:
     """The work alone, for comparing. Positions stand in for IDs, which could cost a load of CUPTI."""
     graphs = Exporter([], {}, with_ids=False).read(graph)
-    return GraphDocument(FORMAT, version_for(graphs), 0, 0, graphs, [], [])
+    return GraphDocument(FORMAT, version_for(graphs, []), 0, 0, graphs, [], [])
 
 
 def _label(mark: Mark) -> model.Label:

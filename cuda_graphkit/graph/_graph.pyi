@@ -31,7 +31,15 @@ class Graph(Resource):
     def edges(self) -> tuple[Edge, ...]: ...
     def clone(self) -> Graph: ...
     def tensor(
-        self, array: Any, name: str | None = None, uid: int | None = None, ragged_offset: Tensor | None = None
+        self,
+        array: Any,
+        name: str | None = None,
+        uid: int | None = None,
+        ragged_offset: Tensor | None = None,
+        *,
+        dtype: str | None = None,
+        block_scale: Tensor | None = None,
+        block_shape: tuple[int, ...] | None = None,
     ) -> Tensor: ...
     def to_document(self) -> GraphDocument: ...
     def to_json(self) -> str: ...

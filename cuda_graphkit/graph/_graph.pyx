@@ -173,14 +173,20 @@ cdef class Graph(Resource):
         copy_annotations(self, graph)
         return graph
 
-    def tensor(self, array, name=None, uid=None, ragged_offset=None):
+    def tensor(
+        self, array, name=None, uid=None, ragged_offset=None,
+        *, dtype=None, block_scale=None, block_shape=None,
+    ):
         """Declare an array that the graph uses, and return its record, which has a new ``tid``.
 
-        Names may repeat; a `uid` may not. `ragged_offset` is an earlier result of this method.
+        Names may repeat; a `uid` may not. `dtype` names a type that the array's library lacks, such as
+        "float8_e4m3fn" for bytes. `ragged_offset` and `block_scale` are earlier results of this method.
+        Each scale covers `block_shape` elements, by default 32 along the last dimension, as in MXFP8.
         The array is not kept alive.
         """
         self.live()
-        return declare(annotations_of(self).tensors, describe(array), name, uid, ragged_offset)
+        tensors = annotations_of(self).tensors
+        return declare(tensors, describe(array), name, uid, ragged_offset, dtype, block_scale, block_shape)
 
     def to_document(self):
         """Return a ``GraphDocument`` of the graph as it is now."""

@@ -205,6 +205,11 @@ cdef Resource from_foreign(type cls, HandleKind kind, object address, object own
     return resource
 
 
+def wrapper_of_graph(uintptr_t address):
+    """The Graph that wraps this address now, or None. The driver is not asked, so the graph may be gone."""
+    return registered(GRAPH, address)
+
+
 def open_executables():
     found = [reference() for reference in list((<dict>wrappers[<int>EXECUTABLE]).values())]
     return [executable for executable in found if executable is not None and not executable.closed]

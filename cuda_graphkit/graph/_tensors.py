@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 import re
 from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit.document import Tid, Uid
 from cuda_graphkit.document._addresses import addresses_in, first_byte
+from cuda_graphkit.document._validate import block_problem
 from cuda_graphkit.document.model import DTYPE_SIZES, Node, Port, Tensor
 from cuda_graphkit.interop.base import ArrayInfo, AsArray, Uncacheable
 from cuda_graphkit.interop.protocols import from_array_interface
 
 TYPESTR_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+MX_BLOCK = 32
 
 
 def describe(array: Any) -> ArrayInfo:
@@ -37,7 +40,14 @@ def _dtype_name(info: ArrayInfo) -> str:
 
 
 def declare(
-    tensors: list[Tensor], info: ArrayInfo, name: Any = None, uid: Any = None, offsets: Any = None
+    tensors: list[Tensor],
+    info: ArrayInfo,
+    name: Any = None,
+    uid: Any = None,
+    offsets: Any = None,
+    dtype: Any = None,
+    scale: Any = None,
+    block_shape: Any = None,
 ) -> Tensor:
     """Add a tensor to a graph's list, whose length is the graph's one allocator of TIDs."""
     if name is not None and not isinstance(name, str):
@@ -49,15 +59,17 @@ def declare(
             raise ValueError("A uid must fit in a signed 64-bit integer.")
         if any(each.uid == uid for each in tensors):
             raise ValueError(f"Another tensor of this graph has uid {uid}. Give each its own, or none.")
-    if offsets is not None and not (
-        isinstance(offsets, Tensor)
-        and 0 < offsets.tid <= len(tensors)
-        and tensors[offsets.tid - 1] is offsets
-    ):
-        raise ValueError("ragged_offset must be a tensor that this graph's tensor() has returned.")
+    for parameter, linked in (("ragged_offset", offsets), ("block_scale", scale)):
+        if linked is not None and not any(each is linked for each in tensors):
+            raise ValueError(f"{parameter} must be a tensor that this graph's tensor() has returned.")
+    if dtype is not None and DTYPE_SIZES.get(dtype) != info.itemsize:
+        fitting = ", ".join(name for name, size in DTYPE_SIZES.items() if size == info.itemsize)
+        raise ValueError(f"dtype must name a type of {info.itemsize} bytes ({fitting}), not {dtype!r}.")
+    if scale is not None and block_shape is None:
+        block_shape = [*[1] * (len(info.shape) - 1), MX_BLOCK]
     tensor = Tensor(
         tid=Tid(len(tensors) + 1),
-        dtype=_dtype_name(info),
+        dtype=dtype or _dtype_name(info),
         itemsize=info.itemsize,
         shape=tuple(map(int, info.shape)),
         strides=tuple(map(int, info.byte_strides())),
@@ -66,8 +78,12 @@ def declare(
         uid=None if uid is None else Uid(uid),
         uid_is_explicit=uid is not None,
         ragged_offset_tid=None if offsets is None else offsets.tid,
+        block_scale_tid=None if scale is None else scale.tid,
+        block_shape=tuple(map(operator.index, block_shape or ())),
     )
-    tensor.__dict__["linked_offset"] = offsets
+    if problem := block_problem(tensor, scale):
+        raise ValueError(f"This array cannot be declared: {problem}.")
+    tensor.__dict__.update(linked_offset=offsets, linked_scale=scale)
     tensors.append(tensor)
     return tensor
 

@@ -51,7 +51,7 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path):
     ("path", "value", "kind", "place"),
     [
         (("version",), "1.0", "version", "$.version"),
-        (("version",), "2.2", "version", "$.version"),
+        (("version",), "2.3", "version", "$.version"),
         (("version",), 2.0, "version", "$.version"),
         (("format",), "other", "format", "$.format"),
         (("tensors",), {"x": {}}, "tensors", "$.tensors"),
