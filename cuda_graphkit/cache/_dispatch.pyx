@@ -371,6 +371,10 @@ cdef class Graphed:
         """Capture every bucket now, from one example call. The function runs several times for each."""
         self.cache.capture_buckets(self.key, self._function, *args, **{"stream": self._stream, **kwargs})
 
+    def graphs(self):
+        """Return the Graph and the GraphExec of each of its segments, oldest first. They are borrowed."""
+        return self.cache.graphs(self.key)
+
     def documents(self):
         """Export each of its graphs, oldest first, as a GraphDocument."""
         return self.cache.documents(self.key)

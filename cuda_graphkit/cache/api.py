@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from cuda_graphkit.document import GraphDocument
+    from cuda_graphkit.graph import Graph, GraphExec
 
 R = TypeVar("R")
 DISABLE_VARIABLE = "CUDA_GRAPHKIT_DISABLE"
@@ -155,22 +156,21 @@ class GraphCache(Dispatcher):
             raise TypeError("capture_buckets needs a cache that was given buckets=.")
         self._preparer.capture_buckets(Call.of(key, function, args, kwargs, stream))
 
-    def documents(self, key: Hashable) -> list[GraphDocument]:
-        """Export each graph under `key`, oldest first, with its inputs and results as tensors.
+    def graphs(self, key: Hashable) -> list[tuple[Graph, GraphExec]]:
+        """Return the graph and the executable of each segment of each entry under `key`, oldest first.
 
-        Those of its backward passes and its parts follow.
+        Those of its backward passes and its parts follow. They are borrowed: only the cache closes them,
+        when it drops their entry. A change to an executable's nodes holds for later replays.
         """
         state = self._table.states.get(key)
-        variants = state.variants() if state else []
-        owned = [variant.program.holder.resources for variant in variants]
-        own = [
-            graph.to_document()
-            for resources in owned
-            if resources.has_its_code()
-            for graph in resources.described_graphs()
-        ]
+        owned = [variant.program.holder.resources for variant in (state.variants() if state else [])]
+        own = [pair for resources in owned if resources.has_its_code() for pair in resources.lend()]
         others = self._misses.child_caches.keys_under([key])
-        return own + [document for cache, subkey in others for document in cache.documents(subkey)]
+        return own + [pair for cache, child_key in others for pair in cache.graphs(child_key)]
+
+    def documents(self, key: Hashable) -> list[GraphDocument]:
+        """Export each of ``graphs(key)``, with its inputs and results as tensors."""
+        return [graph.to_document() for graph, _ in self.graphs(key)]
 
     def invalidate(self, key: Hashable) -> None:
         """Forget `key`: its graphs, its generation and its failures. Waits for its launches to end."""

@@ -12,6 +12,7 @@ import msgspec
 from cuda_graphkit._files import write_atomically
 from cuda_graphkit._gc import collector_paused
 from cuda_graphkit.document._ids import TensorId, Tid, Uid, next_gid
+from cuda_graphkit.document._names import clipped
 from cuda_graphkit.document._validate import validate
 from cuda_graphkit.document.model import Count, Edge, Executable, GraphBody, Node, Part, Tensor
 from cuda_graphkit.errors import DocumentError
@@ -40,6 +41,7 @@ class GraphDocument(Part, dict=True, gc=True):
     graphs: list[GraphBody]
     executables: list[Executable]
     tensors: list[Tensor]
+    name: str | None = None  # from version 2.2
 
     @property
     def gid(self) -> int:
@@ -51,6 +53,11 @@ class GraphDocument(Part, dict=True, gc=True):
     def id(self) -> int:
         """The driver's ID of the graph, in the process that it was exported from."""
         return self.graphs[0].id
+
+    @property
+    def title(self) -> str:
+        """The graph's name, which for a cached graph is its function's, and its ID."""
+        return f"{clipped(self.name)} (graph {self.id})" if self.name else f"Graph {self.id}"
 
     @property
     def nodes(self) -> list[Node]:
@@ -114,9 +121,9 @@ class GraphDocument(Part, dict=True, gc=True):
         return document
 
 
-def version_for(graphs: list[GraphBody], tensors: list[Tensor]) -> Version:
+def version_for(graphs: list[GraphBody], tensors: list[Tensor], name: str | None = None) -> Version:
     """The oldest version that can hold these, so that more releases can read the file."""
-    if any(tensor.block_scale_tid is not None for tensor in tensors):
+    if name is not None or any(tensor.block_scale_tid is not None for tensor in tensors):
         return "2.2"
     kernels = (node.kernel for graph in graphs for node in graph.nodes if node.kernel)
     return "2.1" if any(kernel.attributes for kernel in kernels) else "2.0"

@@ -35,7 +35,7 @@ def summary(document: GraphDocument, whole: bool) -> str:
     )
     executables = ", ".join(str(each.id) for each in document.executables) or "none"
     text = (
-        f"Graph {document.id} (gid {document.recorded_gid}), executables: {executables}\n"
+        f"{document.title}, gid {document.recorded_gid}, executables: {executables}\n"
         f"{len(nodes):,} nodes ({types}), {sum(len(g.edges) for g in document.graphs):,} edges\n"
     )
 

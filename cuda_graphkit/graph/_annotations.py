@@ -1,4 +1,4 @@
-"""What we know about a graph beyond the driver: its labels and tensors."""
+"""What we know about a graph beyond the driver: its name, labels and tensors."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class Mark:
 class Annotations:
     def __init__(self) -> None:
         self.gid: int | None = None
+        self.name: str | None = None
         self.marks: list[Mark] = []
         self.tensors: list[Tensor] = []
 
@@ -50,5 +51,5 @@ def marks_of(graph: Graph) -> list[Mark]:
 
 
 def copy_annotations(original: Graph, clone: Graph) -> None:
-    copied = annotations_of(clone)
-    copied.marks, copied.tensors = list(marks_of(original)), list(annotations_of(original).tensors)
+    known, copied = annotations_of(original), annotations_of(clone)
+    copied.name, copied.marks, copied.tensors = known.name, list(marks_of(original)), list(known.tensors)

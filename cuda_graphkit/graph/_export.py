@@ -45,8 +45,9 @@ def _document(graph: Graph, sources: list[Source], changes: Changes) -> GraphDoc
     described = (_executable(source, graphs) for source in sources)
     executables = sorted(filter(None, described), key=lambda each: each.id)
     annotations.gid = gid = annotations.gid or next_gid()
-    tensors = list(annotations.tensors)
-    return GraphDocument(FORMAT, version_for(graphs, tensors), os.getpid(), gid, graphs, executables, tensors)
+    tensors, name = list(annotations.tensors), annotations.name
+    version = version_for(graphs, tensors, name)
+    return GraphDocument(FORMAT, version, os.getpid(), gid, graphs, executables, tensors, name)
 
 
 def _executable(source: Source, graphs: list[model.GraphBody]) -> model.Executable | None:

@@ -223,7 +223,8 @@ cdef class Graph(Resource):
     def _details(self, bint with_ids):
         count = count_nodes(self.address)
         ids = [f"id={self.id}"] if with_ids else []
-        return [*ids, f"nodes={count}", "owned" if self.owned and not self._is_lent else "borrowed"]
+        names = [repr(name)] if (name := annotations_of(self).name) else []
+        return [*names, *ids, f"nodes={count}", "owned" if self.owned and not self._is_lent else "borrowed"]
 
     def _edge_records(self):
         """Yield each edge by addresses. Node by node, since cuGraphGetEdges takes quadratic time."""

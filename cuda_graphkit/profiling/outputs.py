@@ -48,7 +48,7 @@ def graph_lines(report: Timings, graph: GraphTimes) -> list[str]:
     rows = {row.tools_id: row for row in report.nodes}
     widest = [gap for gap in sorted(graph.gaps, key=lambda gap: -gap.median)[:MOST_GAPS] if gap.median]
     return [
-        f"Graph {graph.id}: {graph.launches:,} launches of {microseconds(graph.span)} us, idle for "
+        f"{graph.name}: {graph.launches:,} launches of {microseconds(graph.span)} us, idle for "
         f"{microseconds(graph.idle)} us. Critical path: {microseconds(graph.critical_time)} us through "
         f"{len(graph.critical_path):,} of {len(graph.gaps):,} nodes.",
         *(

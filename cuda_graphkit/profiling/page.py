@@ -101,7 +101,7 @@ def _drawing(report: Timings, view: View, graph: GraphTimes) -> str:
     return (
         f'<p class="key">Median us, from: {key} Point at a node for its name.'
         f"{' The critical path is outlined in blue.' if critical else ''}</p>"
-        f'<svg {size} role="img" aria-label="Graph {view.id}">{"".join(edges + boxes)}</svg>'
+        f'<svg {size} role="img" aria-label="{escape(graph.name)}">{"".join(edges + boxes)}</svg>'
     )
 
 
@@ -137,7 +137,8 @@ def as_html(report: Timings) -> str:
     graphs = sorted(pairs, key=lambda pair: -pair[0].span * pair[0].launches)
     for graph, view in graphs[:MOST_GRAPHS]:
         summary, *gaps = map(escape, graph_lines(report, graph))
-        parts.append("<h2>{}</h2><p>{}</p>".format(*summary.split(": ", 1)))
+        title = escape(graph.name)
+        parts.append(f"<h2>{title}</h2><p>{summary.removeprefix(f'{title}: ')}</p>")
         parts += ["<ul>", *(f"<li>{gap}</li>" for gap in gaps), "</ul>"]
         parts.append(_drawing(report, view, graph))
     if len(graphs) > MOST_GRAPHS:

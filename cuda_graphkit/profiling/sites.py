@@ -17,7 +17,7 @@ UNRESOLVED, PLAIN = -1, -2
 class View(NamedTuple):
     """One graph, as one executable ran it: its nodes in running order, and the site of each."""
 
-    id: int
+    document: GraphDocument
     flat: list[Flat]
     sites: list[int]
 
@@ -44,10 +44,12 @@ class Sites:
             flat = flatten(document)
             sites = [self._site_of(each) for each in flat]
             grids = (each.node.kernel.grid for each in flat if each.node.kernel)
-            views[(document.id, *sites, *grids)] = View(document.id, flat, sites)
+            views[(document.id, *sites, *grids)] = View(document, flat, sites)
         self.views = list(views.values())
         # So that a launch is counted for the graph with the least work that could have made its records.
-        self.views.sort(key=lambda view: (view.id, -sum(self.work[site] is not None for site in view.sites)))
+        self.views.sort(
+            key=lambda view: (view.document.id, -sum(self.work[site] is not None for site in view.sites))
+        )
         self._views_with: dict[int, list[int]] = {}
         for number, view in enumerate(self.views):
             for site in view.sites:

@@ -57,7 +57,7 @@ class Gap(NamedTuple):
 
 
 class GraphTimes(NamedTuple):
-    """Medians over its launches. The critical path lists tools IDs, and is as long as their medians."""
+    """Medians over a graph's launches. The critical path lists tools IDs, and is as long as their medians."""
 
     id: int
     launches: int
@@ -66,6 +66,7 @@ class GraphTimes(NamedTuple):
     critical_time: float
     critical_path: tuple[int, ...]
     gaps: tuple[Gap, ...]
+    name: str
 
 
 class Timings:
@@ -190,7 +191,7 @@ class Timings:
         self._views = [view for number, view in enumerate(sites.views) if number in timings]
         self.graphs = [
             GraphTimes(
-                view.id,
+                view.document.id,
                 len(timings[number]),
                 statistics.median(span for span, _ in timings[number]),
                 statistics.median(idle for _, idle in timings[number]),
@@ -200,6 +201,7 @@ class Timings:
                     for site in view.sites
                     if site in gaps
                 ),
+                view.document.title,
             )
             for number, view in enumerate(sites.views)
             if number in timings

@@ -34,10 +34,12 @@ def module_type_of(node: Node) -> str | None:
 def by_launch(trace: Trace, joined: Joined) -> Samples:
     """The summed time of each launch. Without node IDs, launches of the same kernels count as one kind."""
     found, kinds = defaultdict(list), dict[tuple[int, ...], int]()
+    names = {each.id: document.name for document in trace.documents for each in document.executables}
     for launch in joined.launches:
         records = [trace.records[index] for index in launch]
         if node := records[0][3]:
-            name = f"executable {split_tools_id(node)[0]}"
+            owner = split_tools_id(node)[0]
+            name = f"executable {owner}" + (f" ({names[owner]})" if names.get(owner) else "")
         else:
             kind = kinds.setdefault(tuple(sorted(record[2] for record in records)), len(kinds) + 1)
             name = f"kind {kind}, of {len(records):,} records"

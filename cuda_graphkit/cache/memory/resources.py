@@ -75,6 +75,17 @@ class GraphResources(PoolMember):
                 declare(annotations_of(graph).tensors, info, name)
         return self.graphs
 
+    def name_graphs(self, name: str) -> None:
+        for number, graph in enumerate(self.graphs, 1):
+            annotations_of(graph).name = name if len(self.graphs) == 1 else f"{name}, segment {number}"
+
+    def lend(self) -> list[tuple[Graph, GraphExec]]:
+        """Return each graph with its executable, which a user then cannot close or update as a whole."""
+        pairs = list(zip(self.described_graphs(), self.executables, strict=False))
+        for graph, executable in pairs:
+            graph._is_lent = executable._is_lent = True
+        return pairs
+
     def has_its_code(self) -> bool:
         """Return whether the kernels are still loaded. If not, only destroying the graph is safe."""
         return all(scope.has_its_code() for scope in self.scopes.values())
@@ -112,6 +123,7 @@ class GraphResources(PoolMember):
             calls.bindings().cuEventDestroy(self._fence)
         handles: list[GraphExec | Graph] = [*self.executables, *self.graphs, *self.as_captured]
         for handle in handles:
+            handle._is_lent = False
             handle.close()
         self.kept.clear()
         self.pool.remove(self)

@@ -23,7 +23,7 @@ from cuda_graphkit.cache.checks._keys import hashes as hashes_of
 from cuda_graphkit.cache.checks.differences import difference
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
-from cuda_graphkit.cache.features.child_caches import ChildCaches
+from cuda_graphkit.cache.features.child_caches import ChildCaches, ChildKey
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.resources import GraphResources, capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
@@ -53,6 +53,14 @@ def _bar(
             state.history.barred = {**state.history.barred, structure: refusal}
         for variant in state.groups.get(structure, ()) if evicts else ():
             residents.lose(variant, "its graph was evicted after an error", is_waste=False)
+
+
+def _name_of(call: Call) -> str:
+    """What reports call the graphs of this call."""
+    if isinstance(call.key, ChildKey):
+        return repr(call.key)
+    function = call.function.func if isinstance(call.function, partial) else call.function
+    return str(getattr(function, "__qualname__", type(function).__name__)).rpartition("<locals>.")[2]
 
 
 class Ending(Enum):
@@ -196,6 +204,7 @@ class Capturer:
             job.reach.taped.release_idle_memory()
         reserves, history.reserves = history.reserves, {}
         attempt.record(interrupts, pool, reserves, is_first=not history.has_captured)
+        attempt.resources.name_graphs(_name_of(job.call))
         has_new_reads = self._note_host_reads(job, attempt, has_failed=False)
         history.was_unguarded = not attempt.guard.has_held
         if audited is not None and attempt.raised is None:
