@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 HOST = -1
 UNKNOWN_DEVICE = -2
@@ -206,8 +206,14 @@ class DeviceMemory:
         return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 2}
 
 
-# Given a host array that is being fed, the device memory that will mirror its span. Otherwise None.
-Stage = Callable[[ArrayInfo], DeviceMemory | None]
+class Staging(Protocol):
+    """A capture's static inputs on the host, and the device buffers that a replay uploads them to."""
+
+    def holds(self, address: int) -> bool:
+        """Whether this host address lies in a static input."""
+
+    def stage(self, source: ArrayInfo) -> DeviceMemory | None:
+        """Return a buffer that will hold the span of `source`, or None if that is not in a static input."""
 
 
 class Usage(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import CodeType, FrameType
 from typing import Any
@@ -18,7 +18,7 @@ from cuda_graphkit.interop.base import (
     Region,
     Rule,
     Setting,
-    Stage,
+    Staging,
     Switch,
     Uncacheable,
     Usage,
@@ -93,6 +93,8 @@ class Allocating:
     # Code that mentions one of these could tell an array from a copy of its bytes.
     storage_names: tuple[str, ...] = ()
     widening_names: tuple[str, ...] = ()  # those of them that lead from a view to the rest of its storage
+    # The class, if any, whose static inputs on the host are of a subclass.
+    subclassed_on_host: str | None = None
     makes_scalars = False
 
     def storage_of(self, array: Any) -> Region:
@@ -123,14 +125,15 @@ class Allocating:
         raise NotImplementedError
 
     def is_copyable_on_host(self, array: Any) -> bool:
+        """Whether `array` is one of the library's host arrays, and `host_view` can make its like."""
         return False
 
     def host_view(self, array: Any, pages: Any, offset: int) -> Any:
         """A host array like `array`, `offset` bytes into the buffer `pages`."""
         raise NotImplementedError
 
-    def divert_uploads(self, stack: ExitStack, stage: Stage) -> None:
-        """Until `stack` closes, make this thread's copies to the device read what `stage` gives."""
+    def divert_uploads(self, stack: ExitStack, staging: Staging, code_names: Set[str]) -> None:
+        """Until `stack` closes, make this thread's uploads from static inputs read their staging buffers."""
 
     def scalar(self, value: complex, dtype: str, stream: int) -> Any:
         """A 0-d device array. A library with a current stream is on `stream` already."""

@@ -1,4 +1,4 @@
-"""NumPy, whose arrays a call may copy to the device."""
+"""The adapter for NumPy, whose arrays a call may upload or have padded."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 
 
 class ErrorMode:
-    """What NumPy does about floating-point errors. From NumPy 2 on, each mode is an object of its own."""
+    """Reads NumPy's handling of floating-point errors.
+
+    `numpy.geterr` is slow. From NumPy 2 on each mode is an immutable object, so the text is kept until that
+    object changes.
+    """
 
     def __init__(self) -> None:
         self._variable = getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None)
@@ -53,9 +57,9 @@ class Adapter(Library):
         return type(array) is numpy.ndarray
 
     def host_view(self, array: Any, pages: Any, offset: int) -> Any:
-        twin: Any = numpy.ndarray(array.shape, array.dtype, pages, offset, array.strides)
-        twin.flags.writeable = array.flags.writeable
-        return twin
+        view: Any = numpy.ndarray(array.shape, array.dtype, pages, offset, array.strides)
+        view.flags.writeable = array.flags.writeable
+        return view
 
     def padding(self, array: Any) -> Padding | None:
         return NdarrayPadding(numpy) if type(array) is numpy.ndarray else None

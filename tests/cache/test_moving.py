@@ -1,6 +1,10 @@
 """Arrays that are other ones at each call, with no help from the user."""
 
 import collections
+import ctypes
+import hashlib
+import os
+import signal
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +16,7 @@ from kernels import Vector, add, checked, enqueue
 from support import against_eager, filled, first, replays, until_replayed, values_of, window_on
 
 import cuda_graphkit as gk
+from cuda_graphkit.cache.capture import input_analysis
 
 
 def bump(x, stream, amount=1):
@@ -283,6 +288,71 @@ def test_a_host_array_that_is_also_read_is_compared(stream, size):
 
     cached, warned = against_eager(program)
     assert replays(cached) == 2 if size == 16 else "`host` is a host array of 4194304 bytes" in warned[0]
+
+
+READERS = {
+    "an index": lambda host: float(host[-1]),
+    "a reduction": lambda host: float(host.max()),
+    "a buffer": lambda host: memoryview(host)[0],
+    "a view": lambda host: float(np.asarray(host).view(np.int32)[3] % 5),
+    "compiled code": lambda host: hashlib.md5(host).digest()[0],
+}
+
+
+@pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
+@pytest.mark.parametrize("can_track", [True, False])
+@pytest.mark.parametrize("reader", READERS)
+def test_any_read_of_a_host_array_is_noticed(monkeypatch, stream, reader, can_track):
+    monkeypatch.setattr(input_analysis, "is_tracking_available", lambda: can_track)
+    read = READERS[reader]
+
+    def program(wrap):
+        step = wrap(lambda out, host, stream: (upload(out, host, stream), bump(out, stream, read(host)))[0])
+        out, inputs = filled(stream, 0), [np.full(16, value, "f") for value in (1, 1, 1, 2.5, 3.3, 1, 4.7)]
+        return [step(out, host, stream=stream) or first(out) for host in inputs]
+
+    against_eager(program)
+
+
+def test_host_arrays_cost_no_file_descriptors_and_no_fault_handler(stream):
+    def handler_and_files():
+        action = ctypes.create_string_buffer(256)
+        assert ctypes.CDLL(None).sigaction(signal.SIGSEGV, None, action) == 0
+        seen.append((action.raw[:8], len(os.listdir("/proc/self/fd"))))
+
+    def step(out, hosts, stream):
+        handler_and_files()
+        for host in hosts:
+            upload(out, host, stream)
+
+    seen, out = [], filled(stream, 0)
+    cached = gk.graphed(step, stream=stream, ignore=[handler_and_files, seen])
+    for value in range(4):
+        cached(out, [np.full(16, value, "f") for _ in range(100)])
+    assert (first(out), replays(cached)) == (3, 2)
+    assert seen[1][0] == seen[0][0] and seen[1][1] < seen[0][1] + 50
+
+
+def test_host_arrays_too_large_to_duplicate_run_eagerly(monkeypatch, stream):
+    monkeypatch.setattr(input_analysis, "MOST_DUPLICATED_BYTES", 1 << 19)
+    cached, out = gk.graphed(upload, stream=stream), filled(stream, 0)
+    with pytest.warns(gk.EagerFallbackWarning, match="`host` is a host array of 1048576 bytes"):
+        assert [cached(out, np.full(1 << 18, value, "f")) or first(out) for value in range(4)] == [0, 1, 2, 3]
+
+
+def test_an_upload_from_pinned_memory_behind_a_pending_download(stream):
+    address = checked(driver.cuMemAllocHost(64))
+    pinned = np.ctypeslib.as_array((ctypes.c_float * 16).from_address(address))
+    cached = gk.graphed(
+        lambda out, host, stream: upload(out, host, stream) or bump(out, stream), stream=stream
+    )
+    outs, pinned[:] = [filled(stream, 0) for _ in range(8)], 0
+    for out in outs:
+        cached(out, pinned)
+        enqueue("spin", stream, np.int64(2 * 10**7))
+        checked(driver.cuMemcpyAsync(address, out.handle, 64, stream.handle))
+    assert list(map(first, outs)) == list(range(1, 9)) and replays(cached) == 6
+    checked(driver.cuMemFreeHost(address))
 
 
 def test_a_named_host_array_is_fed_under_a_generation(stream):

@@ -2,6 +2,7 @@
 
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -138,6 +139,8 @@ UPLOADS = {
     "from_numpy": lambda host: torch.from_numpy(host).to("cuda", non_blocking=True),
     "cuda": lambda host: torch.as_tensor(host).T.cuda(),
     "a part": lambda host: torch.from_numpy(host[1:, ::2]).to(torch.device("cuda"), torch.double),
+    "a new axis": lambda host: torch.from_numpy(host).float().unsqueeze(0).to("cuda"),
+    "chunks": lambda host: torch.cat([each.cuda() for each in torch.from_numpy(host).unbind()]),
     "copy_": lambda host: torch.empty(host.shape, device="cuda").copy_(torch.from_numpy(host)),
 }
 
@@ -152,7 +155,7 @@ def test_a_numpy_array_is_fed(upload, width):
         host[:] = np.arange(width) % 7 + value
         results.append((cached(host), function(host) * 2))
     assert all(torch.equal(found, wanted) and found.stride() == wanted.stride() for found, wanted in results)
-    assert replays(cached) == 3 and "to" not in vars(torch.Tensor)
+    assert replays(cached) == 3
 
 
 @pytest.mark.parametrize("pin_memory", [False, True])
@@ -167,6 +170,75 @@ def test_a_cpu_tensor_may_be_refilled_as_soon_as_the_call_returns(pin_memory):
         results.append(cached({"x": host.fill_(value)}))
     assert [each.unique().tolist() for each in results] == [[value + 1] for value in range(6)]
     assert replays(cached) == 4
+
+
+@pytest.mark.parametrize(
+    "upload",
+    [
+        lambda host: host.cuda(non_blocking=True),
+        lambda host: host.to("cuda"),
+        lambda host: torch.empty(32, device="cuda").copy_(host, True),
+        lambda host: host.cuda(non_blocking=host.is_pinned()),
+    ],
+)
+def test_an_upload_behind_a_pending_download(upload):
+    staged, seen, cached = torch.ones(32).pin_memory(), [], gk.graphed(lambda host: upload(host) * 2)
+    for _ in range(8):
+        seen.append(cached(staged))
+        torch.cuda._sleep(20_000_000)
+        staged.copy_(seen[-1], non_blocking=True)
+    assert [each[0].item() for each in seen] == [2, 4, 8, 16, 32, 64, 128, 256]
+
+
+class Mask(torch.Tensor):
+    """Like torchvision's, it keeps its type only through the functions in a table."""
+
+    KEPT_BY = frozenset({torch.Tensor.to, torch.Tensor.cuda})
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+            return result.as_subclass(cls) if function in cls.KEPT_BY else result
+
+
+def test_a_capture_that_uploads_changes_nothing_for_other_threads():
+    mask, seen = torch.ones(2).as_subclass(Mask), []
+
+    def neighbour():
+        with torch.device("meta"):
+            default = torch.as_tensor([1.0]).device.type
+        seen.append((type(mask.to(torch.half)), "to" in vars(torch.Tensor), default))
+
+    def visit():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(neighbour).result()
+
+    cached = gk.graphed(
+        lambda host: visit() or torch.as_tensor(host, device="cuda") + 1, ignore=[visit, seen]
+    )
+    until_replayed(cached, lambda: cached(np.random.rand(4)))
+    assert seen == [(Mask, False, "meta")] * 2
+
+
+def test_code_that_tests_the_exact_type_of_a_host_tensor():
+    def program(wrap):
+        ones = torch.ones(2, device="cuda")
+        step = wrap(lambda host: ones * 2 if type(host) is torch.Tensor else ones.repeat(2))
+        return [step(torch.zeros(2)).shape for _ in range(4)]
+
+    assert replays(against_eager(program)[0]) == 2
+
+
+def test_a_host_tensor_that_is_returned_or_stored_is_the_callers():
+    def step(host):
+        state.last = host
+        return host.cuda() + 1, host
+
+    cached, state = gk.graphed(step), types.SimpleNamespace(last=torch.zeros(2))
+    for value in range(5):
+        host = torch.full((2,), float(value))
+        assert cached(host)[1] is state.last is host
 
 
 def test_a_host_tensor_that_is_copied_and_read():

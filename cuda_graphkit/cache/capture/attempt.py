@@ -205,7 +205,7 @@ class Attempt:
             self._unseen(substitution.put_in_place)
             args = tuple(map(substitution.instead_of, call.args))
             kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
-            static_inputs.host.watch(stack, self.watch.libraries)
+            static_inputs.host.track(stack, self.watch.libraries, self.watch.snapshot.names)
             if self.tape_capture is not None:
                 self._unseen(self.tape_capture.record, stack)
             hear = self.segmenter.hear

@@ -1,16 +1,21 @@
-"""Finds the arrays that could be fed: replaced by static inputs in the capture, and copied at each replay."""
+"""Decides which of a call's arrays can safely be replaced by static inputs, and what a copy would cost."""
 
 from __future__ import annotations
 
+import dis
 import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from numbers import Number
+from types import CodeType
 from typing import NamedTuple
 
+from cuda_graphkit.cache.capture.tracked_memory import is_tracking_available
 from cuda_graphkit.cache.checks.constants import are_scalars
 from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES, refusal_for_size
 from cuda_graphkit.cache.checks.integers import held_integers
+from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.watch import Watch
@@ -21,20 +26,22 @@ from cuda_graphkit.interop.base import ArrayInfo, Field, Region
 from cuda_graphkit.interop.duties import Library
 
 LARGEST_SPAN_OF_ROWS = 256 << 20
+# A capture duplicates the host arrays that get static inputs, and one of them may be a whole dataset.
+MOST_DUPLICATED_BYTES = 256 << 20
 WIDEST_UNIT = 16
 POSSIBLE_ADDRESSES = range(1 << 22, 1 << 57)  # the heap of some builds of Python starts that low
 
-Holding = tuple[Record, Part, int]  # the holder, and where among its values
+Holding = tuple[Record, Part, int]  # an object that holds an array, and the array's index among its values
 
 
 class InputInfo(NamedTuple):
-    """What a warm-up found out about one of its arrays. It holds for any call that meets the same guards."""
+    """What the policy needs to know about one device array. It is true of any call with the same guards."""
 
     path: str
-    below: int  # from the start of its span to its address
+    offset: int  # from the start of its span to its address, which negative strides make nonzero
     span: int
-    cost: int  # the bytes that feeding it would copy
-    obstacle: str | None  # to feeding it
+    cost: int  # the bytes that a copy moves
+    obstacle: str | None  # why it cannot have a static input
     is_named: bool  # in copy_inputs
     is_argument: bool
     is_replaced: bool  # the call drops it from its state
@@ -42,7 +49,7 @@ class InputInfo(NamedTuple):
 
 
 def extent_of(arrays: Sequence[ArrayInfo]) -> Extent:
-    """What has to be copied of arrays that overlap. One with wide gaps, such as a column, goes by rows."""
+    """Return the bytes to copy for arrays that overlap. One with wide gaps, like a column, goes by rows."""
     spans = [each.span() for each in arrays]
     size = max(end for _, end in spans) - min(first for first, _ in spans)
     unit = WIDEST_UNIT if all(each.is_dense() for each in arrays) else min(each.itemsize for each in arrays)
@@ -55,7 +62,7 @@ def extent_of(arrays: Sequence[ArrayInfo]) -> Extent:
 
 
 def overlapping(spans: Sequence[Region]) -> list[list[int]]:
-    """The indices of the spans, grouped by the memory that they share. None may be empty."""
+    """Group the indices of nonempty spans by the memory that they share."""
     merged, groups = Regions(spans), defaultdict(list)
     for index, (first, _) in enumerate(spans):
         groups[merged.around(first)].append(index)
@@ -63,11 +70,12 @@ def overlapping(spans: Sequence[Region]) -> list[list[int]]:
 
 
 def uncopyable(path: str, obstacle: str | None) -> str:
+    """The part of a warning that names an array in ``copy_inputs`` which is used in place."""
     return f"`{path}`, which cannot be copied: {obstacle or 'it overlaps an array that stays in place'}"
 
 
 def is_made_anew(holder: Record) -> bool:
-    """A tuple or a weak reference cannot be changed, so it has to be replaced along with what it holds."""
+    """Whether `holder` is a tuple or a weak reference, which has to be rebuilt to hold a static input."""
     is_plain_tuple = holder.rule.base is tuple and not any(part.keys for part in holder.parts[1:])
     return not holder.is_root and (is_plain_tuple or holder.rule.cls is weakref.ref)
 
@@ -79,14 +87,25 @@ def _can_put(holder: Record, part: Part, index: int) -> bool:
     return key.is_writable if isinstance(key, Field) else True
 
 
+def _compares_class(code: CodeType, name: str) -> bool:
+    """Whether `code` has a test like ``type(x) is Tensor``, which a subclass fails, unlike `isinstance`."""
+    is_operand = False
+    for each in dis.get_instructions(code) if name in code.co_names else ():
+        if is_operand and each.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
+            return True
+        is_operand = each.argval == name or (is_operand and each.opname.startswith(("LOAD", "BUILD")))
+    return False
+
+
 class InputAnalysis:
-    """Answers for one snapshot, as far as it has been walked."""
+    """Analyses the arrays in one call's snapshot."""
 
     def __init__(self, watch: Watch) -> None:
         self.watch, self.snapshot = watch, watch.snapshot
 
     @functools.cached_property
     def holdings(self) -> dict[int, list[Holding]]:
+        """All the places that hold each object, by the object's identity."""
         found: defaultdict[int, list[Holding]] = defaultdict(list)
         for holder in self.snapshot.all_records():
             for part in holder.parts:
@@ -97,17 +116,17 @@ class InputAnalysis:
 
     @functools.cached_property
     def held_addresses(self) -> Regions:
-        """The call could look an array up by one of these, and would not find a copy of it."""
+        """The call's integers that could be addresses. A table keyed by them would lack a static input."""
         integers = held_integers(self.watch.call, self.snapshot)
         return Regions((each, each + 1) for each in integers if each in POSSIBLE_ADDRESSES)
 
-    def arguments(self, names: Collection[str] | None = None) -> dict[str, object]:
+    def _arguments(self, names: Collection[str] | None = None) -> dict[str, object]:
         call = self.watch.call
         values = zip(argument_names(call), call.values(), strict=True)
         return {name: value for name, value in values if names is None or name in names}
 
     def arrays_in(self, values: Iterable[object]) -> list[Record]:
-        """On the device or the host."""
+        """The device and host arrays that can be reached from `values`."""
         pending, found = list(values), dict[Record, None]()
         while pending:
             record = self.snapshot.record_of(pending.pop())
@@ -121,30 +140,31 @@ class InputAnalysis:
         return [each for each in self.snapshot.arrays if each.words and not each.is_empty()]
 
     def named_arrays(self, names: Collection[str]) -> list[Record]:
-        """The device arrays in these arguments."""
+        """The device arrays in the arguments with these names."""
         return [
-            each for each in self.arrays_in(self.arguments(names).values() if names else ()) if each.words
+            each for each in self.arrays_in(self._arguments(names).values() if names else ()) if each.words
         ]
 
     def obstacle(self, record: Record, is_named: bool = False) -> str | None:
-        """Why no copy could stand in for this device array. Of a named one, only the contents count."""
+        """Why this device array cannot have a static input. Naming it says that only its contents matter."""
         library = record.rule.library
         if library is None:
             return f"we cannot make a {record.rule.cls.__name__}"
-        if not (self._is_fed_by_proxy(record) or library.is_copyable(record.value)):
+        if not (self._has_proxy(record) or library.is_copyable(record.value)):
             return "a copy would lack its class or its gradient"
-        if not is_named and self._is_looked_behind(library):
+        if not is_named and self._inspects_storage(library):
             return "the code looks at the storage or the identity of arrays"
         if self._is_known_by_address(record):
             return "the call also holds its address as a number"
         return None if self.can_be_replaced(record) else "it is held where it cannot be replaced"
 
-    def _is_fed_by_proxy(self, record: Record) -> bool:
+    def _has_proxy(self, record: Record) -> bool:
+        """Whether the array needs gradients, and the capture replaces it with a leaf of its own anyway."""
         taped = self.watch.walk.reach.taped
         return taped is not None and record.rule.library is taped and taped.can_be_fed_by_proxy(record.value)
 
-    def feedable(self, wanted: Iterable[Record], named: Collection[Record]) -> list[Record]:
-        """Those that have no obstacle, and overlap no array that stays in place."""
+    def copyable(self, wanted: Iterable[Record], named: Collection[Record]) -> list[Record]:
+        """The `wanted` arrays that have no obstacle, and overlap no array that stays in place."""
         chosen = dict.fromkeys(
             each for each in wanted if not each.is_empty() and not self.obstacle(each, each in named)
         )
@@ -156,32 +176,47 @@ class InputAnalysis:
         return list(chosen)
 
     def host_arrays(self, excepted: Collection[str]) -> dict[Record, Library]:
-        """Those that a capture can tell to be only copied, but for those at some paths."""
-        return {
+        """The host arrays that can have static inputs, with their libraries, but for the `excepted` paths."""
+        found = {
             record: library
             for record in self.snapshot.arrays
             if not record.words and not record.is_empty() and record.path not in excepted
             if not self._is_known_by_address(record)
             for library in self.watch.libraries
             if library.is_copyable_on_host(record.value)
-            if not self._is_looked_behind(library) and self.can_be_replaced(record)
+            if not self._inspects_storage(library) and self.can_be_replaced(record)
         }
+        if not found or not is_tracking_available() or self._could_notice_a_subclass():
+            return {}
+        sizes = {record: record.span()[1] - record.span()[0] for record in found}
+        is_affordable = sum(sizes.values()) <= MOST_DUPLICATED_BYTES
+        return {each: found[each] for each in found if is_affordable or sizes[each] <= MOST_HOST_BYTES}
+
+    def _could_notice_a_subclass(self) -> bool:
+        return any(
+            _compares_class(code, name)
+            for library in self.watch.libraries
+            if (name := library.subclassed_on_host)
+            for code, namespace in self.watch.walk.reach.codes.values()
+            if origin_of_namespace(namespace) is Origin.USER
+        )
 
     def host_arrays_known_by_address(self) -> list[Record]:
         return [each for each in self.snapshot.arrays if not each.words and self._is_known_by_address(each)]
 
-    def refusal_for_large_ones(self, fed: Collection[Record]) -> Refusal | None:
-        """A large host array is not compared, so it has to be fed."""
+    def refusal_for_large_ones(self, copied: Collection[Record]) -> Refusal | None:
+        """Refuse a host array that is too large for a guard to compare, unless it is `copied`."""
         for record in self.snapshot.arrays:
             first, end = record.span()
-            if not record.words and end - first > MOST_HOST_BYTES and record not in fed:
+            if not record.words and end - first > MOST_HOST_BYTES and record not in copied:
                 return refusal_for_size(record.path, end - first)
         return None
 
     def describe(
         self, arrays: Iterable[Record], names: Collection[str], replaced: Collection[Record]
     ) -> list[InputInfo]:
-        named, arguments = set(self.named_arrays(names)), set(map(id, self.arguments().values()))
+        """Describe `arrays`, given the `names` in ``copy_inputs`` and the arrays that the call replaces."""
+        named, arguments = set(self.named_arrays(names)), set(map(id, self._arguments().values()))
         found = []
         for record in arrays:
             assert record.array is not None
@@ -196,32 +231,33 @@ class InputAnalysis:
                     record in named,
                     id(record.value) in arguments,
                     record in replaced,
-                    id(record.value) not in arguments and self._is_fed_by_proxy(record),
+                    id(record.value) not in arguments and self._has_proxy(record),
                 )
             )
         return found
 
     def complaint_about(self, names: Collection[str]) -> str | None:
-        """The first thing that ``copy_inputs`` names and cannot copy."""
+        """Describe the first thing that ``copy_inputs`` names and that cannot be copied."""
         named = self.named_arrays(names)
-        feedable = self.feedable(named, named)
-        for name, value in self.arguments(names).items():
+        copyable = self.copyable(named, named)
+        for name, value in self._arguments(names).items():
             arrays = self.arrays_in([value])
-            if not arrays and value is not None:
+            if not (arrays or value is None or isinstance(value, Number)):
                 return f"`{name}`, which holds no array and is no number"
             for record in arrays:
-                if record.words and not record.is_empty() and record not in feedable:
+                if record.words and not record.is_empty() and record not in copyable:
                     return uncopyable(record.path, self.obstacle(record, is_named=True))
         return None
 
     def _is_known_by_address(self, record: Record) -> bool:
         return self.held_addresses.overlaps(*record.span())
 
-    def _is_looked_behind(self, library: Library) -> bool:
+    def _inspects_storage(self, library: Library) -> bool:
         reach = self.watch.walk.reach
         return reach.takes_identities or not reach.users_names.isdisjoint(library.storage_names)
 
     def can_be_replaced(self, record: Record) -> bool:
+        """Whether a substitute can be stored in every place that holds this object."""
         return not record.is_root and all(
             self.can_be_replaced(holder) if is_made_anew(holder) else _can_put(holder, part, index)
             for holder, part, index in self.holdings.get(id(record.value), ())

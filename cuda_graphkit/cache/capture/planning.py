@@ -98,7 +98,7 @@ class Plan:
             each in self.copied_records or each in recipe.used or self._is_read_in_place(each)
             for each in displaced
         )
-        moving, operands = [*self.static_arrays, *self.static_inputs.uncompared()], self.operands.records()
+        moving, operands = [*self.static_arrays, *self.static_inputs.host.unread()], self.operands.records()
         pinned = [*self.ownership.pinned, *InputAnalysis(watch).host_arrays_known_by_address()]
         if self.options.check == "arguments":
             kernel_names = {kernel.name for kernel in self.ownership.contents.kernels}

@@ -1,4 +1,4 @@
-"""The arrays that a capture sees in place of those that move."""
+"""Puts static inputs in the place of the call's arrays, in arguments and in the objects that hold them."""
 
 from __future__ import annotations
 
@@ -17,14 +17,19 @@ from cuda_graphkit.cache.checks._layouts import own_dict
 from cuda_graphkit.cache.checks.records import Part, Record
 
 
-def share_attributes(record: Record, twin: Any) -> Any:
+def share_attributes(record: Record, substitute: Any) -> Any:
+    """Give a substitute the recorded array's ``__dict__``, so that both have the same attributes."""
     if record.rule.namespace is facets.ATTRIBUTES:
-        twin.__dict__ = own_dict(record.value)
-    return twin
+        substitute.__dict__ = own_dict(record.value)
+    return substitute
 
 
 class Substitution:
-    """Puts static inputs wherever the call could find their originals, and takes them away again."""
+    """Stores substitutes wherever the call could find their originals, and later restores the originals.
+
+    Another thread that reads those objects meanwhile would find the substitutes. It needs a lock to read what
+    the call uses, and a call that takes a lock is not captured.
+    """
 
     def __init__(self, analysis: InputAnalysis, replacements: dict[Record, Any]) -> None:
         self.snapshot, self._replacements = analysis.snapshot, dict(replacements)
@@ -38,7 +43,7 @@ class Substitution:
         return self._feedability.holdings.get(id(record.value), [])
 
     def _replaced(self) -> list[Record]:
-        """With the holders that are made anew."""
+        """The objects that get substitutes: the arrays, and the tuples and weak references that hold them."""
         pending = list(self._replacements)
         found = set(pending)
         for record in pending:
@@ -78,11 +83,13 @@ class Substitution:
         return self._replacements[record]
 
     def instead_of(self, value: Any) -> Any:
+        """Return the substitute for an argument, or the argument itself if it has none."""
         record = self.snapshot.record_of(value)
         return value if record is None else self._replacements.get(record, value)
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
+        """Restore the originals for the length of the block."""
         taken = self.take_away()
         try:
             yield
@@ -92,7 +99,7 @@ class Substitution:
                 part.facet.put(holder.value, part.keys[index], replacement)
 
     def take_away(self) -> list[tuple[Record, Part, int, Any]]:
-        """From where they still are. One that the call has moved counts as its original."""
+        """Restore the originals where substitutes still are. One that the call has moved is an effect."""
         placed, self._placed, taken = self._placed, [], []
         for holder, part, index, replacement in placed:
             key = part.keys[index]

@@ -9,6 +9,7 @@ import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
@@ -31,6 +32,7 @@ from cuda_graphkit.cache.checks.origins import (
     place,
     users_place,
 )
+from cuda_graphkit.cache.checks.pinned import wait_for_downloads
 from cuda_graphkit.cache.checks.reach import Reach, Walk
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.reflection import NOTABLE_NAMES, Reflection, Use
@@ -50,6 +52,12 @@ TOO_MANY_KINDS = Refusal(
 )
 
 
+def _before_reading(stream: object, on_array: Callable[[Record], object] | None, record: Record) -> None:
+    wait_for_downloads(record, stream)
+    if on_array is not None:
+        on_array(record)
+
+
 class Watch:
     """One observed run. It owns the snapshot, and collects the refusals in the order of their causes."""
 
@@ -63,7 +71,7 @@ class Watch:
     ) -> None:
         self.call, self.ignored, self.libraries = call, ignored, interop.libraries()
         self.snapshot = Snapshot(ignored, is_lenient)
-        self.snapshot.on_array = on_array
+        self.snapshot.on_array = partial(_before_reading, call.stream, on_array)
         self.walk = Walk(self.snapshot)
         self.vouched = Snapshot(Ignored())
         self.settings: list[tuple[Library, Setting, object]] = []

@@ -275,8 +275,8 @@ class Capturer:
         history, static_inputs = job.state.history, attempt.static_inputs
         if static_inputs is None:
             return False
-        history.in_place_paths |= static_inputs.paths_to_use_in_place(has_failed)
-        paths = (static_inputs.paths_read() | history.in_place_paths) - history.compared_paths
+        history.in_place_paths |= static_inputs.host.paths_to_use_in_place(has_failed)
+        paths = (static_inputs.host.paths_read() | history.in_place_paths) - history.compared_paths
         if paths:
             history.compared_paths |= paths
         return bool(paths)

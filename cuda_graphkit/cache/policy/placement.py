@@ -112,7 +112,7 @@ class Placement:
         return Choice(frozenset(copied), hash(tuple(address_key)) % 2**64, weight_set, is_over_budget)
 
     def _spans(self, positions: Iterable[int], addresses: Sequence[int]) -> list[Region]:
-        starts = ((addresses[at] - self.arrays[at].below, self.arrays[at].span) for at in positions)
+        starts = ((addresses[at] - self.arrays[at].offset, self.arrays[at].span) for at in positions)
         return [(first, first + size) for first, size in starts]
 
     def _layout(self, copied: set[int], addresses: Sequence[int]) -> tuple[object, ...]:

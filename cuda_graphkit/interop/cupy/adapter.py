@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FrameType
@@ -25,13 +25,13 @@ from cuda_graphkit.interop.base import (
     Handles,
     Region,
     Rule,
-    Stage,
+    Staging,
     StreamHandle,
     Uncacheable,
 )
 from cuda_graphkit.interop.cupy.enqueuers import enqueuers
 from cuda_graphkit.interop.cupy.scope import HOST_SEEDED, CupyScope
-from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_mirror, pointer_to
+from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_staging, pointer_to
 from cuda_graphkit.interop.duties import Library, Scope
 from cuda_graphkit.interop.needs import CUPY
 from cuda_graphkit.interop.padding import NdarrayPadding, Padding
@@ -158,9 +158,9 @@ class Adapter(Library):
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
         return cupy.ndarray((memory.size,), "uint8", pointer_to(memory))
 
-    def divert_uploads(self, stack: ExitStack, stage: Stage) -> None:
+    def divert_uploads(self, stack: ExitStack, staging: Staging, code_names: Set[str]) -> None:
         for name in CONSTRUCTORS:
-            intercept(stack, cupy, name, partial(from_mirror, stage))
+            intercept(stack, cupy, name, partial(from_staging, staging))
 
     def scalar(self, value: complex, dtype: str, stream: int) -> Any:
         return cupy.full((), value, dtype)

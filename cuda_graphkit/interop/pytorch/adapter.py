@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.base import Handles, Stage
+from cuda_graphkit.interop.base import Handles, Staging
 from cuda_graphkit.interop.duties import Library, Scope
 from cuda_graphkit.interop.operators import OperatorLog
 from cuda_graphkit.interop.pytorch import labels, module, scope, settings
 from cuda_graphkit.interop.pytorch.autograd.tape import TorchAutograd
 from cuda_graphkit.interop.pytorch.operators.log import TorchOperatorLog
 from cuda_graphkit.interop.pytorch.submodules import TorchSubmodules
-from cuda_graphkit.interop.pytorch.uploads import Uploads
+from cuda_graphkit.interop.pytorch.uploads import HostTensor, Uploads
 from cuda_graphkit.interop.pytorch.watching import EXCHANGE_API, TorchWatching
 
 CURRENT_DEVICE = -1
@@ -46,6 +46,7 @@ class Adapter(TorchAutograd, TorchWatching, TorchSubmodules, Library):
 
     name = "PyTorch"
     has_current_stream = True
+    subclassed_on_host = "Tensor"
     exchange_api = EXCHANGE_API
 
     def graph_handles(self, obj: Any) -> Handles | None:
@@ -94,8 +95,13 @@ class Adapter(TorchAutograd, TorchWatching, TorchSubmodules, Library):
     def operator_log(self, count_nodes: Callable[[], int], spare_bytes: int) -> OperatorLog | None:
         return TorchOperatorLog(count_nodes, spare_bytes) if torch.cuda.is_initialized() else None
 
-    def divert_uploads(self, stack: ExitStack, stage: Stage) -> None:
-        Uploads(self, stage).divert(stack)
+    def host_view(self, array: Any, pages: Any, offset: int) -> Any:
+        with torch.inference_mode(array.is_inference()):
+            whole = torch.frombuffer(pages, dtype=torch.uint8)
+            return self.viewer(array, offset)(whole).as_subclass(HostTensor)
+
+    def divert_uploads(self, stack: ExitStack, staging: Staging, code_names: Set[str]) -> None:
+        Uploads(self, staging).divert(stack, code_names)
 
     def meaningful_bytes(self, type_name: str, size: int) -> slice | None:
         if WHOLE_FUNCTORS.fullmatch(type_name):

@@ -143,9 +143,6 @@ class Tensors(Allocating):
     def is_copyable_on_host(self, array: Any) -> bool:
         return self.is_copyable(array) and not (array.is_conj() or array.is_neg())
 
-    def host_view(self, array: Any, pages: Any, offset: int) -> Any:
-        return self.viewer(array, offset)(_in_mode_of(array, torch.frombuffer)(pages, dtype=torch.uint8))
-
     def scalar(self, value: complex, dtype: str, stream: int) -> Any:
         return torch.full((), value, dtype=getattr(torch, dtype), device="cuda")
 
