@@ -42,6 +42,8 @@ from cuda_graphkit.graph.params import (
 from cuda_graphkit.profiling import Profile, profile, save_graphs
 
 if TYPE_CHECKING:
+    from cuda_graphkit.document.compare import Difference
+    from cuda_graphkit.graph._diff import diff
     from cuda_graphkit.profiling.report import Report
     from cuda_graphkit.profiling.timings import Counts, Gap, GraphTimes, Row
     from cuda_graphkit.repro import Plan, record
@@ -56,6 +58,7 @@ __all__ = [
     "CopyParams",
     "Counts",
     "CudaError",
+    "Difference",
     "DocumentError",
     "EagerFallbackWarning",
     "Edge",
@@ -85,6 +88,7 @@ __all__ = [
     "__version__",
     "capture",
     "device_node_update_supported",
+    "diff",
     "eager",
     "graphed",
     "label",
@@ -100,6 +104,8 @@ __all__ = [
 _LOADED_ON_USE = {
     **dict.fromkeys(("Plan", "record"), "repro"),
     **dict.fromkeys(("Counts", "Gap", "GraphTimes", "Row"), "profiling.timings"),
+    "diff": "graph._diff",
+    "Difference": "document.compare",
     "Report": "profiling.report",
 }
 

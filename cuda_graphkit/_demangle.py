@@ -28,7 +28,8 @@ def demangle(name: str) -> str:
     return readable
 
 
-def parameter_types(name: str) -> list[str] | None:
+@functools.lru_cache(maxsize=8192)
+def parameter_types(name: str) -> tuple[str, ...] | None:
     """The types of a function's parameters, or None if its name does not carry them."""
     readable = demangle(name)
     if readable == name or not readable.endswith(")"):
@@ -42,5 +43,5 @@ def parameter_types(name: str) -> list[str] | None:
             types.insert(0, readable[position + 1 : end].strip())
             end = position
         if depth == 0:
-            return [each for each in types if each]
+            return tuple(filter(None, types))
     return None

@@ -1,4 +1,4 @@
-"""Atomic writes, which never take the place of an input."""
+"""Writes files atomically and never over an input, and tells our kinds of file apart."""
 
 from __future__ import annotations
 
@@ -15,6 +15,12 @@ from typing import BinaryIO
 # Such a name leads to a file that the shell has opened, perhaps to append to.
 OPEN_DESCRIPTOR = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/\w+/fd/\d+")
 READ_IN_FOLDERS = ("graph-*.json", "log-*.jsonl", "blobs/*")
+# How each kind of file begins, what it is, and the command that opens it.
+KINDS = (
+    (rb"PK\x03\x04", "a zip archive, as a repro is", "repro run"),
+    (rb'\{\s*"format":\s*"cuda_graphkit.graph"', "a graph document", "show"),
+    (rb'SQLite format 3|\x1f\x8b|(?s:.)*"(traceEvents"|ph":|cuda_graphkit.profile")', "a trace", "report"),
+)
 
 
 @contextmanager
@@ -62,3 +68,13 @@ def is_among_inputs(output: Path, inputs: Iterable[Path]) -> bool:
         )
     ]
     return any(each.exists() and each.samefile(output) for each in files)
+
+
+def right_command(path: Path, given: str) -> str | None:
+    """For a file that the `given` command has refused, say so if it is meant for another command."""
+    if not path.is_file():  # a pipe cannot be read again
+        return None
+    with open(path, "rb") as file:
+        start = file.read(1 << 16)
+    what, command = next((kind[1:] for kind in KINDS if re.match(kind[0], start)), ("", given))
+    return None if command == given else f"this looks like {what}. Open it with `cuda-graphkit {command}`."

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import argparse
 import io
-import operator
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from cuda_graphkit import __version__
-from cuda_graphkit._files import is_among_inputs, write_atomically
+from cuda_graphkit._files import is_among_inputs, right_command, write_atomically
 from cuda_graphkit.doctor import examine
 from cuda_graphkit.document import GraphDocument, picture
 from cuda_graphkit.document._names import printable
-from cuda_graphkit.document.compare import compare
 from cuda_graphkit.errors import DocumentError, GraphKitError
+from cuda_graphkit.graph._diff import diff
 from cuda_graphkit.repro.commands import add_repro_commands
 
 PICTURES = {"dot": picture.to_dot, "svg": picture.to_svg}
@@ -27,7 +26,7 @@ def _load(path: Path) -> GraphDocument:
     try:
         return GraphDocument.load(path)
     except DocumentError as error:
-        raise GraphKitError(f"{path}: {error}") from error
+        raise GraphKitError(f"{path}: {right_command(path, 'show') or error}") from error
 
 
 def _doctor(options: argparse.Namespace) -> int:
@@ -68,9 +67,7 @@ def _show(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    found = compare(
-        _load(options.old), _load(options.new), operator.eq if options.addresses else lambda a, b: True
-    )
+    found = diff(_load(options.old), _load(options.new), addresses=options.addresses, padding=True)
     shown = [each for each in found if each.certain or options.padding]
     for difference in shown:
         print(difference)
@@ -163,6 +160,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit flushes and fails again
         return TROUBLE
+    except MemoryError:  # reported below, once the traceback has let go of what was read
+        problem = "out of memory. Free some, or use a smaller input, such as a profile of a shorter stretch."
     except (GraphKitError, OSError, ValueError) as error:
-        print(f"cuda-graphkit: {printable(str(error))}", file=sys.stderr)
-        return TROUBLE
+        problem = printable(str(error))
+    print(f"cuda-graphkit: {problem}", file=sys.stderr)
+    return TROUBLE

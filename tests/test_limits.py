@@ -39,6 +39,11 @@ def too_many_nodes(path):
     path.write_text(f'{{{head},"graphs":[{{"id":1,"edges":[],"nodes":[{nodes}]}}]}}')
 
 
+def large_trace(path):
+    event = '{"cat":"kernel","name":"k","ts":1,"dur":1,"args":{}}'
+    path.write_text(f"[{','.join([event] * 500_000)}]")
+
+
 @pytest.mark.parametrize(
     ("command", "make", "mebibytes", "message"),
     [
@@ -46,6 +51,8 @@ def too_many_nodes(path):
         (["show"], too_many_nodes, 600, "at most 1,000,000 nodes"),
         (["report"], sparse, 100, "over 1 GiB"),
         (["report"], gzip_bomb, 200, "over 1 GiB"),
+        (["report"], large_trace, 40, "out of memory"),
+        (["report"], large_trace, 110, "out of memory"),
         (["repro", "run"], zip_bomb, 100, "is over 268,435,456 bytes"),
         (["repro", "run"], sparse, 100, "is no archive"),
     ],

@@ -12,7 +12,7 @@ import msgspec
 from cuda_graphkit._files import write_atomically
 from cuda_graphkit._gc import collector_paused
 from cuda_graphkit.document._ids import TensorId, Tid, Uid, next_gid
-from cuda_graphkit.document._names import clipped
+from cuda_graphkit.document._names import graph_title
 from cuda_graphkit.document._validate import validate
 from cuda_graphkit.document.model import Count, Edge, Executable, GraphBody, Node, Part, Tensor
 from cuda_graphkit.errors import DocumentError
@@ -57,7 +57,7 @@ class GraphDocument(Part, dict=True, gc=True):
     @property
     def title(self) -> str:
         """The graph's name, which for a cached graph is its function's, and its ID."""
-        return f"{clipped(self.name)} (graph {self.id})" if self.name else f"Graph {self.id}"
+        return graph_title(self.name, self.id)
 
     @property
     def nodes(self) -> list[Node]:

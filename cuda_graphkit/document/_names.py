@@ -53,5 +53,9 @@ def node_name(node: Node) -> str:
     return "child graph" if node.type == "graph" else clipped(node.type)
 
 
+def graph_title(name: str | None, graph_id: int) -> str:
+    return f"{clipped(name)} (graph {graph_id})" if name else f"Graph {graph_id}"
+
+
 def label_path(node: Node) -> tuple[str, ...]:
     return tuple(label.name for label in node.labels)

@@ -1,4 +1,4 @@
-"""The one comparison of two graphs, behind both `cuda-graphkit diff` and the cache's audit."""
+"""The one comparison of two graphs, behind `diff` and the cache's audit."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from cuda_graphkit.document._addresses import word_at
 from cuda_graphkit.document._attributes import ACCESS_POLICY
 from cuda_graphkit.document._document import GraphDocument
 from cuda_graphkit.document._names import clipped, label_path, node_name
-from cuda_graphkit.document.model import Argument, GraphBody, Node, Tensor
+from cuda_graphkit.document._values import shown_argument
+from cuda_graphkit.document.model import GraphBody, Kernel, Node, Tensor
 
 # Aligning is quadratic, so longer stretches of differing nodes are paired by position.
 LONGEST_ALIGNED = 3000
@@ -22,7 +23,7 @@ SameAddress = Callable[[int, int], bool]
 
 
 class Difference(NamedTuple):
-    """`certain` is False where the bytes that differ may be nothing but a struct's padding."""
+    """One way in which two graphs differ. `certain` is False where it may be only a struct's padding."""
 
     place: str
     what: str
@@ -61,10 +62,6 @@ def _align(old: list[Node], new: list[Node]) -> list[tuple[int, int]]:
 def _place(prefix: str, index: int, node: Node) -> str:
     where = f" in {clipped(node.labels[-1].name)}" if node.labels else ""
     return f"{prefix}node {index} ({node_name(node)}{where})"
-
-
-def _shown(data: bytes) -> str:
-    return hex(int.from_bytes(data, "little")) if len(data) <= 8 else clipped(data.hex())
 
 
 class Comparison:
@@ -133,7 +130,7 @@ class Comparison:
                 yield "the number or sizes of its arguments changed", True
                 return
             for index, (a, b) in enumerate(zip(before, after, strict=True)):
-                if a.data != b.data and (found := self.argument(a, b, old.kernel.name.startswith("_Z"))):
+                if a.data != b.data and (found := self.argument(old.kernel, new.kernel, index)):
                     yield f"argument {index} {found[0]}", found[1]
 
     def fields(self, name: str, old: Any, new: Any) -> Iterator[str]:
@@ -155,7 +152,8 @@ class Comparison:
         elif old != new:
             yield f"{name} changed from {clipped(str(old), 200)} to {clipped(str(new), 200)}"
 
-    def argument(self, old: Argument, new: Argument, is_cpp: bool) -> tuple[str, bool] | None:
+    def argument(self, before: Kernel, after: Kernel, index: int) -> tuple[str, bool] | None:
+        old, new, is_cpp = before.arguments[index], after.arguments[index], before.name.startswith("_Z")
         start, stop = old.significant or (0, 0)
         a, b = old.data, bytearray(new.data)
         if len(a) == 8 and self.is_noise and self.is_noise(word_at(a, 0), word_at(new.data, 0)):
@@ -168,9 +166,9 @@ class Comparison:
             elif start <= offset < stop or (not is_cpp and offset in old.pointers and offset in new.pointers):
                 return f"points to {now:#x} instead of {was:#x}", True
         if a[start:stop] != b[start:stop]:
-            return f"changed from {_shown(a[start:stop])} to {_shown(new.data[start:stop])}", True
+            return f"changed from {shown_argument(before, index)} to {shown_argument(after, index)}", True
         if a != b and old.significant is None:
-            first = next(index for index in range(len(a)) if a[index] != b[index])
+            first = next(at for at in range(len(a)) if a[at] != b[at])
             return f"differs from byte {first} of {len(a)}, which may be padding", False
         return None
 

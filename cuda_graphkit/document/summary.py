@@ -9,6 +9,7 @@ from cuda_graphkit._demangle import demangle
 from cuda_graphkit._tables import MOST_ROWS, table_text
 from cuda_graphkit.document._document import GraphDocument
 from cuda_graphkit.document._names import clipped, label_path, node_name
+from cuda_graphkit.document._values import shown_argument
 from cuda_graphkit.document.model import Node
 
 
@@ -20,12 +21,14 @@ def _nodes(document: GraphDocument, graph: int = 0, depth: int = 0) -> Iterator[
 
 
 def _node_row(depth: int, node: Node, whole: bool) -> tuple[object, ...]:
-    name, launch = node_name(node), None
+    name, launch, arguments = node_name(node), None, None
     if node.kernel:
         name = demangle(node.kernel.name) if whole else name
         launch = " by ".join("x".join(map(str, sizes)) for sizes in (node.kernel.grid, node.kernel.block))
+        arguments = ", ".join(shown_argument(node.kernel, at) for at in range(len(node.kernel.arguments)))
+        arguments = arguments if whole else clipped(arguments)
     tensors = " ".join(dict.fromkeys(str(port.tid) for port in node.ports))
-    return "  " * depth + str(node.local_id), name, launch, " > ".join(label_path(node)), tensors
+    return "  " * depth + str(node.local_id), name, launch, arguments, " > ".join(label_path(node)), tensors
 
 
 def summary(document: GraphDocument, whole: bool) -> str:
@@ -41,7 +44,7 @@ def summary(document: GraphDocument, whole: bool) -> str:
 
     if whole or len(nodes) <= MOST_ROWS:
         rows = [_node_row(depth, node, whole) for depth, node in nodes]
-        text += table_text(("ID", "Node", "Grid by block", "Label", "Tensors"), rows, whole)
+        text += table_text(("ID", "Node", "Grid by block", "Arguments", "Label", "Tensors"), rows, whole)
     else:
         work = Counter(node_name(node) for _, node in nodes)
         text += table_text(("Node", "Count"), list(work.most_common()), whole)

@@ -16,6 +16,7 @@ from cuda_graphkit.graph.params import KernelParams
 PLAIN_TYPE = re.compile(
     r".*\*( const| restrict)*"
     r"|((un)?signed |long |short )*(bool|char|short|int|long|float|double|__int128)"
+    r"|__half|__nv_bfloat16|c10::(Half|BFloat16)|cutlass::(half|bfloat16)_t"
     r"|std::array<char\*, \d+ul>"
 )
 LARGEST_SCALAR = 8
@@ -35,7 +36,7 @@ def _by_name(name: str, sizes: tuple[int, ...]) -> tuple[slice | None, ...]:
 
 
 def _by_type(type_name: str, size: int) -> slice | None:
-    if PLAIN_TYPE.fullmatch(type_name):
+    if PLAIN_TYPE.fullmatch(type_name.removesuffix(" const")):
         return slice(0, size)
     parts = (library.meaningful_bytes(type_name, size) for library in interop.libraries())
     return next(filter(None, parts), None)

@@ -1,4 +1,4 @@
-"""Reads a Chrome trace from torch.profiler."""
+"""Reads a Chrome trace from torch.profiler: its `traceEvents`, or a bare array of events."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Details(msgspec.Struct):
 class Event(msgspec.Struct):
     name: str
     ts: Decimal  # a float would round the nanoseconds
-    args: Details
+    args: Details = msgspec.field(default_factory=Details)
     dur: Decimal = Decimal(0)
     pid: int | str = 0
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from cuda_graphkit._files import right_command
 from cuda_graphkit._gc import collector_paused
 from cuda_graphkit.document import GraphDocument
 from cuda_graphkit.errors import DocumentError, TraceError
@@ -41,7 +42,7 @@ def _read_text(path: Path, is_packed: bool) -> str:
 
 
 def _read_from_pipe(path: Path) -> list[Trace]:
-    """It can be read only once, and SQLite needs a file."""
+    """A pipe can be read only once, and SQLite needs a file."""
     with open(path, "rb") as pipe, tempfile.NamedTemporaryFile() as copy:
         while copy.tell() <= MOST_BYTES and (block := pipe.read(1 << 20)):
             copy.write(block)
@@ -62,7 +63,9 @@ def _read(path: Path) -> list[Trace]:
         )
     try:
         text = _read_text(path, is_packed=start.startswith(b"\x1f\x8b"))
-        envelope = msgspec.json.decode(text, type=Envelope)
+        envelope = msgspec.json.decode(text, type=Envelope | list[msgspec.Raw])
+        if isinstance(envelope, list):
+            return [read_chrome(envelope)]
         if envelope.format == FORMAT:
             return [read_saved(text, envelope.version)]
         if envelope.events is not None:
@@ -85,7 +88,7 @@ def _documents(paths: Sequence[Path]) -> list[GraphDocument]:
             try:
                 found.append(GraphDocument.load(file))
             except DocumentError as error:
-                raise TraceError(f"{file}: {error}") from error
+                raise TraceError(f"{file}: {right_command(file, 'show') or error}") from error
     return found
 
 
@@ -94,10 +97,10 @@ def open_trace(path: Path, graphs: Sequence[Path], process: int | None) -> Trace
         with collector_paused():
             traces = _read_from_pipe(path) if path.is_fifo() else _read(path)
     except TraceError as error:
-        raise TraceError(f"{path}: {error}.") from error
+        raise TraceError(f"{path}: {right_command(path, 'report') or f'{error}.'}") from error
     documents = [*traces[0].documents, *_documents(graphs)]
     owners = sorted({document.process for document in documents})
-    if traces[0].process is None:  # a trace with no host calls does not name its process
+    if not traces[0].process:  # a trace with no host calls does not name its process
         traces[0].process = owners[0] if len(owners) == 1 else process
     traced = sorted(trace.process or 0 for trace in traces)
     chosen = [t for t in traces if process in (None, t.process) and (t.process in owners or not owners)]

@@ -72,9 +72,10 @@ def infer(
             (name, () if name in WITHOUT_GRID else grids[at]) for name, at in zip(names, launch, strict=True)
         ]
         fitting = graphs.get(frozenset(Counter(keys).items()), [])
-        # PyTorch's profiler logs no host call for the driver's copies, fills or graph launches.
+        # PyTorch's profiler logs no host call for the driver's copies, fills or graph launches, nor for
+        # work that was queued before the profile began.
         may_be_plain = len(launch) == 1 and correlation not in trace.graph_launches
-        if may_be_plain and names[0] in WITHOUT_GRID and not (fitting or any_branches):
+        if may_be_plain and not (fitting or any_branches):
             outcomes[launch[0]] = PLAIN
             del launches[correlation]
         elif len(fitting) == 1 and not may_be_plain:

@@ -1,4 +1,4 @@
-"""Reads an Nsight Systems SQLite export."""
+"""Reads an Nsight Systems SQLite export, whose tables and columns vary with the release and its options."""
 
 from __future__ import annotations
 
@@ -8,17 +8,13 @@ from pathlib import Path
 
 import msgspec
 
+from cuda_graphkit._tools_id import join_tools_id
 from cuda_graphkit.errors import TraceError
 from cuda_graphkit.profiling._progress import progress
 from cuda_graphkit.profiling.trace import COPY, FILL, MOST_RECORDS, Record, Trace
 
-TABLES = {
-    "CUPTI_ACTIVITY_KIND_KERNEL": "(SELECT value FROM StringIds WHERE id = mangledName)",
-    "CUPTI_ACTIVITY_KIND_MEMCPY": f"'{COPY}'",
-    "CUPTI_ACTIVITY_KIND_MEMSET": f"'{FILL}'",
-}
-NO_NODES = (
-    "it has no records of graph nodes. Record with `nsys profile --cuda-graph-trace=node`, while graphs run"
+TABLES = KERNELS, COPIES, FILLS, WHOLE_LAUNCHES = tuple(
+    f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("KERNEL", "MEMCPY", "MEMSET", "GRAPH_TRACE")
 )
 
 
@@ -32,9 +28,29 @@ def read_nsight(path: Path) -> list[Trace]:
         raise TraceError(
             f"it is cut short or damaged ({error}). Run `nsys export -t sqlite` again"
         ) from error
-    if not any(record[3] for trace in traces for record in trace.records):
-        raise TraceError(NO_NODES)
+    if not traces:
+        raise TraceError("it has no GPU events. Record with `nsys profile -t cuda --cuda-graph-trace=node`")
     return traces
+
+
+def _query(database: sqlite3.Connection, table: str) -> str:
+    columns = {row[1] for row in database.execute(f"PRAGMA table_info({table})")}
+
+    def first_of(*names: str) -> str:
+        return f"coalesce({', '.join([*(name for name in names if name in columns), 'NULL', '0'])})"
+
+    kernel = (
+        f"(SELECT value FROM StringIds WHERE id = {first_of('mangledName', 'demangledName', 'shortName')})"
+    )
+    name = {KERNELS: kernel, COPIES: f"'{COPY}'", FILLS: f"'{FILL}'"}.get(
+        table, "'[graph ' || graphId || ']'"
+    )
+    owners = f"graphId, {first_of('graphExecId', 'graphId')}" if table == WHOLE_LAUNCHES else "0, 0"
+    return (
+        f"SELECT {first_of('globalPid')} >> 24 & 0xFFFFFF, start, max(start, end), "
+        f"CAST(coalesce({name}, '') AS TEXT), {first_of('graphNodeId')}, {owners}, "
+        f"{first_of('correlationId')}, deviceId, streamId FROM {table} WHERE start >= 0"
+    )
 
 
 def _read(database: sqlite3.Connection) -> list[Trace]:
@@ -45,27 +61,22 @@ def _read(database: sqlite3.Connection) -> list[Trace]:
     if total > MOST_RECORDS:
         raise TraceError(f"it has over {MOST_RECORDS:,} records. Profile a shorter stretch")
     names: dict[str, int] = {}
+    whole_graphs: dict[int, int] = {}
     by_process: dict[int, list[Record]] = {}
     with progress() as bar:
         task = bar.add_task("Reading records", total=total)
         for table in tables:
-            rows = database.execute(
-                f"SELECT coalesce(globalPid, 0) >> 24 & 0xFFFFFF, start, max(start, end), "
-                f"CAST(coalesce({TABLES[table]}, '') AS TEXT), coalesce(graphNodeId, 0), "
-                f"coalesce(correlationId, 0), deviceId, streamId FROM {table} WHERE start >= 0"
-            )
+            rows = database.execute(_query(database, table))
             while batch := rows.fetchmany(50_000):
-                for process, start, end, name, node, correlation, device, stream in batch:
-                    record = (
-                        start,
-                        end,
-                        names.setdefault(name, len(names)),
-                        node,
-                        correlation,
-                        device,
-                        stream,
-                        0,
-                    )
+                for process, start, end, name, node, graph, executable, correlation, device, stream in batch:
+                    index = names.setdefault(name, len(names))
+                    if table == WHOLE_LAUNCHES:
+                        whole_graphs[index], owner = msgspec.convert((graph, executable), tuple[int, int])
+                        node = join_tools_id(owner, 0)
+                    record = start, end, index, node, correlation, device, stream, 0
                     by_process.setdefault(process, []).append(record)
                 bar.advance(task, len(batch))
-    return [Trace(process, list(names), records) for process, records in by_process.items()]
+    return [
+        Trace(process, list(names), records, whole_graphs=whole_graphs)
+        for process, records in by_process.items()
+    ]

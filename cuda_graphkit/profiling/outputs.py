@@ -34,6 +34,11 @@ def counts_line(report: Timings) -> str:
     return line + (f"; {counts.dropped:,} dropped, so totals are too low" if counts.dropped else "")
 
 
+def total_line(report: Timings) -> str:
+    outside = sum(row.total for row in report.plain)
+    return f"{microseconds(report._total)} us in all, {microseconds(report._total - outside)} us in graphs"
+
+
 def node_title(row: Row) -> str:
     number = "" if row.tools_id is None else f"{split_tools_id(row.tools_id)[1]}: "
     return f"{number}{row.name} in {clipped(row.label[-1])}" if row.label else number + row.name
@@ -45,12 +50,15 @@ def label_title(report: Timings, row: Row) -> str:
 
 
 def graph_lines(report: Timings, graph: GraphTimes) -> list[str]:
+    launches = f"{graph.name}: {graph.launches:,} launches of {microseconds(graph.span)} us"
+    if not graph.gaps:  # it was traced as a whole
+        return [f"{launches}."]
     rows = {row.tools_id: row for row in report.nodes}
     widest = [gap for gap in sorted(graph.gaps, key=lambda gap: -gap.median)[:MOST_GAPS] if gap.median]
     return [
-        f"{graph.name}: {graph.launches:,} launches of {microseconds(graph.span)} us, idle for "
-        f"{microseconds(graph.idle)} us. Critical path: {microseconds(graph.critical_time)} us through "
-        f"{len(graph.critical_path):,} of {len(graph.gaps):,} nodes.",
+        f"{launches}, idle for {microseconds(graph.idle)} us. Critical path: "
+        f"{microseconds(graph.critical_time)} us through {len(graph.critical_path):,} of "
+        f"{len(graph.gaps):,} nodes.",
         *(
             f"  idle for {microseconds(gap.median)} us before {node_title(rows[gap.tools_id])}"
             for gap in widest
@@ -74,6 +82,7 @@ def as_text(report: Timings, whole: bool) -> str:
     graphs = report.graphs if whole else report.graphs[:MOST_ROWS]
     lines = [
         counts_line(report),
+        total_line(report),
         *report.notes,
         *(line for graph in graphs for line in graph_lines(report, graph)),
     ]
@@ -116,7 +125,16 @@ def as_json(report: Timings) -> str:
     graphs = [{**graph._asdict(), "gaps": [gap._asdict() for gap in graph.gaps]} for graph in report.graphs]
     tables = {
         name: [_fields(row) for row in getattr(report, name)]
-        for name in ("labels", "nodes", "plain", "breaks", "kernels", "module_types", "launches")
+        for name in (
+            "labels",
+            "nodes",
+            "unresolved",
+            "plain",
+            "breaks",
+            "kernels",
+            "module_types",
+            "launches",
+        )
     }
     for fields, row in zip(tables["labels"], report.labels, strict=True):
         fields["metadata"] = report.metadata.get(row.label, {})
@@ -131,6 +149,7 @@ def _as_cell(text: str) -> str:
 
 
 def as_csv(report: Timings) -> str:
+    """Each record counts in one row of the kinds "node", "unresolved" and "plain"."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(
@@ -139,13 +158,13 @@ def as_csv(report: Timings) -> str:
     for kind, rows in (
         ("label", report.labels),
         ("node", report.nodes),
+        ("unresolved", report.unresolved),
         ("plain", report.plain),
         ("break", report.breaks),
     ):
         for row in rows:
-            tools_id = (
-                "" if row.tools_id is None else hex(row.tools_id)
-            )  # a spreadsheet would round the number
+            # In hex, because a spreadsheet would round the number.
+            tools_id = "" if row.tools_id is None else hex(row.tools_id)
             writer.writerow((kind, _as_cell(row.name), _as_cell(" > ".join(row.label)), tools_id, *row[3:]))
     return text.getvalue()
 

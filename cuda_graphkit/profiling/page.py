@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from html import escape
@@ -16,6 +17,7 @@ from cuda_graphkit.profiling.outputs import (
     microseconds,
     node_title,
     times,
+    total_line,
 )
 from cuda_graphkit.profiling.sites import View
 from cuda_graphkit.profiling.timings import GraphTimes, Row, Timings
@@ -131,16 +133,16 @@ def _label_tree(report: Timings) -> str:
 
 
 def as_html(report: Timings) -> str:
-    parts = ["<h1>Graph profile</h1>", f"<p>{counts_line(report)}.</p>"]
+    parts = ["<h1>Graph profile</h1>", f"<p>{counts_line(report)}. {total_line(report)}.</p>"]
     parts += [f"<p>{escape(note)}</p>" for note in report.notes]
-    pairs = zip(report.graphs, report._views, strict=True)
+    pairs = itertools.zip_longest(report.graphs, report._views)  # graphs that were traced whole come last
     graphs = sorted(pairs, key=lambda pair: -pair[0].span * pair[0].launches)
     for graph, view in graphs[:MOST_GRAPHS]:
         summary, *gaps = map(escape, graph_lines(report, graph))
         title = escape(graph.name)
         parts.append(f"<h2>{title}</h2><p>{summary.removeprefix(f'{title}: ')}</p>")
         parts += ["<ul>", *(f"<li>{gap}</li>" for gap in gaps), "</ul>"]
-        parts.append(_drawing(report, view, graph))
+        parts.append(_drawing(report, view, graph) if view else "")
     if len(graphs) > MOST_GRAPHS:
         parts.append(f"<p>{len(graphs) - MOST_GRAPHS:,} graphs that took less time are not drawn.</p>")
     if report.labels:

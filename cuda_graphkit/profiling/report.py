@@ -17,9 +17,10 @@ SUFFIXES = {".txt": "text", ".json": "json", ".csv": "csv", ".html": "html"}
 class Report(Timings):
     """Where a profile's time went. Print it, or `save` it as a page.
 
-    `kernels`, `module_types`, `launches`, `labels`, `nodes`, `plain` and `breaks` are lists of Row, whose
-    shares are of all the recorded time. `unlabelled` is the Row of the nodes without a label, `metadata` has
-    each label's by its path, `graphs` has GraphTimes, and `counts` and `notes` say what may be missing.
+    `kernels`, `module_types`, `launches`, `labels`, `nodes`, `unresolved`, `plain` and `breaks` are lists of
+    Row, whose shares are of all the recorded time. `unlabelled` is the Row of the nodes without a label,
+    `metadata` has each label's by its path, `graphs` has GraphTimes, and `counts` and `notes` say what may
+    be missing.
     """
 
     def render(self, format: str = "text", *, whole: bool = False) -> str:

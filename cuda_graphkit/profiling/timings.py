@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cuda_graphkit._gc import collector_paused
-from cuda_graphkit.document._names import node_name, short_kernel_name
+from cuda_graphkit._tools_id import split_tools_id
+from cuda_graphkit.document._names import graph_title, node_name, short_kernel_name
 from cuda_graphkit.document.model import RESUMES, STOPS
 from cuda_graphkit.profiling import totals
 from cuda_graphkit.profiling.join import join
@@ -78,6 +79,8 @@ class Timings:
             self._total = sum(record[1] - record[0] for record in trace.records)
             self._tabulate_records()
             self._tabulate_launches()
+            self._whole_launches = list(self._whole_graphs())
+            self.graphs += self._whole_launches
             self._tabulate_breaks()
             self.kernels = self._rows_of(totals.by_kernel(trace))
             self.launches = self._rows_of(totals.by_launch(trace, self._joined))
@@ -88,7 +91,12 @@ class Timings:
         return sorted(rows, key=lambda row: -row.total)
 
     def _notes(self) -> Iterator[str]:
-        if self.counts.unresolved and not self._trace.documents:
+        if self._whole_launches:
+            yield (
+                "Graphs were traced as a whole, so there are no nodes or labels. For those, record with "
+                "`nsys profile --cuda-graph-trace=node`, and put save_graphs() around the launches."
+            )
+        elif self.counts.unresolved and not self._trace.documents:
             yield "No graph documents were given, so there are no nodes or labels. save_graphs() writes them."
         launches = {graph.id: graph.launches for graph in self.graphs}
         runs = {row.tools_id: row.runs for row in self.nodes}
@@ -117,13 +125,16 @@ class Timings:
 
     def _tabulate_records(self) -> None:
         trace, (sites, outcomes, _) = self._trace, self._joined
-        by_site, by_name = defaultdict(list), defaultdict(list)
+        by_site = defaultdict(list)
+        by_name: dict[int, dict[int, list[int]]] = {PLAIN: defaultdict(list), UNRESOLVED: defaultdict(list)}
         for record, site in zip(trace.records, outcomes, strict=True):
-            if site == PLAIN:
-                by_name[record[2]].append(record[1] - record[0])
-            else:
-                by_site[site].append(record[1] - record[0])
-        unresolved, plain = len(by_site.pop(UNRESOLVED, ())), sum(map(len, by_name.values()))
+            samples = by_site[site] if site >= 0 else by_name[site][record[2]]
+            samples.append(record[1] - record[0])
+        self.plain, self.unresolved = (
+            [self._row(short_kernel_name(trace.names[name]), (), None, each) for name, each in found.items()]
+            for found in by_name.values()
+        )
+        plain, unresolved = (sum(row.runs for row in rows) for rows in (self.plain, self.unresolved))
         found = len(outcomes) - unresolved - plain
         matched, inferred = (found, 0) if trace.grids is None else (0, found)
         self.counts = Counts(matched, inferred, unresolved, plain, trace.dropped)
@@ -144,10 +155,6 @@ class Timings:
             for above, label in enumerate(reversed(each.node.labels))
             if label.metadata and not label.metadata.keys() & {STOPS, RESUMES}
         }
-        self.plain = [
-            self._row(short_kernel_name(trace.names[name]), (), None, times)
-            for name, times in by_name.items()
-        ]
 
     def _tabulate_launches(self) -> None:
         records, (sites, outcomes, launches) = self._trace.records, self._joined
@@ -206,6 +213,18 @@ class Timings:
             for number, view in enumerate(sites.views)
             if number in timings
         ]
+
+    def _whole_graphs(self) -> Iterator[GraphTimes]:
+        """The times of the graphs that have one record for each launch, and none for their nodes."""
+        trace, spans = self._trace, defaultdict(list)
+        names = totals.names_of_executables(trace)
+        for start, end, name, node, *_ in trace.records if trace.whole_graphs else ():
+            if name in trace.whole_graphs:
+                spans[trace.whole_graphs[name], names.get(split_tools_id(node)[0])].append(end - start)
+        for (graph, function), times in spans.items():
+            yield GraphTimes(
+                graph, len(times), statistics.median(times), 0, 0, (), (), graph_title(function, graph)
+            )
 
     def _tabulate_breaks(self) -> None:
         """The time from the end of one segment to the start of the next, by the marked function between."""

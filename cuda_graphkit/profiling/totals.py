@@ -24,17 +24,21 @@ def by_kernel(trace: Trace) -> Samples:
 
 
 def module_type_of(node: Node) -> str | None:
-    """That of the innermost module, so that no time counts twice."""
+    """The type of the innermost module around the node, so that no time counts twice."""
     for label in reversed(node.labels):
         if "module" in label.metadata:
             return str(label.metadata["module"]) + " backward" * label.name.endswith(" backward")
     return None
 
 
+def names_of_executables(trace: Trace) -> dict[int, str | None]:
+    return {each.id: document.name for document in trace.documents for each in document.executables}
+
+
 def by_launch(trace: Trace, joined: Joined) -> Samples:
     """The summed time of each launch. Without node IDs, launches of the same kernels count as one kind."""
     found, kinds = defaultdict(list), dict[tuple[int, ...], int]()
-    names = {each.id: document.name for document in trace.documents for each in document.executables}
+    names = names_of_executables(trace)
     for launch in joined.launches:
         records = [trace.records[index] for index in launch]
         if node := records[0][3]:

@@ -37,6 +37,8 @@ class Trace:
     grids: list[tuple[int, ...]] | None = None
     plain_launches: frozenset[int] = frozenset()
     graph_launches: frozenset[int] = frozenset()
+    # Only where one record covers a whole launch: the graph's ID, by the position of the record's name.
+    whole_graphs: dict[int, int] = field(default_factory=dict)
 
 
 class Saved(Part):

@@ -107,3 +107,49 @@ def test_trouble_exits_with_2_and_a_message(command, tmp_path):
     ):
         status, text = command(*args)
         assert status == 2 and message in text
+
+
+@pytest.mark.parametrize(
+    ("name", "right"),
+    [
+        ("repro-1.0.zip", "repro run"),
+        ("profile-1.0.json", "report"),
+        ("nsight/trace.sqlite", "report"),
+        ("pytorch/trace.json", "report"),
+    ],
+)
+def test_another_kind_of_file_gets_its_own_command_named(command, name, right):
+    for args in (["show"], ["diff", FIXTURE]):
+        status, text = command(*args, FIXTURE.parent / name)
+        assert status == 2 and f"`cuda-graphkit {right}`" in text and "UTF-8" not in text
+
+
+def with_one_argument(name, data):
+    document = long_chain(1, name=lambda _: name)
+    argument = {"data": base64.b64encode(data).decode(), "significant": [0, len(data)]}
+    document["graphs"][0]["nodes"][0]["kernel"]["arguments"] = [argument]
+    return document
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "values", "shown"),
+    [
+        ("_Z1kf", "f", (1, 0.5), ("1.0", "0.5")),
+        ("_Z1kIfEvT_", "f", (0.1, 3.4028234e38), ("0.1", "3.4028235e+38")),
+        ("_Z1kf", "I", (0x7FC00000, 0x7FC00001), ("nan (0x7fc00000)", "nan (0x7fc00001)")),
+        ("_Z1kd", "d", (-0.0, 0.1 + 0.2), ("-0.0", "0.30000000000000004")),
+        ("_Z1k6__half", "e", (0.1, float("inf")), ("0.1", "inf")),
+        ("_Z1k13__nv_bfloat16", "H", (0x3F80, 0xC020), ("1.0", "-2.5")),
+        ("_Z1ki", "i", (-1, 16), ("-1", "16")),
+        ("_Z1km", "Q", (2**64 - 1, 16), (str(2**64 - 1), "16")),
+        ("_Z1kb", "?", (False, True), ("false", "true")),
+        ("_Z1kN2at6native11FillFunctorIfEE", "f", (1, 0.5), ("1.0", "0.5")),
+        ("_Z1kPf", "Q", (16, 32), ("0x10", "0x20")),
+        ("_Z1kff", "f", (1, 0.5), ("0x3f800000", "0x3f000000")),  # the name does not fit the arguments
+        ("k", "f", (1, 0.5), ("0x3f800000", "0x3f000000")),
+    ],
+)
+def test_arguments_are_shown_by_the_types_in_a_mangled_name(command, name, code, values, shown):
+    old, new = (with_one_argument(name, struct.pack(code, value)) for value in values)
+    assert command("diff", old, new)[1].endswith("argument 0 changed from {} to {}\n".format(*shown))
+    assert f" {shown[1]}\n" in command("show", new)[1]

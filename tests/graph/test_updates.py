@@ -249,3 +249,20 @@ def test_a_profile_follows_changed_nodes(stream):
     assert [(row.name, row.runs) for row in report.labels] == [("first", 6), ("second", 5)]
     assert [(each.launches, len(each.critical_path)) for each in report.graphs] == [(3, 2), (2, 2), (1, 1)]
     assert report.render("html").count("<svg") == 3
+
+
+def test_diff_takes_graphs_executables_and_documents(device, stream):
+    x, y, builder = Vector([0]), Vector([0]), device.create_graph_builder().begin_building()
+    add(y, 1, builder)
+    graph = chain(stream, x, 1)
+    exe = graph.instantiate()
+    assert gk.diff(graph, builder.end_building()) == gk.diff(graph.to_document(), exe) == []
+    (moved,) = gk.diff(graph, builder, addresses=True)
+    assert moved == gk.Difference(
+        "node 0 (add)", f"argument 0 points to {y.address:#x} instead of {x.address:#x}"
+    )
+    exe.update_node(graph.nodes[0], grid=2)
+    assert list(map(str, gk.diff(graph, exe))) == ["node 0 (add): grid changed from (1, 1, 1) to (2, 1, 1)"]
+    for bad, advice in (("graph.json", "GraphDocument.load"), (graph.nodes[0], "containing_graph")):
+        with pytest.raises(TypeError, match=advice):
+            gk.diff(graph, bad)

@@ -1,10 +1,12 @@
 """The readers and the join, on traces of one graph that each profiler recorded on a GPU."""
 
+import csv
 import gzip
 import json
 import shutil
 import sqlite3
 from contextlib import closing
+from unittest.mock import ANY
 
 import pytest
 from backend import ROOT
@@ -183,12 +185,15 @@ def test_how_a_trace_was_saved_changes_nothing(tmp_path, trace, pack):
             b'{"traceEvents": [{"cat": "kernel", "name": "k", "ts": 1e400, "args": {}}]}',
             "has the time",
         ),
-        ("a.json", (DATA / "graph-2.0.json").read_bytes(), "not a trace"),
+        ("a.json", (DATA / "graph-2.0.json").read_bytes(), "`cuda-graphkit show`"),
+        ("a.zip", (DATA / "repro-1.0.zip").read_bytes(), "`cuda-graphkit repro run`"),
+        ("a.json", b"{}", "not a trace"),
+        ("a.json", b"[1, 2]", "not laid out as a trace"),
         ("a.json", OWN.read_bytes().replace(b'"1.0"', b'"9.0"'), "Upgrade"),
         ("a.json", OWN.read_text().encode("utf-16"), "UTF-8"),
         ("a.json.gz", gzip.compress(b" " * 200_000), "shorter stretch"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_bad_trace_gets_a_message_that_says_what_to_do(tmp_path, capsys, monkeypatch, name, data, message):
     monkeypatch.setattr(files, "MOST_BYTES", 100_000)
@@ -202,8 +207,9 @@ def test_a_trace_without_node_data_or_without_graphs(tmp_path):
         f"DELETE FROM CUPTI_ACTIVITY_KIND_{kind} WHERE graphNodeId;"
         for kind in ("KERNEL", "MEMCPY", "MEMSET")
     )
-    with pytest.raises(gk.TraceError, match="--cuda-graph-trace=node"):
-        report_of_files(altered_database(tmp_path, script), [NSIGHT.parent], None)
+    report = report_of_files(altered_database(tmp_path, script), [NSIGHT.parent], None)
+    assert report.plain == [row._replace(share=ANY) for row in report_of_files(NSIGHT, [], None).plain] != []
+    assert report.launches == report.graphs == report.notes == []
     for trace in (NSIGHT, PYTORCH):
         bare, whole = (report_of_files(trace, graphs, None) for graphs in ([], [trace.parent]))
         assert bare.kernels == whole.kernels and sum(row.share for row in bare.kernels) == pytest.approx(1)
@@ -218,3 +224,74 @@ def test_the_categories_of_older_releases(tmp_path):
         report_of_files(each, [PYTORCH.parent], None) for each in (tmp_path / "older.json", PYTORCH)
     )
     assert '"Kernel"' in older and found.nodes == wanted.nodes != []
+
+
+def test_a_bare_array_of_events(tmp_path):
+    (tmp_path / "bare.json").write_text(PYTORCH.read_text().partition(":")[2].rpartition("}")[0])
+    found, wanted = (
+        report_of_files(each, [PYTORCH.parent], None) for each in (tmp_path / "bare.json", PYTORCH)
+    )
+    assert found.render("json") == wanted.render("json")
+
+
+def test_a_kernel_that_was_queued_before_the_profile_is_no_graph_launch(tmp_path):
+    def queue_one(data):
+        kernel = next(event for event in data["traceEvents"] if event.get("cat") == "kernel")
+        data["traceEvents"].append({**kernel, "name": "early", "args": {**kernel["args"], "correlation": 1}})
+
+    for graphs in ([], [PYTORCH.parent]):
+        report = report_of_files(edited(PYTORCH, tmp_path, queue_one), graphs, None)
+        assert [row.runs for row in report.launches] == [3]
+        assert "early" in [row.name for row in report.plain]
+
+
+@pytest.mark.parametrize("columns", [["mangledName"], ["mangledName", "demangledName"]])
+def test_an_export_without_mangled_names(tmp_path, columns):
+    script = "".join(f"ALTER TABLE CUPTI_ACTIVITY_KIND_KERNEL DROP COLUMN {name};" for name in columns)
+    found, wanted = (
+        report_of_files(each, [NSIGHT.parent], None) for each in (altered_database(tmp_path, script), NSIGHT)
+    )
+    assert found.nodes == wanted.nodes != []
+
+
+def traced_as_a_whole(folder):
+    """What Nsight's default mode makes of the recorded launches."""
+    (source,) = NSIGHT.parent.glob("graph-*")
+    document = gk.GraphDocument.load(source)
+    tables = [f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("KERNEL", "MEMCPY", "MEMSET")]
+    return altered_database(
+        folder,
+        f"""CREATE TABLE CUPTI_ACTIVITY_KIND_GRAPH_TRACE AS
+            SELECT min(start) AS start, min(start) + 5000 AS end, deviceId, streamId, correlationId,
+                globalPid, {document.id} AS graphId, {document.executables[0].id} AS graphExecId
+            FROM {tables[0]} WHERE graphNodeId GROUP BY correlationId;"""
+        + "".join(f"DELETE FROM {table} WHERE graphNodeId;" for table in tables),
+    )
+
+
+def test_graphs_that_were_traced_as_a_whole(tmp_path):
+    (source,) = NSIGHT.parent.glob("graph-*")
+    trace, number = traced_as_a_whole(tmp_path), gk.GraphDocument.load(source).id
+    named = edited(source, tmp_path, lambda data: data.update(name="step", version="2.2"))
+    for graphs, name in (([], f"Graph {number}"), ([named], f"step (graph {number})")):
+        report = report_of_files(trace, graphs, None)
+        assert [(each.id, each.name, each.launches, each.span) for each in report.graphs] == [
+            (number, name, 3, 5000)
+        ]
+        assert [(row.runs, row.total) for row in report.launches] == [(3, 15000)] and not report.nodes
+        for text in (str(report), report.render("html")):
+            assert "3 launches of 5.00 us." in text and "--cuda-graph-trace=node" in text
+
+
+@pytest.mark.parametrize("with_graphs", [False, True])
+@pytest.mark.parametrize("trace", [OWN, NSIGHT, PYTORCH, traced_as_a_whole])
+def test_every_format_has_the_same_total(tmp_path, trace, with_graphs):
+    path, folder = (trace(tmp_path), NSIGHT.parent) if callable(trace) else (trace, trace.parent)
+    report = report_of_files(path, [folder] * with_graphs * (trace != OWN), None)
+    total = sum(end - start for start, end, *_ in report._trace.records)
+    rows = csv.DictReader(report.render("csv").splitlines())
+    assert sum(int(row["total_ns"]) for row in rows if row["kind"] != "label") == total
+    tables = json.loads(report.render("json"))
+    for names in (["kernels"], ["launches", "plain"], ["nodes", "unresolved", "plain"]):
+        assert sum(row["total_ns"] for name in names for row in tables[name]) == total
+    assert all(f"{total / 1000:,.2f} us in all" in report.render(format) for format in ("text", "html"))
