@@ -7,6 +7,7 @@ cdef extern from "_driver/types.h" nogil:
     ctypedef unsigned long long CUdeviceptr
     ctypedef void* CUcontext
     ctypedef void* CUstream
+    ctypedef void* CUevent
     ctypedef void* CUfunction
     ctypedef void* CUkernel
     ctypedef void* CUgraph
@@ -81,6 +82,7 @@ cdef extern from "_driver/functions.h" nogil:
         CUresult (*cuStreamIsCapturing)(CUstream, CUstreamCaptureStatus*) nogil
         CUresult (*cuStreamGetCaptureInfo)(CUstream, int*, void*, CUgraph*, void*, void*, size_t*) nogil
         CUresult (*cuThreadExchangeStreamCaptureMode)(CUstreamCaptureMode*) nogil
+        CUresult (*cuEventElapsedTime)(float*, CUevent, CUevent) nogil
         CUresult (*cuMemcpyAsync)(CUdeviceptr, CUdeviceptr, size_t, CUstream) nogil
         CUresult (*cuPointerGetAttribute)(void*, int, CUdeviceptr) nogil
         CUresult (*cuLaunchKernel)(

@@ -86,6 +86,13 @@ def buffer_id(CUdeviceptr address):
     return 0 if cu.cuPointerGetAttribute(&number, CU_POINTER_ATTRIBUTE_BUFFER_ID, address) else number
 
 
+def elapsed_milliseconds(uintptr_t start, uintptr_t end):
+    """The time between two events. cuda-bindings calls a version of this that needs a driver for 12.8."""
+    cdef float milliseconds = 0
+    check(cu.cuEventElapsedTime(&milliseconds, <CUevent>start, <CUevent>end), "cuEventElapsedTime")
+    return milliseconds
+
+
 cpdef int refuse_forked_child() except -1:
     if is_forked_child:
         raise CudaError(FORKED, NOT_INITIALIZED)

@@ -9,6 +9,7 @@
     X(cuStreamIsCapturing, 10000, (CUstream, CUstreamCaptureStatus *)) \
     X(cuStreamGetCaptureInfo, 12030, (CUstream, CUstreamCaptureStatus *, cuuint64_t *, CUgraph *, const CUgraphNode **, const CUgraphEdgeData **, size_t *)) \
     X(cuThreadExchangeStreamCaptureMode, 10010, (CUstreamCaptureMode *)) \
+    X(cuEventElapsedTime, 2000, (float *, CUevent, CUevent)) \
     X(cuMemcpyAsync, 4000, (CUdeviceptr, CUdeviceptr, size_t, CUstream)) \
     X(cuPointerGetAttribute, 4000, (void *, CUpointer_attribute, CUdeviceptr)) \
     X(cuLaunchKernel, 4000, (CUfunction, unsigned int, unsigned int, unsigned int, unsigned int, unsigned int, unsigned int, unsigned int, CUstream, void **, void **)) \

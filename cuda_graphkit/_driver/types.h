@@ -15,6 +15,7 @@ typedef unsigned long long CUdeviceptr;
 typedef unsigned long cuuint64_t;
 typedef void *CUcontext;
 typedef void *CUstream;
+typedef void *CUevent;
 typedef void *CUfunction;
 typedef void *CUkernel;
 typedef void *CUgraph;

@@ -8,12 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import elapsed_milliseconds
 from cuda_graphkit.cache.checks.integers import held_integers
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.ordering import Finder, Ordering
 from cuda_graphkit.cache.replay.steps import Operands
+from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._stream import stream_handle
 
 TIMES_ITSELF = Refusal(
@@ -37,7 +39,11 @@ def _was_recorded_under_capture(event: int) -> bool:
 
 
 def _has_timing(event: int) -> bool:
-    return calls.bindings().cuEventElapsedTime(event, event)[0] in (0, calls.NOT_READY)
+    try:
+        elapsed_milliseconds(event, event)
+    except CudaError as error:
+        return error.code == calls.NOT_READY
+    return True
 
 
 class Junctions:

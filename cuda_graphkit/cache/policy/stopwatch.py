@@ -8,6 +8,7 @@ from contextlib import suppress
 from time import perf_counter
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import elapsed_milliseconds
 from cuda_graphkit.errors import CudaError, GraphKitError
 
 # Each byte is read or written five times on its way in and back, at a low 1 TB/s.
@@ -23,7 +24,7 @@ def affordable_bytes(host_seconds: float, device_seconds: float) -> int:
     return int(seconds / SECONDS_PER_FED_BYTE)
 
 
-def _destroy(events: list[object]) -> None:
+def _destroy(events: list[int]) -> None:
     with suppress(GraphKitError):  # a forked child has no driver
         for event in events:
             calls.call("cuEventDestroy", event)
@@ -33,14 +34,14 @@ class Stopwatch:
     """Owns two events. It never waits for the device, and after a driver's failure it affords nothing."""
 
     def __init__(self, stream: int) -> None:
-        self.stream, self._events = stream, list[object]()
+        self.stream, self._events = stream, list[int]()
         weakref.finalize(self, _destroy, self._events).atexit = False
         self._mark()
         self._started, self.host_seconds = perf_counter(), 0.0
 
     def _mark(self) -> None:
         with suppress(CudaError):
-            self._events.append(calls.call("cuEventCreate", 0))
+            self._events.append(int(calls.call("cuEventCreate", 0)))
             calls.call("cuEventRecord", self._events[-1], self.stream)
 
     def stop(self) -> None:
@@ -64,7 +65,7 @@ class Stopwatch:
             return math.inf
         try:
             with calls.relaxed_capture_mode():
-                milliseconds = calls.call("cuEventElapsedTime", *self._events)
+                milliseconds = elapsed_milliseconds(*self._events)
         except CudaError as error:
             return None if error.code == calls.NOT_READY else math.inf
-        return float(milliseconds) / 1e3
+        return milliseconds / 1e3
