@@ -53,15 +53,6 @@ def within(enter, function, /, *args):
                 raise
 
 
-def report_handled_error(listener, str phase, dict details):
-    """For `gc.callbacks`: tells of the error being handled, if any, as a full collection starts.
-
-    It is compiled, because a callback in Python would swallow an interrupt that arrives in a collection.
-    """
-    if details["generation"] == 2 and phase == "start" and (error := sys.exc_info()[1]) is not None:
-        listener(error)
-
-
 @cython.final
 cdef class InterruptsDeferred:
     """Inside the block, Python's signal handlers run only within `allow`. The rest run as it ends."""

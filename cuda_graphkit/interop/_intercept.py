@@ -41,13 +41,17 @@ class Interceptor:
         self._replacements.clear()
 
 
-def intercept(stack: ExitStack, target: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Until `stack` closes, send this thread's calls of `target.name` to `replacement(original, ...)`."""
-    original = getattr(target, name)
-    interceptor = Interceptor(original, replacement)
-    stack.callback(interceptor.close)
+def replace_attribute(stack: ExitStack, target: Any, name: str, value: object) -> None:
+    """Set `target.name` until `stack` closes. All threads see the value."""
     if name in vars(target):
-        stack.callback(setattr, target, name, original)
+        stack.callback(setattr, target, name, getattr(target, name))
     else:
         stack.callback(delattr, target, name)
-    setattr(target, name, interceptor)
+    setattr(target, name, value)
+
+
+def intercept(stack: ExitStack, target: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Until `stack` closes, send this thread's calls of `target.name` to `replacement(original, ...)`."""
+    interceptor = Interceptor(getattr(target, name), replacement)
+    stack.callback(interceptor.close)
+    replace_attribute(stack, target, name, interceptor)

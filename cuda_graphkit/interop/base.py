@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
 HOST = -1
@@ -214,6 +215,25 @@ class Staging(Protocol):
 
     def stage(self, source: ArrayInfo) -> DeviceMemory | None:
         """Return a buffer that will hold the span of `source`, or None if that is not in a static input."""
+
+
+class CaptureRequest(NamedTuple):
+    """What an adapter needs to know about a capture that is about to begin."""
+
+    stream: int
+    is_used: bool  # the call reaches the library's code or objects
+    code_names: Collection[str]  # as in Usage
+    has_drawn: bool  # a default generator on the device moved during the warm-up
+    generators: Sequence[Any]  # the sources of random numbers that the call reaches, of any library
+    is_exclusive: bool  # with guard=True, the user keeps other threads away from the GPU
+
+
+class Synchronizer(NamedTuple):
+    """A function that waits for the whole device: `target.name`, and the Python code that calls it."""
+
+    target: Any
+    name: str
+    caller: CodeType | None = None
 
 
 class Usage(NamedTuple):

@@ -20,6 +20,7 @@ from cuda_graphkit.interop.base import (
     AsFields,
     AsIdentity,
     Blank,
+    CaptureRequest,
     DeviceMemory,
     Handles,
     Region,
@@ -180,7 +181,7 @@ class Adapter(Library):
             return AsEvent(lambda event: int(event.handle))
         return AsFields(LAUNCH_FIELDS) if issubclass(cls, core.LaunchConfig) else None
 
-    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
+    def scope(self, request: CaptureRequest, previous: Scope | None) -> Scope | None:
         with calls.relaxed_capture_mode():
             return CoreScope(previous if isinstance(previous, CoreScope) else None)
 

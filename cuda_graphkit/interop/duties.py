@@ -11,6 +11,7 @@ from cuda_graphkit.interop.autograd import Differentiating
 from cuda_graphkit.interop.base import (
     Blank,
     Blind,
+    CaptureRequest,
     DeviceMemory,
     Enqueuer,
     Field,
@@ -20,6 +21,7 @@ from cuda_graphkit.interop.base import (
     Setting,
     Staging,
     Switch,
+    Synchronizer,
     Uncacheable,
     Usage,
 )
@@ -34,9 +36,6 @@ class Scope:
 
     def redirect(self, stack: ExitStack) -> None:
         """Send this thread's allocations here until `stack` closes."""
-
-    def include(self, generators: Iterable[Any]) -> None:
-        """Before `begin`: the sources of random numbers that the call can reach, of any library."""
 
     def begin(self) -> bool:
         """Return True if the library has begun the driver's capture itself."""
@@ -201,6 +200,10 @@ class Watching:
         """Whether a call may have computed in a coarser type than any of its arrays has."""
         return False
 
+    def generator_offset(self) -> int:
+        """How far the library's default generator on the device has got."""
+        return 0
+
     def random_state_restorer(self) -> Callable[[], object]:
         """What puts the library's own generator on the device back to where it is now."""
         return lambda: None
@@ -341,8 +344,12 @@ class Library(Allocating, Differentiating, Watching, Composing):
     def on_stream(self, stream: int) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
-        """Prepare for a capture on `stream`. It shares its memory with `previous`."""
+    def synchronizers(self) -> Iterable[Synchronizer]:
+        """The functions that other threads must not enter while a capture is open."""
+        return ()
+
+    def scope(self, request: CaptureRequest, previous: Scope | None) -> Scope | None:
+        """Prepare for a capture, which shares its memory with that of `previous`."""
         return None
 
     def operator_log(self, count_nodes: Callable[[], int], spare_bytes: int) -> OperatorLog | None:

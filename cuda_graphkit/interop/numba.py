@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from types import CodeType
@@ -20,9 +20,13 @@ from cuda_graphkit.interop.base import (
     AsEvent,
     AsIdentity,
     Blank,
+    CaptureRequest,
     DeviceMemory,
     Region,
     Rule,
+    Synchronizer,
+    Uncacheable,
+    Usage,
 )
 from cuda_graphkit.interop.duties import Library, Scope
 from cuda_graphkit.interop.needs import NUMBA
@@ -38,6 +42,15 @@ def _describe(array: Any) -> ArrayInfo:
 def _is_idle(memory: Any) -> bool:
     """Numba counts the views of an allocation, and we hold one."""
     return bool(memory.owner.refct == 1)
+
+
+class UnusedScope(Scope):
+    """The scope of a call whose warm-up did not reach Numba. None of Numba's functions is replaced."""
+
+    def secure(self, usage: Usage) -> list[Callable[[], bool]]:
+        if not set(NUMBA.packages).isdisjoint(usage.packages):
+            raise Uncacheable("it used Numba under capture, and not in its warm-up")
+        return []
 
 
 class NumbaScope(Scope):
@@ -109,12 +122,16 @@ class Adapter(Library):
         is_compiler = code.co_name == "compile" and code.co_filename.endswith("cuda/dispatcher.py")
         return is_compiler or code.co_filename.endswith("core/errors.py")  # which colours its warnings
 
-    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
-        return (
-            NumbaScope(stream, previous if isinstance(previous, NumbaScope) else None)
-            if cuda.is_available()
-            else None
-        )
+    def synchronizers(self) -> Iterable[Synchronizer]:
+        context = cuda.cudadrv.driver.Context
+        return [Synchronizer(context, "synchronize", context.synchronize.__code__)]
+
+    def scope(self, request: CaptureRequest, previous: Scope | None) -> Scope | None:
+        if not cuda.is_available():
+            return None
+        if not request.is_used:
+            return UnusedScope()
+        return NumbaScope(request.stream, previous if isinstance(previous, NumbaScope) else None)
 
     def storage_of(self, array: Any) -> Region:
         return _describe(array).span()  # nothing leads from a view to its base

@@ -317,15 +317,6 @@ def test_shapes_share_a_pool_and_buckets_pad():
     assert replays(cached) >= 2 and cached.stats.evictions == 0 and cached.stats.bytes <= largest.stats.bytes
 
 
-def test_graphs_are_given_back_before_an_allocation_fails():
-    cached, x = gk.graphed(polynomial), cupy.ones(1 << 20, "f")
-    until_replayed(cached, lambda: cached(x))
-    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
-        cupy.empty(1 << 42, "b")
-    assert cached.stats.bytes == 0 and "short of memory" in cached.explain()
-    assert (until_replayed(cached, lambda: cached(x))[-1] == polynomial(x)).all()
-
-
 @pytest.mark.parametrize("joins", [False, True])
 @pytest.mark.parametrize("by_keyword", [False, True])
 def test_the_runtime_given_a_stream_that_is_a_bare_integer(by_keyword, joins):

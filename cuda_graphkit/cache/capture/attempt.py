@@ -47,7 +47,7 @@ from cuda_graphkit.cache.replay.steps import Steps
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._contents import Contents
-from cuda_graphkit.interop.base import Switch, Uncacheable
+from cuda_graphkit.interop.base import CaptureRequest, Switch, Uncacheable
 from cuda_graphkit.interop.duties import Library
 
 NOTHING_ENQUEUED = Refusal(
@@ -139,10 +139,12 @@ class Attempt:
                 static_inputs.fill(launch_stream)
             if (taped := watch.walk.reach.taped) is not None:
                 self._begin_tape(taped, static_inputs, stream)
+            generators = [each.value for each in watch.snapshot.probes.values()]
+            facts = watch.snapshot.names, watch.walk.reach.has_drawn, generators, self.options.guard is True
             for library in interop.libraries():
-                if scope := library.scope(stream, pool.latest_scope(library)):
+                request = CaptureRequest(stream, watch.involves(library), *facts)
+                if scope := library.scope(request, pool.latest_scope(library)):
                     resources.scopes[library] = scope
-                    scope.include(each.value for each in watch.snapshot.probes.values())
         pool.members.add(resources)
         # A graph that is launched only once is better off updating its predecessor's executable.
         has_copy_nodes = (static_inputs.is_certain() or self.breaks) and self.options.check == "arguments"

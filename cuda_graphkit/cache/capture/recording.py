@@ -15,6 +15,7 @@ from cuda_graphkit.cache.reasons import Refused
 from cuda_graphkit.errors import CaptureError
 from cuda_graphkit.graph._capture import OpenCapture
 from cuda_graphkit.graph._stream import capturing_graph
+from cuda_graphkit.interop.synchronization import defer_synchronization
 
 
 class Recording:
@@ -28,6 +29,9 @@ class Recording:
     def run(self, body: Callable[[], Any], begin_guard: Callable[[], None]) -> tuple[Any, Exception | None]:
         """The function's result or else its exception. Raises Refused if the capture failed."""
         with ExitStack() as stack:
+            defer_synchronization(
+                stack, [each for one in interop.libraries() for each in one.synchronizers()]
+            )
             stack.enter_context(interop.on_stream(self.stream))
             for scope in self._scopes:
                 scope.redirect(stack)
@@ -44,13 +48,14 @@ class Recording:
 
     def cut(self, add_first_node: Callable[[], None]) -> None:
         """From inside the function: end one segment, and begin the next."""
-        with calls.relaxed_capture_mode():  # the guard's capture goes on
+        with calls.relaxed_capture_mode():
             self._end()
+            self.guard.pause()
             for scope in self._scopes:
                 scope.pause()
             self._begin()
             add_first_node()
-            self.guard.rejoin(self.stream)
+            self.guard.resume(self.stream)
 
     def _begin(self) -> None:
         if not any(scope.begin() for scope in self._scopes):

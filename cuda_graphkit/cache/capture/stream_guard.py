@@ -26,30 +26,34 @@ class StreamGuard:
         self._parking: Parking | None = None
         self._are_held = True
         self._decoy = 0
-        self._named: list[int] = []
+        self._streams: tuple[int, set[int]] = 0, set()  # the launch stream, and the named ones
         self._lock = threading.Lock()
 
     def begin(self, capturing: int, launch_stream: int, named: set[int]) -> None:
         """The `named` streams join the real capture, which the call may fork into them and must rejoin."""
         if self.chosen is False or not (self.chosen or self.hold_other_threads()):
             return
+        self._streams = launch_stream, named
+        self._begin_decoy(capturing)
+
+    def _begin_decoy(self, capturing: int) -> None:
+        launch_stream, named = self._streams
         with self._lock, calls.relaxed_capture_mode():
             self._decoy = int(calls.call("cuStreamCreate", 0))
             calls.begin_capture(self._decoy, "relaxed")
             for stream in (named | {PER_THREAD_STREAM, launch_stream}) - {0, capturing}:
                 if is_being_captured(stream):
                     continue
-                if stream in named:
-                    calls.order_streams(capturing, stream)
-                    self._named.append(stream)
-                else:
-                    calls.order_streams(self._decoy, stream)
+                calls.order_streams(capturing if stream in named else self._decoy, stream)
             self.has_held = True
 
-    def rejoin(self, capturing: int) -> None:
-        """For the next segment."""
-        for stream in self._named:
-            calls.order_streams(capturing, stream)
+    def pause(self) -> None:
+        """Between segments, where a library may need the default stream to begin the next capture."""
+        self._end_decoy()
+
+    def resume(self, capturing: int) -> None:
+        if self.has_held:
+            self._begin_decoy(capturing)
 
     def hold_other_threads(self) -> bool:
         """Until `end`. False if one cannot be held."""
@@ -78,9 +82,9 @@ class StreamGuard:
             driver = calls.bindings()
             # A stream that has joined and has no work adds no node, and need not rejoin.
             failed, graph = driver.cuStreamEndCapture(decoy)
-            self.has_caught = bool(failed)
+            self.has_caught |= bool(failed)
             if not failed:
                 with suppress(CudaError):
-                    self.has_caught = calls.call("cuGraphGetNodes", graph)[-1] != 0
+                    self.has_caught |= calls.call("cuGraphGetNodes", graph)[-1] != 0
                 driver.cuGraphDestroy(graph)
             driver.cuStreamDestroy(decoy)

@@ -76,7 +76,11 @@ class WarmUp:
         if self.watch is None:
             return eagerly(self.call)
         listen(self.watch, BreakLearner(self.watch).hear)
-        return eagerly(self.call, self.watch.run)
+        libraries = self.watch.libraries
+        offsets = [each.generator_offset() for each in libraries]
+        result = eagerly(self.call, self.watch.run)
+        self.watch.walk.reach.has_drawn |= offsets != [each.generator_offset() for each in libraries]
+        return result
 
     def describe_state(self, lesson: Lesson, replaced: Sequence[Any] = ()) -> None:
         """Give `lesson` the guards and the arrays of the state that the call met, or would meet."""

@@ -33,6 +33,7 @@ class Reach:
         self.users_names: set[str] = set()
         self.takes_identities = False  # the user's code calls id() or hash(), so equal objects are not alike
         self.may_write_buffers = False
+        self.has_drawn = False  # a default generator on the device moved while it ran
         self.taped: Library | None = None  # whose gradients its results need
         self.breaks: list[Any] = []  # its marked functions' calls
         self.exposing_names: set[str] = set()
@@ -82,6 +83,7 @@ class Walk:
 
     def _resume(self, earlier: Reach) -> None:
         self.reach.taped, self.reach.takes_identities = earlier.taped, earlier.takes_identities
+        self.reach.has_drawn = earlier.has_drawn
         for code, namespace in earlier.codes.values():
             self.add_code(code, namespace)
         self.snapshot.add_names(earlier.names)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import gc
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FrameType
@@ -12,7 +11,6 @@ from typing import Any
 
 import cupy
 
-from cuda_graphkit._interrupts import report_handled_error
 from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import (
     ASKS_ABOUT_MEMORY,
@@ -20,6 +18,7 @@ from cuda_graphkit.interop.base import (
     AsArray,
     AsEvent,
     Blank,
+    CaptureRequest,
     DeviceMemory,
     Enqueuer,
     Handles,
@@ -27,6 +26,7 @@ from cuda_graphkit.interop.base import (
     Rule,
     Staging,
     StreamHandle,
+    Synchronizer,
     Uncacheable,
 )
 from cuda_graphkit.interop.cupy.enqueuers import enqueuers
@@ -37,7 +37,6 @@ from cuda_graphkit.interop.needs import CUPY
 from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 
 STREAM_TYPES = (cupy.cuda.Stream, cupy.cuda.ExternalStream)
-OUT_OF_MEMORY = 2
 CALLBACK_NAMES = frozenset({"launch_host_func", "launchHostFunc", "add_callback", "streamAddCallback"})
 CALLS_BACK = Uncacheable(
     "it has a stream call a Python function, which CuPy cannot repeat", "Do that outside the function"
@@ -57,12 +56,6 @@ def _external(stream: int) -> Any:
     return cupy.cuda.ExternalStream(stream)
 
 
-def _on_error(give_back: Callable[[], object], error: Any) -> None:
-    """Before CuPy's pool gives up, it collects garbage while it handles the runtime's error."""
-    if isinstance(error, cupy.cuda.runtime.CUDARuntimeError) and error.status == OUT_OF_MEMORY:
-        give_back()
-
-
 class Adapter(Library):
     """The adapter for CuPy."""
 
@@ -71,7 +64,6 @@ class Adapter(Library):
     default_stream_names = ("null",)
     storage_names = ("base", "owndata", "OWNDATA", "mem", "as_strided")
     has_current_stream = makes_scalars = True
-    _hears_of_shortage = False
 
     def __init__(self) -> None:
         self.current_stream = cupy.cuda.get_current_stream  # type: ignore[method-assign]
@@ -120,8 +112,11 @@ class Adapter(Library):
         finally:  # CuPy returns to the enclosing block's stream, and forgets one that use() made current
             previous.use()
 
-    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
-        return CupyScope(previous if isinstance(previous, CupyScope) else None)
+    def synchronizers(self) -> Iterable[Synchronizer]:
+        return [Synchronizer(cupy.cuda.runtime, "deviceSynchronize")]
+
+    def scope(self, request: CaptureRequest, previous: Scope | None) -> Scope | None:
+        return CupyScope(request.is_used, previous if isinstance(previous, CupyScope) else None)
 
     def storage_of(self, array: Any) -> Region:
         return _describe(array.base if isinstance(array.base, cupy.ndarray) else array).span()
@@ -167,8 +162,3 @@ class Adapter(Library):
 
     def padding(self, array: Any) -> Padding | None:
         return NdarrayPadding(cupy) if type(array) is cupy.ndarray else None
-
-    def call_on_shortage(self, give_back: Callable[[], object]) -> None:
-        if not self._hears_of_shortage:
-            self._hears_of_shortage = True
-            gc.callbacks.append(partial(report_handled_error, partial(_on_error, give_back)))

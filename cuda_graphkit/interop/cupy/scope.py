@@ -56,7 +56,8 @@ class CupyScope(Scope):
 
     splits_blocks = True
 
-    def __init__(self, previous: CupyScope | None) -> None:
+    def __init__(self, is_used: bool, previous: CupyScope | None) -> None:
+        self.is_used = is_used
         self.blocks: list[Any] = previous.blocks if previous else []
         self.pool: Any = previous.pool if previous else cupy.cuda.MemoryPool(partial(_grow, self.blocks))
         self.sharers: set[int] = previous.sharers if previous else set()
@@ -68,9 +69,10 @@ class CupyScope(Scope):
 
     def redirect(self, stack: ExitStack) -> None:
         stack.enter_context(cupy.cuda.using_allocator(self._allocate))
-        divert_products(stack)
-        for name in CONSTRUCTORS:
-            intercept(stack, cupy, name, partial(from_constant, self.constants))
+        if self.is_used:  # without these, CuPy raises under capture, so the call cannot go wrong silently
+            divert_products(stack)
+            for name in CONSTRUCTORS:
+                intercept(stack, cupy, name, partial(from_constant, self.constants))
 
     def _allocate(self, size: int) -> Any:
         pointer = self.pool.malloc(size)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable, Set
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.base import Handles, Staging
+from cuda_graphkit.interop.base import CaptureRequest, Handles, Staging, Synchronizer
 from cuda_graphkit.interop.duties import Library, Scope
 from cuda_graphkit.interop.operators import OperatorLog
 from cuda_graphkit.interop.pytorch import labels, module, scope, settings
@@ -87,10 +87,17 @@ class Adapter(TorchAutograd, TorchWatching, TorchSubmodules, Library):
     def forward_of(self, model: Any) -> Callable[..., Any] | None:
         return model.forward if isinstance(model, torch.nn.Module) else None
 
-    def scope(self, stream: int, previous: Scope | None) -> Scope | None:
+    def synchronizers(self) -> Iterable[Synchronizer]:
+        if torch.cuda.is_initialized():
+            yield Synchronizer(torch._C, "_cuda_synchronize", torch.cuda.synchronize.__code__)
+            yield Synchronizer(
+                torch._C, "_accelerator_synchronizeDevice", torch.accelerator.synchronize.__code__
+            )
+
+    def scope(self, request: CaptureRequest, previous: Scope | None) -> Scope | None:
         if not torch.cuda.is_initialized() or not settings.has_native_allocator():
             return None
-        return scope.TorchScope(self, stream, previous if isinstance(previous, scope.TorchScope) else None)
+        return scope.TorchScope(self, request, previous if isinstance(previous, scope.TorchScope) else None)
 
     def operator_log(self, count_nodes: Callable[[], int], spare_bytes: int) -> OperatorLog | None:
         return TorchOperatorLog(count_nodes, spare_bytes) if torch.cuda.is_initialized() else None

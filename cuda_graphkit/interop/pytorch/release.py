@@ -13,6 +13,8 @@ RELEASE = numbers_of(torch.__version__)[:2]
 SNAPSHOT_OPTIONS = {"include_traces": False} if RELEASE >= (2, 11) else {}
 # Later releases keep a generator's state for each capture, and no GPU has shown what a rewind does to that.
 REPEATS_REWINDS = RELEASE < (2, 12)
+# Earlier releases put a generator in capture mode for all threads.
+GENERATOR_STATE_IS_PER_CAPTURE = RELEASE >= (2, 12)
 GENERATORS_REGISTER_THEMSELVES = RELEASE >= (2, 14)
 # Resetting a graph frees its capture stream's workspaces. From 2.15 they are kept only on request.
 RESET_FREES_WORKSPACES = (2, 12) <= RELEASE < (2, 15) or (

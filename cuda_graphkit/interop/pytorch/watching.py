@@ -152,6 +152,11 @@ class TorchWatching(Watching):
     def lowers_precision(self, code_names: Collection[str]) -> bool:
         return bool(torch._C._is_any_autocast_enabled()) or "autocast" in code_names
 
+    def generator_offset(self) -> int:
+        if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
+            return 0
+        return int(torch.cuda.default_generators[torch.cuda.current_device()].get_offset())
+
     def random_state_restorer(self) -> Callable[[], object]:
         if not torch.cuda.is_initialized():
             return super().random_state_restorer()

@@ -36,7 +36,7 @@ def _lasting_pool() -> tuple[int, int]:
     return pool
 
 
-def are_made_to_last() -> bool:
+def need_lasting_pool() -> bool:
     return RESET_FREES_WORKSPACES or bool(_clearings.cache_info().currsize and _clearings().count)
 
 
@@ -45,7 +45,7 @@ def make() -> None:
     with ExitStack() as stack:
         for mode in (torch._C.DisableTorchFunction(), torch.no_grad(), torch.autocast("cuda", enabled=False)):
             stack.enter_context(mode)
-        if are_made_to_last():  # the pool is never released
+        if need_lasting_pool():  # the pool is never released
             place = torch.cuda.current_device(), _lasting_pool()
             torch._C._cuda_beginAllocateCurrentThreadToPool(*place)
             stack.callback(torch._C._cuda_endAllocateToPool, *place)
@@ -77,7 +77,7 @@ def note_reset(stream: int) -> None:
     _resets[stream] += RESET_FREES_WORKSPACES
 
 
-def make_anew(stream: int) -> None:
+def recreate(stream: int) -> None:
     """The current stream's. Where one of our resets would free older ones under a graph, that comes first."""
     if RESET_FREES_WORKSPACES:
         with warnings.catch_warnings(), torch.inference_mode(False):

@@ -1,0 +1,96 @@
+"""What another thread can do beside an eager call, it can do beside a capture."""
+
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import cuda_graphkit as gk
+
+torch = pytest.importorskip("torch")
+
+from cuda_graphkit.interop.pytorch import release  # noqa: E402
+
+ACTIONS = {
+    "draw": lambda: torch.rand(4, device="cuda"),
+    "synchronize": lambda: torch.cuda.synchronize(),
+    "synchronize the accelerator": lambda: torch.accelerator.synchronize(),
+    "allocate": lambda: torch.empty(40 << 20, device="cuda"),
+    "empty the cache": lambda: torch.cuda.empty_cache(),
+    "use the default stream": lambda: (torch.ones(4, device="cuda") + 1).cpu(),
+}
+
+
+def offset():
+    return torch.cuda.default_generators[0].get_offset()
+
+
+def during_capture(action, work):
+    """Call `work` through the cache, and have a pool's thread begin `action` inside each capture."""
+    x, futures = torch.ones(4, device="cuda"), []
+
+    def interfere():
+        if torch.cuda.is_current_stream_capturing():
+            futures.append(future := pool.submit(action))
+            done = threading.Event()
+            future.add_done_callback(lambda _: done.set())
+            done.wait(0.2)  # a device-wide synchronisation ends only after the capture
+
+    def step(x):
+        y = work(x)
+        interfere()
+        return y + 1
+
+    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings():
+        warnings.simplefilter("ignore", gk.EagerFallbackWarning)
+        pool.submit(ACTIONS["use the default stream"]).result()
+        cached = gk.graphed(step, ignore=[interfere])
+        for _ in range(5):
+            cached(x)
+        for each in futures:
+            each.result()
+    return cached, len(futures)
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+def test_another_threads_work_during_a_capture(action):
+    cached, count = during_capture(ACTIONS[action], lambda x: x * 2)
+    assert count == 1 and cached.stats.checked_replays == 3, cached.explain()
+
+
+def test_both_threads_draw_and_no_number_is_used_twice():
+    torch.manual_seed(0)
+    ACTIONS["draw"]()
+    one_draw = offset()
+    cached, count = during_capture(ACTIONS["draw"], torch.rand_like)
+    assert offset() == one_draw * (1 + 5 + count)
+    if release.GENERATOR_STATE_IS_PER_CAPTURE:
+        assert count == 1 and cached.stats.checked_replays == 3, cached.explain()
+    else:
+        assert "would fail other threads' draws" in cached.explain()
+
+
+@pytest.mark.parametrize("options", [{}, {"guard": True}])
+def test_a_draw_replays_beside_a_thread_that_cannot_draw(options):
+    is_over = threading.Event()
+    # With guard=True the user answers for the threads, so it may be one of this module's.
+    target = (lambda: is_over.wait()) if options else is_over.wait
+    (thread := threading.Thread(target=target)).start()
+    x, noise = torch.ones(4, device="cuda"), gk.graphed(lambda x: torch.rand_like(x), **options)
+    torch.manual_seed(0)
+    try:
+        offsets = [(noise(x), offset())[1] for _ in range(5)]
+    finally:
+        is_over.set()
+        thread.join()
+    assert noise.stats.checked_replays == 3, noise.explain()
+    assert offsets == [offsets[0] * count for count in range(1, 6)] and offsets[0]
+
+
+def test_the_functions_that_synchronise_are_put_back():
+    before, x = torch._C._cuda_synchronize, torch.ones(4, device="cuda")
+    cached = gk.graphed(lambda x: x * 2)
+    for _ in range(3):
+        cached(x)
+    assert cached.stats.captures == 1 and torch._C._cuda_synchronize is before
