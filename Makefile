@@ -6,8 +6,12 @@ CORE := $(shell find cuda_graphkit -name '*.pyx' -o -name '*.pxd' -o -name '*.h'
 DRIVER := $(filter-out %/cupti.c,$(wildcard tests/fakecuda/*.c))
 HEADERS = $(shell $(PY) -c 'import nvidia; print(*(f"-I{p}/cu13/include" for p in nvidia.__path__))')
 FAKE_CC = $(CC) -O1 -g -Wall -Werror -D_GNU_SOURCE -shared -fPIC -fvisibility=hidden $(HEADERS) $(FAKE_FLAGS)
+# The releases of PyTorch to test: those of CI, or TORCH=all, or a list such as TORCH="2.9 2.13".
+LISTED = $(shell grep -oP '^torch==\K\S+(?=.*$(1))' .ci/requirements-torch.txt)
+RELEASES = $(if $(filter all,$(TORCH)),$(call LISTED,),$(or $(TORCH),$(call LISTED,in CI)))
+TORCH_TESTS := tests/frameworks tests/test_docs.py tests/test_releases.py
 
-.PHONY: demo test lint cupti-headers
+.PHONY: demo test test-torch simulated-driver lint cupti-headers
 
 demo: $(FAKE)/libcuda.so.1
 	@if $(PY) tests/backend.py; then $(PY) examples/demo.py --time; else \
@@ -16,8 +20,16 @@ demo: $(FAKE)/libcuda.so.1
 	  echo && echo "4. A report of a trace that was recorded earlier on a GPU: tests/data/profile-1.0.json" && \
 	  $(PY) -m cuda_graphkit report tests/data/profile-1.0.json; fi
 
-test: $(FAKE)/libcuda.so.1 $(FAKE)/cupti/libcupti.so.13
+test: simulated-driver
 	$(PY) -m pytest $(ARGS)
+
+# Every release is tried, even after one has failed.
+test-torch:
+	@failed=; for release in $(RELEASES); do \
+	  .ci/with-torch $$release python -m pytest $(or $(ARGS),$(TORCH_TESTS)) || failed="$$failed $$release"; \
+	done; [ -z "$$failed" ] || { echo "Failed on PyTorch$$failed"; exit 1; }
+
+simulated-driver: $(FAKE)/libcuda.so.1 $(FAKE)/cupti/libcupti.so.13
 
 lint: $(VENV)/installed
 	$(PY) -m pip install -q ruff cython-lint mypy
@@ -38,10 +50,10 @@ $(VENV)/installed: pyproject.toml setup.py $(CORE)
 	$(PY) -m pip install -q -e '.[test]'
 	touch $@
 
-$(FAKE)/libcuda.so.1: $(DRIVER) tests/fakecuda/fake.h examples/kernels.cu $(VENV)/installed
+$(FAKE)/libcuda.so.1: Makefile $(DRIVER) tests/fakecuda/fake.h examples/kernels.cu $(VENV)/installed
 	@mkdir -p $(@D)
 	@$(FAKE_CC) -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic -o $@ $(DRIVER) -lpthread
 
 $(FAKE)/cupti/libcupti.so.13: tests/fakecuda/cupti.c $(FAKE)/libcuda.so.1
 	@mkdir -p $(@D)
-	@$(FAKE_CC) -Wl,-soname,libcupti.so.13 -o $@ $^
+	@$(FAKE_CC) -Wl,-soname,libcupti.so.13 -Wl,--default-symver -o $@ $^

@@ -2,11 +2,13 @@ import gc
 import os
 import signal
 
+import faketorch
 import pytest
 from backend import SimulatedDriver, has_gpu
 from hypothesis import HealthCheck, settings
 
 SIMULATED = SimulatedDriver() if "FAKECUDA_VERSION" in os.environ or not has_gpu() else None
+pytest_plugins = ["faketorch.plugin"] if faketorch.IS_ACTIVE else []
 
 # A shell's background job ignores interrupts, and some tests wait for one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -21,12 +23,13 @@ settings.load_profile("quick")
 def pytest_report_header():
     from cuda_graphkit._driver.api import load, version_text
 
-    return f"back end: {'simulated driver' if SIMULATED else 'GPU'}, CUDA {version_text(load())}"
+    torch = f", PyTorch {faketorch.VERSION}" if faketorch.IS_ACTIVE else ""
+    return f"back end: {'simulated driver' if SIMULATED else 'GPU'}, CUDA {version_text(load())}{torch}"
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and SIMULATED:
-        pytest.skip("needs a GPU")
+    if (mark := item.get_closest_marker("gpu")) and SIMULATED:
+        pytest.skip(" for ".join(["needs a GPU", *mark.args]))
     if item.get_closest_marker("simulated") and not SIMULATED:
         pytest.skip("needs the simulated driver")
 
@@ -89,4 +92,6 @@ def no_handle_leaks(request):
         settle()
         assert SIMULATED.misuses() == misuses
         leaked = {kind: count - before[kind] for kind, count in SIMULATED.live().items()}
+        if faketorch.IS_ACTIVE:
+            del leaked["allocations"], leaked["events"]  # PyTorch keeps both for later use
         assert max(leaked.values()) <= 0, leaked

@@ -9,6 +9,7 @@ import sys
 import textwrap
 import warnings
 
+import faketorch
 import numpy as np
 from backend import ROOT
 from cuda.bindings import driver
@@ -81,7 +82,7 @@ def gpu_library(name):
     """Import an array library, or skip the calling module."""
     import pytest
 
-    if "FAKECUDA_VERSION" in os.environ:
+    if "FAKECUDA_VERSION" in os.environ and not (faketorch.IS_ACTIVE and name in ("torch", "transformers")):
         pytest.skip(f"{name} needs a GPU", allow_module_level=True)
     return pytest.importorskip(name)
 

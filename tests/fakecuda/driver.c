@@ -65,6 +65,8 @@ CUresult misuse(const char *what) {
 
 bool has_context(void) { return context_stack[context_depth]; }
 
+/* NVRTC takes a driver that exports this name for a real one, and crashes on its missing private tables. */
+__asm__(".hidden cuInit");
 CUresult cuInit(unsigned flags) { return 0; }
 CUresult cuDriverGetVersion(int *version) { return *version = driver_version, 0; }
 CUresult cuDeviceGetCount(int *count) { return *count = 1, 0; }
@@ -73,6 +75,7 @@ CUresult cuDeviceGetName(char *name, int room, CUdevice device) { return snprint
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { ENTER; return *bytes = 1ul << 32, 0; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { return *context = (CUcontext)&the_context, 0; }
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) { return 0; }
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) { return *flags = 0, *active = 1, 0; }
 CUresult cuCtxGetCurrent(CUcontext *context) { return *context = context_stack[context_depth], 0; }
 CUresult cuCtxSetCurrent(CUcontext context) { return context_stack[context_depth] = context, 0; }
 CUresult cuCtxPushCurrent(CUcontext context) { return context_stack[++context_depth] = context, 0; }
@@ -117,7 +120,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuDeviceGetCount) F(cuDeviceGet) F(cuDeviceGetName) F(cuDeviceTotalMem) F(cuDeviceGetAttribute)
     F(cuDevicePrimaryCtxRetain) F(cuDevicePrimaryCtxRelease) F(cuCtxGetCurrent) F(cuCtxSetCurrent)
     F(cuCtxPushCurrent) F(cuCtxPopCurrent) F(cuCtxGetDevice) F(cuCtxGetId) F(cuCtxSynchronize)
-    F(cuCtxGetStreamPriorityRange)
+    F(cuCtxGetStreamPriorityRange) F(cuDevicePrimaryCtxGetState)
     F(cuStreamCreate) F(cuStreamCreateWithPriority) F(cuStreamDestroy) F(cuStreamSynchronize) F(cuStreamWaitEvent)
     F(cuStreamGetCtx) F(cuStreamGetFlags) F(cuStreamBeginCapture) F(cuStreamEndCapture) F(cuStreamIsCapturing)
     SINCE(12030, cuStreamGetCaptureInfo)

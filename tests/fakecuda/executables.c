@@ -2,6 +2,9 @@
 #include "fake.h"
 
 Tracer fake_tracer;
+typeof(fake_on_kernel) fake_on_kernel;
+typeof(fake_on_copy) fake_on_copy;
+typeof(fake_on_fill) fake_on_fill;
 CUresult device_fault;
 static unsigned last_correlation;
 
@@ -57,10 +60,13 @@ static CUresult run(Work *work, Launch launch, unsigned number) {
         case CU_GRAPH_NODE_TYPE_HOST: return work->host.fn(work->host.userData), 0;
         case CU_GRAPH_NODE_TYPE_MEMCPY:
             TRY(check_range(copy->srcDevice, copy->WidthInBytes) ?: check_range(copy->dstDevice, copy->WidthInBytes));
-            return memmove((void *)copy->dstDevice, (void *)copy->srcDevice, copy->WidthInBytes), 0;
+            memmove((void *)copy->dstDevice, (void *)copy->srcDevice, copy->WidthInBytes);
+            if (fake_on_copy) fake_on_copy(copy->dstDevice, copy->srcDevice, copy->WidthInBytes);
+            return 0;
         case CU_GRAPH_NODE_TYPE_MEMSET:
             TRY(check_range(fill->dst, fill->width * fill->elementSize));
             for (size_t i = 0; i < fill->width; i++) memcpy((char *)fill->dst + i * fill->elementSize, &fill->value, fill->elementSize);
+            if (fake_on_fill) fake_on_fill(fill->dst, fill->width * fill->elementSize);
             return 0;
         default: return 0;
     }
@@ -136,7 +142,8 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node
     Work new;
     TRY(kernel_work(&new, params));
     new.is_disabled = work->is_disabled, memcpy(new.attributes, work->attributes, sizeof new.attributes);
-    free(work->copies);
+    own_arguments(&new);
+    free(work->copies), free(work->laid_out);
     *work = new;
     if (!work->kernel.func->run) work->copies = memcpy(malloc(COPIES_SIZE), params->kernelParams[0], COPIES_SIZE);
     return 0;

@@ -1,6 +1,8 @@
 /* A simulated libcuda.so.1. All work runs at once, on the host. It is built against NVIDIA's cuda.h. */
 #pragma once
+#pragma GCC visibility push(default) /* PyTorch and tests/faketorch link against the driver's functions */
 #include <cuda.h>
+#pragma GCC visibility pop
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,10 +23,13 @@ typedef struct Handle { struct Handle *next_free; Kind kind; bool alive; } Handl
     } while (0)
 typedef LIST(CUgraphNode) Nodes;
 
+typedef struct { unsigned offset, size; } Parameter;
+
 struct CUfunc_st {
     const char *name;
     void (*run)(void **arguments);
     const char *parameters; /* one letter each: p is a pointer, l has 8 bytes, c is the copies, and the rest have 4 */
+    const Parameter *layout; /* instead, for a kernel of PyTorch's: any parameters, and then one of size 0 */
 };
 
 enum { MOST_ATTRIBUTES = 19, ATTRIBUTE_SIZE = sizeof(CUaccessPolicyWindow) };
@@ -35,6 +40,7 @@ typedef struct {
     CUDA_KERNEL_NODE_PARAMS kernel;
     unsigned long long arguments[MOST_ARGUMENTS];
     void *copies; /* the argument of the cache's kernel, which only an executable's node is ever given */
+    void **laid_out; /* the arguments of a kernel that has a layout; a node owns its copy of them */
     char attributes[MOST_ATTRIBUTES][ATTRIBUTE_SIZE];
     CUDA_MEMCPY3D copy;
     CUDA_MEMSET_NODE_PARAMS fill;
@@ -75,6 +81,11 @@ typedef struct {
 } Tracer;
 CONTROL extern Tracer fake_tracer;
 
+/* Set by tests/faketorch. They are called as each kernel with a layout, each copy and each fill has run. */
+CONTROL extern void (*fake_on_kernel)(const char *name, const Parameter *layout, void **arguments, const CUDA_KERNEL_NODE_PARAMS *launch);
+CONTROL extern void (*fake_on_copy)(CUdeviceptr to, CUdeviceptr from, size_t size);
+CONTROL extern void (*fake_on_fill)(CUdeviceptr to, size_t size);
+
 /* driver.c */
 extern int driver_version;
 CUresult enter(const char *function, bool may_fail);
@@ -110,6 +121,7 @@ CUgraphNode add_node(CUgraph graph, const CUgraphNode *after, size_t count, cons
 /* memory.c, kernels.c, executables.c */
 CUresult check_range(CUdeviceptr address, size_t size);
 CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params);
+void own_arguments(Work *work);
 CUresult run_kernel(Work *work);
 CUresult run_plain(Work *work);
 extern CUresult device_fault;

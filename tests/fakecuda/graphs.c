@@ -16,6 +16,7 @@ CUgraph new_graph(void) {
 CUgraphNode add_node(CUgraph graph, const CUgraphNode *after, size_t count, const Work *work) {
     CUgraphNode node = new_handle(NODES, sizeof *node);
     node->graph = graph, node->local_id = graph->next_local_id++, node->position = graph->nodes.count, node->work = *work;
+    own_arguments(&node->work);
     PUSH(graph->nodes, node);
     for (size_t i = 0; i < count; i++) PUSH(graph->edges, ((Edge){after[i], node}));
     return node;
@@ -38,7 +39,7 @@ CUgraph copy_graph(CUgraph graph) {
 
 static void free_node(CUgraphNode node) {
     for (int i = 0; i < MOST_BODIES && node->work.bodies[i]; i++) free_graph(node->work.bodies[i]);
-    free(node->work.copies);
+    free(node->work.copies), free(node->work.laid_out);
     free_handle(node);
 }
 
@@ -217,7 +218,7 @@ CUresult cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS *p
     for (int i = 0; i < MOST_ARGUMENTS; i++) node->argument_pointers[i] = &node->work.arguments[i];
     static char no_copies[COPIES_SIZE];
     if (!node->work.kernel.func->run) node->argument_pointers[0] = no_copies;
-    return *params = node->work.kernel, params->kernelParams = node->argument_pointers, 0;
+    return *params = node->work.kernel, params->kernelParams = node->work.laid_out ?: node->argument_pointers, 0;
 }
 
 CUresult cuGraphNodeGetParams(CUgraphNode node, CUgraphNodeParams *params) {

@@ -31,9 +31,22 @@ CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params) {
     work->kernel.func = function, work->kernel.kern = (CUkernel)function;
     work->attributes[CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE][0] = CU_CLUSTER_SCHEDULING_POLICY_SPREAD;
     work->attributes[CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP][1] = 1;
+    if (function->layout) work->laid_out = params->kernelParams;
     for (size_t i = 0; function->run && function->parameters[i]; i++)
         memcpy(&work->arguments[i], params->kernelParams[i], size_of(function->parameters[i]));
     return 0;
+}
+
+static size_t count_of(const Parameter *layout) { return layout->size ? 1 + count_of(layout + 1) : 0; }
+
+/* The copy is one block: a pointer to each argument, and then their bytes. */
+void own_arguments(Work *work) {
+    if (!work->laid_out) return;
+    const Parameter *layout = work->kernel.func->layout;
+    size_t count = count_of(layout), size = count ? layout[count - 1].offset + layout[count - 1].size : 1;
+    void **copy = malloc(count * sizeof *copy + size);
+    for (size_t i = 0; i < count; i++) copy[i] = memcpy((char *)(copy + count) + layout[i].offset, work->laid_out[i], layout[i].size);
+    work->laid_out = copy;
 }
 
 /* The cache's own kernels. */
@@ -65,6 +78,7 @@ static CUresult copy_each(const Batch *batch, unsigned rows) {
 
 CUresult run_kernel(Work *work) {
     void *arguments[MOST_ARGUMENTS];
+    if (work->kernel.func->layout && fake_on_kernel) fake_on_kernel(work->kernel.func->name, work->kernel.func->layout, work->laid_out, &work->kernel);
     if (!work->kernel.func->run) return work->copies ? copy_each(work->copies, work->kernel.gridDimY) : 0;
     for (size_t i = 0; work->kernel.func->parameters[i]; i++) {
         if (work->kernel.func->parameters[i] == 'p') {
@@ -104,6 +118,7 @@ CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *nam
 
 CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, size_t *size) {
     ENTER;
+    if (function->layout && index < count_of(function->layout)) return *offset = function->layout[index].offset, *size = function->layout[index].size, 0;
     if (index >= strlen(function->parameters)) return CUDA_ERROR_INVALID_VALUE;
     *offset = *size = 0;
     for (size_t i = 0; i <= index; i++) {

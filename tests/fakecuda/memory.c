@@ -3,7 +3,7 @@
 
 #include "fake.h"
 
-#define ARENA (1ul << 30)
+#define ARENA (1ul << 34)
 #define UNBACKED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 typedef struct { Handle *handle; char *data; size_t size; CUmemorytype type; bool of_graph; unsigned long long id; } Block;
@@ -28,7 +28,7 @@ CUresult check_range(CUdeviceptr address, size_t size) {
 static CUresult allocate(CUdeviceptr *address, size_t size, CUmemorytype type) {
     if (!has_context()) return CUDA_ERROR_INVALID_CONTEXT;
     if (!size) return CUDA_ERROR_INVALID_VALUE;
-    size = (size + 255) / 256 * 256;
+    size = (size + 511) / 512 * 512;
     Block *block = NULL;
     for (size_t i = 0; i < blocks.count && !block; i++)
         if (!is_mapped(&blocks.items[i]) && blocks.items[i].size == size) block = &blocks.items[i];

@@ -2,8 +2,11 @@
 
 import warnings
 
+import faketorch
 import torch
+from faketorch.oracle import launches_like_eager
 from torch import nn
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 import cuda_graphkit as gk
 
@@ -48,6 +51,10 @@ def noted(*values):
 
 def like_eager(program, is_exact=True, **options):
     """`program(wrap)` yields what it sees. Returns the wrappers that it made, and the warnings."""
+    if faketorch.IS_ACTIVE:
+        # An eager checkpoint would leave out its last kernels when it runs again, and a graph cannot.
+        with set_checkpoint_early_stop(False):
+            return launches_like_eager(program, **options)
     made = []
 
     def wrap(function):
