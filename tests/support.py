@@ -49,6 +49,11 @@ def chain(stream, x, *amounts):
     return graph
 
 
+def with_edge_data(name):
+    """The driver function of this name that takes edge data. In cuda-bindings 12 it has a suffix."""
+    return getattr(driver, f"{name}_v2", None) or getattr(driver, name)
+
+
 def raw_graph(nodes=1):
     graph = checked(driver.cuGraphCreate(0))
     for _ in range(nodes):

@@ -56,6 +56,22 @@ def test_without_ids_the_cache_works_and_the_error_says_what_to_install():
     assert "stays unlabelled" in done.stderr
 
 
+def test_a_repr_and_a_nodes_update_load_no_cupti(monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", without_simulation())
+    code = """
+    import cuda.core, kernels, support
+    device = cuda.core.Device(); device.set_current()
+    stream, x = device.create_stream(), kernels.Vector([0])
+    kernels.compiled()
+    graph = support.chain(stream, x, 1)
+    exe = graph.instantiate()
+    exe.update_node(graph.nodes[0], grid=2)
+    print(graph, exe, graph.nodes, "libcupti" in open("/proc/self/maps").read())
+    """
+    done = run_python(code=code, env={"FAKECUDA_VERSION": "13000"})
+    assert done.stdout.endswith("kernel add>,) False\n") and "0x" not in done.stdout, done.stderr
+
+
 def test_doctor(driver_version):
     done = run_python(code="from cuda_graphkit.cli import main; exit(main(['doctor']))")
     assert done.returncode == 0

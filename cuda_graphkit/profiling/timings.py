@@ -125,7 +125,7 @@ class Timings:
 
     def _tabulate_records(self) -> None:
         trace, (sites, outcomes, _) = self._trace, self._joined
-        by_site = defaultdict(list)
+        by_site: dict[int, list[int]] = defaultdict(list)
         by_name: dict[int, dict[int, list[int]]] = {PLAIN: defaultdict(list), UNRESOLVED: defaultdict(list)}
         for record, site in zip(trace.records, outcomes, strict=True):
             samples = by_site[site] if site >= 0 else by_name[site][record[2]]

@@ -112,6 +112,18 @@ CUresult cuGetErrorString(CUresult code, const char **text) { return *text = "si
 
 static CUresult not_simulated(void) { return CUDA_ERROR_NOT_SUPPORTED; }
 
+/* Before CUDA 12.3 these took no edge data, and cuda-bindings 12 still asks for them in that form. */
+#define PLAIN(name) static CUresult plain_##name
+PLAIN(cuStreamGetCaptureInfo)(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id, CUgraph *graph, const CUgraphNode **tips, size_t *count) { return cuStreamGetCaptureInfo(stream, status, id, graph, tips, NULL, count); }
+PLAIN(cuStreamUpdateCaptureDependencies)(CUstream stream, CUgraphNode *tips, size_t count, unsigned flags) { return cuStreamUpdateCaptureDependencies(stream, tips, NULL, count, flags); }
+PLAIN(cuGraphAddNode)(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, size_t count, CUgraphNodeParams *params) { return cuGraphAddNode(node, graph, after, NULL, count, params); }
+PLAIN(cuGraphAddDependencies)(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count) { return cuGraphAddDependencies(graph, from, to, NULL, count); }
+PLAIN(cuGraphRemoveDependencies)(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, size_t count) { return cuGraphRemoveDependencies(graph, from, to, NULL, count); }
+PLAIN(cuGraphGetEdges)(CUgraph graph, CUgraphNode *from, CUgraphNode *to, size_t *count) { return cuGraphGetEdges(graph, from, to, NULL, count); }
+PLAIN(cuGraphNodeGetDependencies)(CUgraphNode node, CUgraphNode *from, size_t *count) { return cuGraphNodeGetDependencies(node, from, NULL, count); }
+PLAIN(cuGraphNodeGetDependentNodes)(CUgraphNode node, CUgraphNode *to, size_t *count) { return cuGraphNodeGetDependentNodes(node, to, NULL, count); }
+
+#define EDGES(name) {#name, 12030, name}, {#name, 0, plain_##name},
 #define NO(name) {#name, 0, not_simulated},
 #define SINCE(version, name) {#name, version, name},
 #define F(name) {#name, 0, name},
@@ -123,8 +135,8 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuCtxGetStreamPriorityRange) F(cuDevicePrimaryCtxGetState)
     F(cuStreamCreate) F(cuStreamCreateWithPriority) F(cuStreamDestroy) F(cuStreamSynchronize) F(cuStreamWaitEvent)
     F(cuStreamGetCtx) F(cuStreamGetFlags) F(cuStreamBeginCapture) F(cuStreamEndCapture) F(cuStreamIsCapturing)
-    SINCE(12030, cuStreamGetCaptureInfo)
-    F(cuStreamBeginCaptureToGraph) F(cuStreamUpdateCaptureDependencies) F(cuThreadExchangeStreamCaptureMode)
+    EDGES(cuStreamGetCaptureInfo)
+    F(cuStreamBeginCaptureToGraph) EDGES(cuStreamUpdateCaptureDependencies) F(cuThreadExchangeStreamCaptureMode)
     F(cuLaunchHostFunc)
     F(cuEventCreate) F(cuEventDestroy) F(cuEventRecord) F(cuEventQuery) F(cuEventSynchronize) F(cuEventElapsedTime)
     F(cuMemAlloc) F(cuMemFree) F(cuMemHostAlloc) F(cuMemAllocHost) F(cuMemFreeHost) F(cuMemAllocAsync)
@@ -137,9 +149,9 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuMemGetInfo) F(cuMemGetAddressRange) F(cuMemAddressReserve) F(cuMemAddressFree) F(cuMemCreate) F(cuMemRelease)
     F(cuMemMap) F(cuMemUnmap) F(cuMemSetAccess) F(cuGraphAddMemcpyNode) F(cuGraphAddMemsetNode)
     F(cuGraphCreate) F(cuGraphClone) F(cuGraphDestroy) F(cuGraphDestroyNode) F(cuGraphAddEmptyNode)
-    F(cuGraphAddKernelNode) F(cuGraphAddChildGraphNode) F(cuGraphAddNode) F(cuGraphConditionalHandleCreate)
-    F(cuGraphAddDependencies) F(cuGraphRemoveDependencies) F(cuGraphGetNodes) F(cuGraphGetRootNodes) F(cuGraphGetEdges)
-    F(cuGraphNodeGetDependencies) F(cuGraphNodeGetDependentNodes) F(cuGraphNodeGetType)
+    F(cuGraphAddKernelNode) F(cuGraphAddChildGraphNode) EDGES(cuGraphAddNode) F(cuGraphConditionalHandleCreate)
+    EDGES(cuGraphAddDependencies) EDGES(cuGraphRemoveDependencies) F(cuGraphGetNodes) F(cuGraphGetRootNodes) EDGES(cuGraphGetEdges)
+    EDGES(cuGraphNodeGetDependencies) EDGES(cuGraphNodeGetDependentNodes) F(cuGraphNodeGetType)
     F(cuGraphKernelNodeGetParams) F(cuGraphKernelNodeGetAttribute) F(cuGraphKernelNodeSetAttribute) F(cuGraphMemcpyNodeGetParams)
     F(cuGraphMemsetNodeGetParams) F(cuGraphMemAllocNodeGetParams) F(cuGraphMemFreeNodeGetParams)
     F(cuGraphChildGraphNodeGetGraph) F(cuUserObjectCreate) F(cuUserObjectRelease) F(cuGraphRetainUserObject)

@@ -4,7 +4,7 @@ import struct
 import pytest
 from cuda.bindings import driver
 from kernels import Vector, add, checked, compiled, negate
-from support import chain, raw_graph, vectors
+from support import chain, raw_graph, vectors, with_edge_data
 
 import cuda_graphkit as gk
 from cuda_graphkit._cupti.library import open_cupti
@@ -106,7 +106,7 @@ def test_edge_data(device, stream):
     first, _, last = graph.nodes
     data = driver.CUgraphEdgeData()
     data.from_port, data.type = 1, 1
-    checked(driver.cuGraphAddDependencies(graph.handle, [first.handle], [last.handle], [data], 1))
+    checked(with_edge_data("cuGraphAddDependencies")(graph.handle, [first.handle], [last.handle], [data], 1))
     assert (first, last, 1, 0, 1) in graph.edges
     assert last in first.successors
 
@@ -200,3 +200,20 @@ def test_device_node_update_supported_comes_from_the_driver(device, driver_versi
     if driver_version < 13030:
         pytest.skip("needs CUDA 13.3")
     assert [gk.device_node_update_supported(compiled()[name]) for name in ("add", "spin")] == [True, False]
+
+
+def test_a_repr_shows_ids_and_names(stream):
+    x = Vector([0])
+    with gk.capture(stream) as graph:
+        add(x, 1, stream)
+        checked(driver.cuMemsetD32Async(x.address, 0, 1, stream.handle))
+        assert repr(graph) == "<Graph being captured>"
+    exe, (kernel, fill), number = graph.instantiate(), graph.nodes, graph.id
+    assert list(map(repr, (graph, exe, kernel, fill))) == [
+        f"<Graph id={number} nodes=2 owned>",
+        f"<GraphExec id={exe.id} graph={number} owned>",
+        f"<GraphNode local_id=0 tools_id={kernel.tools_id} kernel add>",
+        f"<GraphNode local_id=1 tools_id={fill.tools_id} memset>",
+    ]
+    graph.close()
+    assert (repr(graph), repr(kernel)) == ("<Graph closed>", "<GraphNode closed>")

@@ -9,7 +9,7 @@ from cuda.core import Device, Program, ProgramOptions
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kernels import Vector, checked
-from support import chain
+from support import chain, with_edge_data
 
 import cuda_graphkit as gk
 
@@ -70,7 +70,8 @@ def build(graph, shape, kernels, top):
             )
             params.conditional.type = driver.CUgraphConditionalNodeType(2 if len(bodies) != 2 else 0)
             params.conditional.size, params.conditional.ctx = len(bodies), context
-            nodes.append(checked(driver.cuGraphAddNode(graph, after, None, len(after), params)))
+            edges = [driver.CUgraphEdgeData() for _ in after]
+            nodes.append(checked(with_edge_data("cuGraphAddNode")(graph, after, edges, len(after), params)))
             for body, inner in zip(params.conditional.phGraph_out, bodies, strict=True):
                 build(body, inner, kernels, top)
 
