@@ -1,5 +1,7 @@
 """What a tape does about attention's seeds. Tensors on the meta device stand in for a capture's."""
 
+from contextlib import ExitStack
+
 import pytest
 from support import gpu_library
 
@@ -7,10 +9,10 @@ torch = gpu_library("torch")
 from torch.utils.checkpoint import CheckpointError, checkpoint  # noqa: E402
 
 from cuda_graphkit.interop.base import Uncacheable  # noqa: E402
-from cuda_graphkit.interop.pytorch.autograd.saved import SavedTensors, saved_by  # noqa: E402
-from cuda_graphkit.interop.pytorch.autograd.seeds import SHOWS_HOLDERS, mark_seeds  # noqa: E402
+from cuda_graphkit.interop.pytorch.autograd.saved import SavedTensors  # noqa: E402
+from cuda_graphkit.interop.pytorch.autograd.seeds import SEEDS_CHANGE_DEVICE, AttentionSeeds  # noqa: E402
 
-needs_holders = pytest.mark.skipif(not SHOWS_HOLDERS, reason="this PyTorch refuses the attention")
+pytestmark = pytest.mark.skipif(not SEEDS_CHANGE_DEVICE, reason="the seeds are always on the device")
 
 
 def query():
@@ -21,28 +23,31 @@ def attend(x, dropout=0.5):
     return torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, True, dropout)[0]
 
 
-def taping(saved=None):
-    saved = saved or SavedTensors()
-    return torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack)
+def recorded(function):
+    """Run `function` as a tape would, and mark the seeds of its last node. Returns its result and those."""
+    saved, seeds = SavedTensors(), AttentionSeeds()
+    with ExitStack() as stack:
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack))
+        seeds.record(stack)
+        result = function()
+    seeds.mark([result.grad_fn], saved.in_order)
+    return result, [each for each in saved.in_order if each.is_seed]
 
 
-@needs_holders
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_the_seed_and_offset_are_found_and_read_only_for_dropout(dropout):
-    with taping():
-        result = attend(query(), dropout)
-    mark_seeds([result.grad_fn], [])
-    seeds = [each for each in saved_by(result.grad_fn) if each.is_seed]
+    _, seeds = recorded(lambda: attend(query(), dropout))
     assert [(each.dtype, each.is_read_on_host) for each in seeds] == [(torch.int64, dropout > 0)] * 2
 
 
-@needs_holders
 def test_seeds_under_other_hooks_are_refused_if_they_would_be_read():
-    with taping(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], lambda held: held[0]):
-        plain, dropped = attend(query(), 0.0), attend(query())
-    mark_seeds([plain.grad_fn], [])
+    def under_hooks(dropout):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: [tensor], lambda held: held[0]):
+            return attend(query(), dropout)
+
+    assert recorded(lambda: under_hooks(0.0))[1] == []
     with pytest.raises(Uncacheable, match="seed of an attention's dropout"):
-        mark_seeds([dropped.grad_fn], [])
+        recorded(lambda: under_hooks(0.5))
 
 
 class Keeps(torch.autograd.Function):
@@ -63,10 +68,7 @@ def pair(device, dtype=torch.int64):
 
 
 def mark_custom_function(to_save, attribute):
-    saved = SavedTensors()
-    with taping(saved):
-        result = Keeps.apply(query(), to_save, attribute)
-    mark_seeds([result.grad_fn], saved.in_order)
+    recorded(lambda: Keeps.apply(query(), to_save, attribute))
 
 
 def test_a_custom_function_with_seeds_on_the_device_is_refused():
@@ -76,27 +78,16 @@ def test_a_custom_function_with_seeds_on_the_device_is_refused():
             mark_custom_function(to_save, attribute)
 
 
-def test_the_attention_is_refused_where_pytorch_hides_what_holds_the_seeds(monkeypatch):
-    monkeypatch.setattr("cuda_graphkit.interop.pytorch.autograd.seeds.SHOWS_HOLDERS", False)
-    with pytest.raises(Uncacheable, match="memory-efficient attention"):
-        mark_seeds([attend(query()).grad_fn], [])
-
-
 def checkpointed(dtype, then=attend, **options):
     """Its first run saves two scalars on the device, and its second saves them on the host."""
     devices, x = ["cpu", "meta"], query()
-    with taping():
-        result = checkpoint(
-            lambda x: then(Keeps.apply(x, pair(devices.pop(), dtype), None)),
-            x,
-            use_reentrant=False,
-            **options,
-        )
-    mark_seeds([result.grad_fn], [])
-    return result, x
+
+    def body(x):
+        return then(Keeps.apply(x, pair(devices.pop(), dtype), None))
+
+    return recorded(lambda: checkpoint(body, x, use_reentrant=False, **options))[0], x
 
 
-@needs_holders
 @pytest.mark.parametrize("options", [{}, {"determinism_check": "none"}, {"debug": True}])
 def test_a_checkpoint_may_make_its_seeds_again_on_the_host(options):
     result, x = checkpointed(torch.int64, **options)
@@ -104,14 +95,12 @@ def test_a_checkpoint_may_make_its_seeds_again_on_the_host(options):
     assert x.grad.shape == x.shape
 
 
-@needs_holders
 def test_so_may_one_whose_attention_is_in_a_custom_function():
     result, x = checkpointed(torch.int64, then=lambda x: x)
     result.sum().backward()
     assert x.grad.shape == x.shape
 
 
-@needs_holders
 def test_a_checkpoint_still_checks_its_other_tensors():
     result, _ = checkpointed(torch.float32)
     with pytest.raises(CheckpointError):

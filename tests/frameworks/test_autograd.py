@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from functools import partial
 
 import pytest
 from support import gpu_library
@@ -11,6 +12,7 @@ import cuda_graphkit as gk
 
 torch = gpu_library("torch")
 from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 from training_support import STEPS, like_eager, loop, mlp, randn, trains_replayed  # noqa: E402
 
 from cuda_graphkit.interop.pytorch import tensors  # noqa: E402
@@ -74,7 +76,7 @@ def test_an_unused_result_leaves_its_parameters_and_their_hooks_alone():
             yield model, x.grad, out["best"], sorted(fired)
             fired.clear()
 
-    trains_replayed(program, is_exact=False)
+    trains_replayed(program)
 
 
 def test_a_result_gets_the_gradients_of_those_that_were_computed_from_it():
@@ -96,7 +98,7 @@ def test_a_result_gets_the_gradients_of_those_that_were_computed_from_it():
             loss.backward()
             yield *found, logits.grad, first, second
 
-    trains_replayed(program, is_exact=False)
+    trains_replayed(program)
 
 
 def test_gradients_accumulate_and_those_that_are_held_stay():
@@ -361,15 +363,54 @@ def test_a_gradient_penalty():
 
 
 @pytest.mark.filterwarnings("ignore:.*create_graph")
-def test_a_second_derivative_of_a_replay_is_an_error_once():
+def test_a_second_derivative_of_a_replay():
     cube, x = gk.graphed(lambda x: x**3), torch.full((2,), 2.0, device="cuda", requires_grad=True)
     for _ in range(4):
         cube(x).sum().backward()
-    with pytest.raises(gk.CaptureError, match="__wrapped__"):
-        torch.autograd.grad(cube(x).sum(), x, create_graph=True)
+    assert cube.stats.checked_replays > 0
     for _ in range(4):
         (slope,) = torch.autograd.grad(cube(x).sum(), x, create_graph=True)
-        assert torch.autograd.grad(slope.sum(), x)[0].tolist() == [12, 12]
+        (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
+        assert [slope.tolist(), curvature.tolist()] == [[12, 12], [12, 12]]
+        assert torch.autograd.grad(curvature.sum(), x)[0].tolist() == [6, 6]
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_gradient_penalty_that_begins_after_replays(is_checkpointed):
+    def program(wrap):
+        layers = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 1)).cuda()
+        critic = wrap(partial(checkpoint, layers, use_reentrant=False) if is_checkpointed else layers)
+
+        def loss_of(step):
+            x = randn(4, 8, requires_grad=True)
+            score, other = critic(x).square().sum(), critic(randn(4, 8, requires_grad=True)).sum()
+            slopes = torch.autograd.grad(score, x, create_graph=True) if step >= 5 else ()
+            return score + other + sum(each.square().sum() for each in slopes)
+
+        yield from loop(layers, loss_of, range(8))
+
+    (cached,), _ = like_eager(program, is_exact=False)
+    assert cached.stats.checked_replays >= 10
+
+
+@pytest.mark.parametrize("name", ["GPT2", "Llama"])
+def test_a_language_model_that_returns_its_cache_has_eagers_gradients(name):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 500, "hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4}
+
+    def program(wrap):
+        config = getattr(transformers, f"{name}Config")(**sizes, intermediate_size=256)
+        model = wrap(
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cuda().train()
+        )
+        mask = (torch.arange(64) < torch.tensor([[64], [50], [33]])).long().cuda()
+        for _ in range(5):
+            tokens = torch.randint(5, 500, (3, 64), device="cuda") * mask
+            model.zero_grad()
+            model(tokens, attention_mask=mask, labels=tokens.masked_fill(mask == 0, -100)).loss.backward()
+            yield (model,)
+
+    trains_replayed(program)
 
 
 def test_jacobians():

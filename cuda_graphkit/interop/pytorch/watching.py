@@ -31,7 +31,7 @@ from cuda_graphkit.interop.duties import Watching
 from cuda_graphkit.interop.needs import PYTORCH
 from cuda_graphkit.interop.pytorch import compiled, release, settings, tensors
 from cuda_graphkit.interop.pytorch.autograd import tape
-from cuda_graphkit.interop.pytorch.autograd.stages import Stage
+from cuda_graphkit.interop.pytorch.autograd.backward import TapeBackward
 from cuda_graphkit.interop.pytorch.module import GraphedModule
 
 EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
@@ -123,7 +123,7 @@ class TorchWatching(Watching):
             return AsIdentity(lambda operator: [*operator._backend_fns.values(), *operator._disabled_kernel])
         if cls is torch.device or cls in DTYPE_LIKE:
             return AsConstant(str)
-        return AsIdentity() if cls is Stage or MACHINERY.match(str(cls.__module__)) else None
+        return AsIdentity() if cls is TapeBackward or MACHINERY.match(str(cls.__module__)) else None
 
     def fields(self, array: Any) -> Iterable[Field]:
         return tensors.fields(array)

@@ -1,1 +1,1 @@
-"""Carries gradients across a replay. interop/autograd.py has the idea."""
+"""Carries gradients across a replay. interop/autograd.py explains how."""

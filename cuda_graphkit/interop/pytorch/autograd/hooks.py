@@ -1,6 +1,6 @@
 """Shows a caller's saved-tensor hooks what an eager call would have shown them.
 
-So a checkpoint around the call frees its activations, and either of its two runs may be a replay.
+A checkpoint around the call can then drop the activations, and either of its two runs may be a replay.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ hooks_in_force: Callable[[], Any] = partial(torch._C._autograd._top_saved_tensor
 
 
 def _without_repeats(tensor: Any, like: Any) -> Any:
-    """Nothing can be copied into an expanded tensor."""
+    """Drop the axes along which `like` is expanded, since such a tensor cannot be copied into."""
     strides = like.stride()
     return tensor[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else tensor
 
 
 class PackedByUser:
-    """What the hooks made of one call's saved tensors."""
+    """One replay's saved tensors, as the caller's hooks have packed them."""
 
     def __init__(
         self,
@@ -33,10 +33,10 @@ class PackedByUser:
         saved: Sequence[Saved],
         arrays: Sequence[Any],
         tensors: Tensors,
-        backing: ActivationMemory,
+        memory: ActivationMemory,
     ) -> None:
         pack, self._unpack = hooks
-        stash = backing.copy_out({each.region for each in saved if each.region})
+        copy = memory.copy_out({each.region for each in saved if each.region})
         by_position = dict(enumerate(arrays))
 
         def shown(each: Saved) -> Any:
@@ -45,8 +45,8 @@ class PackedByUser:
                     each.tensor.cpu() if each.is_read_on_host else torch.empty_like(each.tensor, device="cpu")
                 )
             if each.region is not None:
-                offset = stash.offsets[each.region] + each.tensor.data_ptr() - each.region[0]
-                return tensors.viewer(each.tensor, offset)(stash.buffer)
+                offset = copy.offsets[each.region] + each.tensor.data_ptr() - each.region[0]
+                return tensors.viewer(each.tensor, offset)(copy.buffer)
             if each.is_needed():
                 return each.value(by_position)
             return torch.empty(each.shape, dtype=each.dtype, device=each.device)
@@ -56,7 +56,7 @@ class PackedByUser:
         self._packed = [(each, token) for each, token in packed if each.is_needed()]
 
     def unpack(self) -> Callable[[], object]:
-        """Returns what puts the tensors back into the graph's memory."""
+        """Call the unpack hook. Return a function that copies its tensors back into the graph's memory."""
         found = [(each, self._unpack(token)) for each, token in self._packed]
         pairs = [(each.tensor, tensor) for each, tensor in found if each.region and not each.is_seed]
         seeds = [(each.tensor, tensor) for each, tensor in found if each.is_read_on_host]
@@ -66,7 +66,7 @@ class PackedByUser:
         def put_back() -> None:
             if places:
                 torch._foreach_copy_(places, values)
-            for place, seed in seeds:  # one host tensor among the others would have each copied on its own
+            for place, seed in seeds:  # a host tensor in the list above would turn off its fast path
                 place.copy_(seed)
 
         return put_back

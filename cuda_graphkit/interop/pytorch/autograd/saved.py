@@ -1,44 +1,56 @@
-"""What autograd saves during a capture. Afterwards the tape holds none of that memory, only its places."""
+"""The tensors that autograd saves during a capture.
+
+Once the capture has ended, the tape owns none of their memory. It knows only where each one lies, so that it
+keeps neither the user's arrays alive nor the graph's temporaries allocated.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.autograd import ActivationMemory, TapeContext
+from cuda_graphkit.interop.autograd import TapeContext
 from cuda_graphkit.interop.base import Region, Uncacheable
 from cuda_graphkit.interop.pytorch.tensors import Tensors, describe
 
 WIDEST_COPY = 16
+SHOWS_PACKED_VALUES = hasattr(torch._C._autograd.SavedTensor, "data")  # from PyTorch 2.10
+
+
+def latest_node_number() -> int:
+    """Return the sequence number of the autograd node that this thread has made last."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 class Saved:
-    """One saved tensor. It lies in a `region` of the graph's memory, in the call's array at `position`, or
-    else is a constant.
+    """One saved tensor.
+
+    It lies in a `region` of the graph's memory, or in the call's array at `position`, or else is a constant.
     """
 
     tensor: Any = None
     region: Region | None = None
     position: int | None = None
-    original: int | None = None  # the same, or the array that the region is a copy of
+    original: int | None = None  # `position`, or that of the array whose static input `region` is
     is_seed = is_read_on_host = False  # see seeds.py
     _view: Callable[[Any], Any]
 
     def __init__(self, tensor: Any) -> None:
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
-        self.version = tensor._version
+        self.version, self.node_number = tensor._version, latest_node_number()
 
     def is_needed(self) -> bool:
-        """False if the node that saved it leads to no result."""
+        """Return False if no result depends on the node that saved the tensor."""
         return self.tensor is not None or self.position is not None
 
     def value(self, arrays: Mapping[int, Any]) -> Any:
         return self.tensor if self.position is None else self._view(arrays[self.position])
 
-    def settle(self, tensor: Any, tensors: Tensors, arrays: TapeContext, backing: ActivationMemory) -> None:
+    def locate(self, tensor: Any, tensors: Tensors, context: TapeContext) -> None:
+        """Find where `tensor` lies, at the end of the capture."""
         if tensor._version != self.version:
             raise Uncacheable(
                 "it overwrites a tensor that its backward pass needs", "Clone that tensor first"
@@ -47,13 +59,13 @@ class Saved:
             self.tensor = tensor
             return
         first, end = describe(tensor).span()
-        source = arrays.source_of(first, end) if first < end else None
+        source = context.source_of(first, end) if first < end else None
         self.original = None if source is None else source.position
         if first == end:
             self.tensor = torch.empty_strided(
                 self.shape, tensor.stride(), dtype=self.dtype, device=self.device
             )
-        elif backing.holds(first):
+        elif context.memory.holds(first):
             start, stop = tensors.storage_of(tensor)
             storage = torch._C._construct_storage_from_data_pointer(start, self.device, stop - start)
             self.tensor = tensors.viewer(tensor, first - start)(
@@ -67,14 +79,17 @@ class Saved:
 
 
 class Packed:
-    """What a node holds. Until the capture has ended that is the tensor too, so that it lives as in eager."""
+    """What a node holds for a saved tensor. During the capture it keeps the tensor alive, as eager would."""
 
     def __init__(self, saved: Saved, tensor: Any) -> None:
         self.saved, self.tensor = saved, tensor
 
 
 class SavedTensors:
-    """A capture's hooks. Nodes hold it out of the collector's sight, so it must not lead back to them."""
+    """A capture's saved-tensor hooks.
+
+    Nodes hold this object where the garbage collector cannot see it, so it must not refer to them.
+    """
 
     def __init__(self) -> None:
         self.in_order: list[Saved] = []
@@ -97,21 +112,25 @@ class SavedTensors:
             return value.cpu()
         return value
 
-    def settle(self, tensors: Tensors, arrays: TapeContext, backing: ActivationMemory) -> None:
+    def locate(self, tensors: Tensors, context: TapeContext) -> None:
+        """Release the tensors at the end of the capture, and keep only their locations."""
         for reference in self._packed:
             if (packed := reference()) is not None:
-                packed.saved.settle(packed.tensor, tensors, arrays, backing)
+                packed.saved.locate(packed.tensor, tensors, context)
                 packed.tensor = None
         self._packed = []
 
-
-def saved_by(node: Any) -> list[Saved]:
-    """As far as the node shows them."""
-    found = []
-    for name in dir(type(node)):
-        if name.startswith("_raw_saved_"):
-            slots = getattr(node, name)
-            for slot in slots if isinstance(slots, tuple) else (slots,):
-                if isinstance(packed := getattr(slot, "data", None), Packed):
-                    found.append(packed.saved)
-    return found
+    def by_node(self, nodes: Iterable[Any]) -> Iterator[tuple[Any, Saved]]:
+        """Pair each tensor that one of `nodes` has saved with that node."""
+        if not SHOWS_PACKED_VALUES:
+            # In later releases a checkpoint saves its inputs without a node, which would mislead this search.
+            numbered = {node._sequence_nr(): node for node in nodes}
+            yield from (
+                (numbered[each.node_number], each) for each in self.in_order if each.node_number in numbered
+            )
+            return
+        for node in nodes:
+            for slots in (getattr(node, name) for name in dir(type(node)) if name.startswith("_raw_saved_")):
+                for slot in slots if isinstance(slots, tuple) else (slots,):
+                    if isinstance(packed := getattr(slot, "data", None), Packed):
+                        yield node, packed.saved

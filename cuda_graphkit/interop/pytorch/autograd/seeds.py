@@ -1,83 +1,83 @@
-"""Memory-efficient attention saves its dropout's seed and offset on the host, but on the device if captured.
+"""Moves the dropout seeds of memory-efficient attention to where its backward pass looks for them.
 
-Its backward pass makes the same choice, and reads the wrong kind of address if only one of the two passes
-is captured. So whatever runs outside a capture gets them on the host.
+Before PyTorch 2.14, that operator saves its seed and offset on the host when it runs eagerly, and on the
+device under capture. Its backward pass makes the same choice, and so reads the wrong kind of address if only
+one of the two passes is captured. Therefore a tape hands the seeds over on the host outside a capture.
 """
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
 
+from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import Uncacheable
-from cuda_graphkit.interop.pytorch.autograd.saved import Packed, Saved, saved_by
+from cuda_graphkit.interop.pytorch.autograd.saved import Saved, latest_node_number
+from cuda_graphkit.interop.pytorch.release import RELEASE
 
+SEEDS_CHANGE_DEVICE = RELEASE < (2, 14)
 ATTENTION = frozenset({"ScaledDotProductEfficientAttentionBackward0", "EfficientAttentionBackward0"})
 OUT_OF_REACH = Uncacheable(
     "it keeps the seed of an attention's dropout where the backward pass could not read it",
     "Run backward inside the function",
 )
-SHOWS_HOLDERS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
-NOT_SHOWN = Uncacheable(
-    "it has memory-efficient attention, and this PyTorch does not show where that keeps its seed",
-    "Upgrade PyTorch, or run backward inside the function",
-)
 
 
-def mark_seeds(nodes: Iterable[Any], saved: Sequence[Saved]) -> None:
-    """`saved` is all that the tape's hooks have packed."""
-    checkpoints: set[Any] = set()
-    for node in nodes:
-        if isinstance(node, BackwardCFunction):
-            if _may_hold_seeds(node, saved):
+def _could_be_seed(tensor: Any) -> bool:
+    return tensor.dtype == torch.int64 and not tensor.shape
+
+
+def _describe(describe: Callable[[Any], Any], numbers: set[int], tensor: Any) -> Any:
+    if not _could_be_seed(tensor):
+        return describe(tensor)
+    numbers.add(latest_node_number())
+    return None
+
+
+class AttentionSeeds:
+    """Finds the seeds that are saved during one capture."""
+
+    def __init__(self) -> None:
+        self._in_checkpoints: set[int] = set()  # the numbers of the nodes whose seeds a checkpoint has taken
+
+    def record(self, stack: ExitStack) -> None:
+        if SEEDS_CHANGE_DEVICE:
+            intercept(stack, torch.utils.checkpoint, "_CheckpointFrame", self._make_frame)
+
+    def _make_frame(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Exempt seeds from a checkpoint's test that its second run saves the same kinds of tensor."""
+        frame = make(*args, **kwargs)
+        frame.metadata_fn = partial(_describe, frame.metadata_fn, self._in_checkpoints)
+        return frame
+
+    def mark(self, nodes: Iterable[Any], saved: Sequence[Saved]) -> None:
+        """Mark the seeds among all that the tape has `saved`. Raises Uncacheable if one is held elsewhere."""
+        by_node: defaultdict[int, list[Saved]] = defaultdict(list)
+        for each in saved:
+            if _could_be_seed(each) and each.device.type != "cpu":
+                by_node[each.node_number].append(each)
+        for node in nodes if SEEDS_CHANGE_DEVICE else ():
+            seeds = by_node.get(node._sequence_nr(), [])
+            # A custom function may call the attention's two operators itself, as xFormers does.
+            if isinstance(node, BackwardCFunction) and len(seeds) + _seeds_in_attributes(node) >= 2:
                 raise OUT_OF_REACH
-            checkpoints.update(map(_checkpoint_of, node._raw_saved_tensors if SHOWS_HOLDERS else ()))
-        if node.name() not in ATTENTION:
-            continue
-        if not SHOWS_HOLDERS:
-            raise NOT_SHOWN
-        has_dropout = node._saved_dropout_p > 0
-        for slot in node._raw_saved_philox_seed, node._raw_saved_philox_offset:
-            if isinstance(slot.data, Packed):
-                slot.data.saved.is_seed, slot.data.saved.is_read_on_host = True, has_dropout
-            elif (frame := _checkpoint_of(slot)) is not None:  # which makes them anew
-                checkpoints.add(frame)
-            elif has_dropout:
-                raise OUT_OF_REACH
-    for frame in checkpoints - {None}:
-        _let_seeds_move(frame)
+            # A checkpoint makes its seeds anew, in the backward pass.
+            if node.name() in ATTENTION and node._sequence_nr() not in self._in_checkpoints:
+                has_dropout = node._saved_dropout_p > 0
+                if has_dropout and len(seeds) < 2:
+                    raise OUT_OF_REACH
+                for seed in seeds[:2]:
+                    seed.is_seed, seed.is_read_on_host = True, has_dropout
 
 
-def _checkpoint_of(slot: Any) -> Any:
-    """The record of the checkpoint that has taken this saved tensor, if one has."""
-    is_taken = type(getattr(slot, "data", None)).__module__ == "torch.utils.checkpoint"
-    return inspect.getclosurevars(slot.unpack_hook).nonlocals["frame"] if is_taken else None
-
-
-def _could_be_seed(shape: Any, dtype: Any) -> bool:
-    return dtype == torch.int64 and not shape
-
-
-def _without_a_seeds_device(facts: dict[str, Any]) -> dict[str, Any]:
-    return {**facts, "device": None} if _could_be_seed(facts["shape"], facts["dtype"]) else facts
-
-
-def _let_seeds_move(frame: Any) -> None:
-    """A checkpoint makes sure that its second run saves the same kinds of tensor as its first."""
-    describe = frame.metadata_fn
-    if any(frame.x_metadatas):  # they are None if the user has turned that off
-        frame.x_metadatas[:] = map(_without_a_seeds_device, frame.x_metadatas)
-        frame.metadata_fn = lambda tensor: _without_a_seeds_device(describe(tensor))
-
-
-def _may_hold_seeds(context: Any, saved: Sequence[Saved]) -> bool:
-    """A custom function may call the attention's two operators itself, as xFormers does."""
-    held: list[Any] = list(saved_by(context) if SHOWS_HOLDERS else saved)
-    for attribute in vars(context).values():
-        values = attribute if isinstance(attribute, tuple | list) else [attribute]
-        held += [each for each in values if isinstance(each, torch.Tensor)]
-    return sum(each.device.type != "cpu" and _could_be_seed(each.shape, each.dtype) for each in held) >= 2
+def _seeds_in_attributes(context: Any) -> int:
+    held = [each if isinstance(each, tuple | list) else [each] for each in vars(context).values()]
+    tensors = (each for values in held for each in values if isinstance(each, torch.Tensor))
+    return sum(each.device.type != "cpu" and _could_be_seed(each) for each in tensors)

@@ -1,8 +1,8 @@
-"""Records one capture's autograd graph, and wires it up for replays."""
+"""Records the autograd graph of one capture, and prepares it for replays."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -10,25 +10,28 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from cuda_graphkit.interop.autograd import ActivationMemory, AttachHistory, Differentiating, Tape, TapeContext
+from cuda_graphkit.interop.autograd import AttachHistory, Differentiating, Tape, TapeContext
 from cuda_graphkit.interop.base import Uncacheable
 from cuda_graphkit.interop.pytorch import workspaces
+from cuda_graphkit.interop.pytorch.autograd.backward import TapeBackward
+from cuda_graphkit.interop.pytorch.autograd.dependencies import Dependencies, Edge, in_order, members
+from cuda_graphkit.interop.pytorch.autograd.gradient_flow import SECOND_ORDER, InputGroup, Producer
+from cuda_graphkit.interop.pytorch.autograd.history import History
 from cuda_graphkit.interop.pytorch.autograd.hooks import hooks_in_force
-from cuda_graphkit.interop.pytorch.autograd.partition import Edge, Part, in_order, partition
-from cuda_graphkit.interop.pytorch.autograd.passes import SECOND_ORDER, Replayer, Wiring, release_idle_memory
-from cuda_graphkit.interop.pytorch.autograd.rewinds import Rewinds
-from cuda_graphkit.interop.pytorch.autograd.saved import Saved, SavedTensors, saved_by
-from cuda_graphkit.interop.pytorch.autograd.seeds import mark_seeds
-from cuda_graphkit.interop.pytorch.autograd.stages import Stage
+from cuda_graphkit.interop.pytorch.autograd.replayed_call import FinishedTape, SavedGroup, release_idle_memory
+from cuda_graphkit.interop.pytorch.autograd.rng import CheckpointStates
+from cuda_graphkit.interop.pytorch.autograd.saved import Saved, SavedTensors
+from cuda_graphkit.interop.pytorch.autograd.seeds import AttentionSeeds
 from cuda_graphkit.interop.pytorch.tensors import PLAIN_TYPES, Tensors
 
-MOST_STAGES = 512
+MOST_RESULTS = 512
 HOOK_METHODS = frozenset({"register_hook", "register_prehook", "_register_hook_dict"})
 SAVING_HOOK_METHODS = frozenset({"_push_saved_tensors_default_hooks", "register_hooks"})
 REENTRANT, COMPILED = "CheckpointFunctionBackward", "CompiledFunctionBackward"
 ACCUMULATION = "torch::autograd::AccumulateGrad"
+ANCHOR = -1  # History puts its anchor after the call's arrays
 FEWER_RESULTS = "Return or store fewer tensors that need gradients, or detach them"
 CHANGED_ALIAS = Uncacheable("its results share memory, and one is changed in place", "Return a clone")
 NO_HISTORY = "A marked function's argument has no history beyond the graph that computed it. Detach it."
@@ -38,21 +41,23 @@ def _edge_of(tensor: Any) -> Edge:
     return tuple(get_gradient_edge(tensor)[:2])
 
 
-def _is_foreign(node: Any) -> bool:
+def _is_custom_function(node: Any) -> bool:
     return isinstance(node, BackwardCFunction) or "CppNode" in node.name()
 
 
 class TorchTape(Tape):
-    """Holds the proxies until the capture has been concluded."""
+    """PyTorch's Tape. It holds the proxies only until it is finished."""
 
     def __init__(self, tensors: Tensors) -> None:
-        self.tensors, self.saved, self.rewinds = tensors, SavedTensors(), Rewinds()
-        self._proxies: dict[Any, Any] = {}  # by the node at which their gradients arrive
+        self._tensors, self._saved = tensors, SavedTensors()
+        self._checkpoint_states, self._seeds = CheckpointStates(), AttentionSeeds()
+        # The proxies and the leaves under them, by the node at which their gradients arrive.
+        self._proxies: dict[Any, Any] = {}
         self._leaves: dict[Any, Any] = {}
-        self._own_leaves: set[Any] = set()
-        self._has_hooks = self._has_foreign_code = False
-        self._gradients: list[tuple[Any, Any]] = []
-        # Made in the capture, cuBLAS's workspaces would pass for something that the tape holds.
+        self._own_leaves: set[Any] = set()  # the nodes of the leaves that the call has made itself
+        self._has_hooks = self._runs_user_code = False
+        self._gradients: list[tuple[Any, Any]] = []  # each leaf with its `.grad` before the call
+        # Workspaces that cuBLAS made during the capture would look like memory that the tape holds.
         workspaces.make()
         self._workspaces = workspaces.TapeWorkspaces()
 
@@ -69,97 +74,118 @@ class TorchTape(Tape):
         return proxy
 
     def record(self, stack: ExitStack) -> None:
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self.saved.pack, self.saved.unpack))
-        self.rewinds.record(stack)
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._saved.pack, self._saved.unpack))
+        self._checkpoint_states.record(stack)
+        self._seeds.record(stack)
 
     def runs_user_code(self, results: Sequence[Any], builtins: Collection[str]) -> bool:
         self._has_hooks = not HOOK_METHODS.isdisjoint(builtins)
-        self._has_foreign_code = (
+        self._runs_user_code = (
             self._has_hooks
             or not SAVING_HOOK_METHODS.isdisjoint(builtins)
-            or any(map(_is_foreign, in_order([each.grad_fn for each in results], self._proxies)))
+            or any(map(_is_custom_function, in_order([each.grad_fn for each in results], self._proxies)))
         )
-        return self._has_foreign_code
+        return self._runs_user_code
 
-    def finish(self, results: Sequence[Any], arrays: TapeContext) -> AttachHistory:
-        backing, self._context = arrays.memory, arrays
-        with torch.enable_grad():
-            owners = [get_gradient_edge(each) for each in results]
-        edges: list[Edge] = [(each.node, each.output_nr) for each in owners]
-        self._end_at_own_leaves(edges, arrays, backing)
-        parts = partition(edges, self._proxies)
-        self._check_proxies(results, arrays)
-        self._check(parts, edges, arrays)
-        mark_seeds([node for part in parts for node in part.nodes], self.saved.in_order)
-        self.saved.settle(self.tensors, arrays, backing)
+    def finish(self, results: Sequence[Any], context: TapeContext) -> AttachHistory:
+        edges = [(each.grad_fn, each.output_nr) for each in results]
+        self._end_at_own_leaves(edges, context)
+        self._check_proxies(results, context)
+        dependencies = Dependencies(edges, self._proxies)
+        self._check_nodes(dependencies, edges, context)
+        self._seeds.mark(dependencies.of_node, self._saved.in_order)
+        self._saved.locate(self._tensors, context)
 
-        hidden = [edge for part in parts for edge in part.roots if edge not in edges]
-        indices = {edge: index for index, edge in enumerate([*edges, *hidden])}
-        anchor = len(indices)
-        for edge in (edge for part in parts for edge in part.targets if edge[0] in self._proxies):
-            is_own = edge[0] in self._own_leaves
-            indices[edge] = anchor if is_own else anchor + 1 + arrays.position_of(self._proxies[edge[0]])
-        needed = {each for each in self.saved.in_order if each.is_needed()}
-        # A stage needs whatever no node owns up to, such as a checkpoint's inputs.
-        owned = {node: saved_by(node) for part in parts for node in part.nodes} if len(parts) > 1 else {}
-        unowned = needed.difference(*owned.values())
-        wirings = []
-        for part in parts:
-            own = unowned.union(*(owned.get(node, ()) for node in part.nodes))
-            used = own.union(*(owned[node] for node in part.crossed))
-            wirings.append(self._wire(part, indices, own, used, backing, owners, results))
-        replayer = Replayer(
-            backing,
-            self.tensors,
-            wirings,
-            [*(_placeholder(*edge) for edge in hidden), torch.empty(0, device="cpu", requires_grad=True)],
-            _sharing(results),
-            [index for index, each in enumerate(results) if each.retains_grad],
-            self.saved.in_order,
-            self.rewinds,
-            arrays.held,
+        backward = self._backward(dependencies, results, context)
+        groups = self._saved_groups(dependencies, results)
+        tape = FinishedTape(
+            backward,
+            context.cache_backward(backward),
+            len(results),
+            groups,
+            sorted({index for group in groups for index in group.checked}),
+            context.memory,
+            self._tensors,
+            context.held,
             self._workspaces,
-            arrays.give_up,
+            context.give_up,
         )
-        del self._context
-        self._let_go_of_the_users_memory()
-        return replayer
+        input_groups = self._input_groups(dependencies, len(results), context)
+        history = History(
+            tape,
+            input_groups,
+            _producers(dependencies, results, input_groups),
+            [index for index, each in enumerate(results) if each.retains_grad],
+            torch.empty(0, device=results[0].device, dtype=torch.float32),
+            torch.empty(0, device="cpu", dtype=torch.float32, requires_grad=True),
+        )
+        self._release_the_users_memory()
+        return history
 
-    def _end_at_own_leaves(self, edges: list[Edge], arrays: TapeContext, backing: ActivationMemory) -> None:
-        """Nobody can see the gradient of a leaf that the call makes and drops. An anchor stands for them."""
+    def _end_at_own_leaves(self, edges: list[Edge], context: TapeContext) -> None:
+        """Treat each leaf that the call makes and drops like a proxy. Nobody can see its gradient."""
         for node in in_order((node for node, _ in edges), self._proxies):
             leaf = getattr(node, "variable", None) if node.name() == ACCUMULATION else None
-            if leaf is not None and backing.holds(leaf.data_ptr()) and arrays.path_of(leaf) is None:
+            if leaf is not None and context.memory.holds(leaf.data_ptr()) and context.path_of(leaf) is None:
                 self._proxies[node] = self._leaves[node] = leaf
                 self._own_leaves.add(node)
 
-    def _wire(
-        self,
-        part: Part,
-        indices: dict[Edge, int],
-        own: set[Saved],
-        used: set[Saved],
-        backing: ActivationMemory,
-        owners: object,
-        results: Sequence[Any],
-    ) -> Wiring:
-        is_reentrant = any(node.name() == REENTRANT for node in part.nodes)
-        leaves = [self._leaves[node] for node, _ in part.targets] if is_reentrant else None
-        stage = Stage(part, self.saved, _positions(used), self.rewinds, backing.holds, leaves, owners)
-        stage.unseen = {at for at, (node, _) in enumerate(part.targets) if node in self._own_leaves}
-        saved_storages = {_storage_of(each.tensor) for each in own if each.region}
-        return Wiring(
-            stage,
-            self._context.cache_backward(stage),
-            [indices[edge] for edge in part.targets],
-            [indices[edge] for edge in part.roots],
-            [each.region for each in used if each.region],
-            sorted({each.original for each in own if each.original is not None}),
-            [at for at, each in enumerate(results) if _storage_of(each) in saved_storages],
-            bool(own),
+    def _backward(
+        self, dependencies: Dependencies, results: Sequence[Any], context: TapeContext
+    ) -> TapeBackward:
+        nodes, inputs = dependencies.of_node, dict(enumerate(dependencies.of_input, len(results)))
+        is_reentrant = any(node.name() == REENTRANT for node in nodes)
+        with (
+            torch.enable_grad()
+        ):  # the Python object of a custom function's node does not keep the node alive
+            owners = [each.view_as(each).grad_fn for each in results]
+        return TapeBackward(
+            [GradientEdge(*edge) for edge in (*map(_edge_of, results), *inputs.values())],
+            {index for index, (node, _) in inputs.items() if node in self._own_leaves},
+            {index: self._leaves[node] for index, (node, _) in inputs.items() if is_reentrant},
+            [(node, dict(vars(node))) for node in nodes if isinstance(node, BackwardCFunction)],
+            self._saved,
+            sorted({each.position for each in self._saved.in_order if each.position is not None}),
+            self._checkpoint_states,
+            context.memory.holds,
+            owners,
         )
 
-    def _check_proxies(self, results: Sequence[Any], arrays: TapeContext) -> None:
+    def _saved_groups(self, dependencies: Dependencies, results: Sequence[Any]) -> list[SavedGroup]:
+        by_results: dict[int, set[Saved]] = {each: set() for each in dependencies.of_node.values()}
+        if len(by_results) > 1:
+            for node, saved in self._saved.by_node(dependencies.of_node):
+                by_results[dependencies.of_node[node]].add(saved)
+        # Any node may need a tensor that no node shows, such as a checkpoint's input.
+        unclaimed = {each for each in self._saved.in_order if each.is_needed()}.difference(
+            *by_results.values()
+        )
+        groups, result_storages = [], [*map(_storage_of, results)]
+        for dependents, claimed in by_results.items():
+            needed = claimed | unclaimed
+            storages = {_storage_of(each.tensor) for each in needed if each.region}
+            checked = [at for at, each in enumerate(result_storages) if each in storages]
+            checked += {len(results) + each.original for each in needed if each.original is not None}
+            if needed or self._runs_user_code:
+                regions = [each.region for each in needed if each.region]
+                groups.append(SavedGroup(dependents, regions, checked, bool(needed)))
+        return groups
+
+    def _input_groups(
+        self, dependencies: Dependencies, first_edge: int, context: TapeContext
+    ) -> list[InputGroup]:
+        edges, positions = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
+        for index, ((node, _), dependents) in enumerate(dependencies.of_input.items(), first_edge):
+            edges[dependents].append(index)
+            is_own = node in self._own_leaves
+            positions[dependents].append(ANCHOR if is_own else context.position_of(self._proxies[node]))
+        return [
+            InputGroup(dependents, indices, positions[dependents], sum(1 << each for each in indices))
+            for dependents, indices in edges.items()
+        ]
+
+    def _check_proxies(self, results: Sequence[Any], context: TapeContext) -> None:
+        """Refuse a call that has done something to a proxy which the original would have to show."""
         inputs = {
             _storage_of(each): each for node, each in self._proxies.items() if node not in self._own_leaves
         }
@@ -167,50 +193,67 @@ class TorchTape(Tape):
             inputs[_storage_of(each)] for each in results if each.numel() and _storage_of(each) in inputs
         ):
             raise Uncacheable(
-                f"a result is a view of `{arrays.path_of(viewed)}`, which needs gradients", "Return a clone"
+                f"a result is a view of `{context.path_of(viewed)}`, which needs gradients", "Return a clone"
             )
         changed = [each for each in self._proxies.values() if each._backward_hooks or each.retains_grad]
         changed += [each for each in self._leaves.values() if each._post_accumulate_grad_hooks]
         changed += [leaf for leaf, gradient in self._gradients if leaf.grad is not gradient]
         changed += [each for each in self._proxies.values() if not each.requires_grad]
         if changed:
-            detail = f"it changes the gradient or the hooks of `{arrays.path_of(changed[0])}`"
+            detail = f"it changes the gradient or the hooks of `{context.path_of(changed[0])}`"
             raise Uncacheable(detail, "Do that outside the function")
 
-    def _check(self, parts: list[Part], edges: list[Edge], arrays: TapeContext) -> None:
-        if len(parts) > MOST_STAGES or len(set(edges)) < len(edges):
-            raise Uncacheable("too many of its results depend on one another", FEWER_RESULTS)
-        for part in parts:
-            names = {node.name() for node in part.nodes}
-            leads_on = any(node not in self._proxies for node, _ in part.targets)
-            if stray := next((node for node in part.nodes if node.name() == ACCUMULATION), None):
-                path = arrays.path_of(stray.variable)
-                what = (
-                    f"`{path}`, which is held where it cannot be replaced"
-                    if path
-                    else "a tensor that no argument leads to"
-                )
-                raise Uncacheable(f"its gradient reaches {what}", "Pass it as a plain argument, or detach it")
-            if COMPILED in names:
-                raise Uncacheable(
-                    "torch.compile's backward pass cannot be run twice", "Run backward inside the function"
-                )
-            # DistributedDataParallel's hooks are compiled, so that a capture would run them unseen.
-            if REENTRANT in names and (leads_on or _is_distributed()):
-                raise Uncacheable("it has a reentrant checkpoint", "Pass use_reentrant=False")
-            if (leads_on and self._has_hooks) or (part.crossed and self._has_foreign_code):
-                detail = (
-                    "its results depend on one another, and its backward pass has hooks or custom functions"
-                )
-                raise Uncacheable(detail, FEWER_RESULTS)
+    def _check_nodes(self, dependencies: Dependencies, edges: list[Edge], context: TapeContext) -> None:
+        """Refuse a tape that could not run again for each replay, or would not give eager's gradients."""
+        if len(dependencies.producers) > MOST_RESULTS or len(set(edges)) < len(edges):
+            raise Uncacheable("too many of its results need gradients", FEWER_RESULTS)
+        if stray := next((node for node in dependencies.of_node if node.name() == ACCUMULATION), None):
+            path = context.path_of(stray.variable)
+            what = (
+                f"`{path}`, which is held where it cannot be replaced"
+                if path
+                else "a tensor that no argument leads to"
+            )
+            raise Uncacheable(f"its gradient reaches {what}", "Pass it as a plain argument, or detach it")
+        names = {node.name() for node in dependencies.of_node}
+        if COMPILED in names:
+            raise Uncacheable(
+                "torch.compile's backward pass cannot be run twice", "Run backward inside the function"
+            )
+        # DistributedDataParallel's hooks are compiled code, which a capture would run without a trace.
+        if REENTRANT in names and _is_distributed():
+            raise Uncacheable("it has a reentrant checkpoint", "Pass use_reentrant=False")
+        # A hook on such a result would run twice: before its gate, and again if the caller adds a gradient.
+        if self._has_hooks and any(map(dependencies.later_results, range(len(dependencies.producers)))):
+            raise Uncacheable(
+                "its results depend on one another, and its backward pass has hooks", FEWER_RESULTS
+            )
 
-    def _let_go_of_the_users_memory(self) -> None:
-        """The tape holds the leaves. Unless some code holds them too, only their nodes count from here on."""
+    def _release_the_users_memory(self) -> None:
+        """Empty the leaves, which the tape keeps alive. Hooks and custom functions may still read them."""
         for leaf in self._leaves.values():
             leaf.grad = None
-            if not self._has_foreign_code:
+            if not self._runs_user_code:
                 leaf.data = leaf.new_empty(0)
         self._proxies, self._leaves, self._gradients, self._own_leaves = {}, {}, [], set()
+
+
+def _producers(
+    dependencies: Dependencies, results: Sequence[Any], groups: list[InputGroup]
+) -> list[Producer]:
+    shared, producers = _sharing(results), list[Producer]()
+    for index, node in enumerate(dependencies.producers):
+        outputs = [at for at, each in enumerate(results) if each.grad_fn is node]
+        views = frozenset(at for at, each in enumerate(outputs) if each in shared)
+        reached = sum(1 << at for at, group in enumerate(groups) if group.results >> index & 1)
+        producers.append(Producer(outputs, views, dependencies.later_results(index), reached, [], []))
+    for index, group in enumerate(groups):
+        for each in members(dependencies.earliest(group.results)):
+            producers[each].input_groups.append(index)
+    for index, producer in enumerate(producers):
+        for each in members(dependencies.earliest(producer.later_results)):
+            producers[each].gates.append(index)
+    return producers
 
 
 def _storage_of(tensor: Any) -> int:
@@ -218,6 +261,7 @@ def _storage_of(tensor: Any) -> int:
 
 
 def _sharing(results: Sequence[Any]) -> frozenset[int]:
+    """Return the indices of the results that share their storage with another."""
     uses = Counter(map(_storage_of, results))
     return frozenset(at for at, each in enumerate(results) if each.numel() and uses[_storage_of(each)] > 1)
 
@@ -226,18 +270,8 @@ def _is_distributed() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
-def _positions(saved: Collection[Saved]) -> list[int]:
-    return sorted({each.position for each in saved if each.position is not None})
-
-
-def _placeholder(node: Any, index: int) -> Any:
-    """It has no values, and only tells autograd what its gradient is like."""
-    like = node._input_metadata[index]
-    return torch.empty((), dtype=like.dtype, device=like.device).expand(like.shape)
-
-
 class TorchAutograd(Tensors, Differentiating):
-    """The adapter's knowledge of autograd."""
+    """The part of the adapter that deals with autograd."""
 
     def needs_gradient(self, array: Any) -> bool:
         return type(array) in PLAIN_TYPES and bool(array.requires_grad)
@@ -268,13 +302,13 @@ class TorchAutograd(Tensors, Differentiating):
         shared = [results[index] for index in _sharing(results)]
         versions = [(each.detach(), each._version) for each in shared]
 
-        def look(gradients: object) -> None:
+        def report(gradients: object) -> None:
             was_changed = any(each._version != version for each, version in versions)
             action(SECOND_ORDER if torch.is_grad_enabled() else CHANGED_ALIAS if was_changed else None)
 
         bases = [each._base for each in shared if each._base is not None]
         for node in {each.grad_fn for each in (*results, *bases)} - {None}:
-            node.register_prehook(look)
+            node.register_prehook(report)
 
     def without_history(self, results: Sequence[Any], arrays: Sequence[Any]) -> Sequence[Any]:
         with torch.enable_grad():

@@ -35,8 +35,8 @@ def _state(seed: int, offset: int) -> Any:
     return torch.frombuffer(bytearray(LAYOUT.pack(seed, offset)), dtype=torch.uint8)
 
 
-class Rewinds:
-    """The states that one capture took from the default generator."""
+class CheckpointStates:
+    """The states of the default generator that the checkpoints in one capture have saved."""
 
     def __init__(self) -> None:
         self.generator = torch.cuda.default_generators[torch.cuda.current_device()]
@@ -57,7 +57,10 @@ class Rewinds:
         if self.kept:
             self._drawn = _position(self.generator.get_state()).offset
 
-    def start_of_latest_replay(self) -> Position:
+    def start_of_latest_replay(self) -> Position | None:
+        """Return the generator's state before the replay that has just run, if a checkpoint needs it."""
+        if not self.kept:
+            return None
         return Position(self.generator.initial_seed(), self.generator.get_offset() - self._drawn)
 
     def run(self, start: Position, cached: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:
@@ -69,8 +72,10 @@ class Rewinds:
         finally:
             self.generator.set_offset(self._present)
 
-    def around(self, differentiate: Callable[[], Any]) -> Any:
-        """Inside `run`, where the backward pass really runs or is captured."""
+    def around_engine(self, differentiate: Callable[[], Any]) -> Any:
+        """Inside `run`, fill in the saved states, and run the engine eagerly or under capture."""
+        if not self.kept:
+            return differentiate()
         seed, offset = self._start
         is_capturing = torch.cuda.is_current_stream_capturing()
         for state, within in self.kept:
