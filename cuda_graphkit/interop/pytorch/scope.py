@@ -11,7 +11,7 @@ import torch
 
 from cuda_graphkit.interop.base import CaptureRequest, Region, Uncacheable, Usage
 from cuda_graphkit.interop.duties import Scope
-from cuda_graphkit.interop.pytorch import captures, internals, release, workspaces
+from cuda_graphkit.interop.pytorch import captures, collectives, internals, release, workspaces
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 
 DEFAULT_POOL = (0, 0)
@@ -127,6 +127,7 @@ class TorchScope(Scope):
         return [(address, address + size) for address, size in self.live_blocks]
 
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
+        collectives.refuse_nccl_kernels(usage.kernel_names)
         candidates = [*self.segments_outside, *self.segments_on_other_streams]
         self.buffers = internals.LibraryBuffers(usage, candidates if self.has_lasting_workspaces else None)
         self.may_use_hidden_generator = release.GENERATORS_REGISTER_THEMSELVES and any(

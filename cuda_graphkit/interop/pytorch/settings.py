@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import SUPPORTED_NODES
 
 from cuda_graphkit.interop.base import Setting, Uncacheable
+from cuda_graphkit.interop.pytorch import collectives
 
 _C = torch._C
 
@@ -33,6 +34,7 @@ ALWAYS = (
         "the number of CPU threads", torch.get_num_threads, named_by=("get_num_threads", "set_num_threads")
     ),
     Setting("the number of pytree types", SUPPORTED_NODES.__len__, named_by=("SUPPORTED_NODES",)),
+    Setting("the number of ranks", collectives.world_size, named_by=("WORLD",)),
 )
 MATMUL, CUDNN = "torch.backends.cuda.matmul", "torch.backends.cudnn"
 # The getters in torch._C, with the names that users know. No release has all of them.

@@ -29,7 +29,7 @@ from cuda_graphkit.interop.base import (
 )
 from cuda_graphkit.interop.duties import Watching
 from cuda_graphkit.interop.needs import PYTORCH
-from cuda_graphkit.interop.pytorch import compiled, release, settings, tensors
+from cuda_graphkit.interop.pytorch import collectives, compiled, release, settings, tensors
 from cuda_graphkit.interop.pytorch.autograd import tape
 from cuda_graphkit.interop.pytorch.autograd.backward import TapeBackward
 from cuda_graphkit.interop.pytorch.module import GraphedModule
@@ -193,6 +193,8 @@ class TorchWatching(Watching):
         return f".{builtin.__name__}()" if is_read else None
 
     def objection_to_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        if type(called) is CodeType:
+            return collectives.refusal_for_frame(frame)
         if getattr(called, "__name__", None) in MEMORY_QUERIES:
             return ASKS_ABOUT_MEMORY if _is_users_query(frame) else None
         generator = getattr(called, "__self__", None)
@@ -229,6 +231,9 @@ class TorchWatching(Watching):
                     f"`{type(holder).__name__}` keeps its step on the host", "Pass `capturable=True`"
                 )
         return None
+
+    def objection_to_names(self, users_names: Collection[str]) -> Uncacheable | None:
+        return collectives.refusal_for_names(users_names)
 
     def objection_to_surroundings(self) -> Uncacheable | None:
         return settings.objection()
