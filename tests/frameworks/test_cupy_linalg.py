@@ -1,10 +1,11 @@
 """What CuPy refuses under capture, and the cache captures all the same."""
 
+import subprocess
 import threading
 
 import numpy as np
 import pytest
-from support import gpu_library, replays
+from support import gpu_library, replays, run_python
 
 import cuda_graphkit as gk
 
@@ -130,3 +131,21 @@ def test_the_solver_of_the_examples(is_dense):
     )
     cupy.testing.assert_allclose(found, wanted, atol=1e-6)
     assert abs(count - eager_count) <= 2 and replays(step) >= count - 4
+
+
+def test_another_release_of_cublas_in_the_process_is_left_alone(tmp_path):
+    other = tmp_path / f"libcublas.so.{25 - cupy.cuda.runtime.runtimeGetVersion() // 1000}"  # 12 for 13
+    command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{other.name}", "-o", other, "-xc", "-"]
+    subprocess.run(command, input="int cublasGetPointerMode_v2(void) { return 1; }", text=True, check=True)
+    code = """
+    import ctypes, sys, cupy, cuda_graphkit as gk
+    a = cupy.ones((4, 4), "f")
+    a @ a
+    ctypes.CDLL(sys.argv[1])
+    if pathfinder := sys.modules.get("cuda.pathfinder"):
+        pathfinder.load_nvidia_dynamic_lib.cache_clear()
+    square = gk.graphed(lambda a: a @ a, strict=True)
+    print([square(a).sum().item() for _ in range(4)], square.stats.checked_replays)
+    """
+    done = run_python(other, code=code)
+    assert done.stdout == "[64.0, 64.0, 64.0, 64.0] 2\n", done.stderr

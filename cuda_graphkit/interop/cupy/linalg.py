@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +17,6 @@ from typing import Any
 
 import cupy
 import numpy
-from cuda import pathfinder
 
 from cuda_graphkit.interop._intercept import intercept
 
@@ -33,7 +33,11 @@ SPARSE_PRODUCTS = {"spMV": "ipppppii", "spMM": "iipppppii"}
 
 @functools.cache
 def _library(name: str) -> ctypes.CDLL:
-    return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
+    """The release of cuBLAS or cuSPARSE that CuPy is linked to, and that made its handles.
+
+    PyTorch may have loaded another. A look-up in CuPy's extension searches only that one's dependencies.
+    """
+    return ctypes.CDLL(importlib.import_module(f"cupy_backends.cuda.libs.{name}").__file__)
 
 
 def _call(library: str, function: str, handle: int, *args: Any) -> None:
