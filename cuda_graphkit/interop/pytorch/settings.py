@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from functools import partial, wraps
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -72,6 +73,12 @@ DEVICE_SWITCHES = {
     "_cuda_getCublasWorkspaceSize": "cuBLAS's workspace size",
     "_cuda_getCublasLtWorkspaceSize": "cuBLASLt's workspace size",
 }
+# A guard compares numbers and tuples in C, and these getters' own types only through Python.
+CONVERSIONS: dict[str, Callable[[Any], object]] = {
+    "_get_blas_preferred_backend": int,
+    "_get_linalg_preferred_backend": int,
+    "_get_sdp_priority_order": tuple,
+}
 PRECISIONS = {"conv": "cuDNN's TF32", "rnn": "cuDNN's TF32 for RNNs", "matmul": "float32 matmul precision"}
 ELEMENTWISE = re.compile(r"_ZN2at6native\d+(vectorized_|unrolled_)?elementwise_kernel")
 # Code that mentions none of these cannot have read or set a switch, made a tensor on the default device, or
@@ -79,10 +86,16 @@ ELEMENTWISE = re.compile(r"_ZN2at6native\d+(vectorized_|unrolled_)?elementwise_k
 SWITCH_NAMES = frozenset({"torch", "backends", "run_backward", "_op"})
 
 
+def _reader(getter: str) -> Callable[[], object]:
+    read: Callable[[], object] = getattr(_C, getter)
+    convert = CONVERSIONS.get(getter)
+    return read if convert is None else wraps(read)(lambda: convert(read()))
+
+
 def _switches(names_by_getter: dict[str, str]) -> Iterator[Setting]:
     for getter, name in names_by_getter.items():
         if hasattr(_C, getter):
-            yield Setting(name, getattr(_C, getter), chooses_kernels=True)
+            yield Setting(name, _reader(getter), chooses_kernels=True)
 
 
 def _kernel_choices() -> Iterator[Setting]:
