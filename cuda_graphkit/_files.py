@@ -25,7 +25,7 @@ KINDS = (
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """`path` ends up with either all that the block writes, or what it held before."""
+    """Open a file for writing. `path` ends up with all that the block writes, or with what it held before."""
     if OPEN_DESCRIPTOR.fullmatch(os.path.abspath(path)) or (path.exists() and not path.is_file()):
         with open(path, "ab") as stream, tempfile.TemporaryFile() as file:  # in which a zip can seek
             yield file
@@ -57,7 +57,7 @@ def write_atomically(path: Path, content: str | bytes | memoryview, durable: boo
 
 
 def is_among_inputs(output: Path, inputs: Iterable[Path]) -> bool:
-    """Of a folder, the files that a command reads count."""
+    """Whether `output` is one of the inputs, or a file that a command reads in an input folder."""
     if not output.is_file():
         return False
     files = [

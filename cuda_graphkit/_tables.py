@@ -19,7 +19,7 @@ WIDEST_PADDING = 60
 
 
 def _unfolded(columns: Sequence[str], rows: Sequence[Sequence[object]], numbers: Sequence[str]) -> str:
-    """A line for each row. Folding cells to the terminal's width takes a millisecond a row."""
+    """Lay out a long table with one line a row. Folding its cells would take a millisecond a row."""
     laid_out = []
     for title, cells in zip(columns, zip(*rows, strict=True), strict=True):
         texts = [title, *("" if cell is None else printable(str(cell)) for cell in cells)]

@@ -23,7 +23,7 @@ NEWER_FEATURES = (
 
 
 def installed_libraries() -> dict[str, str]:
-    """Their versions, by the module that a user imports. None is imported."""
+    """Return each installed library's version by the name of its module, without importing it."""
     found = {}
     for module, needs in NEEDS.items():
         for distribution in needs.distributions:

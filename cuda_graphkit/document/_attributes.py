@@ -10,7 +10,7 @@ Values = tuple[int | float, ...]
 
 
 class Attribute(NamedTuple):
-    """`number` is its CUlaunchAttributeID. It is left out while it has one of the `usual` values."""
+    """A launch attribute by its CUlaunchAttributeID. Documents omit it while it has a `usual` value."""
 
     number: int
     layout: struct.Struct
@@ -33,7 +33,7 @@ ATTRIBUTES = {
 
 
 def unusual_attributes(read: Callable[[int], bytes | None]) -> dict[str, Values]:
-    """`read` gives None for one that the driver does not know."""
+    """Read a node's attributes by name. `read` gives the bytes of one, or None if the driver lacks it."""
     found = {}
     for name, (number, layout, usual) in ATTRIBUTES.items():
         data = read(number)
@@ -43,7 +43,7 @@ def unusual_attributes(read: Callable[[int], bytes | None]) -> dict[str, Values]
 
 
 def packed_attributes(attributes: Mapping[str, Values]) -> Iterator[tuple[int, bytes]]:
-    """Raises ValueError for one that is unknown or does not fit."""
+    """Yield each attribute's number and bytes. Raise ValueError for one that is unknown or malformed."""
     for name, values in attributes.items():
         try:
             yield ATTRIBUTES[name].number, ATTRIBUTES[name].layout.pack(*values)

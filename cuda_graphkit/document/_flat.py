@@ -11,7 +11,7 @@ from cuda_graphkit.document.model import Edge, GraphBody, Node
 
 
 class Flat(NamedTuple):
-    """`after` has the position of each node that this one waits for, with the edge if there is one."""
+    """A node with its labels' path. `after` has the position of each node that it waits for, and the edge."""
 
     node: Node
     path: tuple[str, ...]

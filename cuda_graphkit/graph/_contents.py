@@ -8,24 +8,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from cuda_graphkit.document._attributes import unusual_attributes
-from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph._graph import Graph, GraphNode
-from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
+from cuda_graphkit.graph._kernel_bytes import PLAUSIBLE_ADDRESSES, aligned_words, meaningful_bytes
+from cuda_graphkit.graph._numbering import all_nodes
 from cuda_graphkit.graph.params import CopyParams, FillParams, KernelParams, MemoryParams, NodeType
 from cuda_graphkit.interop.base import Region
 
-LOWEST_ADDRESS, HIGHEST_ADDRESS = 1 << 16, 1 << 57
-
 
 def _all_params(graph: Graph) -> Iterator[tuple[GraphNode, Any]]:
-    for node in graph.nodes:
-        try:
-            yield node, node.params
-            if node.type in (NodeType.GRAPH, NodeType.CONDITIONAL):
-                for child in node.child_graphs:
-                    yield from _all_params(child)
-        except UnavailableError:  # an older driver does not show a conditional's bodies
-            yield node, None
+    for node in all_nodes(graph):
+        yield node, None if node.type is NodeType.CONDITIONAL else node.params  # which older drivers hide
 
 
 def _launch_attributes(graph: Graph) -> list[object]:
@@ -36,12 +28,13 @@ def _launch_attributes(graph: Graph) -> list[object]:
 
 
 def have_one_launch(graph: Graph, other: Graph) -> bool:
-    """Whether their kernels have the same launch attributes."""
+    """Whether the kernels of two graphs have the same launch attributes."""
     return _launch_attributes(graph) == _launch_attributes(other)
 
 
 def _plausible(words: Iterable[int]) -> set[int]:
-    return {word for word in words if LOWEST_ADDRESS <= word < HIGHEST_ADDRESS}
+    first, end = PLAUSIBLE_ADDRESSES.start, PLAUSIBLE_ADDRESSES.stop
+    return {word for word in words if first <= word < end}
 
 
 def _without_structs(kernel: KernelParams) -> Iterator[bytes]:
@@ -50,7 +43,7 @@ def _without_structs(kernel: KernelParams) -> Iterator[bytes]:
 
 
 def addresses_in(params: KernelParams | CopyParams | FillParams, in_structs: bool) -> set[int]:
-    """The words of one node that could be addresses. `in_structs` takes in those of unknown layout."""
+    """The words of one node that could be addresses. `in_structs` includes structs of unknown layout."""
     if isinstance(params, CopyParams):
         return {params.source.address, params.destination.address}
     if isinstance(params, FillParams):
@@ -60,9 +53,9 @@ def addresses_in(params: KernelParams | CopyParams | FillParams, in_structs: boo
 
 
 class Contents:
-    """The parameters of all of a graph's nodes, at any depth, but for those that run `own_kernel`.
+    """The parameters of a graph's nodes at any depth, together with those in `others`.
 
-    Those of the `others` count too.
+    Nodes that run `own_kernel` are left out, and their handles are listed in `own_nodes`.
     """
 
     def __init__(self, graph: Graph, own_kernel: str | None = None, others: Iterable[Contents] = ()) -> None:
@@ -105,7 +98,7 @@ class Contents:
 
     @functools.cached_property
     def addresses(self) -> set[int]:
-        """Without the words of structs whose layout is unknown, which hold old addresses as padding."""
+        """The addresses in use. Structs of unknown layout are left out, as their padding holds old ones."""
         return self._words(data for kernel in self.kernels for data in _without_structs(kernel))
 
     @functools.cached_property

@@ -17,7 +17,7 @@ from cuda_graphkit.document._ids import next_gid
 from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph import params
 from cuda_graphkit.graph._annotations import Mark, annotations_of, marks_of
-from cuda_graphkit.graph._kernel_bytes import aligned_words, meaningful_bytes
+from cuda_graphkit.graph._kernel_bytes import PLAUSIBLE_ADDRESSES, aligned_words, meaningful_bytes
 from cuda_graphkit.graph._numbering import Source, node_numbers, source_of
 from cuda_graphkit.graph._tensors import PortFinder
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from cuda_graphkit.graph._exec import GraphExec
     from cuda_graphkit.graph._graph import Graph, GraphNode
 
-PLAUSIBLE_ADDRESSES = range(1 << 16, 1 << 57)
 T = TypeVar("T")
 Changes = dict[int, params.NodeParams]
 
@@ -62,7 +61,7 @@ def _executable(source: Source, graphs: list[model.GraphBody]) -> model.Executab
 
 
 def outline(graph: Graph) -> GraphDocument:
-    """The work alone, for comparing. Positions stand in for IDs, which could cost a load of CUPTI."""
+    """Export only the graph's work, for comparing. Positions replace IDs, which could load CUPTI."""
     graphs = Exporter([], {}, with_ids=False).read(graph)
     return GraphDocument(FORMAT, version_for(graphs, []), 0, 0, graphs, [], [])
 

@@ -45,7 +45,7 @@ cdef class Handles:
 
 
 cdef Handles list_nodes(ListNodes function, CUgraph graph, const char* call):
-    """Counting first would walk the whole list twice. A walk that runs out of room stops there."""
+    """List a graph's nodes into a growing buffer. Asking for their number first would walk them twice."""
     cdef size_t room = 64
     cdef Handles handles
     while True:
@@ -244,12 +244,12 @@ cdef class Graph(Resource):
                 )
 
     def _change_edges(self, list removed, list added):
-        """Both are in the form of `_edge_records`."""
+        """Remove and add edges, which are given in the form of `_edge_records`."""
         change_edges(cu.cuGraphRemoveDependencies, self.live(), removed, "cuGraphRemoveDependencies")
         change_edges(cu.cuGraphAddDependencies, self.live(), added, "cuGraphAddDependencies")
 
     def _passing_nodes(self):
-        """Yield each node with its address. Unlike ``nodes``, this keeps no wrapper beyond its turn."""
+        """Yield each node with its address. Unlike ``nodes``, this never holds all the wrappers at once."""
         cdef Handles handles = list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes")
         cdef size_t index
         for index in range(handles.count):
@@ -261,9 +261,6 @@ cdef class Graph(Resource):
         cdef Handles handles = list_nodes(cu.cuGraphGetNodes, self.live(), "cuGraphGetNodes")
         addresses = handles.storage[:handles.count * sizeof(CUgraphNode)]
         return addresses, node_ids(handles) if ids_are_loaded() else None
-
-    def _node_at(self, handle):
-        return GraphNode.from_handle(handle, owner=self)
 
     cdef GraphNode node(self, CUgraphNode handle):
         cdef GraphNode node = borrowed(GraphNode, NODE, handle, self)
@@ -374,7 +371,7 @@ cdef class GraphNode(Resource):
 
 
 cdef int hand_to_executables(Graph graph) except -1:
-    """Executables still describe themselves by a closed graph, so a hidden wrapper takes it over."""
+    """Move a closing graph to a hidden wrapper, because its executables need it to describe themselves."""
     cdef void* pointer = graph.pointer
     owners, graph.owned = graph.owners, False
     graph.release()

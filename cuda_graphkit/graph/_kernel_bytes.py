@@ -20,6 +20,7 @@ PLAIN_TYPE = re.compile(
     r"|std::array<char\*, \d+ul>"
 )
 LARGEST_SCALAR = 8
+PLAUSIBLE_ADDRESSES = range(1 << 16, 1 << 57)
 
 
 def meaningful_bytes(kernel: KernelParams) -> tuple[slice | None, ...]:

@@ -1,4 +1,4 @@
-"""Finds the captures that a label lies in, and marks their nodes. Outside any, it has to be quick."""
+"""Finds the captures that a label lies in, and marks their nodes. Outside a capture it has to be quick."""
 
 cimport cython
 from libc.stdint cimport uintptr_t
@@ -33,7 +33,7 @@ cdef tuple current_streams = (), passed_types = ()
 @cython.final
 @cython.internal
 cdef class Entered:
-    """One entry into a label."""
+    """A label that is open, with the marks that it has put on each graph."""
     cdef object label
     cdef list streams
     cdef dict marks  # by id() of the graph's list of marks
@@ -48,7 +48,7 @@ cdef class Entered:
 
 
 def enter_label(label, nearby):
-    """`nearby` is the calling frame, or a tuple of the values that it passes."""
+    """Open a label. Streams are looked for in `nearby`, which is a frame or a tuple of arguments."""
     cdef list labels = state.labels
     cdef Entered entered = Entered.__new__(Entered)
     entered.label = label
@@ -75,7 +75,7 @@ def leave_label():
 
 @cython.final
 cdef class Span:
-    """Puts the nodes from now until `end` under `labels`, the outermost first. If that never comes, none."""
+    """Labels the nodes that are captured between its creation and `end`, or none if `end` is not called."""
     cdef list streams, marks
 
     def __cinit__(self, labels):

@@ -29,11 +29,12 @@ def _bodies(node: GraphNode) -> tuple[Graph, ...]:
         return ()
 
 
-def _all_nodes(graph: Graph) -> Iterator[GraphNode]:
+def all_nodes(graph: Graph) -> Iterator[GraphNode]:
+    """Yield the nodes at any depth, each before those inside it."""
     for node in graph.nodes:
         yield node
         for body in _bodies(node):
-            yield from _all_nodes(body)
+            yield from all_nodes(body)
 
 
 class Source:
@@ -54,6 +55,8 @@ class Source:
         self.kernel_owners: dict[int, object] = {}
         self.disabled: frozenset[int] = executable._source.disabled if executable._source else frozenset()
         self.revision = 0  # counts the changes to `updated` and `disabled`
+        if self.disabled:
+            _ = self.addresses  # while the graph still has the nodes that the update pairs
 
     @functools.cached_property
     def addresses(self) -> list[int]:
@@ -70,12 +73,12 @@ class Source:
         return {self.addresses[position]: params for position, params in changed.items()}
 
     def executable(self) -> GraphExec | None:
-        """The executable, while it still runs this graph."""
+        """Return the executable, or None if it no longer runs this graph."""
         found = self._executable()
         return found if found is not None and not found.closed and found._source is self else None
 
     def nodes(self) -> Iterator[GraphNode]:
-        return _all_nodes(self.graph)
+        return all_nodes(self.graph)
 
     def is_unchanged(self) -> bool:
         if self.graph.closed:
@@ -96,20 +99,23 @@ class Source:
         return numbers
 
     def _next_local_id(self) -> int:
-        """Removed nodes count too, and only adding a node shows how many there were at the end."""
+        """Return the local ID that the graph would have given its next node when it was instantiated.
+
+        Removed nodes have used up IDs too, so the only way to find out is to add a node and remove it.
+        """
         graph = self.graph
         if any(node.type in (NodeType.MEM_ALLOC, NodeType.MEM_FREE) for node in self.nodes()):
             return graph.nodes[-1].local_id + 1  # nothing can be removed from such a graph
         handle = calls.call("cuGraphAddEmptyNode", graph.handle, None, 0)
         try:
-            return graph._node_at(handle).local_id - (graph._probes - self._probes)
+            return graph.nodes[-1].local_id - (graph._probes - self._probes)
         finally:
             graph._probes += 1
             calls.call("cuGraphDestroyNode", handle)
 
 
 def _number_nested(nodes: tuple[GraphNode, ...], counter: Iterator[int], numbers: dict[int, int]) -> bool:
-    """Return False at a body that cannot be seen, after which no number is known."""
+    """Number the nodes inside `nodes`. Return False at a hidden body, after which no number is known."""
     for node in nodes:
         bodies = [body.nodes for body in _bodies(node)]
         if node.type in HOLDERS and not bodies:

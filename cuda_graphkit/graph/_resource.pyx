@@ -52,7 +52,7 @@ cdef Resource registered(HandleKind kind, uintptr_t address):
 
 @cython.no_gc_clear
 cdef class Resource:
-    """What Graph, GraphExec and GraphNode share."""
+    """A driver handle with its owner. It is the base of Graph, GraphExec and GraphNode."""
 
     def __init__(self, *args, **kwargs):
         raise TypeError(f"Get a {type(self).__name__} from capture(), wrap() or from_handle().")

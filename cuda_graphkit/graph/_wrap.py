@@ -21,8 +21,7 @@ def wrap(
 @overload
 def wrap(
     foreign: object, *, executable: bool = False, graph: object = None, take_ownership: bool = False
-) -> Any:
-    """Which of the three it is depends on what the object holds when the program runs."""
+) -> Any: ...  # the type depends on what the object holds
 
 
 def wrap(

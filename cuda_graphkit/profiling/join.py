@@ -1,4 +1,4 @@
-"""The one join of records with nodes. A record gets the right node or none."""
+"""Matches a trace's records with nodes. A record gets the right node or none."""
 
 from __future__ import annotations
 
@@ -47,7 +47,10 @@ def _versions(trace: Trace) -> dict[int, list[Version]]:
 
 
 def _launches_by_executable(trace: Trace, order: list[int]) -> dict[int, list[list[int]]]:
-    """One executable's launches never overlap. A conditional body's records have no correlation ID."""
+    """Group records into launches, by executable.
+
+    A conditional body's records have no correlation ID, but one executable's launches never overlap.
+    """
     found: dict[int, list[list[int]]] = {}
     current: dict[int, int] = {}
     for index in order:
@@ -78,7 +81,10 @@ def _candidates(versions: list[Version], traced: int) -> list[list[Version]]:
 
 
 def _bodies_trusted_until(versions: list[Version], records: Iterable[Record]) -> float:
-    """CUPTI can give a kernel in a conditional body the ID and the name of a node that has been destroyed."""
+    """Return the time up to which the records of conditional bodies can be matched.
+
+    CUPTI can give a kernel in such a body the ID and the name of a node that has been destroyed.
+    """
     if len(versions) != 1 or versions[0].executable.first_launch:
         return -1
     if not versions[0].executable.closed:

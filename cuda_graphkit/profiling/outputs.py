@@ -89,23 +89,21 @@ def as_text(report: Timings, whole: bool) -> str:
     labels = report.labels if whole else _shallow(report.labels)
     label_rows = [("  " * (len(row.label) - 1) + label_title(report, row), *times(row)) for row in labels]
     label_rows += [(row.name, *times(row)) for row in (report.unlabelled,) if row and labels]
-    kernels, types, launches = (
-        [(row.name, *times(row)) for row in rows]
-        for rows in (report.kernels, report.module_types, report.launches if report.counts.unresolved else ())
-    )
     node_rows = [(node_title(row), f"{row.tools_id:#x}", *times(row)) for row in by_total(report.nodes)]
-    plain_rows = [(row.name, *times(row)) for row in by_total(report.plain)]
-    break_rows = [(row.name, *times(row)) for row in by_total(report.breaks)]
+
+    def table(title: str, rows: list[Row]) -> str:
+        return table_text((title, *TIMES), [(row.name, *times(row)) for row in by_total(rows)], whole, TIMES)
+
     return "".join(
         [
             *(f"{line}\n" for line in lines),
-            table_text(("Kernel", *TIMES), kernels, whole, numbers=TIMES),
-            table_text(("Module type", *TIMES), types, whole, numbers=TIMES),
-            table_text(("Launch", *TIMES), launches, whole, numbers=TIMES),
+            table("Kernel", report.kernels),
+            table("Module type", report.module_types),
+            table("Launch", report.launches if report.counts.unresolved else []),
             table_text(("Label", *TIMES), label_rows, whole or len(labels) <= 2 * MOST_ROWS, numbers=TIMES),
             table_text(("Node", "Tools ID", *TIMES), node_rows, whole, numbers=TIMES),
-            table_text(("Outside graphs", *TIMES), plain_rows, whole, numbers=TIMES),
-            table_text(("Between segments", *TIMES), break_rows, whole, numbers=TIMES),
+            table("Outside graphs", report.plain),
+            table("Between segments", report.breaks),
         ]
     )
 
@@ -144,7 +142,7 @@ def as_json(report: Timings) -> str:
 
 
 def _as_cell(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quote text that starts like a formula, which a spreadsheet would run."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

@@ -166,6 +166,6 @@ def as_html(report: Timings) -> str:
 
 
 def as_frame(report: Timings) -> str:
-    """In a frame, the page's styles stay out of the notebook."""
+    """Put the page in a frame, so that its styles stay out of the notebook."""
     page = escape(as_html(report))
     return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:720px;border:0"></iframe>'

@@ -35,7 +35,7 @@ class Tracks:
         self._count = 0
 
     def add(self, group: tuple[int, str, int], members: str, start: int, end: int) -> None:
-        """`group` has the device, and the words and the number of the track's title."""
+        """Add a slice. `group` has the device, and the words and the number of the track's title."""
         for track in self._tracks.get(group, ()):
             if track.busy_until <= start:
                 break
@@ -55,13 +55,10 @@ class Tracks:
         return track
 
 
-def _spans(report: Timings, paths: dict[tuple[str, ...], int]) -> Iterator[tuple[int, int, int, int]]:
-    """Start, end, device, and the label's number in `paths`."""
+def _spans(report: Timings) -> Iterator[tuple[int, int, int, int]]:
+    """Yield the start, the end, the device and the label's number of each stretch under one label."""
     records, (sites, outcomes, launches) = report._trace.records, report._joined
-    around = [
-        [paths.setdefault(each.path[:depth], len(paths)) for depth in range(1, len(each.path) + 1)]
-        for each in sites.nodes
-    ]
+    around = sites.labels[1]
     for launch in launches:
         latest: dict[int, list[int]] = {}
         previous: list[int] = []
@@ -82,10 +79,9 @@ def _spans(report: Timings, paths: dict[tuple[str, ...], int]) -> Iterator[tuple
 
 
 def _add_labels(tracks: Tracks, report: Timings) -> None:
-    paths: dict[tuple[str, ...], int] = {}
-    spans = sorted(_spans(report, paths))
+    paths = report._joined.sites.labels[0]
     labels = [(len(path), _members(name=path[-1], args=report.metadata.get(path, {}))) for path in paths]
-    for start, end, device, label in spans:
+    for start, end, device, label in sorted(_spans(report)):
         level, members = labels[label]
         tracks.add((device, "labels, level", level), members, start, end)
 

@@ -1,7 +1,8 @@
-"""The nodes that records can belong to."""
+"""The nodes that records can belong to. A site is a node's position in one list for all graphs."""
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from cuda_graphkit._demangle import demangle
@@ -54,6 +55,16 @@ class Sites:
         for number, view in enumerate(self.views):
             for site in view.sites:
                 self._views_with.setdefault(site, []).append(number)
+
+    @functools.cached_property
+    def labels(self) -> tuple[list[tuple[str, ...]], list[list[int]]]:
+        """The path of each label in the order in which they first run, and the labels around each site."""
+        paths: dict[tuple[str, ...], int] = {}
+        around = [
+            [paths.setdefault(each.path[:depth], len(paths)) for depth in range(1, len(each.path) + 1)]
+            for each in self.nodes
+        ]
+        return list(paths), around
 
     def view_of(self, ran: frozenset[int]) -> int | None:
         """The position in `views` of the last graph that has all the sites of one launch."""

@@ -158,13 +158,7 @@ class Timings:
 
     def _tabulate_launches(self) -> None:
         records, (sites, outcomes, launches) = self._trace.records, self._joined
-        paths: dict[tuple[str, ...], int] = {}
-        # Each site's label and the labels around it, numbered in the order in which they first run.
-        around = [
-            [paths.setdefault(each.path[:depth], len(paths)) for depth in range(1, len(each.path) + 1)]
-            or [NO_LABEL]
-            for each in sites.nodes
-        ]
+        paths, around = {path: number for number, path in enumerate(sites.labels[0])}, sites.labels[1]
         view_of = functools.cache(sites.view_of)
         by_label, gaps, timings = defaultdict(list), defaultdict(list), defaultdict(list)
         for launch in launches:
@@ -177,7 +171,7 @@ class Timings:
                 idle, busy_until = idle + gap, max(busy_until, end)
                 if site >= 0:
                     gaps[site].append(gap)
-                    for label in around[site]:
+                    for label in around[site] or [NO_LABEL]:
                         sums[label] += end - start
             for label, time in sums.items():
                 by_label[label].append(time)

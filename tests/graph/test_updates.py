@@ -266,3 +266,17 @@ def test_diff_takes_graphs_executables_and_documents(device, stream):
     for bad, advice in (("graph.json", "GraphDocument.load"), (graph.nodes[0], "containing_graph")):
         with pytest.raises(TypeError, match=advice):
             gk.diff(graph, bad)
+
+
+def test_each_form_that_ran_is_saved_for_another_profiler(stream, tmp_path):
+    x = Vector([0])
+    graph = chain(stream, x, 1, 2)
+    exe = graph.instantiate()
+    with gk.save_graphs(tmp_path):
+        exe.launch(stream)
+        exe.set_enabled(graph.nodes[0], False)
+        exe.update_node(graph.nodes[1], grid=3)
+        exe.launch(stream)
+    saved = [gk.GraphDocument.load(path) for path in tmp_path.iterdir()]
+    forms = [tuple(node.kernel and node.kernel.grid[0] for node in each.nodes) for each in saved]
+    assert len(forms) == 2 and set(forms) == {(1, 1), (None, 3)}
