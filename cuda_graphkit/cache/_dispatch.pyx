@@ -359,6 +359,11 @@ cdef class Graphed:
         return memo[id(self)] if id(self) in memo else self.cache._wrap_alike(function, self._stream, memo)
 
     @property
+    def __graphed__(self):
+        """Itself. A graphed module has this too, to reach `stats` or `clear` where its own names win."""
+        return self
+
+    @property
     def stats(self):
         """Its cache's CacheStats, as they stand now."""
         return self.cache.stats

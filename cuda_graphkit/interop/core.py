@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import struct
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -198,6 +198,9 @@ class Adapter(Library):
 
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
         return core.Buffer.from_handle(memory.address, memory.size, owner=memory)
+
+    def raw_kernel_sources(self, objects: Iterable[Any], code_names: Set[str]) -> list[str]:
+        return [""]  # a Buffer has no arithmetic, so only such kernels can use one
 
     def scalar(self, value: complex, dtype: str, stream: int) -> Any:
         parts = (value.real, value.imag) if isinstance(value, complex) else (value,)

@@ -138,6 +138,13 @@ class Allocating:
         """A 0-d device array. A library with a current stream is on `stream` already."""
         raise NotImplementedError
 
+    def raw_kernel_sources(self, objects: Iterable[Any], code_names: Set[str]) -> list[str]:
+        """The source of each kernel that would take a `scalar` without checking its parameter's type.
+
+        `objects` and `code_names` are what a call reaches. A source that is not known is empty.
+        """
+        return []
+
     def padding(self, array: Any) -> Padding | None:
         return None
 

@@ -1,43 +1,65 @@
-"""What buckets do to arrays."""
+"""The operations on arrays that buckets need: to pad them, to cut them, and to compare results."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 
 def corner(shape: Sequence[int]) -> tuple[Any, ...]:
+    """The index of the part of a larger array that starts at its origin and has this shape."""
     return (*map(slice, shape), ...)
 
 
 class Padding:
-    """An adapter's answers for its own arrays."""
+    """Those operations for one library's arrays."""
 
     def layout(self, array: Any) -> tuple[tuple[int, ...], object]:
+        """Return the shape and the dtype."""
         return tuple(array.shape), array.dtype
 
     def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
-        """A new array of `value`, with `array` in its first corner."""
+        """Return a new array full of `value`, with `array` in its first corner."""
         raise NotImplementedError
 
     def copy_back(self, array: Any, padded: Any) -> None:
+        """Copy the first corner of `padded`, which the function may have changed, to `array`."""
         raise NotImplementedError
 
     def cut(self, array: Any, shape: tuple[int, ...]) -> Any:
-        """Its first corner, which is row-major if `array` is."""
+        """Return the first corner of `array`, which is row-major if `array` is."""
         raise NotImplementedError
 
     def repeated(self, array: Any, shape: tuple[int, ...]) -> Any:
-        """A new array, filled by cutting or repeating `array` along each axis."""
+        """Return a new array, filled by cutting or repeating `array` along each axis."""
         raise NotImplementedError
 
+    def copy(self, array: Any) -> Any:
+        """Return a copy of the values, without any autograd history."""
+        return array.copy()
+
     def deviation(self, wanted: Any, found: Any) -> tuple[float, float]:
-        """The largest difference over the largest value, and the type's epsilon: 0 for an exact one."""
+        """Return the largest difference, and the epsilon of the type, which is 0 for an exact one."""
+        raise NotImplementedError
+
+    def largest(self, array: Any) -> float:
+        """Return the largest finite magnitude in an array of an inexact type."""
+        raise NotImplementedError
+
+    def needs_backward(self, array: Any) -> bool:
+        """Whether a backward pass can start from this result."""
+        return False
+
+    def gradients(self, results: Sequence[Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the gradient of a fixed weighted sum of `results` for each of the `inputs` that has one.
+
+        It accumulates nothing, and leaves the results fit for another backward pass.
+        """
         raise NotImplementedError
 
 
 class NdarrayPadding(Padding):
-    """For the arrays of a `module` that has NumPy's interface."""
+    """The operations for a `module` that has NumPy's interface."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -65,5 +87,7 @@ class NdarrayPadding(Padding):
             return float((wanted != found).any()), 0.0
         are_alike = (wanted == found) | (module.isnan(wanted) & module.isnan(found))
         gaps = abs(module.where(are_alike, 0, wanted) - module.where(are_alike, 0, found))
-        scale = abs(module.where(module.isfinite(wanted), wanted, 0)).max()
-        return float(gaps.max()) / (float(scale) or 1.0), float(module.finfo(wanted.dtype).eps)
+        return float(gaps.max()), float(module.finfo(wanted.dtype).eps)
+
+    def largest(self, array: Any) -> float:
+        return float(abs(self.module.where(self.module.isfinite(array), array, 0)).max())

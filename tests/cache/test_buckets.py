@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import os
+import sys
 import types
 
 import numpy as np
@@ -25,6 +27,22 @@ Pair = collections.namedtuple("Pair", "first second")
 class Result:
     values: object
     totals: object
+
+
+class Tally:
+    """Small numbers in a pipe, from which no undoing of a call can take them back."""
+
+    def __init__(self):
+        self.reader, self.writer = os.pipe()
+
+    def __del__(self):
+        os.close(self.reader), os.close(self.writer)
+
+    def append(self, number):
+        os.write(self.writer, bytes([number]))
+
+    def read(self):
+        return list(os.read(self.reader, 1000))
 
 
 def test_results_are_cut_back_wherever_they_are():
@@ -117,6 +135,108 @@ def test_a_bucket_is_compared_again_when_another_axis_is_padded():
     assert cached(np.ones((3, 4))).tolist() == [1] * 3
     with pytest.raises(gk.AuditError):
         cached(np.ones((3, 3)))
+
+
+def test_a_bucket_is_compared_again_when_a_call_is_padded_more():
+    cached = gk.graphed(lambda x: x + x.mean(), buckets={"axes": "n", "n": [1024]})
+    assert cached(np.ones(1023, "f")) == pytest.approx(2, rel=1e-3)
+    for size in (40, 40, 1000):
+        with pytest.raises(gk.AuditError, match="differs by"):
+            cached(np.ones(size, "f"))
+
+
+def test_a_bucket_is_compared_again_in_another_state():
+    model = types.SimpleNamespace(training=False)
+    cached = gk.graphed(lambda x: x - x.mean() if model.training else x * 2, buckets=ROWS)
+    assert cached(np.ones(3)).tolist() == [2] * 3
+    model.training = True
+    with pytest.raises(gk.AuditError):
+        cached(np.ones(3))
+
+
+@pytest.mark.parametrize("pad", [0, 5])
+@pytest.mark.parametrize("blank", [0, None])
+def test_an_example_of_zeros_or_of_padding_proves_nothing(pad, blank):
+    def step(x, mask):
+        return mask * ((x - pad) * x).mean()
+
+    cached = gk.graphed(step, buckets={**ROWS, "pad": pad})
+    for _ in range(2):
+        assert cached(np.full(3, float(pad if blank is None else blank)), np.ones(3)).tolist() == [0] * 3
+    with pytest.raises(gk.AuditError):
+        cached(np.full(3, 2.0), np.ones(3))
+
+
+def test_an_argument_that_is_always_zero_is_not_compared_again():
+    def step(x, kinds):
+        lengths.append(len(x))
+        return x + kinds
+
+    lengths = Tally()
+    cached = gk.graphed(step, buckets=ROWS, ignore=[lengths])
+    cached(np.ones(3), np.zeros(3))
+    lengths.read()
+    assert cached(np.ones(3), np.zeros(3)).tolist() == [1] * 3 and lengths.read() == [4]
+
+
+def test_a_result_that_is_shorter_than_its_input():
+    cached = gk.graphed(lambda x: x[: len(x) // 3 * 3 : 3] * 2, buckets={"axes": "n", "n": [32]})
+    assert [len(cached(np.ones(size))) for size in (31, 30, 31)] == [10] * 3
+    with pytest.raises(gk.AuditError, match=r"has the shape \(10,\)"):
+        cached(np.ones(20))
+
+
+def test_the_shapes_are_checked_for_each_new_size():
+    cached = gk.graphed(lambda x: x[: len(x) // 2 * 2] * 2, buckets={"axes": "n", "n": [16]})
+    with pytest.warns(gk.EagerFallbackWarning, match=r"the shape \(9,\) instead of \(8,\)"):
+        assert [len(cached(np.ones(size))) for size in (4, 10, 9, 9, 10, 5)] == [4, 10, 8, 8, 10, 4]
+
+
+def test_an_error_for_padding_leaves_the_state_as_it_was():
+    total = np.zeros(1)
+
+    def step(x):
+        total[0] += len(x)
+
+    with pytest.raises(gk.AuditError, match="`total`"):
+        gk.graphed(step, buckets=ROWS)(np.ones(3))
+    assert total.tolist() == [0]
+
+
+def test_a_call_that_fails_only_when_it_is_padded():
+    with pytest.raises(gk.AuditError, match="it raises ValueError: cannot reshape"):
+        gk.graphed(lambda x: x.reshape(3, 1), buckets=ROWS)(np.ones(3))
+
+
+def test_a_call_that_fails_has_its_effects_once():
+    state = types.SimpleNamespace(calls=0)
+
+    def step(x):
+        state.calls += 1
+        return x[7]
+
+    with pytest.raises(IndexError):
+        gk.graphed(step, buckets=ROWS)(np.ones(3))
+    assert state.calls == 1
+
+
+@pytest.mark.parametrize("communicates", [False, True])
+def test_no_rank_repeats_a_collective(monkeypatch, communicates):
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", types.ModuleType("mpi4py.MPI"))
+    lengths = Tally()
+
+    def allreduce(x):
+        lengths.append(len(x))
+        return x * 2
+
+    def local(x):
+        lengths.append(len(x))
+        return x * 2
+
+    cached = gk.graphed(allreduce if communicates else local, buckets=ROWS, ignore=[lengths])
+    for size in (8, 5, 5, 5, 6):
+        cached(np.ones(size))
+    assert lengths.read() == ([8, 5, 5, 5, 6] if communicates else [8, 5, 8, 8, 8, 8, 6])
 
 
 def test_one_array_for_two_arguments_that_are_padded_differently():

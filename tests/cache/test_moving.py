@@ -17,6 +17,7 @@ from support import against_eager, filled, first, replays, until_replayed, value
 
 import cuda_graphkit as gk
 from cuda_graphkit.cache.capture import input_analysis
+from cuda_graphkit.cache.features.numbers import by_value_parameter
 
 
 def bump(x, stream, amount=1):
@@ -260,6 +261,44 @@ def test_a_named_number_is_an_array(stream, by_keyword, generation):
         cached(out, *args, **kwargs, generation=generation)
         seen.append(first(out))
     assert seen == [-t / 2 for t in range(8)] and (cached.stats.captures, replays(cached)) == (1, 6)
+
+
+@pytest.mark.parametrize("start", [0, 5])
+@pytest.mark.parametrize("first_number", [0, 3])
+def test_a_named_number_that_a_kernel_takes_by_value_is_refused(stream, start, first_number):
+    x = filled(stream, start)
+    cached = gk.graphed(lambda x, t, stream: enqueue("add", stream, x, t, np.int32(16)), copy_inputs="t")
+    for t in (first_number, 7):
+        with pytest.raises(gk.AuditError, match=r"`t` in copy_inputs: .* by value"):
+            cached(x, np.float32(t), stream=stream)
+    assert first(x) == start
+
+
+def test_a_named_number_that_a_kernel_would_get_rounded_is_refused(stream):
+    def step(out, t, stream):
+        enqueue("negate", stream, out, t, np.int32(1))
+
+    cached, out = gk.graphed(step, stream=stream, copy_inputs="t"), filled(stream, 0)
+    cached(out, 1.7e9)
+    with pytest.raises(gk.AuditError, match=r"1700000020\.0 as the float32 1700000000\.0"):
+        cached(out, 1.7e9 + 20)
+    assert first(out) == -1.7e9
+
+
+@pytest.mark.parametrize(
+    ("parameters", "number", "found"),
+    [
+        ("float *x, int n, const double t", 0.5, "const double t"),
+        ("float *x,\n  real t", 0.5, "real t"),
+        ("float *x, float t", np.float32(1), "float t"),
+        ("float x[], const double* __restrict__ t, unsigned n, float dt", 0.5, None),
+        ("float *x, double dt, long long step", 3, "long long step"),
+        ("void", 0.5, None),
+    ],
+)
+def test_the_parameters_that_could_take_a_number_by_value(parameters, number, found):
+    source = f'extern "C" __global__ void __launch_bounds__(64) wave({parameters}) {{ f(1, 2); }}'
+    assert by_value_parameter(source, number) == found
 
 
 def upload(out, host, stream):

@@ -126,3 +126,39 @@ def test_a_graphed_forward_follows_the_copy(duplicate):
     twin = duplicate(body)
     body.gain = 5
     assert all(torch.equal(each, wanted) for each in until_replayed(twin.forward, lambda: twin(x)))
+
+
+def test_the_cache_is_reached_in_one_way_for_functions_methods_and_modules():
+    class Cached(nn.Module):
+        cache = stats = explain = None
+
+        @gk.graphed
+        def twice(self, x):
+            return x * 2
+
+        def forward(self, x):
+            return x + 1
+
+    x = torch.ones(2, device="cuda")
+    for wrapper in (gk.graphed(torch.neg), Cached().twice, gk.graphed(Cached())):
+        until_replayed(wrapper.__graphed__, lambda wrapper=wrapper: wrapper(x))
+        assert wrapper.__graphed__.cache.stats.entries == 1
+        wrapper.__graphed__.clear()
+        assert wrapper.__graphed__.stats.entries == 0
+    assert wrapper.cache is wrapper.stats is wrapper.explain is None
+
+
+def test_a_modules_own_names_win_inside_another_graphed_call():
+    class Scaled(nn.Module):
+        cache = _cached = 1
+
+        def forward(self, x):
+            return x * 2
+
+    inner, x = gk.graphed(Scaled()), torch.ones(2, device="cuda")
+    outer = gk.graphed(lambda x: inner(x).repeat(inner.cache + inner._cached))
+    assert until_replayed(outer, lambda: outer(x))[-1].shape == (4,)
+    inner.cache = 2
+    assert outer(x).shape == (6,)
+    inner._cached = 2
+    assert outer(x).shape == (8,)

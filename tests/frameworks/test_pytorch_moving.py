@@ -181,6 +181,7 @@ def test_a_cpu_tensor_may_be_refilled_as_soon_as_the_call_returns(pin_memory):
         lambda host: host.cuda(non_blocking=host.is_pinned()),
     ],
 )
+@pytest.mark.gpu("values")
 def test_an_upload_behind_a_pending_download(upload):
     staged, seen, cached = torch.ones(32).pin_memory(), [], gk.graphed(lambda host: upload(host) * 2)
     for _ in range(8):
@@ -257,6 +258,40 @@ def test_a_learning_rate_that_changes(dtype):
         cached(0.1 + step)
         wanted.mul_(0.1 + step)
     assert torch.equal(weight, wanted) and (cached.stats.captures, replays(cached)) == (1, 4)
+
+
+USES_OF_A_TIME = {
+    "a difference": lambda x, t: x + (t - 1.7e9),
+    "a period": lambda x, t: x * (t % 60),
+    "a count": lambda x, t: x + (t * 0.5 - 8.5e8),
+}
+
+
+@pytest.mark.parametrize("times", [[1.7e9 + 20 * i for i in range(6)], [0.0, 0.5, 1.5, 1.7e9, 1.7e9 + 20]])
+@pytest.mark.parametrize("use", USES_OF_A_TIME)
+def test_a_unix_time_is_not_rounded(use, times):
+    function, x = USES_OF_A_TIME[use], torch.ones(4, device="cuda")
+    cached = gk.graphed(function, copy_inputs="t")
+    for t in times:
+        torch.testing.assert_close(cached(x, t), function(x, t))
+    assert replays(cached)
+
+
+def test_a_number_that_no_array_can_replace_is_passed_as_it_is():
+    def function(x, t):
+        return x * 2 if isinstance(t, float) else x.repeat(2)
+
+    cached, x = gk.graphed(function, copy_inputs="t"), torch.ones(4, device="cuda")
+    with pytest.warns(gk.EagerFallbackWarning, match="the number `t`, which is passed as it is"):
+        assert [cached(x, t).shape for t in (0.5, 0.5, 0.5, 1.5)] == [(4,)] * 4
+
+
+@pytest.mark.gpu("values")
+def test_a_function_that_was_written_for_the_array_of_a_number():
+    cached, x = gk.graphed(lambda x, t: x + t.expand(4), copy_inputs="t"), torch.ones(4, device="cuda")
+    results = [cached(x, t / 2) for t in range(6)]
+    assert [each.tolist() for each in results] == [[1 + t / 2] * 4 for t in range(6)]
+    assert results[-1].dtype == torch.float32 and replays(cached) == 4
 
 
 def test_shapes_and_functions_share_their_memory():
@@ -358,6 +393,47 @@ def test_a_bert_with_buckets():
     assert (cached.stats.captures, replays(cached) - before.checked_replays) == (4, 20)
     with pytest.raises(gk.AuditError, match="last_hidden_state"):
         cached(input_ids=ids[:1, :1].repeat(1, 3))
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.gpu("values")
+def test_buckets_compare_gradients(is_masked):
+    torch.manual_seed(0)
+    layer, fired = nn.Linear(4, 4).cuda(), []
+
+    def step(x):
+        y = layer(x)
+        # Its value is that of `y`, but its gradient depends on the number of rows.
+        return y if is_masked else y + len(x) * (layer.bias - layer.bias.detach())
+
+    layer.bias.register_hook(lambda _: fired.append(1))
+    cached = gk.graphed(step, buckets={"axes": "n", "n": [8]})
+    if not is_masked:
+        with pytest.raises(gk.AuditError, match=r"the gradient of `layer\.bias`"):
+            cached(numbers(5, 4))
+        assert layer.bias.grad is None
+        return
+    for size in (5, 3, 3, 3, 4, 4):
+        x = numbers(size, 4).requires_grad_()
+        found, wanted = (
+            torch.autograd.grad(each(x).square().sum(), [x, layer.bias]) for each in (cached, step)
+        )
+        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-3)
+    assert len(fired) == 12 and layer.bias.grad is None
+
+
+@pytest.mark.gpu("values")
+def test_a_bert_trains_with_buckets():
+    model = bert()
+    cached = gk.graphed(model, buckets={"axes": "batch length", "batch": [4], "length": [16]})
+    for shape in [(2, 9), (3, 12), (3, 12), (2, 9), (2, 9), (1, 5)]:
+        ids, gradients = torch.randint(0, 100, shape, device="cuda"), []
+        for each in (cached, model):
+            model.zero_grad()
+            each(input_ids=ids, attention_mask=torch.ones_like(ids)).pooler_output.square().sum().backward()
+            gradients.append([weight.grad for weight in model.parameters()])
+        torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
+    assert replays(cached)
 
 
 def test_the_comparison_with_eager_takes_back_draws_and_statistics():

@@ -1,9 +1,10 @@
-"""What the dispatcher hands a call to if its arguments may have to change."""
+"""Puts a call's arguments in the form that ``copy_inputs`` and ``buckets`` ask for, before dispatch."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from cuda_graphkit.cache._dispatch import Dispatcher, dispatch_prepared
@@ -22,25 +23,27 @@ class ArgumentPreparer:
     """One cache's numbers and buckets. With graphs turned off, numbers still become arrays."""
 
     def __init__(self, cache: Dispatcher) -> None:
-        options = cache._misses.options
+        misses, options = cache._misses, cache._misses.options
         self._cache: Callable[[], Any] = weakref.ref(cache)
-        self._numbers = Numbers(options.copy_inputs)
-        self._buckets = options.bucket_spec and cache._enabled and Buckets(options.bucket_spec, cache._misses)
+        self._numbers = Numbers(options.copy_inputs, misses) if options.copy_inputs else None
+        self._buckets = (
+            Buckets(options.bucket_spec, misses) if options.bucket_spec and cache._enabled else None
+        )
+
+    def run(self, call: Call) -> Any:
+        """Make a call whose arguments may have to change."""
+        return _on_stream_of(call, self._run)
+
+    def capture_buckets(self, example: Call) -> None:
+        """Capture every bucket, on the example's arrays cut or repeated to fit."""
+        if self._buckets is not None:
+            _on_stream_of(example, partial(self._buckets.capture_all, make_call=self._run))
+
+    def _run(self, call: Call) -> Any:
+        return self._numbers.run(call, self._pad) if self._numbers else self._pad(call)
+
+    def _pad(self, call: Call) -> Any:
+        return self._buckets.run(call, self._dispatch) if self._buckets else self._dispatch(call)
 
     def _dispatch(self, call: Call) -> Any:
         return dispatch_prepared(self._cache(), call)
-
-    def run(self, call: Call) -> Any:
-        return _on_stream_of(call, self._run)
-
-    def _run(self, call: Call) -> Any:
-        if self._numbers.names:
-            call = self._numbers.on_device(call)
-        return self._buckets.run(call, self._dispatch) if self._buckets else self._dispatch(call)
-
-    def capture_buckets(self, example: Call) -> None:
-        _on_stream_of(example, self._capture_buckets)
-
-    def _capture_buckets(self, example: Call) -> None:
-        if self._buckets:
-            self._buckets.capture_all(self._numbers.on_device(example), self._dispatch)

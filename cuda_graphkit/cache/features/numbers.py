@@ -1,48 +1,69 @@
-"""Turns the Python numbers that ``copy_inputs`` names into 0-d device arrays."""
+"""Passes the Python numbers that ``copy_inputs`` names as 0-d device arrays, so that they can change freely.
+
+An array is not always as good as the number. Single precision rounds a Unix time to two minutes, a wide type
+can widen the results, and a raw kernel that takes the number by value gets an address. So the first call of
+each kind is compared with the call on plain numbers, and a type is chosen that gives the same results.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import ctypes
+import math
+import re
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from numbers import Complex, Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda_graphkit import interop
+from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import copy_on_stream
+from cuda_graphkit._interrupts import without_collector
+from cuda_graphkit.cache.checks._ambient import where
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Walk, argument_names
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
-from cuda_graphkit.cache.reasons import Refused
+from cuda_graphkit.cache.features.rehearsal import MOST_OBSTACLES, Rehearsal, Run, can_rehearse
+from cuda_graphkit.cache.miss import MissHandler
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay.arrays import describe
+from cuda_graphkit.errors import AuditError
 from cuda_graphkit.graph._stream import stream_handle
 from cuda_graphkit.interop.duties import Library
 
 MOST_ITEMS = 100_000
 MOST_REMEMBERED = 1024
+MOST_BACKED_UP_BYTES = 1 << 30  # a comparison copies all of a call's arrays to the host several times
 DOUBLES = ("float64", "complex128", "<f8", "<c16")
+# In this range single precision is normal, and holds a number to within `NEGLIGIBLE`.
+SMALLEST_SINGLE, LARGEST_SINGLE, NEGLIGIBLE = 1e-37, 2048, 1e-4
+NEARLY_EXACT = 1e-5  # a type that gets this close to the plain call is preferred to one within the tolerance
+PARAMETERS = re.compile(r"__global__(?:[^(]*__launch_bounds__\s*\([^)]*\))?[^(]*\(([^)]*)\)")
+INTEGER_TYPE = re.compile(r"\b(bool|char|short|int|long|unsigned|size_t|ptrdiff_t|u?int\d+_t)\b")
+REMEDY = "Remove it from copy_inputs, or pass a 0-d array to a kernel that takes a pointer"
+
+Types = tuple[str, ...]  # a dtype for each named number
 
 
-def _has_doubles(arrays: Sequence[Any]) -> bool:
-    readers = ((rule_of(each).reader, each) for each in arrays)
-    return any(str(reader.describe(each).dtype) in DOUBLES for reader, each in readers if reader)
+class Survey(NamedTuple):
+    """What a function's code and state say about the arrays to make, without running it."""
+
+    library: Library
+    has_doubles: bool
+    raw_kernels: dict[Library, list[str]]  # as `Library.raw_kernel_sources` gives them
 
 
-def _plain(number: Any) -> complex:
-    if isinstance(number, Integral):
-        return number if isinstance(number, int) else int(number)
-    return float(number) if isinstance(number, Real) else complex(number)
+def _dtypes_of(arrays: Iterable[Any]) -> tuple[str, ...]:
+    return tuple(str(reader.describe(each).dtype) for each in arrays if (reader := rule_of(each).reader))
 
 
-def _dtype_of(number: complex, has_doubles: bool) -> str:
-    """Single precision unless the call has double, or the number would widen the arrays that it meets."""
-    if isinstance(number, int):
-        return "bool" if isinstance(number, bool) else "int64"
-    single, double = ("float32", "float64") if isinstance(number, float) else ("complex64", "complex128")
-    return double if has_doubles else single
+def _raw_kernels(library: Library, snapshot: Snapshot) -> list[str]:
+    return library.raw_kernel_sources([each.value for each in snapshot.records.values()], snapshot.names)
 
 
-def _survey(call: Call) -> tuple[Library, bool]:
-    """The library that the function uses, and whether it reaches arrays of double precision."""
+def _survey(call: Call) -> Survey:
     snapshot = Snapshot(Ignored(), is_lenient=True, most_items=MOST_ITEMS)
     walk = Walk(snapshot)
     with suppress(Refused):
@@ -57,31 +78,212 @@ def _survey(call: Call) -> tuple[Library, bool]:
         raise TypeError(
             "copy_inputs names a number, but no library that could hold it on the device is imported."
         )
-    return library, _has_doubles([each.value for each in arrays])
+    has_doubles = any(each in DOUBLES for each in _dtypes_of(each.value for each in arrays))
+    return Survey(library, has_doubles, {each: _raw_kernels(each, snapshot) for each in makers})
+
+
+def _plain(number: Any) -> complex:
+    if isinstance(number, Integral):
+        return number if isinstance(number, int) else int(number)
+    return float(number) if isinstance(number, Real) else complex(number)
+
+
+def _types_for(number: complex, has_doubles: bool, is_raw: bool) -> Types:
+    """The types to try, the likeliest first. A raw kernel's pointer has one, which must not vary."""
+    if isinstance(number, int):
+        return ("bool",) if isinstance(number, bool) else ("int64", "int32", "float32")
+    single, double = ("float32", "float64") if isinstance(number, float) else ("complex64", "complex128")
+    needs_double = 0 < abs(number) < SMALLEST_SINGLE or LARGEST_SINGLE < abs(number) < math.inf
+    return (double, single) if has_doubles or (needs_double and not is_raw) else (single, double)
+
+
+def _magnitude(number: complex) -> int | None:
+    """A class of numbers that lose about as much in single precision. Zero proves nothing, so is apart."""
+    exponent, harmless = math.frexp(abs(number))[1], 16 if isinstance(number, int) else 4
+    return None if not number else exponent if exponent > harmless or abs(number) < SMALLEST_SINGLE else 0
+
+
+def by_value_parameter(source: str, number: Any) -> str | None:
+    """A parameter of a kernel in `source` that could take the plain `number`."""
+    other_float = r"\bdouble\b" if getattr(number, "itemsize", 8) == 4 else r"\bfloat\b"
+    for parameter in ",".join(PARAMETERS.findall(source)).split(","):
+        if len(parameter.split()) > 1 and not re.search(r"[*[]", parameter):
+            if isinstance(number, Integral):
+                is_ruled_out = re.search(r"\b(float|double)\b", parameter)
+            else:
+                is_ruled_out = INTEGER_TYPE.search(parameter) or re.search(other_float, parameter)
+            if not is_ruled_out:
+                return " ".join(parameter.split())
+    return None
+
+
+class NumberCall:
+    """One call's named numbers, and the forms in which they could be passed."""
+
+    def __init__(self, call: Call, positions: dict[int, str], survey: Survey) -> None:
+        """`positions` has the name of each number among the call's values."""
+        self.call, self.positions, values = call, positions, call.values()
+        self.numbers = [_plain(values[at]) for at in positions]
+        arrays = [each for each in values if rule_of(each).library is not None]
+        self.library = (rule_of(arrays[0]).library if arrays else None) or survey.library
+        self.raw_kernels = survey.raw_kernels.get(self.library, [])
+        dtypes = _dtypes_of(arrays)
+        self._has_doubles = any(each in DOUBLES for each in dtypes) if arrays else survey.has_doubles
+        flags = [each for each in values if each is None or type(each) in (bool, str)]
+        classes = [
+            (type(values[at]), _magnitude(each)) for at, each in zip(positions, self.numbers, strict=True)
+        ]
+        # One comparison speaks for all calls of a kind.
+        self.kind: Hashable = call.key, *positions.values(), *dtypes, *flags, *classes
+
+    def candidates(self) -> list[Types]:
+        """The types to try for all the numbers together, the likeliest first."""
+        each_ones = [_types_for(each, self._has_doubles, bool(self.raw_kernels)) for each in self.numbers]
+        ranks = range(max(map(len, each_ones)))
+        return [tuple(types[min(rank, len(types) - 1)] for types in each_ones) for rank in ranks]
+
+    def with_arrays(self, types: Types) -> Call:
+        """The call with 0-d arrays of these `types` in place of its numbers."""
+        call, values = self.call, [*self.call.values()]
+        stream = 0 if call.stream is None else stream_handle(call.stream)
+        for at, number, dtype in zip(self.positions, self.numbers, types, strict=True):
+            values[at] = self.library.scalar(number, dtype, stream)
+        return call.with_values(values, call.generation)
+
+    def refill(self, with_arrays: Call, numbers: Sequence[complex]) -> None:
+        """Store other `numbers` in the arrays of a call that has the likeliest types, keeping addresses."""
+        stream = where(self.call.stream)[1]
+        for at, number, dtype in zip(self.positions, numbers, self.candidates()[0], strict=True):
+            source = self.library.scalar(number, dtype, stream)
+            first, end = describe(source).span()
+            copy_on_stream(describe(with_arrays.values()[at]).address, first, end - first, stream)
+            calls.call("cuStreamSynchronize", stream)
+
+    def refuse_by_value_parameters(self) -> None:
+        """Raise AuditError if a raw kernel is declared in a way that could take a number by value."""
+        for at, name in self.positions.items():
+            for source in self.raw_kernels:
+                if parameter := by_value_parameter(source, self.call.values()[at]):
+                    cause = (
+                        f"a raw kernel's parameter `{parameter}` could take it by value, and get an address"
+                    )
+                    raise self.error(name, cause)
+
+    def refuse_rounding(self) -> None:
+        """Raise AuditError if single precision would lose much of a number."""
+        for name, number, dtype in zip(
+            self.positions.values(), self.numbers, self.candidates()[0], strict=True
+        ):
+            if (
+                dtype == "float32"
+                and abs((rounded := ctypes.c_float(number.real).value) - number) > NEGLIGIBLE
+            ):
+                raise self.error(name, f"its kernels would get {number} as the float32 {rounded}")
+
+    def error(self, name: str, cause: str) -> AuditError:
+        return AuditError(
+            f"{self.call.key!r} cannot have the number `{name}` in copy_inputs: {cause}. {REMEDY}."
+        )
 
 
 class Numbers:
-    """Remembers for each key what its function's own state says about the arrays to make."""
+    """One cache's named numbers, and the types that have been chosen for them."""
 
-    def __init__(self, names: Collection[str]) -> None:
-        self.names = names
-        self._surveys: dict[object, tuple[Library, bool]] = {}
+    def __init__(self, names: Collection[str], misses: MissHandler) -> None:
+        self.names, self.misses = names, misses
+        self._surveys: dict[Hashable, Survey] = {}  # by key
+        self._obstacles: dict[Hashable, int] = {}  # by key: the calls that could not be compared
+        self._types: dict[Hashable, Types | None] = {}  # by kind. None means that the numbers stay plain
 
-    def on_device(self, call: Call) -> Call:
-        values = [*call.values()]
-        named = (at for at, name in enumerate(argument_names(call)) if name in self.names)
-        positions = [at for at in named if isinstance(values[at], Complex)]
-        if not positions:
-            return call
+    def run(self, call: Call, run: Run) -> Any:
+        """Make the call through `run`, with arrays for its named numbers if those give the same result."""
+        values = call.values()
+        named = ((at, name) for at, name in enumerate(argument_names(call)) if name in self.names)
+        if not (positions := {at: name for at, name in named if isinstance(values[at], Complex)}):
+            return run(call)
+        if max(len(self._surveys), len(self._types)) >= MOST_REMEMBERED:
+            self._surveys, self._obstacles, self._types = {}, {}, {}
         if (survey := self._surveys.get(call.key)) is None:
-            if len(self._surveys) >= MOST_REMEMBERED:
-                self._surveys.clear()
             survey = self._surveys[call.key] = _survey(call)
-        arrays = [each for each in values if rule_of(each).library is not None]
-        library = (rule_of(arrays[0]).library if arrays else None) or survey[0]
-        has_doubles = _has_doubles(arrays) if arrays else survey[1]
-        stream = 0 if call.stream is None else stream_handle(call.stream)
-        for at in positions:
-            number = _plain(values[at])
-            values[at] = library.scalar(number, _dtype_of(number, has_doubles), stream)
-        return call.with_values(values, call.generation)
+        numbers = NumberCall(call, positions, survey)
+        if numbers.raw_kernels:
+            numbers.refuse_rounding()
+        if numbers.kind not in self._types:
+            numbers.refuse_by_value_parameters()
+            if self._obstacles.get(call.key, 0) >= MOST_OBSTACLES or not can_rehearse(call):
+                return run(numbers.with_arrays(numbers.candidates()[0]))
+            if (first := without_collector(self._choose_types, numbers)) is not None:
+                self.misses.table.eager += 1
+                return first.outcome()
+        types = self._types[numbers.kind]
+        return run(call if types is None else numbers.with_arrays(types))
+
+    def _rehearse(self, numbers: NumberCall, with_arrays: Call) -> Rehearsal:
+        most_bytes = math.inf if numbers.raw_kernels else MOST_BACKED_UP_BYTES
+        return Rehearsal(numbers.call, self.misses.ignored, lambda run: run(with_arrays), most_bytes)
+
+    def _choose_types(self, numbers: NumberCall) -> Rehearsal | None:
+        """Choose the types for this kind of call, or return a run that has to stand as the real call."""
+        key, with_arrays = numbers.call.key, numbers.with_arrays(numbers.candidates()[0])
+        first = self._rehearse(numbers, with_arrays)
+        if sources := _raw_kernels(numbers.library, first.watch.snapshot):  # the survey may have missed some
+            numbers.raw_kernels = self._surveys[key].raw_kernels[numbers.library] = sources
+        # A repeated line of output is a small price where the run has failed, or may have gone wrong.
+        if obstacle := first.hard_obstacle if first.error or numbers.raw_kernels else first.obstacle:
+            numbers.refuse_by_value_parameters()
+            self._obstacles[key] = self._obstacles.get(key, 0) + 1
+            if numbers.raw_kernels:
+                self._warn(numbers, f"and it is unknown whether a kernel takes that by value: {obstacle}")
+            return first
+        first.undo()
+        if not numbers.raw_kernels:
+            self._compare_with_plain_call(numbers, first)
+            return None
+        numbers.refuse_by_value_parameters()
+        numbers.refuse_rounding()
+        if first.error is None:
+            self._refuse_unread_arrays(numbers, with_arrays, first)
+        self._types[numbers.kind] = numbers.candidates()[0]
+        return None
+
+    def _refuse_unread_arrays(self, numbers: NumberCall, with_arrays: Call, first: Rehearsal) -> None:
+        """Raise AuditError unless another value at each number's address changes what the kernels do.
+
+        The plain call cannot be tried, since a kernel that takes a pointer would dereference the number.
+        """
+        for index, name in enumerate(numbers.positions.values()):
+            values = [*numbers.numbers]
+            # NaN shows even beside zeros, and the next lower integer is the least likely to be out of bounds.
+            is_integer = isinstance(values[index], int)
+            values[index] = abs(values[index] - 1) if is_integer else math.nan
+            numbers.refill(with_arrays, values)
+            changed = self._rehearse(numbers, with_arrays)
+            changed.undo()
+            if first.difference(changed, 0 if is_integer else None) is None:
+                cause = "another value in its array changes nothing, so a kernel seems to take it by value"
+                raise numbers.error(name, cause)
+
+    def _compare_with_plain_call(self, numbers: NumberCall, first: Rehearsal) -> None:
+        plain = Rehearsal(numbers.call, self.misses.ignored)
+        plain.undo()
+        candidates = numbers.candidates()
+        runs = {candidates[0]: first}
+        for tolerance in (NEARLY_EXACT, None):
+            for types in candidates:
+                if types not in runs:
+                    runs[types] = self._rehearse(numbers, numbers.with_arrays(types))
+                    runs[types].undo()
+                # A function that fails on plain numbers was written for the arrays.
+                if not (runs[types].error if plain.error else plain.difference(runs[types], tolerance)):
+                    self._types[numbers.kind] = types
+                    return
+        if plain.error is not None:
+            self._types[numbers.kind] = candidates[0]  # with which the real call will raise its own error
+            return
+        self._types[numbers.kind] = None
+        self._warn(numbers, f"which is passed as it is, since with an array {plain.difference(first)}")
+
+    def _warn(self, numbers: NumberCall, text: str) -> None:
+        names = ", ".join(f"`{name}`" for name in numbers.positions.values())
+        refusal = Refusal(Kind.UNCOPYABLE, f"has in copy_inputs the number {names}, {text}")
+        self.misses.state_of(numbers.call).history.warn_once(numbers.call.key, refusal)

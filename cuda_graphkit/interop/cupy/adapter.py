@@ -160,5 +160,9 @@ class Adapter(Library):
     def scalar(self, value: complex, dtype: str, stream: int) -> Any:
         return cupy.full((), value, dtype)
 
+    def raw_kernel_sources(self, objects: Iterable[Any], code_names: Set[str]) -> list[str]:
+        sources = [each.code or "" for each in objects if type(each) in (cupy.RawKernel, cupy.RawModule)]
+        return sources or ([] if code_names.isdisjoint(("RawKernel", "RawModule", "get_function")) else [""])
+
     def padding(self, array: Any) -> Padding | None:
         return NdarrayPadding(cupy) if type(array) is cupy.ndarray else None

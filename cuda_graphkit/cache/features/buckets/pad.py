@@ -1,58 +1,72 @@
-"""Pads one call's arguments to a bucket, and cuts its result back."""
+"""Pads one call's arguments to a bucket, and cuts its results back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Hashable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.bucket_spec import FIXED, Axes, BucketSpec
 from cuda_graphkit.cache.capture.input_analysis import overlapping
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.features.buckets.trees import Path, mapped, padding_of, span_of, text_of
+from cuda_graphkit.cache.features.trees import Path, mapped, padding_of, span_of, text_of
 from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.padding import Padding
 
-Change = Callable[[str, Axes, Path, Any], Any]
+Shape = tuple[int, ...]
+ResultShapes = dict[
+    str, tuple[Shape, Axes]
+]  # by path: each array's shape, and the axes along which it is cut
 
 
-def with_arguments(call: Call, spec: BucketSpec, change: Change) -> Call:
-    """The call with `change` applied to each leaf of the arguments that have axes. It has no generation."""
+def with_arguments(call: Call, spec: BucketSpec, change: Callable[[str, Axes, Path, Any], Any]) -> Call:
+    """Return the call, without its generation, with `change` applied to the arguments that have axes."""
     values = []
     for name, value in zip(argument_names(call), call.values(), strict=True):
-        axes = spec.arguments.get(name, spec.arguments.get(None))
-        # An object that is passed, such as `self`, has state of its own, which a copy would not be.
-        is_open = name in spec.arguments or isinstance(value, tuple | list | dict)
-        opaque = () if is_open else (id(value),)
+        axes = spec.axes_of(name)
+        # An object that is passed, such as `self`, has state of its own, so it must not be copied.
+        is_container = name in spec.arguments or isinstance(value, tuple | list | dict)
+        opaque = () if is_container else (id(value),)
         values.append(mapped(value, partial(change, name, axes), opaque) if axes else value)
     return call.with_values(values, generation=0)
 
 
-def resized(shape: tuple[int, ...], axes: Axes, sizes: dict[str, int]) -> tuple[int, ...]:
+def resized(shape: Shape, axes: Axes, sizes: dict[str, int]) -> Shape:
+    """Return `shape`, whose leading axes are `axes`, with the `sizes` of those that have one."""
     return (*(sizes.get(axis, size) for axis, size in zip(axes, shape, strict=False)), *shape[len(axes) :])
 
 
+class PaddedArray(NamedTuple):
+    """One of a call's arrays, and its padded copy."""
+
+    path: str
+    original: Any
+    copy: Any
+    padding: Padding
+    pad_value: Any
+
+
 class PaddedCall:
-    """One call's sizes, and its bucket. `pad` makes new arrays each time, so no padding is ever stale."""
+    """One call's sizes and bucket. Its padded arrays are new, so their padding is never stale."""
 
     def __init__(self, call: Call, spec: BucketSpec) -> None:
         self.call, self.spec = call, spec
         self.sizes: dict[str, int] = {}
-        self._kind: list[Hashable] = []
-        # Each array, and how it would be padded. For one that stays as it is, that is None.
-        self._treatments: dict[tuple[int, Hashable], Any] = {}
-        self._sized_by: dict[str, str] = {}
-        self._padded: dict[int, tuple[Padding, Any, Any]] = {}  # by the original's identity
+        self._layouts: list[Hashable] = []
+        # The arrays, by their identity and by how they are padded, which is None for one that stays as it is.
+        self._arrays: dict[tuple[int, Hashable], Any] = {}
+        self._sized_by: dict[str, str] = {}  # the first argument that has each axis
+        self._padded: dict[int, PaddedArray] = {}  # by the original's identity
         with_arguments(call, spec, self._measure)
         self.bucket = {axis: spec.padded_size(axis, size) for axis, size in self.sizes.items()}
         self.padded_axes = frozenset(axis for axis, size in self.sizes.items() if size != self.bucket[axis])
 
     def kind(self) -> Hashable:
-        """Equal for calls that one comparison with eager can speak for."""
-        switches = [each for each in self.call.values() if each is None or type(each) in (bool, str)]
-        return self.call.key, tuple(self.call.kwargs), *self._kind, *switches
+        """A key that is equal for calls with the same bucket, types and flags."""
+        flags = [each for each in self.call.values() if each is None or type(each) in (bool, str)]
+        return self.call.key, tuple(self.call.kwargs), *self._layouts, *flags
 
     def _measure(self, name: str, axes: Axes, path: Path, leaf: Any) -> Any:
         if (padding := padding_of(leaf)) is None:
@@ -72,25 +86,24 @@ class PaddedCall:
             self._sized_by.setdefault(axis, name)
         bucket = {axis: self.spec.padded_size(axis, size) for axis, size in self.sizes.items()}
         larger = resized(shape, axes, bucket)
-        self._kind.append((name, larger, dtype))
-        self._treatments[id(leaf), None if larger == shape else (larger, self._pad_value(name))] = leaf
+        self._layouts.append((name, larger, dtype))
+        self._arrays[id(leaf), None if larger == shape else (larger, self.spec.pad_of(name))] = leaf
         return leaf
 
-    def _pad_value(self, name: str) -> Any:
-        return self.spec.pads.get(name, self.spec.pads[None])
-
-    def would_part_aliases(self) -> bool:
-        """Whether an array that gets a padded copy shares memory with another argument's."""
-        arrays = dict(self._treatments)
+    def has_aliased_arguments(self) -> bool:
+        """Whether an array that would get a padded copy shares memory with another argument."""
+        arrays = dict(self._arrays)
         for name, value in zip(argument_names(self.call), self.call.values(), strict=True):
-            if not self.spec.arguments.get(name, self.spec.arguments.get(None)):
+            if not self.spec.axes_of(name):
                 arrays[id(value), None] = value
-        spans = ((span_of(each), treatment) for (_, treatment), each in arrays.items())
-        filled = [(span, treatment) for span, treatment in spans if span and span[0] < span[1]]
+        spans = ((span_of(each), how is not None) for (_, how), each in arrays.items())
+        filled = [(span, is_padded) for span, is_padded in spans if span and span[0] < span[1]]
         shared = (group for group in overlapping([span for span, _ in filled]) if len(group) > 1)
-        return any(filled[index][1] is not None for group in shared for index in group)
+        return any(filled[index][1] for group in shared for index in group)
 
-    def pad(self) -> Call:
+    @cached_property
+    def padded_call(self) -> Call:
+        """The call with padded copies of its arrays. The methods below are for use after this one."""
         return with_arguments(self.call, self.spec, self._pad)
 
     def _pad(self, name: str, axes: Axes, path: Path, leaf: Any) -> Any:
@@ -100,36 +113,71 @@ class PaddedCall:
         if (larger := resized(shape, axes, self.bucket)) == shape:
             return leaf
         if id(leaf) not in self._padded:
-            self._padded[id(leaf)] = padding, leaf, padding.padded(leaf, larger, self._pad_value(name))
-        return self._padded[id(leaf)][2]
+            value = self.spec.pad_of(name)
+            copy = padding.padded(leaf, larger, value)
+            self._padded[id(leaf)] = PaddedArray(text_of(name, path), leaf, copy, padding, value)
+        return self._padded[id(leaf)].copy
 
-    def padded_spans(self) -> list[Region]:
-        """After `pad`: the memory of the arrays that have been copied."""
-        spans = (span_of(original) for _, original, _ in self._padded.values())
+    def original_spans(self) -> list[Region]:
+        """The memory of the arrays that have padded copies."""
+        spans = (span_of(each.original) for each in self._padded.values())
         return [span for span in spans if span and span[0] < span[1]]
 
-    def copy_back(self) -> None:
-        """The function may have written to its arguments."""
-        for padding, original, padded in self._padded.values():
-            padding.copy_back(original, padded)
+    def blank_arguments(self, among: Collection[str] | None = None) -> frozenset[str]:
+        """The paths of the padded arrays that hold only zeros or only padding. It waits for the device."""
+        return frozenset(
+            each.path
+            for each in self._padded.values()
+            if among is None or each.path in among
+            if not each.original.any() or (each.pad_value and (each.original == each.pad_value).all())
+        )
 
-    def cut(self, padded_call: Call, result: Any) -> Any:
-        """An argument comes back as itself. An axis is cut only if it has its bucket's size."""
-        given, passed = self.call.values(), padded_call.values()
-        originals = {id(padded): original for _, original, padded in self._padded.values()}
-        originals |= {id(new): old for new, old in zip(passed, given, strict=True)}
+    def run(
+        self, run: Callable[[Call], Any], note_shapes: Callable[[ResultShapes], None] | None = None
+    ) -> Any:
+        """Make the padded call, copy back what it wrote to its arguments, and return its results cut."""
+        try:
+            result = run(self.padded_call)
+        finally:
+            for each in self._padded.values():
+                each.padding.copy_back(each.original, each.copy)
+        if note_shapes is not None:
+            note_shapes(self.result_shapes(result))
+        originals = self._originals()
 
-        def cut_leaf(path: Path, leaf: Any) -> Any:
+        def cut(path: Path, leaf: Any) -> Any:
             if id(leaf) in originals or (padding := padding_of(leaf)) is None:
                 return originals.get(id(leaf), leaf)
-            named = (self.spec.results.get(step.name()) for step in reversed(path))
-            axes = next((each for each in named if each is not None), self.spec.results.get(None, ()))
             shape = padding.layout(leaf)[0]
-            axes = tuple(
-                axis if self.bucket.get(axis) == size else FIXED
-                for axis, size in zip(axes, shape, strict=False)
-            )
-            smaller = resized(shape, axes, self.sizes)
+            smaller = resized(shape, self._axes_to_cut(path, shape), self.sizes)
             return leaf if smaller == shape else padding.cut(leaf, smaller)
 
-        return mapped(result, cut_leaf, originals)
+        return mapped(result, cut, originals)
+
+    def _originals(self) -> dict[int, Any]:
+        """The caller's object for each argument that a function could return, by that argument's identity."""
+        passed = zip(self.padded_call.values(), self.call.values(), strict=True)
+        return {id(each.copy): each.original for each in self._padded.values()} | {
+            id(new): old for new, old in passed
+        }
+
+    def _axes_to_cut(self, path: Path, shape: Shape) -> Axes:
+        """The axes that "results" gives this result. One counts only if it has its bucket's size."""
+        named = (self.spec.results.get(step.name()) for step in reversed(path))
+        axes = next((each for each in named if each is not None), self.spec.results.get(None, ()))
+        pairs = zip(axes, shape, strict=False)
+        return tuple(axis if self.bucket.get(axis) == size else FIXED for axis, size in pairs)
+
+    def result_shapes(self, result: Any) -> ResultShapes:
+        """Describe the arrays in the result of the padded or the unpadded call, but for its arguments."""
+        originals, shapes = self._originals(), {}
+        arguments = {*originals, *map(id, originals.values())}
+
+        def note(path: Path, leaf: Any) -> Any:
+            if id(leaf) not in arguments and (padding := padding_of(leaf)) is not None:
+                shape = padding.layout(leaf)[0]
+                shapes[text_of("result", path)] = shape, self._axes_to_cut(path, shape)
+            return leaf
+
+        mapped(result, note, arguments)
+        return shapes

@@ -1,149 +1,138 @@
-"""Runs a call eagerly, notes what came of it, and takes all its effects back."""
+"""Records which padded calls the comparisons made so far can speak for.
+
+A comparison with the unpadded call covers later calls in the same state that are padded no more than it was.
+It does not cover an argument that held only zeros or padding, because then padding may have changed nothing.
+"""
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable
 
-from cuda_graphkit import interop
-from cuda_graphkit._driver import calls
-from cuda_graphkit._driver.api import copy_on_stream
-from cuda_graphkit.cache.checks._ambient import where
-from cuda_graphkit.cache.checks._arrays import describe_buffer
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
+from cuda_graphkit.cache.checks._keys import addresses_of
+from cuda_graphkit.cache.checks.guards import Compiler, place_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
-from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.features.buckets import closeness
-from cuda_graphkit.cache.features.buckets.trees import leaves, padding_of
-from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
-from cuda_graphkit.cache.replay._stream_lock import eagerly
-from cuda_graphkit.errors import GraphKitError
+from cuda_graphkit.cache.features.buckets.pad import PaddedCall, ResultShapes, resized
+from cuda_graphkit.cache.reasons import Refused
 
-# Of ignored state a meter is put back, and a dataset is not worth a copy.
-LARGEST_IGNORED = 1 << 20
-IRREVERSIBLE = Refusal(Kind.IRREVERSIBLE, "it changes state in a way that cannot be undone")
+MOST_STATES = 8
+# An axis of a million elements has a new size at every call, and would never be padded without this bound.
+MOST_CHECKED_SIZES = 64
 
 
-def _noted(leaf: Any) -> Any:
-    padding = padding_of(leaf)
-    return leaf if padding is None else padding.padded(leaf, padding.layout(leaf)[0], 0)
+class Verification:
+    """The comparisons of one kind of padded call in one state, such as a model in training mode.
 
-
-class Rehearsal:
-    """Keeps the bytes of every array that the call reaches, on the host: to put back, and to compare.
-
-    If there is an `obstacle`, nothing was taken back, and the call has simply run.
+    Its guards recognise that state, and find the state's arrays wherever they lie. It holds none of them.
     """
 
-    def __init__(self, call: Call, ignored: Ignored) -> None:
-        self.call, self.stream = call, where(call.stream)[1]
-        self.obstacle: Refusal | None = None
-        self._before: dict[Record, bytearray] = {}
-        self._after: dict[Record, bytearray] = {}
-        self._restorers = [library.random_state_restorer() for library in interop.libraries()]
-        self.watch = Watch(call, ignored, True, on_array=self._keep)
-        self.watch.read_surroundings()
-        for record in self.watch.vouched.arrays:
-            first, end = record.span()
-            if end - first <= LARGEST_IGNORED:
-                self._keep(record)
-
-    def _bytes_of(self, record: Record) -> bytearray:
-        first, end = record.span()
-        contents = bytearray(end - first)
-        self._copy(record, describe_buffer(contents).address, first, end - first)
-        return contents
-
-    def _put(self, record: Record, contents: bytearray) -> None:
-        self._copy(record, record.span()[0], describe_buffer(contents).address, len(contents))
-
-    def _copy(self, record: Record, destination: int, source: int, size: int) -> None:
-        if record.words:
-            copy_on_stream(destination, source, size, self.stream)
-            calls.call("cuStreamSynchronize", self.stream)
-        else:
-            ctypes.memmove(destination, source, size)
-
-    def _keep(self, record: Record) -> None:
-        try:
-            if not record.is_empty():
-                self._before[record] = self._bytes_of(record)
-        except (GraphKitError, MemoryError) as error:
-            raise Refused(Refusal.for_error(error)) from error
-
-    def run(self) -> Any:
-        watch, unseen = self.watch, self.watch.tracer.unseen
-        result = eagerly(self.call, watch.run)
-        self._effects = unseen(Effects, watch.snapshot)
-        watch.conclude()
-        lasting = [
-            each
-            for each in watch.refusals
-            if each.kind not in (Kind.HOST_READ, Kind.HOST_SOURCE, Kind.SURROUNDINGS)
+    def __init__(self, padded_call: Call, ignored: Ignored, reach: Reach) -> None:
+        watch = Watch(padded_call, ignored, True, reach)
+        watch.read_surroundings()
+        if not watch.is_complete:
+            raise Refused(watch.refusals[-1])
+        filled = [each for each in watch.snapshot.arrays if each.array and not each.is_empty()]
+        on_device = [each for each in filled if each.words]
+        on_host = [each for each in filled if not each.words]
+        self._describers = [each.host_contents().describe for each in on_host]
+        self._offsets = [
+            (each.span()[0] - each.array.address, each.span()[1] - each.array.address)
+            for each in (*on_device, *on_host)
+            if each.array
         ]
-        self.obstacle = next(iter(lasting), None) or refusal_for_settings(watch)
-        if self.obstacle is None and (watch.tracer.was_displaced or not self._effects.can_be_undone()):
-            self.obstacle = IRREVERSIBLE
-        if self.obstacle is None:
-            self._wanted = {path: _noted(leaf) for path, leaf in self._outcome(result)}
-            self._take_back()
-        self._before = {}
-        return result
+        compiler = Compiler(watch, filled, [*on_device, *on_host])
+        self._guards = watch.tracer.unseen(compiler.whole_call, place_of(watch), None)
+        # The sizes of each comparison that succeeded, and its blank arguments.
+        self._comparisons: list[tuple[dict[str, int], frozenset[str]]] = []
+        self._padded_shapes: ResultShapes = {}
+        self._checked_sizes: defaultdict[str, set[int]] = defaultdict(set)
+        self._misshapen: set[tuple[int, ...]] = set()  # the sizes for which cutting gives other shapes
 
-    def _take_back(self) -> None:
-        # Arrays can overlap, so all are read before any is put back.
-        written = {
-            record: after
-            for record, before in self._before.items()
-            if (after := self._bytes_of(record)) != before
-        }
-        for record in written:
-            self._put(record, self._before[record])
-        known = self.watch.snapshot.records
-        self._after = {
-            each: data for each, data in (self._before | written).items() if id(each.value) in known
-        }
-        undo_call(self.watch, self._effects)
-        for restore in self._restorers:
-            restore()
+    def is_aliased(self, padded: PaddedCall) -> bool | None:
+        """Whether a padded argument shares memory with this state. None if the call is in another state."""
+        arrays = self._guards.operands_for(padded.padded_call)
+        if arrays is None:
+            return None
+        count = len(arrays) - len(self._describers)
+        addresses = addresses_of(arrays[:count])
+        addresses += [read(each).address for read, each in zip(self._describers, arrays[count:], strict=True)]
+        return any(
+            address + below < end and first < address + above
+            for first, end in padded.original_spans()
+            for address, (below, above) in zip(addresses, self._offsets, strict=True)
+        )
 
-    def _outcome(self, result: Any) -> Iterator[tuple[str, Any]]:
-        """The result, and what the eager call stored on objects, as it is now."""
-        known = self.watch.snapshot.records
-        yield from leaves("result", result, known).items()
-        for change in self._effects.changes:
-            if not change.record.is_memo:
-                keys, values = change.part.facet.read(change.record.value, change.keys)
-                for key, value in zip(keys, values, strict=True):
-                    yield from leaves(change.part.facet.label(change.record.path, key), value, known).items()
+    def add(self, padded: PaddedCall, blank_arguments: frozenset[str]) -> None:
+        """Record that this call gave the unpadded call's results."""
+        self._comparisons.append((padded.sizes, blank_arguments))
+        self._note_sizes(padded)
 
-    def difference(self, result: Any, tolerance: float | None) -> str | None:
-        """After the real call: the first way in which its result or its effects are not the eager ones."""
-        found, working = dict(self._outcome(result)), closeness.working_tolerance(self.watch)
-        for path in (*self._wanted, *found):
-            if path not in found or path not in self._wanted:
-                return f"`{path}` is there in only one of them"
-            if text := closeness.difference(self._wanted[path], found[path], working, tolerance):
-                return f"`{path}` {text}"
-        # All of them, since padding can change an array that the eager call leaves as it was.
-        for record, wanted in self._after.items():
-            if (contents := self._bytes_of(record)) == wanted:
-                continue
-            if padding_of(record.value) is None:
-                return f"`{record.path}` has other bytes"
-            if text := closeness.difference(
-                self._with(record, wanted, contents), record.value, working, tolerance
-            ):
-                return f"`{record.path}` {text}"
+    def revoke(self) -> None:
+        """Forget all comparisons, since one has shown that padding matters."""
+        self._comparisons.clear()
+
+    def covers(self, padded: PaddedCall, can_read: Callable[[], bool]) -> bool:
+        """Whether a comparison speaks for this call. It may have to read an argument, if it `can_read`."""
+        blanks = [
+            blank
+            for sizes, blank in self._comparisons
+            if all(size <= padded.sizes[axis] for axis, size in sizes.items())
+        ]
+        if not blanks or not all(blanks):
+            return bool(blanks)
+        return can_read() and any(padded.blank_arguments(among=each) == each for each in blanks)
+
+    def note_shapes(self, shapes: ResultShapes) -> None:
+        """Record the shapes of the padded call's results, before they are cut."""
+        self._padded_shapes = shapes
+
+    def has_checked_shapes(self, padded: PaddedCall) -> bool:
+        """Whether cutting is known to give the right shapes for this call's sizes."""
+        # Once one size has been wrong, no number of others says anything about a new one.
+        enough = MOST_CHECKED_SIZES if not self._misshapen else float("inf")
+        return tuple(padded.sizes.values()) not in self._misshapen and all(
+            padded.sizes[axis] in self._checked_sizes[axis] or len(self._checked_sizes[axis]) >= enough
+            for axis in padded.padded_axes
+        )
+
+    def check_shapes(self, padded: PaddedCall, unpadded_result: object) -> str | None:
+        """Describe how the shapes of the cut results would differ from those of `unpadded_result`, if so."""
+        wanted = {path: shape for path, (shape, _) in padded.result_shapes(unpadded_result).items()}
+        cut = {path: resized(*each, padded.sizes) for path, each in self._padded_shapes.items()}
+        for path in (*wanted, *cut):
+            if wanted.get(path) != cut.get(path):
+                self._misshapen.add(tuple(padded.sizes.values()))
+                return f"`{path}` would have the shape {cut.get(path)} instead of {wanted.get(path)}"
+        self._note_sizes(padded)
         return None
 
-    def _with(self, record: Record, wanted: bytearray, present: bytearray) -> Any:
-        """A copy of the array as it would be with the `wanted` bytes."""
-        self._put(record, wanted)
-        try:
-            return _noted(record.value)
-        finally:
-            self._put(record, present)
+    def _note_sizes(self, padded: PaddedCall) -> None:
+        for axis, size in padded.sizes.items():
+            self._checked_sizes[axis].add(size)
+
+
+class KnownStates:
+    """The latest states in which one kind of padded call was compared."""
+
+    def __init__(self) -> None:
+        self._verifications: list[Verification] = []
+        self._new_in_a_row = 0
+
+    def add(self, verification: Verification) -> None:
+        self._verifications = [verification, *self._verifications][:MOST_STATES]
+
+    def find(self, padded: PaddedCall) -> tuple[Verification | None, bool]:
+        """Return the verification for the call's state, and whether a padded argument is a view of that."""
+        for verification in self._verifications:
+            if (is_aliased := verification.is_aliased(padded)) is not None:
+                self._new_in_a_row = 0
+                return verification, is_aliased
+        self._new_in_a_row += 1
+        return None, False
+
+    def is_worth_a_comparison(self) -> bool:
+        """While no state comes twice, as with a counter, comparisons are made more and more rarely."""
+        return self._new_in_a_row <= MOST_STATES or self._new_in_a_row.bit_count() == 1

@@ -1,4 +1,4 @@
-"""Goes through the containers and plain objects in an argument or a result."""
+"""Walks and rebuilds the containers and plain objects in an argument or a result."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from cuda_graphkit.interop.base import ArrayInfo, Field, Region, Uncacheable
 from cuda_graphkit.interop.padding import Padding
 
 
-class Step(NamedTuple):
-    """From a holder to one of its values."""
+class PathStep(NamedTuple):
+    """One step of a path, from a container to one of its values."""
 
     facet: Facet
     key: Any
@@ -25,17 +25,18 @@ class Step(NamedTuple):
         return self.key.name if isinstance(self.key, Field) else self.key
 
 
-Path = tuple[Step, ...]
+Path = tuple[PathStep, ...]
 
 
 def text_of(root: str, path: Path) -> str:
+    """Return the path as a user would write it."""
     for step in path:
         root = step.facet.label(root, step.key)
     return root
 
 
 def span_of(value: Any) -> Region | None:
-    """Of an array on the device, or of one on the host that can be padded."""
+    """Return the memory of a device array, or of a host array that can be padded. Otherwise None."""
     if (reader := rule_of(value).reader) is not None:
         describe = reader.describe
     elif padding_of(value) is not None:
@@ -50,6 +51,7 @@ def span_of(value: Any) -> Region | None:
 
 
 def padding_of(value: Any) -> Padding | None:
+    """Return the operations for `value`, or None unless it is an array that can be padded."""
     if type(value) in SCALARS:
         return None
     library = rule_of(value).library
@@ -58,13 +60,13 @@ def padding_of(value: Any) -> Padding | None:
 
 
 def is_transparent(rule: Rule) -> bool:
-    """Whether `mapped` finds all that such an object holds."""
+    """Whether `mapped` finds all that an object with this rule holds."""
     is_plain = rule.reader is None and not (rule.by_identity or rule.member_tables or rule.is_stream)
     is_whole = all(isinstance(facet, facets.Entries | facets.Items) for facet in rule.facets)
     return is_plain and is_whole and (rule.base in FILLED_TYPES or issubclass(rule.base, tuple))
 
 
-def _contents(value: Any, rule: Rule) -> Iterator[tuple[Step, Any]]:
+def _contents(value: Any, rule: Rule) -> Iterator[tuple[PathStep, Any]]:
     if not is_transparent(rule):
         return
     parts: list[tuple[Facet, facets.Contents]] = [(facet, facet.read(value, ())) for facet in rule.facets]
@@ -75,11 +77,11 @@ def _contents(value: Any, rule: Rule) -> Iterator[tuple[Step, Any]]:
     )
     for facet, (keys, values) in parts:
         yield from (
-            (Step(facet, key), each) for key, each in zip(keys, values, strict=True) if each is not ABSENT
+            (PathStep(facet, key), each) for key, each in zip(keys, values, strict=True) if each is not ABSENT
         )
 
 
-def _rebuilt(rule: Rule, contents: list[tuple[Step, Any]]) -> Any:
+def _rebuilt(rule: Rule, contents: list[tuple[PathStep, Any]]) -> Any:
     base: Any = rule.base
     items = [each for step, each in contents if isinstance(step.facet, facets.Items)]
     made = base.__new__(rule.cls, items) if issubclass(base, tuple) else base.__new__(rule.cls)
@@ -92,7 +94,7 @@ def _rebuilt(rule: Rule, contents: list[tuple[Step, Any]]) -> Any:
 
 
 def mapped(value: Any, change: Callable[[Path, Any], Any], opaque: Collection[int] = ()) -> Any:
-    """`value` with `change` applied to each leaf. Only holders in which something has changed are made anew.
+    """Return `value` with `change` applied to each leaf. Only containers that change are rebuilt.
 
     An object that is met twice is changed once. The `opaque` ones, by identity, count as leaves.
     """
@@ -116,6 +118,7 @@ def mapped(value: Any, change: Callable[[Path, Any], Any], opaque: Collection[in
 
 
 def leaves(root: str, value: Any, opaque: Collection[int] = ()) -> dict[str, Any]:
+    """Return the leaves of `value` by their paths, which start with `root`."""
     found: dict[str, Any] = {}
 
     def note(path: Path, leaf: Any) -> Any:

@@ -1,0 +1,93 @@
+"""Decides whether two results are the same but for rounding. Other shapes and types mean other kernels."""
+
+from __future__ import annotations
+
+import cmath
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Number
+from typing import Any
+
+from cuda_graphkit.cache.checks.constants import are_equal, is_constant
+from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.features.trees import is_transparent, padding_of
+
+# Tolerances, as shares of a result's largest value. That of single precision allows for TF32.
+DOUBLE, SINGLE, HALF, COARSER = 1e-8, 2e-3, 1.5e-2, 5e-2
+
+
+def _tolerance_for(epsilon: float) -> float:
+    return DOUBLE if epsilon < 1e-10 else SINGLE if epsilon < 1e-5 else HALF if epsilon < 2e-3 else COARSER
+
+
+def working_tolerance(watch: Watch) -> float:
+    """The tolerance of the coarsest type that a call used, since no result is more exact than that."""
+    types = {str(record.array.dtype) for record in watch.snapshot.arrays if record.array}
+    names = watch.walk.reach.users_names
+    is_autocast = any(library.lowers_precision(names) for library in watch.libraries)
+    if is_autocast or any(each.startswith(("bfloat", "float8")) for each in types):
+        return COARSER
+    if "float16" in types:
+        return HALF
+    return DOUBLE if types.isdisjoint(("float32", "complex64")) else SINGLE
+
+
+def largest(arrays: Iterable[Any]) -> float:
+    """The largest finite magnitude in any of the arrays."""
+    return max((padding.largest(each) for each in arrays if (padding := padding_of(each))), default=0.0)
+
+
+def first_difference(
+    wanted: Mapping[str, Any],
+    found: Mapping[str, Any],
+    working: float,
+    chosen: float | None,
+    scale: float = 0.0,
+) -> str | None:
+    """Describe the first value, by its path, that differs by more than the tolerance.
+
+    A `chosen` tolerance overrides both the `working` one and that of the value's type. A nonzero `scale`
+    takes the place of each array's own largest value.
+    """
+    for path in (*wanted, *found):
+        if path not in found or path not in wanted:
+            return f"`{path}` is there in only one of them"
+    for path, value in wanted.items():
+        padding = padding_of(value)
+        if padding is not None and type(padding_of(found[path])) is type(padding):
+            text = _array_difference(value, found[path], working, chosen, scale)
+        else:
+            text = _value_difference(value, found[path], working if chosen is None else chosen)
+        if text:
+            return f"`{path.removesuffix('[...]')}` {text}"
+    return None
+
+
+def _array_difference(
+    wanted: Any, found: Any, working: float, chosen: float | None, scale: float
+) -> str | None:
+    padding = padding_of(wanted)
+    assert padding is not None
+    if (layout := padding.layout(wanted)) != (other := padding.layout(found)):
+        return f"has the shape {other[0]} of {other[1]} instead of {layout[0]} of {layout[1]}"
+    gap, epsilon = (0.0, 0.0) if 0 in layout[0] else padding.deviation(wanted, found)
+    if not (gap and epsilon):
+        return "has other values" if gap else None
+    share = gap / (scale or padding.largest(wanted) or 1.0)
+    is_near = share <= (max(working, _tolerance_for(epsilon)) if chosen is None else chosen)
+    return None if is_near else f"differs by {share:.2g} of the largest value"
+
+
+def _value_difference(wanted: Any, found: Any, tolerance: float) -> str | None:
+    if isinstance(wanted, Number) and (padding := padding_of(found)) and not padding.layout(found)[0]:
+        found = type(wanted)(found.item())  # type: ignore[call-arg]  # it was computed from a number's array
+    if type(wanted) is not type(found):
+        return f"is a {type(found).__name__} instead of a {type(wanted).__name__}"
+    if type(wanted) is bytearray:
+        return None if wanted == found else "has other bytes"
+    if not is_constant(wanted):
+        is_known = wanted is found or is_transparent(rule_of(wanted))
+        return None if is_known else f"is a {type(wanted).__name__}, which can be neither cut nor compared"
+    is_inexact = isinstance(wanted, Number) and not isinstance(wanted, Integral)
+    is_near = is_inexact and cmath.isclose(wanted, found, rel_tol=tolerance)
+    return None if is_near or are_equal(wanted, found) else f"is {found!r} instead of {wanted!r}"

@@ -1,0 +1,227 @@
+"""Runs a call eagerly, records what it did, and undoes it, so that two forms of one call can be compared.
+
+Buckets and numbers change a call's arguments, and only such a comparison shows that this does no harm.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from cuda_graphkit import interop
+from cuda_graphkit._driver import calls
+from cuda_graphkit._driver.api import copy_on_stream
+from cuda_graphkit.cache.checks._ambient import where
+from cuda_graphkit.cache.checks._arrays import describe_buffer
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._tracer import is_inside_a_cached_call
+from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
+from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.features import closeness
+from cuda_graphkit.cache.features.trees import leaves, padding_of, span_of
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
+from cuda_graphkit.cache.replay._stream_lock import eagerly
+from cuda_graphkit.errors import GraphKitError
+from cuda_graphkit.graph._stream import is_being_captured
+from cuda_graphkit.interop import ranks
+from cuda_graphkit.interop.base import Region
+
+Run = Callable[[Call], Any]
+
+# A library that sets itself up can keep the first calls from being undone, so it takes this many to give up.
+MOST_OBSTACLES = 3
+# Among ignored arrays a meter is restored, and a dataset is not worth a copy.
+LARGEST_IGNORED = 1 << 20
+# These keep a call from being replayed, but not from being run again.
+HARMLESS = (Kind.HOST_READ, Kind.HOST_SOURCE, Kind.SURROUNDINGS)
+IRREVERSIBLE = Refusal(Kind.IRREVERSIBLE, "it changes state in a way that cannot be undone")
+TOO_LARGE = Refusal(Kind.TOO_LARGE, "its arrays are too large to be backed up")
+COMMUNICATES = Refusal(
+    Kind.IRREVERSIBLE,
+    "it or its backward pass may run a collective, which the other ranks would not repeat",
+    remedy="Pad its arguments yourself",
+)
+
+
+class Write(NamedTuple):
+    """An array that a call has changed in place, as it was before and after."""
+
+    path: str
+    before: Any
+    after: Any
+
+
+def can_rehearse(call: Call) -> bool:
+    """False inside another cached call or a caller's own capture, where nothing may wait for the device."""
+    if is_inside_a_cached_call():
+        return False
+    stream = where(call.stream)[1]
+    return not (stream and is_being_captured(stream))
+
+
+class Rehearsal:
+    """One eager run of a call, which is made when the object is, and which `undo` can then take back.
+
+    The bytes of every array that the call reaches are backed up on the host. If there is an `obstacle`, the
+    run should stand as the real call, and `outcome` gives its result.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        ignored: Ignored,
+        around: Callable[[Run], Any] | None = None,
+        most_bytes: float = math.inf,
+    ) -> None:
+        """`around` makes the call in another form. It is given the function that runs a Call under watch."""
+        self._stream, self._spare_bytes = where(call.stream)[1], most_bytes
+        self._backups: dict[Record, bytearray] = {}
+        self._restorers = [library.random_state_restorer() for library in interop.libraries()]
+        self._values: dict[str, Any] = {}  # the results, and what the call stored on objects
+        self._gradients: dict[str, Any] = {}
+        self._writes: dict[int, Write] = {}  # by the array's identity
+        self._result: Any = None
+        self.error: Exception | None = None
+        self.watch = watch = Watch(call, ignored, True, on_array=self._back_up)
+        watch.read_surroundings()
+        for record in watch.vouched.arrays:
+            if record.span()[1] - record.span()[0] <= LARGEST_IGNORED:
+                self._backups[record] = self._read(record.span(), bool(record.words))
+        try:
+            self._result = around(self._run) if around else self._run(call)
+        except Exception as error:
+            self.error = error
+        self._effects = watch.tracer.unseen(Effects, watch.snapshot)
+        # What rules out `undo`. A mere `obstacle`, like a line of output, would only happen again.
+        self.hard_obstacle = self._find_hard_obstacle() or self._differentiate(call)
+        watch.conclude()
+        lasting = next((each for each in watch.refusals if each.kind not in HARMLESS), None)
+        self.obstacle = self.hard_obstacle or lasting
+
+    def _run(self, call: Call) -> Any:
+        return eagerly(call, self.watch.run)
+
+    def outcome(self) -> Any:
+        """Return the run's result, or raise its exception."""
+        error, self.error = self.error, None  # since the traceback leads back here
+        if error is not None:
+            raise error
+        return self._result
+
+    def _copy(self, destination: int, source: int, size: int, is_on_device: bool) -> None:
+        if not size:
+            return
+        if is_on_device:
+            copy_on_stream(destination, source, size, self._stream)
+            calls.call("cuStreamSynchronize", self._stream)
+        else:
+            ctypes.memmove(destination, source, size)
+
+    def _read(self, span: Region, is_on_device: bool) -> bytearray:
+        contents = bytearray(span[1] - span[0])
+        self._copy(describe_buffer(contents).address, span[0], len(contents), is_on_device)
+        return contents
+
+    def _back_up(self, record: Record) -> None:
+        self._spare_bytes -= record.span()[1] - record.span()[0]
+        if self._spare_bytes < 0:
+            raise Refused(TOO_LARGE)
+        try:
+            self._backups[record] = self._read(record.span(), bool(record.words))
+        except (GraphKitError, MemoryError) as error:
+            raise Refused(Refusal.for_error(error)) from error
+
+    def _find_hard_obstacle(self) -> Refusal | None:
+        watch = self.watch
+        if not watch.is_complete:
+            return watch.refusals[-1]
+        if ranks.may_communicate(watch.snapshot.names):
+            return COMMUNICATES
+        # An operation in place adds to an array's autograd history, which its old bytes would not undo.
+        has_rewritten_history = any(
+            library.has_history(each.value) and library.version(each.value) != each.version
+            for each in watch.snapshot.arrays
+            if each.words and (library := each.rule.library)
+        )
+        if has_rewritten_history or watch.tracer.was_displaced or not self._effects.can_be_undone():
+            return IRREVERSIBLE
+        return refusal_for_settings(watch)
+
+    def _differentiate(self, call: Call) -> Refusal | None:
+        """Run a backward pass from the results that need one. It is watched, for the effects of hooks."""
+        roots = [(padding_of(leaf), leaf) for _, leaf in self._outputs()]
+        roots = [(padding, leaf) for padding, leaf in roots if padding and padding.needs_backward(leaf)]
+        if not roots or (padding := roots[0][0]) is None:
+            return None
+        if ranks.has_other_ranks():
+            return COMMUNICATES
+        inputs = {each.path: each.value for each in self.watch.snapshot.arrays}
+        arguments = [leaf for _, leaf in roots], inputs
+        try:
+            self._gradients = eagerly(call, lambda *_: self.watch.run(padding.gradients, arguments, {}))
+        except Exception as error:
+            return Refusal(Kind.UNPADDABLE, f"its gradients could not be computed ({first_line(error)})")
+        self._effects = self.watch.tracer.unseen(Effects, self.watch.snapshot)
+        return self._find_hard_obstacle()
+
+    def _outputs(self) -> Iterator[tuple[str, Any]]:
+        """The leaves of the result and of what the call has stored on objects, with their paths."""
+        known = self.watch.snapshot.records
+        yield from leaves("result", self._result, known).items()
+        for change in self._effects.changes:
+            if not change.record.is_memo and (change.record.array is None or not change.is_whole):
+                keys, values = change.part.facet.read(change.record.value, change.keys)
+                for key, value in zip(keys, values, strict=True):
+                    yield from leaves(change.part.facet.label(change.record.path, key), value, known).items()
+
+    def _copy_of(self, leaf: Any) -> Any:
+        """A copy of an array, or its bytes if its library cannot compare values. Other leaves stay."""
+        if (padding := padding_of(leaf)) is not None:
+            return padding.copy(leaf)
+        return leaf if (span := span_of(leaf)) is None else self._read(span, True)
+
+    def undo(self) -> None:
+        """Record what the run did, for `difference`, and restore the arrays, objects and generators."""
+        try:
+            self._values = {path: self._copy_of(leaf) for path, leaf in self._outputs()}
+        finally:
+            self._restore_arrays()
+            undo_call(self.watch, self._effects)
+            for restore in self._restorers:
+                restore()
+            self._result, self._backups = None, {}
+
+    def _restore_arrays(self) -> None:
+        # Arrays can overlap, so all are read before any is restored.
+        written = []
+        for record, before in self._backups.items():
+            if (after := self._read(record.span(), bool(record.words))) == before:
+                continue
+            written.append(record)
+            if id(record.value) in self.watch.snapshot.records:  # and so not ignored
+                padding = padding_of(record.value)
+                versions = (record.value, padding.copy(record.value)) if padding else (before, after)
+                self._writes[id(record.value)] = Write(record.path, *versions)
+        for record in written:
+            before = self._backups[record]
+            self._copy(record.span()[0], describe_buffer(before).address, len(before), bool(record.words))
+
+    def difference(self, other: Rehearsal, tolerance: float | None = None) -> str | None:
+        """After both have been undone: the first way in which `other` did not do what this run did."""
+        if other.error is not None:
+            return f"it raises {type(other.error).__name__}: {first_line(other.error)}"
+        working = closeness.working_tolerance(self.watch)
+        wanted, found = dict(self._values), dict(other._values)
+        for key, write in (other._writes | self._writes).items():
+            wanted[f"{write.path}[...]"] = self._writes[key].after if key in self._writes else write.before
+            found[f"{write.path}[...]"] = other._writes[key].after if key in other._writes else write.before
+        if text := closeness.first_difference(wanted, found, working, tolerance):
+            return text
+        # Some gradients are nothing but rounding errors, so all are measured against the largest of any.
+        scale = closeness.largest(self._gradients.values())
+        text = closeness.first_difference(self._gradients, other._gradients, working, tolerance, scale)
+        return text and f"the gradient of {text}"
