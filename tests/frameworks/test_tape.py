@@ -1,4 +1,4 @@
-"""The history of a replay's results, against eager's. The tapes run on the host, where values are real."""
+"""The history of a replay's results, against eager's. These tapes run on the host, with real values."""
 
 import gc
 import weakref
