@@ -12,6 +12,11 @@ CACHE_LAYERS = """__init__ api features _dispatch miss policy capture table repl
 # These features take part in the miss path, so each ranks with the layer that it joins.
 FEATURE_LAYERS = {
     "features.autograd": "capture",
+    "features.overlap.dependencies": "capture",
+    "features.overlap.lanes": "capture",
+    "features.overlap.rewrite": "capture",
+    "features.overlap.state": "policy",
+    "features.overlap.trial": "policy",
     "features.submodules": "policy",
     "features.child_caches": "policy",
 }
@@ -48,7 +53,7 @@ def imports(with_annotations=False):
 def upward(prefix, layers):
     def rank(name):
         path = name.removeprefix(prefix).split(".")
-        layer = FEATURE_LAYERS.get(".".join(path[:2]), path[0])
+        layer = FEATURE_LAYERS.get(".".join(path[:3])) or FEATURE_LAYERS.get(".".join(path[:2]), path[0])
         return layers.index(layer) if name.startswith(prefix) and layer in layers else None
 
     return [

@@ -22,7 +22,7 @@ from numbers import Complex
 from types import GenericAlias, MethodType
 
 from cuda_graphkit.cache.memory.resources import release_queue
-from cuda_graphkit.cache.policy.referee import STILL_DUE
+from cuda_graphkit.cache.features.overlap.trial import NOT_RUN
 from cuda_graphkit.cache.replay._program import NotLaunched
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 
@@ -215,11 +215,11 @@ cdef inline object replay(
     refusal, result = None, NO_MATCH
     if variant.is_on_trial and variant.program.fits(operands):
         call = make_call(key, function, arguments)
-        result = cache._misses.referee.take_turn(call, state, variant, operands, is_bypass)
-        result = NO_MATCH if result is STILL_DUE else result
+        result = cache._misses.overlap_trial.run_call(call, state, variant, operands, is_bypass)
+        result = NO_MATCH if result is NOT_RUN else result
     try:
         if result is not NO_MATCH:
-            pass  # the referee has run it
+            pass  # the trial has run it
         elif variant.itinerary is None:
             result = run_program(variant.program, operands)
         elif variant.program.fits(operands):

@@ -16,10 +16,10 @@ from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.rules import WRAPPERS
 from cuda_graphkit.cache.features.arguments import ArgumentPreparer
+from cuda_graphkit.cache.features.overlap.state import describe_trials
 from cuda_graphkit.cache.memory.resources import release_queue
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.options import Keywords, Options, ignored, objects, parameter_names
-from cuda_graphkit.cache.policy.overlap import standings
 from cuda_graphkit.cache.reasons import Kind
 from cuda_graphkit.cache.table._states import KeyState
 from cuda_graphkit.graph._stream import stream_handle
@@ -135,14 +135,16 @@ class GraphCache(Dispatcher):
         state = self._table.states.get(key)
         if state is None:
             return "no call has been seen under this key"
-        lines = [state.history.explain(), *(f"overlap: {each}" for each in standings(state))]
+        lines = [state.history.explain(), *(f"overlap: {each}" for each in describe_trials(state))]
         if state.submodules is not None:
             lines += state.submodules.explain()
         for cache, subkey in self._misses.child_caches.keys_under([key]):
             other = cache.state_of(subkey)
             if subkey.is_backward and other is not None and other.history.refusal is not None:
                 lines.append(f"{subkey.name} runs eagerly: {other.history.refusal}")
-            lines += [f"overlap in {subkey.name}: {each}" for each in (standings(other) if other else ())]
+            lines += [
+                f"overlap in {subkey.name}: {each}" for each in (describe_trials(other) if other else ())
+            ]
         return "\n".join(dict.fromkeys(lines))
 
     def capture_buckets(

@@ -16,12 +16,12 @@ from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.origins import place_of_definition
 from cuda_graphkit.cache.features.child_caches import ChildCaches
+from cuda_graphkit.cache.features.overlap.trial import OverlapTrial
 from cuda_graphkit.cache.features.submodules import SubmoduleFallback
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.backoff import Backoff
-from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome, job_like
+from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome, job_like, launch_variant
 from cuda_graphkit.cache.policy.deciding import Decider, Miss, Next
-from cuda_graphkit.cache.policy.referee import Referee, launch
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -48,7 +48,7 @@ class MissHandler:
         self.child_caches = ChildCaches(options, spawn)
         self.capturer = Capturer(self.residents, options, self.ignored, self.child_caches)
         self.decider = Decider(self.residents, options, self.ignored)
-        self.referee = Referee(self.residents, self.capturer, self.decider)
+        self.overlap_trial = OverlapTrial(self.residents, self.capturer, self.decider)
 
     def handle(self, call: Call, state: KeyState | None) -> Any:
         if call.stream is not None:
@@ -261,7 +261,7 @@ class MissHandler:
         variant, operands = outcome.variant, outcome.result
         assert variant is not None
         try:
-            return launch(variant, operands, miss.call, variant.guards)
+            return launch_variant(variant, operands, miss.call, variant.guards)
         except NotLaunched as failure:
             refusal = failure.refusal
         self.residents.drop(variant)
@@ -290,7 +290,7 @@ class MissHandler:
         job = job_like(variant, call, state, miss.hashes)
         job.audited = variant
         if variant.program.holder.resources.as_captured:
-            job.widening = variant.trial.widening(variant)
+            job.overlap_pass = variant.trial.new_pass(variant)
         outcome = self.capturer.capture(job)
         if outcome.variant is not None:
             self.table.audits += 1

@@ -1,4 +1,4 @@
-"""What a library can tell of the memory that its operators touch, for ``overlap=True``."""
+"""The interface through which a library reports the memory that its operators touch, for ``overlap=True``."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from cuda_graphkit.interop.base import Region
 
 
 class Operator(NamedTuple):
-    """One that added `nodes` to a capture. They are counted through all of its segments."""
+    """One call of an operator under capture. Its `nodes` are numbered through all segments."""
 
     name: str
     nodes: range
@@ -20,26 +20,26 @@ class Operator(NamedTuple):
 
 
 class OperatorLog:
-    """Notes the operators of one capture, and delays the reuse of the memory that they are done with."""
+    """Records the operators of one capture, and delays the reuse of the memory that they free."""
 
     def record(self, stack: ExitStack, hide: Callable[[Callable[..., Any]], object]) -> None:
-        """Until `stack` closes. What runs below a function that is given to `hide` is not watched."""
+        """Record until `stack` closes. `hide(function)` keeps the log's own code out of the call's trace."""
         raise NotImplementedError
 
     def paused(self) -> AbstractContextManager[object]:
         return nullcontext()
 
     def operators(self) -> Sequence[Operator]:
-        """After the capture, in order. Raises Uncacheable if some of their memory is not known."""
+        """Return the finished capture's operators in order. Raise Uncacheable if the log is incomplete."""
         raise NotImplementedError
 
     def block_around(self, address: int, operator: Operator) -> Region | None:
-        """What the library's allocator had handed out there when `operator` ran. Ask in their order.
+        """Return the block that held `address` when `operator` ran. Ask in the order of the operators.
 
         An empty region means free memory, and None that the memory is not the allocator's.
         """
         return None
 
     def declares_all(self, kernel_name: str) -> bool:
-        """Whether any other address in this kernel's structs can only be a stale word in their padding."""
+        """Whether this kernel uses only its operator's arrays, so that other addresses are stale padding."""
         return False

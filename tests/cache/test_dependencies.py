@@ -6,9 +6,9 @@ import pytest
 from hypothesis import find, given
 from hypothesis import strategies as st
 
-from cuda_graphkit.cache.capture import dependencies
-from cuda_graphkit.cache.capture.dependencies import Access, depth_of, true_dependencies
-from cuda_graphkit.cache.capture.lanes import LANES, in_lanes
+from cuda_graphkit.cache.features.overlap import dependencies
+from cuda_graphkit.cache.features.overlap.dependencies import Access, depth_of, true_dependencies
+from cuda_graphkit.cache.features.overlap.lanes import LANES, in_lanes
 
 REGIONS = st.lists(
     st.builds(lambda first, size: (first, first + size), st.integers(0, 30), st.integers(0, 8)), max_size=2
@@ -77,7 +77,7 @@ def test_every_edge_is_needed(capture):
 
 @pytest.mark.parametrize("kind", ["read after write", "write after read", "write after write"])
 def test_dropping_one_kind_of_edge_is_caught(kind, monkeypatch):
-    class Forgetful(dependencies.Cells):
+    class Forgetful(dependencies.MemoryUse):
         def __init__(self, regions):
             self.earlier = []
 
@@ -89,7 +89,7 @@ def test_dropping_one_kind_of_edge_is_caught(kind, monkeypatch):
                 if hazards([other, access], other.nodes.start, access.nodes.start) - {kind}
             )
 
-    monkeypatch.setattr(dependencies, "Cells", Forgetful)
+    monkeypatch.setattr(dependencies, "MemoryUse", Forgetful)
     assert kind in unordered_hazards(find(captures(), unordered_hazards))
 
 

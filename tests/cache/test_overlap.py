@@ -11,11 +11,11 @@ from support import replays, settle
 
 import cuda_graphkit as gk
 from cuda_graphkit import interop
+from cuda_graphkit.cache.features.overlap import state as rules
 from cuda_graphkit.cache.memory import pools
-from cuda_graphkit.cache.policy import overlap
 from cuda_graphkit.interop.operators import Operator, OperatorLog
 
-CALLS_OF_A_TRIAL = 2 * overlap.LAPS + 5
+CALLS_OF_A_TRIAL = 2 * rules.SAMPLES + 5
 
 
 def region(vector):
@@ -61,8 +61,8 @@ def declaring(device, monkeypatch):
 
 
 @pytest.fixture
-def wide_wins(monkeypatch):
-    monkeypatch.setattr(overlap, "LEAST_GAIN", 0)
+def overlap_wins(monkeypatch):
+    monkeypatch.setattr(rules, "LEAST_GAIN", 0)
 
 
 def overlapped(function, **options):
@@ -89,7 +89,7 @@ def edges(cached):
     return document.edges
 
 
-def test_a_winner_takes_the_plain_graphs_place(stream, wide_wins):
+def test_a_winner_takes_the_plain_graphs_place(stream, overlap_wins):
     cached = overlapped(branches)
     _alive = run_branches(cached, stream)
     assert "overlap: in use; depth 3 before and 2 after; " in cached.explain()
@@ -99,10 +99,10 @@ def test_a_winner_takes_the_plain_graphs_place(stream, wide_wins):
 
 
 def test_a_loser_is_dropped_and_not_tried_again(stream, monkeypatch):
-    monkeypatch.setattr(overlap, "LEAST_GAIN", 1e9)
+    monkeypatch.setattr(rules, "LEAST_GAIN", 1e9)
     cached = overlapped(branches)
     first = run_branches(cached, stream)
-    assert "not used, since the wide graph was not clearly faster" in cached.explain()
+    assert "not used, since the overlapped graph was not clearly faster" in cached.explain()
     assert len({edge.source for edge in edges(cached)}) == 2
     (variant,) = cached.cache._misses.residents.admission.variants
     variant.program.holder.resources.evict("its pool has closed")
@@ -112,7 +112,7 @@ def test_a_loser_is_dropped_and_not_tried_again(stream, monkeypatch):
 
 
 @pytest.mark.parametrize("greed", [1, 4])
-def test_a_wide_graph_leaves_at_most_twice_the_memory(device, stream, wide_wins, greed):
+def test_an_overlapped_graph_leaves_at_most_twice_the_memory(device, stream, overlap_wins, greed):
     size = 1 << 20
 
     def step(x, left, right, stream):
@@ -126,7 +126,7 @@ def test_a_wide_graph_leaves_at_most_twice_the_memory(device, stream, wide_wins,
     assert "overlap: in use" in cached.explain() and size < pools.bytes_in_pools() <= 2 * size
 
 
-def test_an_undeclared_kernel_is_a_barrier(stream, wide_wins):
+def test_an_undeclared_kernel_is_a_barrier(stream, overlap_wins):
     def step(x, left, right, stream):
         branches(x, left, right, stream)
         kernels.negate(right, right, stream)
@@ -138,7 +138,7 @@ def test_an_undeclared_kernel_is_a_barrier(stream, wide_wins):
     assert "barriers: 1, such as negate (1)" in cached.explain()
 
 
-def test_an_address_that_an_operator_hides_counts_as_written(stream, wide_wins):
+def test_an_address_that_an_operator_hides_counts_as_written(stream, overlap_wins):
     def step(x, left, right, stream):
         kernels.add(x, 1, stream)
         note([], [])
@@ -151,14 +151,14 @@ def test_an_address_that_an_operator_hides_counts_as_written(stream, wide_wins):
 
 
 @pytest.mark.parametrize("period", [2, 7])
-def test_audits_pass_and_keep_the_verdict(stream, wide_wins, period):
+def test_audits_pass_and_keep_the_verdict(stream, overlap_wins, period):
     cached = overlapped(branches, audit=period)
     _alive = run_branches(cached, stream, 3 * CALLS_OF_A_TRIAL)
     assert "overlap: in use" in cached.explain() and cached.stats.audits > 5
     assert len({edge.source for edge in edges(cached)}) == 1
 
 
-def test_a_generation_reaches_the_winner(stream, wide_wins):
+def test_a_generation_reaches_the_winner(stream, overlap_wins):
     cached, (x, left, right) = overlapped(branches), (Vector([0]) for _ in range(3))
     for _ in range(CALLS_OF_A_TRIAL + 3):
         cached(x, left, right, stream=stream, generation=5)
@@ -167,7 +167,7 @@ def test_a_generation_reaches_the_winner(stream, wide_wins):
     assert cached.stats.checked_replays == 1
 
 
-def test_a_marked_function_runs_once_a_call(stream, wide_wins):
+def test_a_marked_function_runs_once_a_call(stream, overlap_wins):
     seen = []
     mark = gk.eager(lambda: seen.append(len(seen)))
 
@@ -210,7 +210,7 @@ STEPS = st.lists(st.tuples(*[st.integers(0, 5)] * 2, st.booleans()), min_size=2,
 
 @settings(max_examples=25)
 @given(steps=STEPS)
-def test_random_programs_equal_eager_in_any_order_that_the_edges_allow(steps, stream, fake, wide_wins):
+def test_random_programs_equal_eager_in_any_order_that_the_edges_allow(steps, stream, fake, overlap_wins):
     def program(views, stream):
         for (out, x, is_declared), factor in zip(steps, itertools.cycle([-1, 2, 0.5])):
             (scale if is_declared else kernels.scale)(views[out], views[x], factor, stream)

@@ -1,4 +1,4 @@
-"""Wide graphs of PyTorch's operators. Here they always win their trials, so that they are what is tested."""
+"""Overlapped graphs of PyTorch's operators. Here they always win their trials, so that they get tested."""
 
 import random
 
@@ -9,8 +9,8 @@ from rerunning import recorded, succeeds
 from support import ROOT, gpu_library
 
 import cuda_graphkit as gk
-from cuda_graphkit.cache.capture import dependencies, widening
-from cuda_graphkit.cache.policy import overlap
+from cuda_graphkit.cache.features.overlap import dependencies, rewrite
+from cuda_graphkit.cache.features.overlap import state as rules
 
 torch = gpu_library("torch")
 from training_support import like_eager, randn  # noqa: E402
@@ -21,23 +21,23 @@ CALLS = 12
 
 
 @pytest.fixture(autouse=True)
-def wide_wins(monkeypatch):
-    for name, value in {"LEAST_GAIN": 0, "LAPS": 1, "MOST_DEPTH": 1, "MOST_MEMORY": 100}.items():
-        monkeypatch.setattr(overlap, name, value)
+def overlap_wins(monkeypatch):
+    for name, value in {"LEAST_GAIN": 0, "SAMPLES": 1, "MOST_DEPTH": 1, "MOST_MEMORY": 100}.items():
+        monkeypatch.setattr(rules, name, value)
 
 
-def is_wide(cached):
+def is_overlapped(cached):
     return "overlap: in use" in cached.explain()
 
 
 @pytest.fixture
 def delays(monkeypatch, stream):
-    """Holds up random nodes of each wide graph, by a kernel that only they wait for."""
+    """Holds up random nodes of each overlapped graph, by a kernel that only they wait for."""
     import numpy as np
     from cuda.bindings import driver
     from kernels import checked, enqueue
 
-    rewire, chance = widening._rewire, random.Random(0)
+    rewire, chance = rewrite._rewire, random.Random(0)
     with gk.capture(stream) as slow:
         enqueue("spin", stream, np.int64(200_000))
 
@@ -49,7 +49,7 @@ def delays(monkeypatch, stream):
             graph._change_edges([], [(int(delay), int(node.handle), 0, 0, 0)])
         return depths
 
-    monkeypatch.setattr(widening, "_rewire", rewire_with_delays)
+    monkeypatch.setattr(rewrite, "_rewire", rewire_with_delays)
 
 
 # Each takes two 8 x 8 tensors, and gives another or changes the first.
@@ -103,12 +103,12 @@ def test_random_programs_equal_eager_with_delays_in_random_nodes(steps, delays):
 
 
 def test_without_the_edges_from_reads_to_writes_that_test_fails(delays, monkeypatch):
-    class Forgetful(dependencies.Cells):
+    class Forgetful(dependencies.MemoryUse):
         def add(self, access, nodes):
             self._users = list(self._writers)
             return super().add(access, nodes)
 
-    monkeypatch.setattr(dependencies, "Cells", Forgetful)
+    monkeypatch.setattr(dependencies, "MemoryUse", Forgetful)
     chance = random.Random(0)
     programs = (
         [(chance.choice(sorted(OPERATIONS)), *chance.choices(range(6), k=3)) for _ in range(16)]
@@ -153,7 +153,7 @@ def test_a_whole_training_step(audit, request):
             yield synchronised(step(randn(8, 32)), model, *model.parameters())
 
     (cached,), texts = like_eager(program, overlap=True, audit=audit)
-    assert is_wide(cached) and not texts, cached.explain()
+    assert is_overlapped(cached) and not texts, cached.explain()
 
 
 def test_a_model_under_autograd(delays):
@@ -165,7 +165,7 @@ def test_a_model_under_autograd(delays):
             yield synchronised(out, model)
 
     (cached,), texts = like_eager(program, overlap=True)
-    assert is_wide(cached) and "overlap in the backward pass: in use" in cached.explain() and not texts
+    assert is_overlapped(cached) and "overlap in the backward pass: in use" in cached.explain() and not texts
 
 
 def test_the_users_own_streams_and_a_marked_function(delays):
@@ -187,7 +187,7 @@ def test_the_users_own_streams_and_a_marked_function(delays):
             yield step(randn(64)), len(seen), seen[-1]
 
     (cached,), texts = like_eager(program, overlap=True)
-    assert is_wide(cached) and not texts, cached.explain()
+    assert is_overlapped(cached) and not texts, cached.explain()
 
 
 def test_a_custom_operator_and_another_librarys_kernel_are_barriers(delays):
@@ -212,17 +212,17 @@ def test_a_custom_operator_and_another_librarys_kernel_are_barriers(delays):
             yield synchronised(step(randn(64)))
 
     (cached,), _ = like_eager(program, overlap=True)
-    assert is_wide(cached) and "overlap_test::count (1)" in cached.explain(), cached.explain()
+    assert is_overlapped(cached) and "overlap_test::count (1)" in cached.explain(), cached.explain()
     assert "cupy_multiply" in cached.explain()
 
 
-def test_labels_documents_and_profiles_follow_the_wide_graph():
+def test_labels_documents_and_profiles_follow_the_overlapped_graph():
     model, x = Branches().cuda().eval().requires_grad_(False), randn(8, 32)
     cached = gk.graphed(model, overlap=True)
     with gk.label_modules(model):
         for _ in range(CALLS):
             synchronised(cached(x))
-        assert is_wide(cached), cached.explain()
+        assert is_overlapped(cached), cached.explain()
         (document,) = cached.documents()
         with gk.profile() as prof:  # without the labels' hooks, it would be another call
             synchronised([cached(x) for _ in range(5)])
@@ -236,6 +236,6 @@ def test_labels_documents_and_profiles_follow_the_wide_graph():
     assert activations <= {row.label[-1] for row in report.nodes if row.label}
 
 
-def test_a_wide_graph_reruns_as_a_repro(tmp_path):
+def test_an_overlapped_graph_reruns_as_a_repro(tmp_path):
     recording = recorded(tmp_path, "wide_graph", script=ROOT / "tests/frameworks/framework_programs.py")
     assert "bit for bit" in succeeds("run", recording, "--execution", 2)

@@ -22,7 +22,6 @@ from cuda_graphkit.cache.capture.static_inputs import InputPlan, StaticInputs
 from cuda_graphkit.cache.capture.strays import USES_A_STRAY_STREAM
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
 from cuda_graphkit.cache.capture.streams import Streams
-from cuda_graphkit.cache.capture.widening import Widening
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
 from cuda_graphkit.cache.checks.guards import place_of
@@ -31,6 +30,7 @@ from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.features.autograd.capture import TapeCapture
 from cuda_graphkit.cache.features.autograd.saved_activations import SavedActivations
+from cuda_graphkit.cache.features.overlap.rewrite import OverlapPass
 from cuda_graphkit.cache.memory.arena import ArenaAllocator
 from cuda_graphkit.cache.memory.pools import Pool, shared_pool
 from cuda_graphkit.cache.memory.regions import Regions
@@ -76,7 +76,7 @@ class Attempt:
     streams: Streams
     static_inputs: StaticInputs | None = None
     tape_capture: TapeCapture | None = None
-    widening: Widening | None = None
+    overlap_pass: OverlapPass | None = None
     is_pure = False  # as in Steps
     segmenter: Segmenter
     cache_backward: Callable[..., Callable[..., Any]]  # of its backward pass, on a stream
@@ -127,8 +127,8 @@ class Attempt:
         resources, watch, launch_stream = self.resources, self.watch, self.place.stream
         streams = self.streams = Streams(watch, launch_stream, resources.side_stream.handle)
         stream = streams.captured
-        if self.widening is not None:
-            self.widening.prepare(watch, resources, stream)
+        if self.overlap_pass is not None:
+            self.overlap_pass.prepare(watch, resources, stream)
         with calls.relaxed_capture_mode():
             pool.save_pending_activations()
             static_inputs = self.static_inputs = self._unseen(
@@ -211,8 +211,8 @@ class Attempt:
             if self.tape_capture is not None:
                 self._unseen(self.tape_capture.record, stack)
             hear = self.segmenter.hear
-            if self.widening is not None:
-                hear = self.widening.record(stack, self.watch, hear)
+            if self.overlap_pass is not None:
+                hear = self.overlap_pass.record(stack, self.watch, hear)
             listen(self.watch, hear)
             self.watch.switches.append(self.streams.strays.checking(self.watch.libraries))
             self.watch.switches.append(Switch(self._complaints.on, self._complaints.off))

@@ -17,18 +17,19 @@ from cuda_graphkit.cache.capture import failures
 from cuda_graphkit.cache.capture.attempt import Attempt
 from cuda_graphkit.cache.capture.audit import compare_captures
 from cuda_graphkit.cache.capture.static_inputs import InputPlan
-from cuda_graphkit.cache.capture.widening import Widening
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.checks._keys import hashes as hashes_of
 from cuda_graphkit.cache.checks.differences import difference
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.features.child_caches import ChildCaches, ChildKey
+from cuda_graphkit.cache.features.overlap.rewrite import OverlapPass
+from cuda_graphkit.cache.features.overlap.state import TrialState
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.resources import GraphResources, capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.candidates import Hashes
-from cuda_graphkit.cache.policy.overlap import Trial
 from cuda_graphkit.cache.policy.residents import Residents
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.table._states import KeyState, Variant
@@ -103,8 +104,8 @@ class Job:
     owners: Sequence[object]  # the objects that it was given before, too
     audited: Variant | None = None
     change: str | None = None  # from what the audited variant's guards expect
-    widening: Widening | None = None
-    rivals: Variant | None = None  # the plain variant that it is to be tried against, outside the table
+    overlap_pass: OverlapPass | None = None
+    serial: Variant | None = None  # the variant that it is to be tried against, outside the table
 
 
 def job_like(variant: Variant, call: Call, state: KeyState, hashes: Hashes) -> Job:
@@ -114,6 +115,13 @@ def job_like(variant: Variant, call: Call, state: KeyState, hashes: Hashes) -> J
     replaced = [each for position, each in enumerate(moving) if position in origin.replaced]
     input_plan = InputPlan(moving, replaced, None, state.history.in_place_paths if variant.guards else None)
     return Job(call, state, hashes, origin.reach, input_plan, watched_by(variant))
+
+
+def launch_variant(variant: Variant, operands: tuple[Any, ...], call: Call, guards: Guards | None) -> Any:
+    """Raises NotLaunched if nothing ran. `guards` are checked again after each marked function."""
+    if variant.itinerary is None:
+        return variant.program.launch(operands)
+    return variant.itinerary.run(variant.program, operands, call, guards)
 
 
 def watched_by(variant: Variant) -> list[object]:
@@ -197,7 +205,7 @@ class Capturer:
                 residents.drop(replaced)
                 if replaced.program.lock is attempt.lock and replaced.program.holder.resources.pool.is_open:
                     pool = replaced.program.holder.resources.pool
-        attempt.widening, attempt.is_pure = job.widening, self.has_pure_calls
+        attempt.overlap_pass, attempt.is_pure = job.overlap_pass, self.has_pure_calls
         attempt.give_up = self.barring(job.call.key, job.hashes, evicts=True)
         if job.reach.taped is not None:
             attempt.cache_backward = partial(self.child_caches.cache_backward, job.call.key)
@@ -217,9 +225,9 @@ class Capturer:
         if refusal is not None:
             return self._without_keeping(attempt, refusal)
 
-        if job.widening is not None:
-            job.widening.apply(attempt.resources)
-        evicted = [] if job.rivals else residents.make_room(attempt.resources.footprint)
+        if job.overlap_pass is not None:
+            job.overlap_pass.apply(attempt.resources)
+        evicted = [] if job.serial else residents.make_room(attempt.resources.footprint)
         donor = next(
             (each for each in (replaced, *evicted) if each and each.program.lock is attempt.lock), None
         )
@@ -266,10 +274,10 @@ class Capturer:
             resources.pool.close(
                 "its graph was evicted, so that its pool could start again with one large block"
             )
-        elif job.rivals is not None and resources.pool is job.rivals.program.holder.resources.pool:
-            job.rivals.trial.findings.note_rival(resources)
-            if job.rivals.trial.findings.has_overfilled(resources.pool):
-                resources.pool.close("its graph was evicted, so that a wide one's memory could be given back")
+        elif job.serial is not None and resources.pool is job.serial.program.holder.resources.pool:
+            job.serial.trial.findings.note_candidate(resources)
+            if job.serial.trial.findings.has_overfilled(resources.pool):
+                resources.pool.close("its graph was evicted, to free an overlapped graph's memory")
 
     def _note_host_reads(self, job: Job, attempt: Attempt, has_failed: bool) -> bool:
         history, static_inputs = job.state.history, attempt.static_inputs
@@ -297,11 +305,11 @@ class Capturer:
     def _install(self, job: Job, attempt: Attempt, variant: Variant) -> None:
         call, state, records = job.call, job.state, attempt.watch.snapshot.records.values()
         variant.structure, variant.location = job.hashes.structure, hashes_of(call)[2]
-        if job.rivals is not None:
+        if job.serial is not None:
             return
         variant.replays = job.audited.replays + 1 if job.audited else 0
         if self.options.overlap:
-            variant.trial = job.audited.trial if job.audited else Trial(variant, state.history)
+            variant.trial = job.audited.trial if job.audited else TrialState(variant, state.history)
             variant.is_on_trial = variant.trial.is_open()
         unique = [each.value for each in records if each.rule.by_identity and not each.is_root]
         mortals = [each for each in job.owners if not attempt.plan.only_holds_moving_arrays(each)]

@@ -15,7 +15,7 @@ cdef class Variant:
 
     `bypass_guards` find the arrays of ``copy_inputs``, and `origin` is what another capture of it would need.
     With an `itinerary`, the program is only the first segment's.
-    While it `is_on_trial`, a wide graph is being tried against it.
+    While it `is_on_trial`, an overlapped graph is being tried against it.
     """
 
     def __cinit__(self, Program program not None, Guards guards, Guards bypass_guards, origin):

@@ -16,29 +16,29 @@ INCOMPLETE = Uncacheable(
 )
 
 
-class Tally(NamedTuple):
+class Counters(NamedTuple):
     """The allocator's running counts. `freed` has the blocks and the bytes of each size class."""
 
     allocations: int
     freed: list[tuple[int, int]]
 
 
-def tally(device: int) -> Tally:
+def read_counters(device: int) -> Counters:
     stats = torch._C._cuda_memoryStats(device)
     blocks, sizes = stats["allocation"], stats["allocated_bytes"]
     freed = [(blocks[each]["freed"], sizes[each]["freed"]) for each in SIZE_CLASSES]
-    return Tally(blocks["all"]["allocated"], freed)
+    return Counters(blocks["all"]["allocated"], freed)
 
 
-def sizes_freed(before: Tally, after: Tally) -> list[int]:
-    """One for each block, though only their sums are exact."""
+def sizes_freed(before: Counters, after: Counters) -> list[int]:
+    """Estimate the size of each block that was freed between two readings. Only their sum is known."""
     pairs = zip(before.freed, after.freed, strict=True)
     changes = [(later[0] - earlier[0], later[1] - earlier[1]) for earlier, later in pairs]
     return [size // count for count, size in changes for _ in range(count)]
 
 
 class Allocations:
-    """Those of one capture, from the allocator's history. A tally's count says where in that it was taken."""
+    """The allocations of one capture, from the allocator's history. `Counters.allocations` numbers them."""
 
     def __init__(self, device: int) -> None:
         self.device = device
@@ -46,19 +46,19 @@ class Allocations:
         self._blocks: list[Region] | None = None
         self._segments: list[dict[str, Any]] = []
         self._handed_out: list[Region] = []  # sorted, and without those that a later one overlaps
-        self._replayed = 0
+        self._applied = 0
 
     def record(self, stack: ExitStack) -> None:
         if not torch._C._cuda_isHistoryEnabled():
             torch.cuda.memory._record_memory_history("all", context=None, stacks="python")
             stack.callback(torch.cuda.memory._record_memory_history, None)
-        self._first = tally(self.device).allocations
+        self._first = read_counters(self.device).allocations
         stack.callback(self._read)
 
     def _read(self) -> None:
-        count, snapshot = tally(self.device).allocations - self._first, torch.cuda.memory._snapshot()
+        count, snapshot = read_counters(self.device).allocations - self._first, torch.cuda.memory._snapshot()
         made = [each for each in snapshot["device_traces"][self.device] if each["action"] == "alloc"]
-        if len(made) >= count and tally(self.device).allocations - self._first == count:
+        if len(made) >= count and read_counters(self.device).allocations - self._first == count:
             self._blocks = [(each["addr"], each["addr"] + each["size"]) for each in made[len(made) - count :]]
         self._segments = sorted(snapshot["segments"], key=lambda each: each["address"])
 
@@ -68,12 +68,12 @@ class Allocations:
         return self._blocks[start - self._first : stop - self._first]
 
     def block_around(self, address: int, count: int) -> Region | None:
-        """As things stood after `count` allocations, which must not be fewer than when last asked."""
+        """Return the block that held `address` after `count` allocations. `count` must never go down."""
         blocks = self._handed_out
-        for first, end in self.between(self._first + self._replayed, count):
+        for first, end in self.between(self._first + self._applied, count):
             start = bisect.bisect_right(blocks, first, key=lambda each: each[1])
             blocks[start : bisect.bisect_left(blocks, end, key=lambda each: each[0])] = [(first, end)]
-            self._replayed += 1
+            self._applied += 1
         index = bisect.bisect_right(blocks, address, key=lambda each: each[0]) - 1
         if index >= 0 and address < blocks[index][1]:
             return blocks[index]

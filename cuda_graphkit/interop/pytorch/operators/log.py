@@ -1,4 +1,4 @@
-"""Notes each operator's nodes and tensors through a dispatch mode."""
+"""Records each operator's nodes and tensors through a dispatch mode."""
 
 from __future__ import annotations
 
@@ -11,27 +11,32 @@ import torch
 
 from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.operators import Operator, OperatorLog
-from cuda_graphkit.interop.pytorch.operators.allocations import Allocations, Tally, sizes_freed, tally
+from cuda_graphkit.interop.pytorch.operators.allocations import (
+    Allocations,
+    Counters,
+    read_counters,
+    sizes_freed,
+)
 from cuda_graphkit.interop.pytorch.operators.quarantine import Quarantine
-from cuda_graphkit.interop.pytorch.operators.schemas import Conduct, conduct_of, tensors_in
+from cuda_graphkit.interop.pytorch.operators.schemas import Writes, tensors_in, writes_of
 from cuda_graphkit.interop.pytorch.tensors import PLAIN_TYPES
 
-# These get their addresses from their operator's tensors. cuBLAS and cuDNN have buffers of their own.
+# PyTorch's own kernels use only their operator's tensors. cuBLAS and cuDNN have further buffers.
 OWN_KERNEL = re.compile(r"_ZN2at6native")
 
 
-class Begun(NamedTuple):
-    """An operator that is about to run."""
+class StartedOperator(NamedTuple):
+    """What the log needs to remember from just before an operator runs."""
 
-    conduct: Conduct
+    declared: Writes
     first_node: int
-    tally: Tally
+    counters: Counters
     tensors: list[tuple[Any, bool]]  # each with whether it is written
     regions: list[Region | None]  # before the operator could resize or replace them
 
 
 def _region_of(tensor: Any) -> Region | None:
-    """The whole storage, since some operators reach beyond their view."""
+    """The tensor's whole storage, since some operators reach beyond their view. None if it is hidden."""
     if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
         return None
     storage = tensor.untyped_storage()
@@ -39,7 +44,10 @@ def _region_of(tensor: Any) -> Region | None:
 
 
 class TorchOperatorLog(OperatorLog):
-    """It is its own dispatch mode. TorchDispatchMode would set flags that other threads' compilers read."""
+    """An operator log that pushes itself on PyTorch's stack of dispatch modes.
+
+    It is no TorchDispatchMode, because entering one sets global flags that torch.compile reads in any thread.
+    """
 
     supports_higher_order_operators = False
 
@@ -68,45 +76,45 @@ class TorchOperatorLog(OperatorLog):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        begun = self._begin(operator, args, kwargs)
+        started = self._begin(operator, args, kwargs)
         result = operator._op(*args, **kwargs)
-        self._end(begun, result)
+        self._end(started, result)
         return result
 
-    def _begin(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Begun:
-        conduct = conduct_of(operator)
+    def _begin(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> StartedOperator:
+        declared = writes_of(operator)
         places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        tensors = [(each, conduct.writes(place)) for place, value in places for each in tensors_in(value)]
+        tensors = [(each, declared.includes(place)) for place, value in places for each in tensors_in(value)]
         with torch._C.DisableTorchFunction():
             regions = [_region_of(each) for each, _ in tensors]
-        return Begun(conduct, self.count_nodes(), tally(self.device), tensors, regions)
+        return StartedOperator(declared, self.count_nodes(), read_counters(self.device), tensors, regions)
 
-    def _end(self, begun: Begun, result: Any) -> None:
-        nodes, after = range(begun.first_node, self.count_nodes()), tally(self.device)
+    def _end(self, started: StartedOperator, result: Any) -> None:
+        nodes, after = range(started.first_node, self.count_nodes()), read_counters(self.device)
         with torch._C.DisableTorchFunction():
             results = [(each, _region_of(each)) for each in tensors_in(result)]
-            new = [(each, region) for each, region in results if region not in begun.regions]
+            new = [(each, region) for each, region in results if region not in started.regions]
             if nodes:
-                self._note(begun, nodes, [region for _, region in new])
-                self._allocated[nodes] = range(begun.tally.allocations, after.allocations)
-            for (tensor, _), region in zip(begun.tensors, begun.regions, strict=True):
+                self._add_operator(started, nodes, [region for _, region in new])
+                self._allocated[nodes] = range(started.counters.allocations, after.allocations)
+            for (tensor, _), region in zip(started.tensors, started.regions, strict=True):
                 if region is not None:
-                    self.quarantine.note_use(tensor.untyped_storage())
+                    self.quarantine.mark_used(tensor.untyped_storage())
             for tensor, region in new:
                 if region is not None and tensor.is_cuda:
                     self.quarantine.hold(tensor.untyped_storage())
-        for size in sizes_freed(begun.tally, after):
-            self.quarantine.plug(size)
+        for size in sizes_freed(started.counters, after):
+            self.quarantine.hold_freed_block(size)
         self.quarantine.sweep()
 
-    def _note(self, begun: Begun, nodes: range, results: list[Region | None]) -> None:
+    def _add_operator(self, started: StartedOperator, nodes: range, results: list[Region | None]) -> None:
         reads: list[Region | None] = []
         writes = results
-        for (tensor, is_written), region in zip(begun.tensors, begun.regions, strict=True):
+        for (tensor, is_written), region in zip(started.tensors, started.regions, strict=True):
             (writes if is_written else reads).extend({region, _region_of(tensor)})
-        is_known = begun.conduct.is_known and None not in (*reads, *writes)
+        is_known = started.declared.is_known and None not in (*reads, *writes)
         self._operators.append(
-            Operator(begun.conduct.name, nodes, [*filter(None, reads)], [*filter(None, writes)], is_known)
+            Operator(started.declared.name, nodes, [*filter(None, reads)], [*filter(None, writes)], is_known)
         )
 
     def operators(self) -> Sequence[Operator]:

@@ -10,14 +10,14 @@ SWEEPS_PER_BUDGET = 4
 
 
 class Quarantine:
-    """Holds new storages. Of those that nothing else holds, it keeps the latest `budget` bytes."""
+    """Keeps up to `budget` bytes of dead storages allocated, and frees the least recently used first."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self._held: dict[int, Any] = {}  # by identity, the least recently used first
         self._unswept = 0
 
-    def note_use(self, storage: Any) -> None:
+    def mark_used(self, storage: Any) -> None:
         if id(storage) in self._held:
             self._held[id(storage)] = self._held.pop(id(storage))
 
@@ -25,12 +25,13 @@ class Quarantine:
         self._held[id(storage)] = storage
         self._unswept += storage.nbytes()
 
-    def plug(self, size: int) -> None:
-        """Take the block that an operator has just freed, which is the best fit for its own size."""
+    def hold_freed_block(self, size: int) -> None:
+        """Allocate `size` bytes, which takes the temporary that an operator has just freed: the best fit."""
         if size <= self.budget // SWEEPS_PER_BUDGET:
             self.hold(torch.UntypedStorage(size, device="cuda"))
 
     def sweep(self) -> None:
+        """Free the storages that only we hold, beyond the budget. It is slow, so it runs at intervals."""
         interval = self.budget // SWEEPS_PER_BUDGET
         if self._unswept < interval:
             return

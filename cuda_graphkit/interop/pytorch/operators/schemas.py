@@ -31,14 +31,14 @@ COMPLETE_NAMES = frozenset(
 )
 
 
-class Conduct(NamedTuple):
-    """What an operator does with its arguments, which are `written` by position or name."""
+class Writes(NamedTuple):
+    """The arguments that an operator writes to, by position and name. An unknown one may touch anything."""
 
     name: str
     is_known: bool
     written: frozenset[int | str] | None  # None: all of them
 
-    def writes(self, place: int | str) -> bool:
+    def includes(self, place: int | str) -> bool:
         return self.written is None or place in self.written
 
 
@@ -55,17 +55,17 @@ def _has_complete_schemas(name: str) -> bool:
 
 
 @functools.cache
-def conduct_of(operator: Any) -> Conduct:
+def writes_of(operator: Any) -> Writes:
     schema = operator._schema
     namespace, _, name = schema.name.partition("::")
     if namespace != "aten" or not _has_complete_schemas(name):
-        return Conduct(schema.name, namespace == "aten", None)
+        return Writes(schema.name, namespace == "aten", None)
     written = [
         (position, each.name)
         for position, each in enumerate(schema.arguments)
         if each.alias_info is not None and each.alias_info.is_write
     ]
-    return Conduct(schema.name, True, frozenset(place for pair in written for place in pair))
+    return Writes(schema.name, True, frozenset(place for pair in written for place in pair))
 
 
 def tensors_in(value: Any) -> Iterator[Any]:

@@ -1,4 +1,8 @@
-"""Leaves a captured graph with only the edges that its nodes' memory calls for. See policy/overlap.py."""
+"""Rewrites a captured graph's edges, leaving only those that its nodes' memory accesses call for.
+
+The library's operator log says which nodes each operator added, and which arrays it read and wrote. A node
+that no known operator accounts for is a barrier: it waits for all earlier nodes, and all later ones for it.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,9 @@ from typing import Any
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import buffer_id
-from cuda_graphkit.cache.capture.dependencies import Access, depth_of, true_dependencies
-from cuda_graphkit.cache.capture.lanes import in_lanes
 from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.features.overlap.dependencies import Access, depth_of, true_dependencies
+from cuda_graphkit.cache.features.overlap.lanes import in_lanes
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
@@ -24,42 +28,49 @@ from cuda_graphkit.graph.params import CopyParams, FillParams, KernelParams
 from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.operators import Operator, OperatorLog
 
-# The sets of nodes take memory by the square of their number.
+# Each node has a set of ancestors, so the memory needed grows with the square of the number of nodes.
 MOST_NODES = 30_000
 FIXED_IN_PLACE = (NodeType.MEM_ALLOC, NodeType.MEM_FREE, NodeType.CONDITIONAL)
 
 
-def _refused(detail: str, remedy: str = "") -> Refused:
+def _refusal(detail: str, remedy: str = "") -> Refused:
     return Refused(Refusal(Kind.CAPTURE_FAILED, detail, remedy=remedy))
 
 
-def _work_of(graphs: Sequence[Graph]) -> Counter[object]:
-    """Without addresses and copies, since under a dispatch mode some operators no longer work in place."""
+def _kernels_of(graphs: Sequence[Graph]) -> Counter[object]:
+    """Count the kernels by name, grid and block, to compare two captures of one call.
+
+    Addresses and copies are left out, because under a dispatch mode some operators no longer work in place.
+    """
     kernels = (node.params for graph in graphs for node in graph.nodes)
     return Counter(each[:3] for each in kernels if isinstance(each, KernelParams))
 
 
-class Widening:
-    """One capture's operators, and what became of its edges. `plain` is an earlier capture of the call."""
+class OverlapPass:
+    """Logs the operators of one capture, and then rewrites its graphs.
+
+    `serial` is an earlier capture of the same call. Up to `spare_bytes` of freed memory are kept from reuse,
+    since an operator that reuses a block has to wait for all that used it before.
+    """
 
     log: OperatorLog
 
-    def __init__(self, plain: GraphResources, spare_bytes: int) -> None:
+    def __init__(self, serial: GraphResources, spare_bytes: int) -> None:
         self.spare_bytes = spare_bytes
         self.depths = 0, 0  # before and after
         self.barriers: Counter[str] = Counter()
-        self._plain = plain
+        self._serial = serial
 
     def prepare(self, watch: Watch, resources: GraphResources, stream: int) -> None:
-        """Raises Refused if no node could move."""
-        nodes = [node for graph in self._plain.graphs for node in graph.nodes]
+        """Create the log before the capture begins. Raise Refused if no edge could be removed anyway."""
+        nodes = [node for graph in self._serial.graphs for node in graph.nodes]
         if len(nodes) > MOST_NODES:
-            raise _refused(f"it has over {MOST_NODES:,} nodes")
+            raise _refusal(f"it has over {MOST_NODES:,} nodes")
         if any(node.type in FIXED_IN_PLACE for node in nodes):
-            raise _refused("the driver does not change a graph with allocation or conditional nodes")
+            raise _refusal("the driver does not change a graph with allocation or conditional nodes")
         codes = [code for code, _ in watch.walk.reach.codes.values()]
         if any(library.runs_compiled_code(code) for library in watch.libraries for code in codes):
-            raise _refused("it runs compiled code, whose kernels are all barriers")
+            raise _refusal("it runs compiled code, whose kernels are all barriers")
 
         def nodes_so_far() -> int:
             graphs = [*(int(each.handle) for each in resources.graphs), capturing_graph(stream)]
@@ -70,23 +81,28 @@ class Widening:
             filter(None, (each.operator_log(nodes_so_far, self.spare_bytes) for each in involved)), None
         )
         if log is None:
-            raise _refused("its libraries do not say what memory their kernels use, so all are barriers")
+            raise _refusal("its libraries do not say what memory their kernels use, so all are barriers")
         self.log = log
 
-    def record(self, stack: ExitStack, watch: Watch, hear: Callable[..., Any]) -> Callable[..., Any]:
-        """Return what is to `hear` of marked functions, whose stops are planned off the record."""
+    def record(
+        self, stack: ExitStack, watch: Watch, on_marked_call: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """Log operators until `stack` closes.
+
+        `on_marked_call` handles the calls of marked functions. Return it wrapped so that the log is paused.
+        """
         self.log.record(stack, lambda function: watch.hidden_code.add(id(function.__code__)))
 
-        def hear_unlogged(*args: Any) -> Any:
+        def while_paused(*args: Any) -> Any:
             with self.log.paused():
-                return hear(*args)
+                return on_marked_call(*args)
 
-        return hear_unlogged
+        return while_paused
 
     def apply(self, resources: GraphResources) -> None:
-        """The resources keep copies of their graphs as they were captured."""
-        if _work_of(resources.graphs) != _work_of(self._plain.graphs):
-            raise _refused("the library chooses other kernels while its operators are watched")
+        """Rewrite each segment's graph. `resources` keeps copies of them as captured, for audits."""
+        if _kernels_of(resources.graphs) != _kernels_of(self._serial.graphs):
+            raise _refusal("the library chooses other kernels while its operators are watched")
         operators, offset, depths = self.log.operators(), 0, []
         with calls.relaxed_capture_mode():
             for graph in resources.graphs:
@@ -101,12 +117,13 @@ class Widening:
     def _accesses(
         self, operators: Sequence[Operator], nodes: Sequence[GraphNode], offset: int
     ) -> Iterator[Access]:
+        """Yield the memory that each known operator touches, and count all other nodes as barriers."""
         params: list[Any] = [node.params for node in nodes]
         unclaimed = set(range(len(nodes)))
         for operator in operators:
             own = range(operator.nodes.start - offset, operator.nodes.stop - offset)
             unclaimed -= set(own)
-            if operator.is_known and all(_is_plain(params[each]) for each in own):
+            if operator.is_known and all(_can_overlap(params[each]) for each in own):
                 undeclared = self._undeclared(operator, params[own.start : own.stop])
                 yield Access(own, operator.reads, [*operator.writes, *undeclared])
             else:
@@ -118,7 +135,7 @@ class Widening:
         del self.barriers[copy_kernel.NAME]
 
     def _undeclared(self, operator: Operator, params: Sequence[Any]) -> Iterator[Region]:
-        """The memory around each other address in its nodes, such as a library's workspace."""
+        """Yield allocations that the nodes point into besides the operator's arrays, such as workspaces."""
         # A kernel may be given the end of an array.
         declared = Regions((first, end + 1) for first, end in (*operator.reads, *operator.writes))
         written = Regions(operator.writes)
@@ -131,7 +148,7 @@ class Widening:
                     yield self.log.block_around(address, operator) or _allocation_around(address)
 
 
-def _is_plain(params: object) -> bool:
+def _can_overlap(params: object) -> bool:
     """Whether a node can run beside others, and touches nothing but what its addresses lead to."""
     if isinstance(params, CopyParams):
         sides = params.source, params.destination
@@ -147,7 +164,10 @@ def _allocation_around(address: int) -> Region:
 
 
 def _rewire(graph: Graph, nodes: Sequence[GraphNode], accesses: Sequence[Access]) -> tuple[int, int]:
-    """Return its depth before and after. An edge that stays keeps its data, and new ones are ordinary."""
+    """Change the graph's edges, and return its depth before and after.
+
+    An edge that stays keeps its data. New edges are ordinary, since a programmatic one could race.
+    """
     handles = [int(node.handle) for node in nodes]
     numbers = {handle: number for number, handle in enumerate(handles)}
     records = list(graph._edge_records())

@@ -15,15 +15,15 @@ Predecessors = Sequence[Sequence[int]]  # for each node
 
 
 class Access(NamedTuple):
-    """Nodes that keep their own order, and all the memory that they touch."""
+    """The nodes of one operator, which keep their order, and all the memory that they touch."""
 
     nodes: range
     reads: Sequence[Region]
     writes: Sequence[Region]
 
 
-class Cells:
-    """Memory, cut at the ends of all `regions`, with the nodes that have used and written each piece."""
+class MemoryUse:
+    """Splits memory into intervals at the ends of `regions`, and tracks the nodes that use and write each."""
 
     def __init__(self, regions: Iterable[Region]) -> None:
         self._cuts = sorted({address for region in regions for address in region})
@@ -34,27 +34,27 @@ class Cells:
             yield from range(bisect.bisect_left(self._cuts, first), bisect.bisect_left(self._cuts, end))
 
     def add(self, access: Access, nodes: int) -> int:
-        """Return the nodes so far that conflict with these, themselves included."""
+        """Record an access by `nodes`. Return the nodes so far that conflict with it, `nodes` included."""
         conflicts = nodes
-        for cell in self._within(access.reads):
-            conflicts |= self._writers[cell]
-            self._users[cell] |= nodes
-        for cell in self._within(access.writes):
-            conflicts |= self._users[cell]
-            self._users[cell] |= nodes
-            self._writers[cell] |= nodes
+        for interval in self._within(access.reads):
+            conflicts |= self._writers[interval]
+            self._users[interval] |= nodes
+        for interval in self._within(access.writes):
+            conflicts |= self._users[interval]
+            self._users[interval] |= nodes
+            self._writers[interval] |= nodes
         return conflicts
 
 
 def _conflicts(count: int, accesses: Sequence[Access]) -> list[int]:
-    """A node without an access is a barrier, and conflicts with all."""
+    """For each node, those that it conflicts with. One without an access is a barrier, and has all."""
     everything = barriers = (1 << count) - 1
     conflicts = [everything] * count
-    cells = Cells(region for each in accesses for region in (*each.reads, *each.writes))
+    memory = MemoryUse(region for each in accesses for region in (*each.reads, *each.writes))
     for access in accesses:
         nodes = (1 << access.nodes.stop) - (1 << access.nodes.start)
         barriers &= ~nodes
-        conflicts[access.nodes.start : access.nodes.stop] = [cells.add(access, nodes)] * len(access.nodes)
+        conflicts[access.nodes.start : access.nodes.stop] = [memory.add(access, nodes)] * len(access.nodes)
     return [each | barriers for each in conflicts]
 
 
@@ -72,14 +72,15 @@ def ancestors_of(predecessors: Predecessors) -> list[int]:
     return found
 
 
-class Ordering:
-    """Takes nodes in turn, and gives each the fewest edges that make it wait as it has to."""
+class EdgeBuilder:
+    """Builds a graph node by node, leaving out each edge that other edges imply."""
 
     def __init__(self) -> None:
         self.predecessors: list[list[int]] = []
         self.ancestors: list[int] = []
 
     def add(self, needed: int) -> None:
+        """Add the next node, which must run after the set of nodes `needed`."""
         sources, awaited = [], 0
         while needed:
             sources.append(latest := needed.bit_length() - 1)
@@ -90,11 +91,14 @@ class Ordering:
 
 
 def true_dependencies(captured: Predecessors, accesses: Sequence[Access]) -> list[list[int]]:
-    """No two nodes get an order that the capture did not give them, so the user's streams stay apart."""
-    ordering = Ordering()
+    """For each node, the predecessors that its memory accesses require.
+
+    No two nodes get an order that the capture did not give them, so the user's own streams still overlap.
+    """
+    edges = EdgeBuilder()
     for earlier, conflicts in zip(ancestors_of(captured), _conflicts(len(captured), accesses), strict=True):
-        ordering.add(conflicts & earlier)
-    return ordering.predecessors
+        edges.add(conflicts & earlier)
+    return edges.predecessors
 
 
 def depths_of(predecessors: Predecessors) -> list[int]:

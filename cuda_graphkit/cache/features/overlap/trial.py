@@ -1,0 +1,135 @@
+"""Runs the calls of a graph while it is on trial against an overlapped one."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.features.overlap.state import Phase, TrialState
+from cuda_graphkit.cache.policy.admission import footprint_of
+from cuda_graphkit.cache.policy.capturing import (
+    Capturer,
+    Ending,
+    Outcome,
+    job_like,
+    launch_variant,
+    watched_by,
+)
+from cuda_graphkit.cache.policy.deciding import Decider, Miss
+from cuda_graphkit.cache.policy.residents import Residents
+from cuda_graphkit.cache.policy.stopwatch import Stopwatch
+from cuda_graphkit.cache.reasons import Kind
+from cuda_graphkit.cache.replay._program import NotLaunched
+from cuda_graphkit.cache.table._states import KeyState, Variant
+from cuda_graphkit.errors import CaptureError
+from cuda_graphkit.graph._stream import is_being_captured
+
+NOT_RUN = object()
+
+
+def _evict_candidate(trial: weakref.ref[TrialState], candidate: weakref.ref[Variant], reason: str) -> None:
+    if (alive := trial()) is not None and (evicted := candidate()) is not None and alive.candidate is evicted:
+        evicted.program.retire()
+        alive.restart()
+
+
+class OverlapTrial:
+    """Alternates calls between the serial and the overlapped graph, and keeps the faster.
+
+    A cache has one of these, and each serial graph a TrialState. The methods return the call's result, or
+    NOT_RUN if the caller still has to replay the serial graph.
+    """
+
+    def __init__(self, residents: Residents, capturer: Capturer, decider: Decider) -> None:
+        self.residents, self.capturer, self.decider = residents, capturer, decider
+
+    def run_call(
+        self, call: Call, state: KeyState, serial: Variant, operands: tuple[Any, ...], is_bypass: bool
+    ) -> Any:
+        trial, stream = serial.trial, serial.program.lock.stream
+        if (stream and is_being_captured(stream)) or not trial.lock.acquire(blocking=False):
+            return NOT_RUN
+        try:
+            if trial.phase is Phase.CAPTURE:
+                return self._capture_candidate(call, state, serial)
+            result = self._run_timed(call, serial, operands, is_bypass)
+            if result is not NOT_RUN and (winner := trial.take_winner()) is not None:
+                self._promote(winner, state, serial)
+            return result
+        finally:
+            serial.is_on_trial = trial.is_open()
+            trial.lock.release()
+
+    def _capture_candidate(self, call: Call, state: KeyState, serial: Variant) -> Any:
+        miss, trial, residents = Miss(call, state), serial.trial, self.residents
+        if not serial.program.holder.resources.has_its_code() or not self.decider.identify(miss):
+            return NOT_RUN
+        job = job_like(serial, call, state, miss.hashes)
+        job.serial, job.overlap_pass = serial, trial.new_pass(serial)
+        outcome = self.capturer.capture(job)
+        if (candidate := outcome.variant) is None:
+            return self._conclude_without_candidate(call, trial, outcome)
+        has_room = residents.admission.bytes_with(footprint_of(candidate)) <= residents.byte_limit()
+        trial.add_candidate(candidate, job.overlap_pass, has_room)
+        candidate.program.holder.resources.evict = partial(
+            _evict_candidate, weakref.ref(trial), weakref.ref(candidate)
+        )
+        if outcome.ending is Ending.KEPT:
+            return outcome.result
+        return self._launch_candidate(call, trial, candidate, outcome.result, candidate.guards)
+
+    def _conclude_without_candidate(self, call: Call, trial: TrialState, outcome: Outcome) -> Any:
+        if (refusal := outcome.refusal) is None:  # it was postponed
+            return NOT_RUN
+        trial.lose(refusal.detail)
+        if outcome.ending is Ending.STRANDED:
+            raise CaptureError(
+                f"{call.key!r} was not captured, and its changes on the host cannot be undone: {refusal}."
+            ) from outcome.take_error()
+        if outcome.ending is not Ending.RAN_ONCE:
+            return NOT_RUN
+        if refusal.kind is Kind.RAISED:
+            raise outcome.take_error() or AssertionError
+        return outcome.result
+
+    def _run_timed(self, call: Call, serial: Variant, operands: tuple[Any, ...], is_bypass: bool) -> Any:
+        trial, result = serial.trial, NOT_RUN
+        if trial.is_candidates_turn() and (candidate := trial.candidate) is not None:
+            its_operands = candidate.guards.operands_for(call)
+            stopwatch = Stopwatch(serial.program.lock.stream)
+            result = self._launch_candidate(
+                call, trial, candidate, its_operands, None if is_bypass else candidate.guards
+            )
+        else:
+            stopwatch = Stopwatch(serial.program.lock.stream)
+            with suppress(NotLaunched):  # the caller's replay will meet the same obstacle, and handle it
+                result = launch_variant(serial, operands, call, None if is_bypass else serial.guards)
+        if result is not NOT_RUN and trial.needs_samples():
+            stopwatch.stop()
+            trial.add_sample(stopwatch)
+        return result
+
+    def _launch_candidate(
+        self,
+        call: Call,
+        trial: TrialState,
+        candidate: Variant,
+        operands: tuple[Any, ...] | None,
+        guards: Guards | None,
+    ) -> Any:
+        if operands is not None:
+            with suppress(NotLaunched):
+                return launch_variant(candidate, operands, call, guards)
+        trial.lose("the overlapped graph did not fit a later call")
+        return NOT_RUN
+
+    def _promote(self, winner: Variant, state: KeyState, serial: Variant) -> None:
+        winner.trial, winner.replays = serial.trial, serial.replays + 1
+        with self.residents.lock:
+            if serial in self.residents.admission.variants:
+                self.residents.install(serial.key, state, winner, watched_by(serial))
+                self.residents.drop(serial)
