@@ -1,4 +1,4 @@
-"""cuda.core."""
+"""The adapter for cuda.core."""
 
 from __future__ import annotations
 
@@ -57,8 +57,11 @@ def _is_a(obj: object, name: str) -> bool:
     )
 
 
-class Arena(core.MemoryResource):  # type: ignore[misc]
-    """Stands in for the device's memory resource, which refuses to allocate during a capture."""
+class CaptureResource(core.MemoryResource):  # type: ignore[misc]
+    """Replaces the device's memory resource during a capture, since that one refuses to allocate then.
+
+    A freed block is reused only on the stream that allocated it, and is kept for as long as the graphs are.
+    """
 
     is_device_accessible = True
     is_host_accessible = False
@@ -70,7 +73,7 @@ class Arena(core.MemoryResource):  # type: ignore[misc]
         self._unused: defaultdict[int, list[int]] = defaultdict(list)
         self._streams: dict[int, int] = {}
         self.in_use: set[int] = set()
-        self.sharers = 0
+        self.scope_count = 0
         self._retired = False
 
     @property
@@ -102,13 +105,14 @@ class Arena(core.MemoryResource):  # type: ignore[misc]
             self._unused[self._streams[address]].append(address)
 
     def begin_capture(self) -> set[int]:
-        """Earlier graphs have ended by the time this one starts, so any stream may take their blocks."""
+        """Return the idle blocks. Any stream may reuse them, as earlier graphs end before this starts."""
         idle = self.blocks.keys() - self.in_use
         self._unused.clear()
         self._unused[ANY_STREAM] = list(idle)
         return idle
 
     def retire(self) -> None:
+        """Free the idle blocks now, and the others when their buffers are closed."""
         self._retired = True
         for address in self.blocks.keys() - self.in_use:
             self._free(address)
@@ -124,25 +128,27 @@ class CoreScope(Scope):
 
     def __init__(self, previous: CoreScope | None) -> None:
         self.device = core.Device()
-        self.arena: Arena = previous.arena if previous else Arena(self.device.device_id)
-        self.arena.sharers += 1
-        self._idle_before = self.arena.begin_capture()
+        self.resource: CaptureResource = (
+            previous.resource if previous else CaptureResource(self.device.device_id)
+        )
+        self.resource.scope_count += 1
+        self._idle_before = self.resource.begin_capture()
 
     def has_survivors(self) -> bool:
-        return not self.arena.in_use.isdisjoint(self._idle_before)
+        return not self.resource.in_use.isdisjoint(self._idle_before)
 
     def redirect(self, stack: ExitStack) -> None:
         # A Device object belongs to one thread, so other threads keep their resource.
         stack.callback(setattr, self.device, "memory_resource", self.device.memory_resource)
-        self.device.memory_resource = self.arena
+        self.device.memory_resource = self.resource
 
     def regions(self) -> list[Region]:
-        return [(address, address + size) for address, size in self.arena.blocks.items()]
+        return [(address, address + size) for address, size in self.resource.blocks.items()]
 
     def release(self) -> None:
-        self.arena.sharers -= 1
-        if not self.arena.sharers:
-            self.arena.retire()
+        self.resource.scope_count -= 1
+        if not self.resource.scope_count:
+            self.resource.retire()
 
 
 class Adapter(Library):

@@ -1,10 +1,14 @@
 """Cases in which releases of PyTorch differ from each other."""
 
+import types
+
 import pytest
 
 import cuda_graphkit as gk
 
 torch = pytest.importorskip("torch")
+
+from cuda_graphkit.interop.pytorch.clear_counter import ClearCounter  # noqa: E402
 
 
 def test_a_stream_that_is_both_current_and_given_is_not_left_capturing():
@@ -36,3 +40,10 @@ def test_random_draws_replay_and_leave_the_generator_where_eager_does(is_own, ha
     cached = gk.graphed(step, strict=True)
     assert offsets(cached) == offsets(step)
     assert cached.stats.checked_replays >= 3, cached.explain()
+
+
+def test_a_counted_function_still_takes_keywords():
+    library = types.SimpleNamespace(resize=lambda size: size)
+    counter = ClearCounter(library, "resize")
+    is_unchanged = counter.unchanged_test()
+    assert is_unchanged() and library.resize(size=3) == 3 and not is_unchanged()

@@ -1,6 +1,8 @@
-"""Captures CuPy's matrix products, which it refuses to, by calling cuBLAS and cuSPARSE ourselves.
+"""Captures CuPy's matrix products, by calling cuBLAS and cuSPARSE directly.
 
-The handles are CuPy's own, which the warm-up has made. Whatever is not recognised goes to the original.
+CuPy refuses to call those libraries under capture, as a precaution, and no switch turns that off. So during a
+capture its products are intercepted. They use CuPy's own handles, which the warm-up has created. Any call
+that is not recognised goes to the original, which raises, and the function then runs eagerly.
 """
 
 from __future__ import annotations
@@ -24,7 +26,7 @@ Original = Callable[..., Any]
 
 GEMMS = {"f": "cublasSgemm_v2", "d": "cublasDgemm_v2", "F": "cublasCgemm_v2", "D": "cublasZgemm_v2"}
 HOST_POINTERS = 0
-# Without one of ours, cuBLAS would put allocations in the graph.
+# Without a workspace of ours, cuBLAS would put allocations in the graph.
 WORKSPACE = 4 << 20
 LARGEST_AXIS = 2**31 - 1
 # After the handle: i for an enumeration, p for a pointer.
@@ -50,16 +52,16 @@ def _stream() -> c_void_p:
 
 
 def _as_operand(matrix: Any, dtype: Any) -> tuple[Any, c_int, c_int]:
-    """A contiguous matrix, whether cuBLAS has to turn it to get its transpose, and its leading dimension."""
-    is_columnar = matrix.flags.f_contiguous and not matrix.flags.c_contiguous
-    matrix = matrix.astype(dtype, "F" if is_columnar else "C", copy=False)
-    return matrix, c_int(is_columnar), c_int(matrix.shape[0 if is_columnar else 1])
+    """Return `matrix` made contiguous, cuBLAS's operation that yields its transpose, and its pitch."""
+    is_column_major = matrix.flags.f_contiguous and not matrix.flags.c_contiguous
+    matrix = matrix.astype(dtype, "F" if is_column_major else "C", copy=False)
+    return matrix, c_int(is_column_major), c_int(matrix.shape[0 if is_column_major else 1])
 
 
 def _gemm(a: Any, b: Any, dtype: Any) -> Any:
-    """cuBLAS goes by columns, so it computes the transpose: that of `b` times that of `a`."""
+    """Return ``a @ b``. cuBLAS is column-major, so it is asked for the transpose: ``b.T @ a.T``."""
     (rows, inner), columns = a.shape, b.shape[1]
-    (a, turns_a, step_a), (b, turns_b, step_b) = _as_operand(a, dtype), _as_operand(b, dtype)
+    (a, operation_a, pitch_a), (b, operation_b, pitch_b) = _as_operand(a, dtype), _as_operand(b, dtype)
     product, workspace = cupy.empty((rows, columns), dtype), cupy.empty(WORKSPACE, "u1")
     one, zero, mode = numpy.ones(1, dtype), numpy.zeros(1, dtype), c_int()
     blas = partial(_call, "cublas")
@@ -74,20 +76,22 @@ def _gemm(a: Any, b: Any, dtype: Any) -> Any:
         blas(
             GEMMS[dtype.char],
             handle,
-            *(turns_b, turns_a, columns, rows, inner, c_void_p(one.ctypes.data)),
-            *(c_void_p(b.data.ptr), step_b, c_void_p(a.data.ptr), step_a),
+            *(operation_b, operation_a, columns, rows, inner, c_void_p(one.ctypes.data)),
+            *(c_void_p(b.data.ptr), pitch_b, c_void_p(a.data.ptr), pitch_a),
             *(c_void_p(zero.ctypes.data), c_void_p(product.data.ptr), columns),
         )
     return product
 
 
 def _product(a: Any, b: Any, out: Any = None) -> Any:
-    """None unless it is one that CuPy would ask cuBLAS for."""
+    """Return ``a @ b``, or None unless it is a product that CuPy would use cuBLAS for."""
     if not all(type(each) is cupy.ndarray and each.ndim in (1, 2) and each.size for each in (a, b)):
         return None
     dtype, shape = numpy.promote_types(a.dtype, b.dtype), (*a.shape[:-1], *b.shape[1:])
-    is_fit = dtype.char in GEMMS and a.shape[-1] == b.shape[0] and max(*a.shape, *b.shape) <= LARGEST_AXIS
-    if not is_fit or a.size == b.size == b.shape[0]:  # one sum, for which CuPy has a kernel
+    is_supported = (
+        dtype.char in GEMMS and a.shape[-1] == b.shape[0] and max(*a.shape, *b.shape) <= LARGEST_AXIS
+    )
+    if not is_supported or a.size == b.size == b.shape[0]:  # one sum, for which CuPy has a kernel
         return None
     if out is not None and not (
         type(out) is cupy.ndarray and (out.shape, out.dtype) == (shape, dtype) and out.flags.c_contiguous
@@ -109,8 +113,8 @@ def _dense(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _by_columns(original: Original, /, a: Any, dtype: Any = None, **kwargs: Any) -> Any:
-    """CuPy transposes a matrix through cuBLAS."""
+def _as_fortran_array(original: Original, /, a: Any, dtype: Any = None, **kwargs: Any) -> Any:
+    """Replaces ``asfortranarray``, which would transpose a matrix through cuBLAS."""
     if (
         type(a) is cupy.ndarray
         and a.ndim == 2
@@ -122,7 +126,7 @@ def _by_columns(original: Original, /, a: Any, dtype: Any = None, **kwargs: Any)
 
 
 def _sparse(name: str, original: Original, handle: int, *args: int) -> int | None:
-    """Each product has a function for the size of its buffer too, with one argument fewer."""
+    """Replaces a cuSPARSE product, or the query for its buffer's size, which has one argument fewer."""
     if not cupy.cuda.get_current_stream().is_capturing():
         answer: int | None = original(handle, *args)
         return answer
@@ -137,12 +141,12 @@ def _sparse(name: str, original: Original, handle: int, *args: int) -> int | Non
     return size.value
 
 
-def divert_products(stack: ExitStack) -> None:
-    """Until `stack` closes, and for this thread."""
+def intercept_products(stack: ExitStack) -> None:
+    """Until `stack` closes, make this thread's products capturable. Other threads get the originals."""
     for target, name in ((cupy.ndarray, "__matmul__"), (cupy.ndarray, "dot"), (cupy._core, "matmul")):
         intercept(stack, target, name, _dense)
     intercept(stack, cupy.matmul._ops_register, "_default_func", _dense)
-    intercept(stack, cupy, "asfortranarray", _by_columns)
+    intercept(stack, cupy, "asfortranarray", _as_fortran_array)
     if (cusparse := sys.modules.get("cupy_backends.cuda.libs.cusparse")) is not None:
         for name in (*SPARSE_PRODUCTS, *(f"{each}_bufferSize" for each in SPARSE_PRODUCTS)):
             intercept(stack, cusparse, name, partial(_sparse, name))

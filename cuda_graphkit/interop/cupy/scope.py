@@ -1,4 +1,4 @@
-"""CuPy's part in a capture."""
+"""CuPy's part in one capture: the pool of the graph's temporaries, and the plans and kernels that it uses."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from cuda_graphkit.interop.base import (
     Uncacheable,
     Usage,
 )
-from cuda_graphkit.interop.cupy.linalg import divert_products
+from cuda_graphkit.interop.cupy.linalg import intercept_products
 from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_constant, pointer_to
 from cuda_graphkit.interop.duties import Scope
 
@@ -33,8 +33,11 @@ HOST_SEEDED = Uncacheable(
 
 
 @functools.lru_cache(maxsize=1)
-def _memos(modules_loaded: int) -> list[dict[Any, Any]]:
-    """The tables behind ``cupy.memoize``, which only the closures of the memoised functions lead to."""
+def _memo_tables(modules_loaded: int) -> list[dict[Any, Any]]:
+    """Find the tables behind ``cupy.memoize``, through the closures of the memoised functions.
+
+    `modules_loaded` only keys the cache, so that a new import leads to a new search.
+    """
     sample = cupy._core.raw._get_raw_module
     closure_type = type(gc.get_referents(sample)[0])
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("cupy") and module]
@@ -45,32 +48,37 @@ def _memos(modules_loaded: int) -> list[dict[Any, Any]]:
     return [each for each in gc.get_referents(*closures) if type(each) is dict]
 
 
-def _grow(blocks: list[Any], size: int) -> Any:
+def _allocate_block(blocks: list[Any], size: int) -> Any:
     with calls.relaxed_capture_mode():
         blocks.append(cupy.cuda.Memory(size))  # held here, since a pool frees idle blocks when it runs short
     return cupy.cuda.MemoryPointer(blocks[-1], 0)
 
 
 class CupyScope(Scope):
-    """A pool for graphs alone. In the usual one, later arrays would take memory that a graph writes."""
+    """Sends one capture's allocations to a private pool.
+
+    In CuPy's usual pool, later arrays would be given memory that the graph still writes to.
+    """
 
     splits_blocks = True
 
     def __init__(self, is_used: bool, previous: CupyScope | None) -> None:
         self.is_used = is_used
         self.blocks: list[Any] = previous.blocks if previous else []
-        self.pool: Any = previous.pool if previous else cupy.cuda.MemoryPool(partial(_grow, self.blocks))
-        self.sharers: set[int] = previous.sharers if previous else set()
-        self.sharers.add(id(self))
+        self.pool: Any = (
+            previous.pool if previous else cupy.cuda.MemoryPool(partial(_allocate_block, self.blocks))
+        )
+        self.scope_ids: set[int] = previous.scope_ids if previous else set()
+        self.scope_ids.add(id(self))
         self.borrowed: list[object] = []
         self.constants: list[object] = []
-        self._earlier = self.regions()
+        self._earlier_regions = self.regions()
         self._in_use: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
 
     def redirect(self, stack: ExitStack) -> None:
         stack.enter_context(cupy.cuda.using_allocator(self._allocate))
         if self.is_used:  # without these, CuPy raises under capture, so the call cannot go wrong silently
-            divert_products(stack)
+            intercept_products(stack)
             for name in CONSTRUCTORS:
                 intercept(stack, cupy, name, partial(from_constant, self.constants))
 
@@ -86,7 +94,9 @@ class CupyScope(Scope):
             self.pool.malloc(size)
 
     def has_survivors(self) -> bool:
-        return any(first <= each.address < end for each in self._in_use for first, end in self._earlier)
+        return any(
+            first <= each.address < end for each in self._in_use for first, end in self._earlier_regions
+        )
 
     def regions_in_use(self) -> list[Region]:
         return [each.span() for each in self._in_use]
@@ -96,7 +106,7 @@ class CupyScope(Scope):
             raise Uncacheable(HOST_SEEDED.detail, HOST_SEEDED.remedy)
         # The plan cache drops old plans with their workspaces, and clear_memo() unloads kernels.
         self.borrowed = [node.plan for _, node in cupy.fft.config.get_plan_cache()]
-        self.borrowed += [each for memo in _memos(len(sys.modules)) for each in list(memo.values())]
+        self.borrowed += [each for memo in _memo_tables(len(sys.modules)) for each in list(memo.values())]
         return []
 
     def regions(self) -> list[Region]:
@@ -104,7 +114,7 @@ class CupyScope(Scope):
 
     def release(self) -> None:
         self.borrowed, self.constants = [], []
-        self.sharers.discard(id(self))
-        if not self.sharers:  # a dropped pool would keep its blocks until the collector finds it
+        self.scope_ids.discard(id(self))
+        if not self.scope_ids:  # a dropped pool would keep its blocks until the collector finds it
             self.blocks.clear()
             self.pool.free_all_blocks()

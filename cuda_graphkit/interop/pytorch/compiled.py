@@ -1,7 +1,8 @@
-"""What code under torch.compile reads, and when it may come to run other kernels.
+"""Lets the cache guard code that runs under torch.compile.
 
-The compiler folds a function's reads into constants, and keeps guards on them. While those hold, it runs
-the same kernels. So the names in its guards stand for the code that no longer runs.
+Our guards cover the attributes and globals that the running code names. Dynamo replaces a function's code
+with code that has those values built in, and no longer names them. But its own guards do, so we read the
+names there.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ MADE_BY_THE_COMPILER = ("__compiled_fn", "__resume_at")
 TABLE_OF_BUILTINS = "__builtins"
 NAME = re.compile(r"[^\W\d]\w*")
 QUOTED = re.compile(r"'([^'\n]*)'")
-# By name and the end of their files' paths. A backward pass is compiled later, when it first runs.
+# The entry points of Dynamo, AOTAutograd and Triton, by name and the end of their files' paths.
 COMPILERS = {
     "__call__": ("_dynamo/convert_frame.py",),
     "_wrapped_bw_compiler": ("_dynamo/backends/common.py",),
@@ -29,6 +30,7 @@ COMPILERS = {
 
 
 def _texts_of(manager: Any) -> Iterator[str]:
+    """Yield the source text of all guards in and below one of Dynamo's guard managers."""
     yield manager.get_source()
     for guard in manager.get_leaf_guards():
         yield from (part.partition("  #")[0] for part in guard.verbose_code_parts())
@@ -40,17 +42,17 @@ def _texts_of(manager: Any) -> Iterator[str]:
 
 
 def is_a_guard(code: CodeType) -> bool:
-    """It holds a module's globals as one table, of which it reads only what it names."""
+    """Whether Dynamo generated `code` as a guard. Tracing one would make a whole module's globals count."""
     return (code.co_name, code.co_filename, code.co_varnames[:1]) == ("guard", "<string>", ("L",))
 
 
 def is_a_compiler(code: CodeType) -> bool:
-    """What it reads has no bearing on later calls, and following it would take minutes."""
+    """Whether `code` starts a compilation, which affects no later call and would take minutes to trace."""
     return code.co_filename.endswith(COMPILERS.get(code.co_name, ()))
 
 
 def guarded_names(code: CodeType) -> frozenset[str] | None:
-    """None unless the compiler has put `code` in the place of a function's own."""
+    """Return the names in Dynamo's guards for `code`, or None if Dynamo did not generate it."""
     dynamo = vars(torch).get("_dynamo")
     original = None if dynamo is None else dynamo.utils.orig_code_map.get(code)
     entries = [] if original is None else torch._C._dynamo.eval_frame._debug_get_cache_entry_list(original)
@@ -69,7 +71,7 @@ def guarded_names(code: CodeType) -> frozenset[str] | None:
 
 
 class Compilations:
-    """Counts what torch.compile has compiled, until a reset takes its callback away."""
+    """Counts compilations through Dynamo's start callback, which torch.compiler.reset() removes."""
 
     latest: Compilations | None = None
 
@@ -89,8 +91,8 @@ class Compilations:
     def was_not_reset(self) -> bool:
         return self in torch._dynamo.callback_handler.start_callbacks
 
-    def none_from_now(self) -> Callable[[], bool]:
-        """After a recompile or a change of stance, the same call may run other kernels."""
+    def unchanged_test(self) -> Callable[[], bool]:
+        """Return a test that fails after a recompile, a reset or a new stance: kernels may then differ."""
         frames = torch._dynamo.eval_frame
         count, stance = self.count, frames._stance
         return lambda: self.count == count and frames._stance == stance and self.was_not_reset()

@@ -1,4 +1,4 @@
-"""Labels the forward and the backward pass of each of a model's modules."""
+"""Labels the graph nodes of each module's forward and backward pass, for `gk.label_modules`."""
 
 from __future__ import annotations
 
@@ -13,25 +13,25 @@ from torch.utils._pytree import tree_leaves
 LABELLED = "cuda_graphkit.labelled"
 
 
-class Entry(NamedTuple):
-    """A module that is running, and the number that autograd had for its next node when it began."""
+class RunningModule(NamedTuple):
+    """A module whose forward pass is running, and the sequence number of its first autograd node."""
 
-    label: ModuleLabel
+    hooks: ModuleHooks
     first_node: int
 
 
-class Running(threading.local):
-    """The calling thread's modules, the outermost first."""
+class ModuleStack(threading.local):
+    """The modules that are running on this thread, the outermost first."""
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.modules: list[RunningModule] = []
 
 
-running = Running()
+running = ModuleStack()
 
 
-class NodeLabel:
-    """The hooks of one autograd node."""
+class NodeHooks:
+    """Labels the graph nodes that one autograd node adds while it runs."""
 
     def __init__(self, labels: list[Any], span: Callable[..., Any]) -> None:
         self.labels, self.span, self.open = labels, span, list[Any]()
@@ -44,8 +44,8 @@ class NodeLabel:
             self.open.pop().end()
 
 
-class ModuleLabel:
-    """The hooks of one module. They return nothing, which could replace its result."""
+class ModuleHooks:
+    """The forward hooks of one module. They return None, since any other value would replace its result."""
 
     def __init__(self, path: str, kind: str, label: Callable[..., Any], span: Callable[..., Any]) -> None:
         self.forward, self.backward = label(path, module=kind), label(f"{path} backward", module=kind)
@@ -53,20 +53,20 @@ class ModuleLabel:
 
     def enter(self, *_: object) -> None:
         self.forward.__enter__()
-        running.entries.append(Entry(self, torch.autograd._get_sequence_nr()))
+        running.modules.append(RunningModule(self, torch.autograd._get_sequence_nr()))
 
     def leave(self, module: object, args: object, result: object) -> None:
         self.forward.__exit__()
-        labels, entry = [each.label.backward for each in running.entries], running.entries.pop()
+        labels, current = [each.hooks.backward for each in running.modules], running.modules.pop()
         if (
             torch.is_grad_enabled()
             and torch.cuda.is_initialized()
             and torch.cuda.is_current_stream_capturing()
         ):
-            self._label_nodes(result, range(entry.first_node, torch.autograd._get_sequence_nr()), labels)
+            self._label_nodes(result, range(current.first_node, torch.autograd._get_sequence_nr()), labels)
 
     def _label_nodes(self, result: object, numbers: range, labels: list[Any]) -> None:
-        """Those that the module has made, and that none of its parts has labelled already."""
+        """Add hooks to the autograd nodes that this module has made and no submodule has claimed."""
         pending = [each.grad_fn for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
         seen = {None}
         while pending:
@@ -74,15 +74,15 @@ class ModuleLabel:
                 seen.add(node)
                 pending += [each for each, _ in node.next_functions]
                 if LABELLED not in node.metadata:
-                    hooks = node.metadata[LABELLED] = NodeLabel(labels, self.span)
+                    hooks = node.metadata[LABELLED] = NodeHooks(labels, self.span)
                     node.register_prehook(hooks.before)
                     node.register_hook(hooks.after)
 
 
 def label_modules(model: Any, label: Callable[..., Any], span: Callable[..., Any]) -> ExitStack:
     hooks = ExitStack()
-    for path, part in model.named_modules():
-        labels = ModuleLabel(path or type(part).__name__, type(part).__name__, label, span)
-        hooks.enter_context(part.register_forward_pre_hook(labels.enter, prepend=True))
-        hooks.enter_context(part.register_forward_hook(labels.leave, always_call=True))
+    for path, module in model.named_modules():
+        labels = ModuleHooks(path or type(module).__name__, type(module).__name__, label, span)
+        hooks.enter_context(module.register_forward_pre_hook(labels.enter, prepend=True))
+        hooks.enter_context(module.register_forward_hook(labels.leave, always_call=True))
     return hooks

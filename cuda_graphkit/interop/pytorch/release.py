@@ -15,6 +15,7 @@ SNAPSHOT_OPTIONS = {"include_traces": False} if RELEASE >= (2, 11) else {}
 REPEATS_REWINDS = RELEASE < (2, 12)
 # Earlier releases put a generator in capture mode for all threads.
 GENERATOR_STATE_IS_PER_CAPTURE = RELEASE >= (2, 12)
+# Earlier releases must be given each generator before the capture begins.
 GENERATORS_REGISTER_THEMSELVES = RELEASE >= (2, 14)
 # Resetting a graph frees its capture stream's workspaces. From 2.15 they are kept only on request.
 RESET_FREES_WORKSPACES = (2, 12) <= RELEASE < (2, 15) or (

@@ -11,7 +11,7 @@ import torch
 
 from cuda_graphkit.interop.base import CaptureRequest, Region, Uncacheable, Usage
 from cuda_graphkit.interop.duties import Scope
-from cuda_graphkit.interop.pytorch import captures, collectives, internals, release, workspaces
+from cuda_graphkit.interop.pytorch import captures, collectives, library_buffers, release, workspaces
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 
 DEFAULT_POOL = (0, 0)
@@ -58,7 +58,7 @@ class TorchScope(Scope):
         self.pool.scope_count += 1
         self.has_begun = False
         self.has_lasting_workspaces = workspaces.need_lasting_pool()
-        self.buffers: internals.LibraryBuffers | None = None
+        self.buffers: library_buffers.LibraryBuffers | None = None
         # A generator that only compiled code holds joins a capture by itself, so we cannot see it move.
         self.may_use_hidden_generator = False
 
@@ -129,7 +129,9 @@ class TorchScope(Scope):
     def secure(self, usage: Usage) -> list[Callable[[], bool]]:
         collectives.refuse_nccl_kernels(usage.kernel_names)
         candidates = [*self.segments_outside, *self.segments_on_other_streams]
-        self.buffers = internals.LibraryBuffers(usage, candidates if self.has_lasting_workspaces else None)
+        self.buffers = library_buffers.LibraryBuffers(
+            usage, candidates if self.has_lasting_workspaces else None
+        )
         self.may_use_hidden_generator = release.GENERATORS_REGISTER_THEMSELVES and any(
             map(RANDOM_KERNEL.search, usage.kernel_names)
         )

@@ -1,4 +1,4 @@
-"""Reads tensors, and makes new ones like them."""
+"""Describes tensors for the guards, and allocates the static inputs and the results of replays."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from cuda_graphkit.interop.pytorch.padding import TensorPadding
 from cuda_graphkit.interop.pytorch.settings import has_native_allocator
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-# What torch.compile's code allocates with: it skips the dispatcher, and takes the current device.
+# Inductor's generated code allocates with this. It skips the dispatcher, and uses the current device.
 EMPTY_STRIDED = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 # Only emptying the caches frees a released graph pool, and that is slow, so pools are freed in batches.
 MOST_RELEASED_BYTES = 64 << 20
-MOST_RELEASED_POOLS = 64  # even an empty one takes 50 KB of host memory, for its twin in the pinned allocator
+MOST_RELEASED_POOLS = 64  # even an empty one takes 50 KB of host memory, for its pool in the pinned allocator
 
 _base = vars(torch._C.TensorBase)
 BACKWARD = ("run_backward",)
@@ -54,6 +54,7 @@ def describe(tensor: Any) -> ArrayInfo:
 
 
 def fields(tensor: Any) -> Iterator[Field]:
+    """Yield the properties of `tensor`, besides its memory layout, that a guard has to compare."""
     yield REQUIRES_GRAD
     if tensor.requires_grad:
         yield from HOOKS
@@ -63,19 +64,19 @@ def fields(tensor: Any) -> Iterator[Field]:
         yield GRAD
     if not tensor.is_inference():
         yield VERSION
-    # A lazily negated tensor is the imaginary part of a conjugate, so its stride gives it away.
+    # A lazily negated tensor is the imaginary part of a conjugate, so its last stride is never 1.
     if tensor.is_complex() or tensor.is_neg() or (tensor.ndim and tensor.stride(-1) != 1):
         yield from LAZY_SIGNS
 
 
 def _in_mode_of(tensor: Any, make: Callable[..., Any]) -> Callable[..., Any]:
-    """The function may have entered or left inference mode by itself."""
+    """Make `make` create inference tensors exactly if `tensor` is one. A call may have switched modes."""
     mode = tensor.is_inference()
     return make if mode == torch.is_inference_mode_enabled() else torch.inference_mode(mode)(make)
 
 
 class Tensors(Allocating):
-    """Allocates for the adapter, and counts the released graph pools that PyTorch still holds."""
+    """The part of the adapter that allocates tensors, and gives released graph pools back to the device."""
 
     widening_names = ("_base", "storage", "untyped_storage", "as_strided", "as_strided_")
     storage_names = (
@@ -89,7 +90,7 @@ class Tensors(Allocating):
     )
     makes_scalars = True
     released_bytes = released_pools = 0
-    _hears_of_shortage = False
+    _has_oom_observer = False
 
     def storage_of(self, array: Any) -> Region:
         storage = array.untyped_storage()
@@ -150,9 +151,9 @@ class Tensors(Allocating):
         return TensorPadding() if type(array) in PLAIN_TYPES and array.layout == torch.strided else None
 
     def call_on_shortage(self, give_back: Callable[[], object]) -> None:
-        # PyTorch tells of a failure only once it has given up, so it is the next try that finds room.
-        if not self._hears_of_shortage and torch.cuda.is_initialized() and has_native_allocator():
-            self._hears_of_shortage = True
+        # PyTorch calls the observer after it has given up, so only the user's next attempt finds room.
+        if not self._has_oom_observer and torch.cuda.is_initialized() and has_native_allocator():
+            self._has_oom_observer = True
             torch._C._cuda_attach_out_of_memory_observer(lambda *_: give_back())
 
     def headroom(self) -> int | None:

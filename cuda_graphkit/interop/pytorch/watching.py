@@ -1,4 +1,4 @@
-"""What PyTorch reads and changes on the host."""
+"""Declares how to guard PyTorch's objects, and which of PyTorch's calls cannot be replayed."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ from cuda_graphkit.interop.pytorch.autograd.backward import TapeBackward
 from cuda_graphkit.interop.pytorch.module import GraphedModule
 
 EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-# Objects from here are machinery, which users do not change and which keeps tables of its own.
-MACHINERY = re.compile(
+# The compilers' and the dispatcher's objects are compared by identity: users do not change their contents.
+INTERNAL_MODULES = re.compile(
     r"torch\.(_dynamo|_inductor|_functorch|_subclasses|_ops|_library|library|fx)\b|triton\b"
 )
 HOOK_TABLES = re.compile(r"_global_\w*hooks\w*")
@@ -51,14 +51,14 @@ MEMORY_QUERIES = frozenset(
 NOTEWORTHY = HOST_READS | SEED_METHODS | MEMORY_QUERIES | tape.HOOK_METHODS | tape.SAVING_HOOK_METHODS
 # These save and restore the generator within one call, which a graph repeats.
 REWINDING_MODULES = ("torch.utils.checkpoint", "torch._dynamo.utils", "torch._functorch")
-# It names all of a module's tables, and only makes them. Slicing a ModuleList runs it.
-BLANK_MODULE = torch.nn.Module.__init__.__code__
+# This code names all of a module's tables without reading any. Slicing a ModuleList runs it.
+MODULE_INIT = torch.nn.Module.__init__.__code__
 MODULE_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "_hooks" in name)
 DTYPE_LIKE = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def _host_state(generator: Any) -> bytes | None:
-    """On the device a capture deals with a generator by itself, or refuses it."""
+    """The state of a CPU generator. A CUDA generator has none to guard, since a replay advances it."""
     return generator.get_state().numpy().tobytes() if generator.device.type == "cpu" else None
 
 
@@ -87,7 +87,8 @@ def _is_rewinding(frame: FrameType | None) -> bool:
     return False
 
 
-def _is_users_query(frame: FrameType | None) -> bool:
+def _is_called_by_user(frame: FrameType | None) -> bool:
+    """Whether the caller of the torch.cuda function that `frame` runs lies outside PyTorch."""
     while frame is not None:
         if not (module := str(frame.f_globals.get("__name__"))).startswith(
             ("torch.cuda", "torch.accelerator")
@@ -98,7 +99,7 @@ def _is_users_query(frame: FrameType | None) -> bool:
 
 
 class TorchWatching(Watching):
-    """The adapter's knowledge of PyTorch's host state."""
+    """The part of the adapter that describes PyTorch's state on the host."""
 
     packages = PYTORCH.packages
     default_stream_names = ("default_stream",)
@@ -123,7 +124,7 @@ class TorchWatching(Watching):
             return AsIdentity(lambda operator: [*operator._backend_fns.values(), *operator._disabled_kernel])
         if cls is torch.device or cls in DTYPE_LIKE:
             return AsConstant(str)
-        return AsIdentity() if cls is TapeBackward or MACHINERY.match(str(cls.__module__)) else None
+        return AsIdentity() if cls is TapeBackward or INTERNAL_MODULES.match(str(cls.__module__)) else None
 
     def fields(self, array: Any) -> Iterable[Field]:
         return tensors.fields(array)
@@ -196,7 +197,7 @@ class TorchWatching(Watching):
         if type(called) is CodeType:
             return collectives.refusal_for_frame(frame)
         if getattr(called, "__name__", None) in MEMORY_QUERIES:
-            return ASKS_ABOUT_MEMORY if _is_users_query(frame) else None
+            return ASKS_ABOUT_MEMORY if _is_called_by_user(frame) else None
         generator = getattr(called, "__self__", None)
         if not isinstance(generator, torch.Generator) or called.__name__ not in SEED_METHODS:
             return None
@@ -210,7 +211,7 @@ class TorchWatching(Watching):
         return "get_state" in builtin_names
 
     def is_housekeeping(self, code: CodeType) -> bool:
-        return code is BLANK_MODULE or compiled.is_a_guard(code) or compiled.is_a_compiler(code)
+        return code is MODULE_INIT or compiled.is_a_guard(code) or compiled.is_a_compiler(code)
 
     def runs_compiled_code(self, code: CodeType) -> bool:
         return code.co_name == "compile_wrapper"

@@ -1,7 +1,10 @@
-"""cuBLAS's workspaces, which PyTorch keeps for each thread and stream and lets go without telling anybody.
+"""Keeps graphs from using a cuBLAS workspace that PyTorch has freed.
 
-A graph that may use one is captured again after that. Some programs clear them often, as Lightning does
-around each fit. From the first time on, ours are made in a pool that nothing else gets memory from.
+PyTorch allocates a workspace for each thread and stream, and a graph's matrix products have its address built
+in. It frees them when they are cleared, as Lightning does around each fit, and in some releases whenever a
+CUDAGraph is reset. A graph that may use a freed workspace is captured again. So that this does not happen
+over and over, after the first time our streams' workspaces come from a "lasting" pool, which nothing else
+allocates from. Their memory then stays safe to use even after PyTorch has freed it.
 """
 
 from __future__ import annotations
@@ -17,17 +20,17 @@ from typing import Any
 import torch
 
 from cuda_graphkit.interop.base import Usage
-from cuda_graphkit.interop.pytorch.clearings import Clearings
+from cuda_graphkit.interop.pytorch.clear_counter import ClearCounter
 from cuda_graphkit.interop.pytorch.release import RESET_FREES_WORKSPACES
 
-SMALLEST_BLOCK = 512  # such as a generator's state
+SMALLEST_BLOCK = 512  # a block of this size is no workspace, but may be a generator's state
 
-_resets: Counter[int] = Counter()  # by stream
+_resets: Counter[int] = Counter()  # how often a reset has freed each stream's workspaces
 
 
 @functools.cache
-def _clearings() -> Clearings:
-    return Clearings(torch._C, "_cuda_clearCublasWorkspaces")
+def _clears() -> ClearCounter:
+    return ClearCounter(torch._C, "_cuda_clearCublasWorkspaces")
 
 
 @functools.cache
@@ -37,11 +40,12 @@ def _lasting_pool() -> tuple[int, int]:
 
 
 def need_lasting_pool() -> bool:
-    return RESET_FREES_WORKSPACES or bool(_clearings.cache_info().currsize and _clearings().count)
+    """Whether PyTorch is known to free workspaces in this process."""
+    return RESET_FREES_WORKSPACES or bool(_clears.cache_info().currsize and _clears().count)
 
 
 def make() -> None:
-    """Those of this thread and the current stream, outside any capture."""
+    """Make PyTorch allocate the workspaces of this thread and the current stream. No capture may be open."""
     with ExitStack() as stack:
         for mode in (torch._C.DisableTorchFunction(), torch.no_grad(), torch.autocast("cuda", enabled=False)):
             stack.enter_context(mode)
@@ -54,18 +58,19 @@ def make() -> None:
 
 
 class TapeWorkspaces:
-    """Those of the stream that a tape was recorded on.
+    """Allocates the workspaces of a tape's stream again after they have been cleared.
 
-    The warm-up of its backward pass runs there too, and would make ones that do not last for the capture.
+    Otherwise the warm-up of the backward pass, which runs on that stream, would put them outside the lasting
+    pool.
     """
 
     def __init__(self) -> None:
-        self._stream, self._clearings = torch.cuda.current_stream(), 0
+        self._stream, self._clears = torch.cuda.current_stream(), 0
 
     def renew(self) -> None:
-        """On the thread of the backward pass, and before it."""
-        if self._clearings != (count := _clearings().count) and not torch.cuda.is_current_stream_capturing():
-            self._clearings, current = count, torch.cuda.current_stream()
+        """Call this before each backward pass, on the thread that runs it."""
+        if self._clears != (count := _clears().count) and not torch.cuda.is_current_stream_capturing():
+            self._clears, current = count, torch.cuda.current_stream()
             self._stream.wait_stream(current)  # a replay may be using the same memory
             with torch.cuda.stream(self._stream):
                 make()
@@ -73,12 +78,16 @@ class TapeWorkspaces:
 
 
 def note_reset(stream: int) -> None:
-    """Of a PyTorch graph that was captured on `stream`."""
+    """Record that a CUDAGraph which was captured on `stream` has been reset."""
     _resets[stream] += RESET_FREES_WORKSPACES
 
 
 def recreate(stream: int) -> None:
-    """The current stream's. Where one of our resets would free older ones under a graph, that comes first."""
+    """Put the workspaces of `stream`, which is current, in the lasting pool before a capture.
+
+    Where a reset frees workspaces, the older ones are freed first, so that no later reset frees them under
+    the graph.
+    """
     if RESET_FREES_WORKSPACES:
         with warnings.catch_warnings(), torch.inference_mode(False):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
@@ -96,9 +105,13 @@ def _lies_in(addresses: Sequence[int], block: dict[str, Any]) -> bool:
 
 
 def tests_for(usage: Usage, segments: Iterable[dict[str, Any]] | None) -> list[Callable[[], bool]]:
-    """`segments` could hold a workspace that `make` has not made to last. With None, any could."""
+    """Return tests of whether the workspaces that a graph may use are still allocated.
+
+    `segments` are the allocator's segments that could hold one outside the lasting pool. None means that any
+    could.
+    """
     if segments is None:
-        return [_clearings().none_from_now()]
+        return [_clears().unchanged_test()]
     words, accounted = sorted(usage.words), sorted(usage.accounted)
     at_risk = {
         segment["stream"]: _resets[segment["stream"]]
@@ -112,4 +125,4 @@ def tests_for(usage: Usage, segments: Iterable[dict[str, Any]] | None) -> list[C
     def none_was_reset() -> bool:
         return all(_resets[stream] == count for stream, count in at_risk.items())
 
-    return [_clearings().none_from_now(), none_was_reset] if at_risk else []
+    return [_clears().unchanged_test(), none_was_reset] if at_risk else []

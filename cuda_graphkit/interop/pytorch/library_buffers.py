@@ -1,6 +1,8 @@
-"""Tests of whether the buffers that PyTorch keeps for NVIDIA's libraries still live.
+"""Finds the memory and code that a graph borrows from cuBLAS, cuFFT, cuDNN and torch.compile.
 
-Python can hold none of them but the dropout state, and PyTorch tells nobody when it lets them go.
+PyTorch keeps workspaces, FFT plans and the dropout state of RNNs in caches of its own, and may free them
+while a graph still uses them. Python cannot keep most of them alive. So each replay first tests that they
+still exist.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cuda_graphkit.interop.base import Uncacheable, Usage
 from cuda_graphkit.interop.pytorch import workspaces
-from cuda_graphkit.interop.pytorch.clearings import Clearings
+from cuda_graphkit.interop.pytorch.clear_counter import ClearCounter
 from cuda_graphkit.interop.pytorch.compiled import Compilations
 
 OWN_KERNEL = re.compile(r"_ZN2at")
@@ -24,11 +26,12 @@ FFT_NAMES = frozenset({"fft", "stft", "istft"})
 
 
 @functools.cache
-def _plan_clearings() -> Clearings:
-    return Clearings(torch, "_cufft_clear_plan_cache", "_cufft_set_plan_cache_max_size")
+def _plan_clears() -> ClearCounter:
+    return ClearCounter(torch, "_cufft_clear_plan_cache", "_cufft_set_plan_cache_max_size")
 
 
 def _fft_plans_live() -> Callable[[], bool]:
+    """Return a test that no FFT plan has been dropped, by clearing the cache or by overfilling it."""
     device = torch.cuda.current_device()
     size, room = torch._cufft_get_plan_cache_size, torch._cufft_get_plan_cache_max_size(device)
     if size(device) >= room:
@@ -36,7 +39,7 @@ def _fft_plans_live() -> Callable[[], bool]:
             "PyTorch's cache of FFT plans is full, so it may drop one that the graph uses",
             "Raise torch.backends.cuda.cufft_plan_cache.max_size",
         )
-    was_not_cleared = _plan_clearings().none_from_now()
+    was_not_cleared = _plan_clears().unchanged_test()
     return lambda: was_not_cleared() and size(device) < room
 
 
@@ -56,7 +59,7 @@ class DropoutState(TorchDispatchMode):  # type: ignore[misc]
         return operator(*args, **(kwargs or {}))
 
     def find(self) -> Any:
-        """The state, or None if the next RNN would make a new one, as it does after reseeding."""
+        """Return the state, or None if the next RNN would make a new one, as it does after reseeding."""
         generator = torch.cuda.default_generators[torch.cuda.current_device()]
         before, offset = generator.get_state(), generator.get_offset()
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cuda", enabled=False), self:
@@ -68,27 +71,33 @@ class DropoutState(TorchDispatchMode):  # type: ignore[misc]
 
 
 class LibraryBuffers:
-    """Those that one graph may use: the `tests` that they live, and the `addresses` that are known."""
+    """What one graph borrows. The `tests` say whether it still exists, and `addresses` locate some of it.
 
-    def __init__(self, usage: Usage, doubtful_segments: list[dict[str, Any]] | None) -> None:
+    `workspace_segments` is passed on to `workspaces.tests_for`.
+    """
+
+    def __init__(self, usage: Usage, workspace_segments: list[dict[str, Any]] | None) -> None:
         self.tests: list[Callable[[], bool]] = []
         self.addresses: list[int] = []
         self._code_tests: list[Callable[[], bool]] = []
         if "compile_wrapper" in usage.code_names:
             compilations = Compilations.current()
-            self.tests.append(compilations.none_from_now())
+            self.tests.append(compilations.unchanged_test())
             self._code_tests.append(compilations.was_not_reset)
-        foreign = [name for name in usage.kernel_names if not OWN_KERNEL.match(name)]
-        if not foreign or "torch" not in usage.packages:
+        library_kernels = [name for name in usage.kernel_names if not OWN_KERNEL.match(name)]
+        if not library_kernels or "torch" not in usage.packages:
             return
-        self.tests += workspaces.tests_for(usage, doubtful_segments)
-        if any("fft" in name.lower() for name in foreign) or not FFT_NAMES.isdisjoint(usage.code_names):
+        self.tests += workspaces.tests_for(usage, workspace_segments)
+        if any("fft" in name.lower() for name in library_kernels) or not FFT_NAMES.isdisjoint(
+            usage.code_names
+        ):
             self._code_tests.append(plans_live := _fft_plans_live())  # a plan has kernels of its own
             self.tests.append(plans_live)
         if not RECURRENT_OPERATORS.isdisjoint(usage.code_names):
             self._add_dropout_state(usage.words)
 
     def has_its_code(self) -> bool:
+        """Whether the graph's kernels are still loaded. If not, its nodes cannot even be inspected."""
         return all(test() for test in self._code_tests)
 
     def _add_dropout_state(self, words: Collection[int]) -> None:
