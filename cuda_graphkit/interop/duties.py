@@ -113,7 +113,7 @@ class Allocating:
         raise NotImplementedError
 
     def is_copyable(self, array: Any) -> bool:
-        """Whether a copy of its bytes is all that a function could want of `array`."""
+        """Whether a static input with the same bytes could take the place of `array`."""
         return True
 
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:

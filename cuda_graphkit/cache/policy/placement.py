@@ -1,7 +1,7 @@
-"""Learns which of a call's arrays stay put, and chooses what to do about those that move.
+"""Learns which of a call's arrays keep their addresses, and chooses those that get static inputs.
 
-One that moves is copied if it can be and the copy is affordable. Otherwise a graph is tied to its address,
-and is captured only once that address has come again.
+An array that moves is copied if that is safe and affordable. Otherwise it is used in place, and a graph for
+its address is captured only once that address has come a second time.
 """
 
 from __future__ import annotations
@@ -17,35 +17,40 @@ from cuda_graphkit.cache.replay.steps import ALIGNMENT
 from cuda_graphkit.interop.base import Region
 
 ALWAYS_AFFORDABLE = 4 << 20
-# Allocators hand out the same address often enough to hide that an argument is new. Small ones cost nothing.
+# An allocator often gives a new argument the last one's address. So once any argument has moved, all up to
+# this size are copied, which costs next to nothing.
 SMALL_ARGUMENT = 64 << 10
 MOST_WEIGHT_SETS = 256
 
 
 @dataclass
 class WeightSet:
-    """The calls that share their unfeedable arrays, such as one model's weights."""
+    """The calls whose uncopyable arrays, such as one model's weights, are at the same addresses.
 
-    addresses: Sequence[int]
-    owners: list[weakref.ref[Any]]  # the plain objects that its first call was given
-    moved: set[int] = field(default_factory=set)
+    When two models take turns, each one's buffers stay in place within its own set, and need no copy.
+    """
+
+    addresses: Sequence[int]  # of all the arrays in the first such call
+    owners: list[weakref.ref[Any]]  # the plain objects, such as the model, that the first call was given
+    moved: set[int] = field(default_factory=set)  # the positions of the arrays seen elsewhere since
 
 
 class Choice(NamedTuple):
-    """The positions of the arrays to feed. Calls with one `address_key` could be served by one graph."""
+    """Which of one call's arrays to copy into static inputs."""
 
-    copied: frozenset[int]
-    address_key: int
+    copied: frozenset[int]  # their positions
+    address_key: int  # equal for calls that one graph could serve
     weight_set: WeightSet
-    is_over_budget: bool
+    is_over_budget: bool  # some array that moves is left out for its size
 
 
 class Placement:
-    """One candidate's arrays, by their positions among its operands. It needs no driver."""
+    """Follows the addresses in the calls that match one warm-up. It knows each array by its position."""
 
     def __init__(self, arrays: Sequence[InputInfo], fixed_memory: Sequence[Region] = ()) -> None:
+        """`fixed_memory` is that of the call's other arrays, which are always used in place."""
         self.arrays, self.fixed_memory = arrays, fixed_memory
-        self.budget: int | None = None  # until a call has been timed
+        self.budget: int | None = None  # the bytes that a replay can afford to copy, once a call is timed
         # State that is replaced, as gradients are, is often not read, and then costs no copy.
         self.counts_replaced = False
         self.only_copies_named = False
@@ -59,9 +64,11 @@ class Placement:
         self._latest: Sequence[int] = ()
 
     def allowance(self) -> int:
+        """The most bytes that a replay should copy."""
         return max(ALWAYS_AFFORDABLE, self.budget or 0)
 
     def observe(self, addresses: Sequence[int], owners: list[weakref.ref[Any]]) -> WeightSet:
+        """Record one call's addresses, and return the set that the call belongs to."""
         self._previous, self._latest = self._latest, addresses
         name = hash(tuple([addresses[position] for position in self._uncopyable]))
         weight_set = self._weight_sets.pop(name, None) or WeightSet(addresses, owners)
@@ -85,6 +92,7 @@ class Placement:
         arguments_move: bool,
         allowance: int = ALWAYS_AFFORDABLE,
     ) -> Choice:
+        """Choose the arrays to copy, the cheapest first, for as long as the `allowance` of bytes lasts."""
         wanted = {
             position
             for position, each in enumerate(self.arrays)
@@ -100,7 +108,7 @@ class Placement:
                 continue
             spent += cost
             copied.update(group)
-        # Only what differs from the weight_set's first call counts, so that the warm-up speaks for its like.
+        # Only differences from the set's first call count, so the key does not change as more is copied.
         address_key: list[object] = [addresses[position] for position in self._uncopyable]
         address_key += [
             (at, addresses[at])
@@ -116,7 +124,7 @@ class Placement:
         return [(first, first + size) for first, size in starts]
 
     def _layout(self, copied: set[int], addresses: Sequence[int]) -> tuple[object, ...]:
-        """How the copied arrays are aligned, and where they overlap."""
+        """Describe how the copied arrays are aligned and where they overlap, which a graph depends on."""
         spans, layout = self._spans(sorted(copied), addresses), []
         for group in overlapping(spans):
             first = min(spans[index][0] for index in group)
@@ -124,7 +132,7 @@ class Placement:
         return tuple(layout)
 
     def learn(self, refusal: Refusal) -> bool:
-        """Whether another choice could avoid this refusal."""
+        """Choose more cautiously after this refusal of a capture. Return False if that cannot help."""
         if refusal.kind is Kind.TOO_COSTLY and not self.counts_replaced:
             self.counts_replaced = True
         elif refusal.kind is Kind.MISPLACED and not self.only_copies_named:
@@ -134,7 +142,7 @@ class Placement:
         return True
 
     def explain(self, choice: Choice) -> str | None:
-        """Why the latest call cannot share a graph with the one before."""
+        """Say why the latest call cannot share a graph with the one before it."""
         for position, (was, now) in enumerate(zip(self._previous, self._latest, strict=False)):
             if was != now and position not in choice.copied:
                 array = self.arrays[position]
@@ -149,6 +157,7 @@ class Placement:
         return None
 
     def complaint(self, choice: Choice) -> str | None:
+        """Describe the first array in ``copy_inputs`` that `choice` does not copy."""
         named = (each for at, each in enumerate(self.arrays) if each.is_named and at not in choice.copied)
         return next((uncopyable(each.path, each.obstacle) for each in named), None)
 
@@ -158,13 +167,14 @@ class Placement:
         return position in weight_set.moved or array.is_replaced or (arguments_move and is_small_argument)
 
     def _groups(self, wanted: set[int], addresses: Sequence[int]) -> list[list[int]]:
-        """An array that overlaps one that stays put has to be used in place as well."""
+        """Group the `wanted` arrays by overlap, and drop the groups that overlap memory used in place."""
         if not wanted:
             return []
         spans = self._spans(range(len(addresses)), addresses)
         return [group for group in overlapping([*spans, *self.fixed_memory]) if wanted.issuperset(group)]
 
     def _cost(self, group: list[int]) -> int:
+        """The bytes that a group takes from the allowance. What ``copy_inputs`` names is free."""
         arrays = [self.arrays[position] for position in group]
         if any(each.is_named for each in arrays):
             return 0

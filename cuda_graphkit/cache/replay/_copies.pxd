@@ -2,15 +2,16 @@ cimport cython
 from libc.stdint cimport uint16_t, uint32_t, uint64_t
 
 
-# As the kernels of copy_kernel.py read it: `size` bytes in rows of `width`, which lie `pitch` apart.
+# One copy, as copy_kernel.py reads it: `size` bytes in rows of `width`, which lie `pitch` apart.
 cdef struct Copy:
     uint64_t array, inside  # the caller's memory, and the graph's
-    uint64_t shadow         # 0 for a result, which only goes out
+    uint64_t shadow         # see InputCopies. It is 0 for a result, which is only copied out
     uint32_t size, width, pitch
-    uint16_t unit_in, unit_out
+    uint16_t unit_in, unit_out  # the bytes that a thread moves at once, in each direction
 
 
-# One program's means of copying. Without kernels the driver copies, and without nodes they are launched.
+# One program's copy kernels and copy nodes. If the nodes are 0, the kernels are launched beside the graph,
+# and if the kernels are 0, the driver makes each copy.
 cdef struct Copier:
     uint64_t few_kernel, many_kernel
     uint64_t first_node, last_node, table

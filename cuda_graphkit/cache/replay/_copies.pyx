@@ -1,5 +1,9 @@
 # cython: cdivision=True
-"""The copies into a graph's memory before it runs, and out of it afterwards."""
+"""Copies inputs into a graph's memory before a launch, and results and changed inputs out of it afterwards.
+
+A copy by the driver costs twice as much host time as the launch, so copies are batched into the kernels of
+copy_kernel.py. Up to FEW are made by the graph's own first and last node, whose parameters are patched.
+"""
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
@@ -18,17 +22,18 @@ from cuda_graphkit._driver.api cimport (
 )
 
 cdef enum:
-    FEW = 8  # what the kernels of copy_kernel.py take
+    FEW = 8  # the copies that each of the two kernels takes
     MANY = 96
     THREADS = 256
     BYTES_PER_BLOCK = 4096
-    MOST_BLOCKS = 2048  # in a row
+    MOST_BLOCKS = 2048  # for one copy
     CHEAP_BLOCKS = 8192  # in a launch, even if they find nothing to do
     LARGEST_BATCHED_RESULT = 1 << 22
     LARGEST_AMONG_MANY = 1 << 24  # these run side by side, where the driver's copies would take turns
     LARGEST_COPY = 1 << 30
 
 
+# The kernels' one parameter.
 cdef struct Batch:
     uint64_t table, is_after
     Copy copies[MANY]
@@ -39,18 +44,19 @@ cdef inline uint16_t widest_unit(uint64_t bits) noexcept:
 
 
 cdef inline bint suits_a_kernel(Copy* copy, bint is_among_many=False) noexcept:
+    """Only a kernel can compare an input with its shadow, but the driver is faster on large results."""
     return copy.shadow != 0 or copy.size <= (LARGEST_AMONG_MANY if is_among_many else LARGEST_BATCHED_RESULT)
 
 
 @cython.final
 cdef class Copies:
-    """Those of one launch. None depends on another."""
+    """The copies that go with one launch. They are independent, so their order does not matter."""
 
     def __dealloc__(self):
         PyMem_Free(self.items)
 
     cdef int add(self, Copy copy) except -1:
-        """Its units are lowered to what its addresses and sizes allow."""
+        """Add a copy, in the widest units that its addresses and sizes allow."""
         cdef Copy* larger
         if self.count == self.capacity:
             larger = <Copy*>PyMem_Realloc(self.items, (2 * self.count + FEW) * sizeof(Copy))
@@ -66,6 +72,7 @@ cdef class Copies:
     cdef int add_flat(
         self, uint64_t array, uint64_t inside, uint64_t shadow, uint64_t size, uint16_t unit
     ) except -1:
+        """Add a contiguous copy, in parts whose sizes fit the kernels' 32 bits."""
         cdef uint64_t done = 0, part, kept
         while done < size:
             part = min(size - done, <uint64_t>LARGEST_COPY)
@@ -75,7 +82,11 @@ cdef class Copies:
         return 0
 
     cdef int hand_to_nodes(self, Copier* copier, void* executable) except -1:
-        """Leave a few to the next launch's own nodes. The first is told of them, and tells the last."""
+        """Move up to FEW copies to the graph's own copy nodes, for its next launch.
+
+        The first node passes them to the last through a table on the device, so the last is patched only when
+        its grid changes.
+        """
         cdef Batch batch
         cdef Py_ssize_t index = self.count
         cdef unsigned int rows = 0
@@ -98,6 +109,7 @@ cdef class Copies:
         return 0
 
     cdef int enqueue(self, Copier* copier, uint64_t stream, bint is_after) except -1:
+        """Enqueue the copies that precede the launch, or with `is_after` those that follow it."""
         cdef Batch batch
         cdef Copy copy
         cdef unsigned int rows = 0
@@ -119,7 +131,7 @@ cdef class Copies:
 
 
 def copy_many(copies, kernels, uint64_t stream):
-    """Each is (destination, source, size)."""
+    """Enqueue `copies`, each a (destination, source, size), with the `kernels` of `copy_kernels`."""
     cdef Copier copier
     cdef Copies batch = Copies.__new__(Copies)
     copier.few_kernel, copier.many_kernel = kernels
@@ -129,7 +141,7 @@ def copy_many(copies, kernels, uint64_t stream):
 
 
 def add_idle_node(uint64_t stream, uint64_t few_kernel):
-    """To the capture on `stream`. It copies nothing until it is handed something."""
+    """Add a copy node to the capture on `stream`. It copies nothing until `hand_to_nodes` patches it."""
     cdef Batch batch
     memset(&batch, 0, sizeof(batch))
     launch(few_kernel, &batch, 1, stream)
@@ -143,7 +155,7 @@ cdef int copy_by_driver(Copy copy, uint64_t stream, bint is_after) except -1:
 
 
 cdef unsigned int blocks_for(Batch* batch, unsigned int rows) noexcept:
-    """Every row gets as many, so a large copy among many small ones gets fewer than it could use."""
+    """The grid's width. All copies share it, so a large one among many small ones is held back."""
     cdef unsigned int row
     cdef uint64_t largest = 0, total = 0
     for row in range(rows):

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False
-"""Finds where a call's moving arrays lie, and whether the graph's static inputs can serve for them."""
+"""Plans a replay's copies into its static inputs, and checks that the call's arrays fit them."""
 
 cimport cython
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
@@ -29,7 +29,7 @@ cdef class Member:
 @cython.final
 @cython.internal
 cdef class Group:
-    """A InputStep."""
+    """The compiled form of an InputStep: arrays that overlap, and so are copied as one."""
     cdef tuple members
     cdef uint64_t static_address, shadow, rows, width, pitch, alignment
     cdef uint16_t unit
@@ -41,7 +41,7 @@ cdef class Group:
         self.alignment = 1 if step.any_alignment else ALIGNMENT
 
     cdef inline bint locate(self, tuple operands, Span* span) except -1:
-        """False if its members have drifted apart, or are aligned in another way."""
+        """Set `span` to the group's memory. Return False if the offsets or the alignment have changed."""
         cdef Member member
         span.first = 0
         for member in self.members:
@@ -63,10 +63,11 @@ cdef class Group:
 
 @cython.final
 cdef class InputCopies:
-    """A program's groups of moving arrays. None may overlap another, or memory that the graph uses in place.
+    """A program's groups of copied arrays. None may overlap another, or memory that the graph uses in place.
 
-    Nothing tells us which of them the graph writes. So each has a shadow of what was copied in, and only what
-    differs from that is copied back: another stream may be filling a part that the call leaves alone.
+    It is not known which arrays the graph writes, and another stream may be filling a part that the call
+    leaves alone. So each group has a *shadow*, a second copy of what went in, and only the bytes that differ
+    from the shadow are copied back.
     """
 
     def __cinit__(self, input_steps, fixed_memory):
@@ -108,6 +109,7 @@ cdef int by_address(const void* one, const void* other) noexcept nogil:
 
 
 cdef inline bint overlaps_fixed(InputCopies self, Span span) noexcept:
+    """Search the fixed regions, which are sorted and disjoint, for one that overlaps `span`."""
     cdef Py_ssize_t middle, low = 0, high = self.fixed_count
     while low < high:
         middle = (low + high) >> 1

@@ -11,9 +11,9 @@ from cuda_graphkit.errors import CudaError
 log = logging.getLogger("cuda_graphkit")
 
 NAME, NAME_FOR_MANY = "graphkit_copy", "graphkit_copy_many"
-# A launch costs more the larger its parameter is.
+# The copies that each kernel takes. There are two because a larger parameter makes a launch slower.
 CAPACITIES = {NAME: 8, NAME_FOR_MANY: 96}
-COPY_SIZE = 40
+COPY_SIZE = 40  # of a `Copy` in _copies.pxd
 TABLE_SIZE = CAPACITIES[NAME] * COPY_SIZE
 
 HEADER = """
@@ -83,6 +83,8 @@ LOOPS
     ret;
 }
 """
+# The loop for one width of unit. An input goes to its static input and its shadow, and comes back only where
+# those two differ.
 LOOP = """
     setp.ne.u32 %p, %unit, {unit};
     @%p bra NOT_{unit};
@@ -123,6 +125,7 @@ def _loop(unit: int, kind: str, words: int) -> str:
 
 @functools.cache
 def ptx() -> bytes:
+    """Return the source of both kernels."""
     kernel = KERNEL.replace("LOOPS", "".join(_loop(*each) for each in UNITS))
     kernels = (
         kernel.replace("NAME", name).replace("SIZE", str(16 + capacity * COPY_SIZE))
@@ -132,7 +135,7 @@ def ptx() -> bytes:
 
 
 def copy_kernels(context: int) -> tuple[int, ...]:
-    """The context's CUfunctions for few and for many, or zeros where the driver cannot compile PTX."""
+    """Return the context's two CUfunctions, or zeros if the driver cannot compile PTX."""
     if context not in _loaded:
         try:
             with calls.relaxed_capture_mode():

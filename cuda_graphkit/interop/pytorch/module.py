@@ -114,4 +114,5 @@ def _class_with(container_methods: tuple[str, ...]) -> type:
 
 
 def wrap_module(module: Any, cached: Any) -> Any:
+    """Return a GraphedModule for `module`, whose calls go to the Graphed object `cached`."""
     return _class_with(tuple(name for name in CONTAINER_METHODS if hasattr(type(module), name)))(cached)
