@@ -203,6 +203,18 @@ def test_an_error_for_padding_leaves_the_state_as_it_was():
     assert total.tolist() == [0]
 
 
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_a_host_array_whose_memory_the_call_frees(is_ignored):
+    log = np.zeros(1 << 17)
+
+    def step(x):
+        log.resize(len(log) + (1 << 20), refcheck=False)
+        return x * 2
+
+    cached = gk.graphed(step, buckets=ROWS, ignore=[log] * is_ignored)
+    assert cached(np.ones(3)).tolist() == [2] * 3 and len(log) == 9 << 17
+
+
 def test_a_call_that_fails_only_when_it_is_padded():
     with pytest.raises(gk.AuditError, match="it raises ValueError: cannot reshape"):
         gk.graphed(lambda x: x.reshape(3, 1), buckets=ROWS)(np.ones(3))

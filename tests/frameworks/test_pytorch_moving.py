@@ -277,6 +277,15 @@ def test_a_unix_time_is_not_rounded(use, times):
     assert replays(cached)
 
 
+def test_a_number_that_single_precision_holds_proves_nothing_about_others():
+    def function(x, t):
+        return x * (t - 1000)
+
+    cached, x = gk.graphed(function, copy_inputs="t"), torch.ones(4, device="cuda")
+    for t in (1001.0, 1000.001, 1000.002):
+        torch.testing.assert_close(cached(x, t), function(x, t), atol=0, rtol=1e-6)
+
+
 def test_a_number_that_no_array_can_replace_is_passed_as_it_is():
     def function(x, t):
         return x * 2 if isinstance(t, float) else x.repeat(2)

@@ -31,7 +31,7 @@ class HostInput:
 
     def __init__(self, record: Record, library: Library) -> None:
         assert record.array is not None
-        self.record = record  # which keeps the original's memory alive
+        self.record = record
         source, end = record.span()
         self.size, self.offset = end - source, record.array.address - source
         self.is_pinned, self.is_large = bool(buffer_id(source)), self.size > MOST_HOST_BYTES
@@ -48,7 +48,9 @@ class HostInput:
         return any(self.address <= each < self.address + self.size for each in addresses)
 
     def was_changed(self) -> bool:
-        return self.buffer.raw != ctypes.string_at(self.record.span()[0], self.size)
+        """Whether the copy differs from the original. One that has moved may have freed its memory."""
+        is_in_place = self.record.host_contents().describe(self.record.value).span() == self.record.span()
+        return not is_in_place or self.buffer.raw != ctypes.string_at(self.record.span()[0], self.size)
 
 
 class HostInputs:

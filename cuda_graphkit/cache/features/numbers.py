@@ -97,10 +97,18 @@ def _types_for(number: complex, has_doubles: bool, is_raw: bool) -> Types:
     return (double, single) if has_doubles or (needs_double and not is_raw) else (single, double)
 
 
-def _magnitude(number: complex) -> int | None:
-    """A class of numbers that lose about as much in single precision. Zero proves nothing, so is apart."""
+def _precision_class(number: complex) -> Hashable:
+    """A key that is equal for numbers that lose about as much in single precision.
+
+    Zero has its own, and so have the numbers that lose nothing, since they prove nothing about the others.
+    """
     exponent, harmless = math.frexp(abs(number))[1], 16 if isinstance(number, int) else 4
-    return None if not number else exponent if exponent > harmless or abs(number) < SMALLEST_SINGLE else 0
+    is_harmless = exponent <= harmless and abs(number) >= SMALLEST_SINGLE
+    return not number, _in_single_precision(number) == number, 0 if is_harmless else exponent
+
+
+def _in_single_precision(number: complex) -> float:
+    return ctypes.c_float(number.real).value
 
 
 def by_value_parameter(source: str, number: Any) -> str | None:
@@ -131,10 +139,11 @@ class NumberCall:
         self._has_doubles = any(each in DOUBLES for each in dtypes) if arrays else survey.has_doubles
         flags = [each for each in values if each is None or type(each) in (bool, str)]
         classes = [
-            (type(values[at]), _magnitude(each)) for at, each in zip(positions, self.numbers, strict=True)
+            (type(values[at]), _precision_class(each))
+            for at, each in zip(positions, self.numbers, strict=True)
         ]
         # One comparison speaks for all calls of a kind.
-        self.kind: Hashable = call.key, *positions.values(), *dtypes, *flags, *classes
+        self.kind: tuple[object, ...] = call.key, *positions.values(), *dtypes, *flags, *classes
 
     def candidates(self) -> list[Types]:
         """The types to try for all the numbers together, the likeliest first."""
@@ -174,10 +183,7 @@ class NumberCall:
         for name, number, dtype in zip(
             self.positions.values(), self.numbers, self.candidates()[0], strict=True
         ):
-            if (
-                dtype == "float32"
-                and abs((rounded := ctypes.c_float(number.real).value) - number) > NEGLIGIBLE
-            ):
+            if dtype == "float32" and abs((rounded := _in_single_precision(number)) - number) > NEGLIGIBLE:
                 raise self.error(name, f"its kernels would get {number} as the float32 {rounded}")
 
     def error(self, name: str, cause: str) -> AuditError:
@@ -193,7 +199,7 @@ class Numbers:
         self.names, self.misses = names, misses
         self._surveys: dict[Hashable, Survey] = {}  # by key
         self._obstacles: dict[Hashable, int] = {}  # by key: the calls that could not be compared
-        self._types: dict[Hashable, Types | None] = {}  # by kind. None means that the numbers stay plain
+        self._types: dict[object, Types | None] = {}  # by kind. None means that the numbers stay plain
 
     def run(self, call: Call, run: Run) -> Any:
         """Make the call through `run`, with arrays for its named numbers if those give the same result."""

@@ -28,7 +28,7 @@ from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.errors import GraphKitError
 from cuda_graphkit.graph._stream import is_being_captured
 from cuda_graphkit.interop import ranks
-from cuda_graphkit.interop.base import Region
+from cuda_graphkit.interop.base import Region, Uncacheable
 
 Run = Callable[[Call], Any]
 
@@ -53,6 +53,15 @@ class Write(NamedTuple):
     path: str
     before: Any
     after: Any
+
+
+def _has_moved(record: Record) -> bool:
+    """Whether an array has let go of the memory that it had, as ``tensor.data = other`` makes it do."""
+    reader = record.rule.reader if record.words else None
+    try:
+        return (reader or record.host_contents()).describe(record.value).span() != record.span()
+    except (Uncacheable, ValueError):
+        return True
 
 
 def can_rehearse(call: Call) -> bool:
@@ -147,7 +156,8 @@ class Rehearsal:
             for each in watch.snapshot.arrays
             if each.words and (library := each.rule.library)
         )
-        if has_rewritten_history or watch.tracer.was_displaced or not self._effects.can_be_undone():
+        is_changed_for_good = has_rewritten_history or any(map(_has_moved, self._backups))
+        if is_changed_for_good or watch.tracer.was_displaced or not self._effects.can_be_undone():
             return IRREVERSIBLE
         return refusal_for_settings(watch)
 
@@ -199,7 +209,7 @@ class Rehearsal:
         # Arrays can overlap, so all are read before any is restored.
         written = []
         for record, before in self._backups.items():
-            if (after := self._read(record.span(), bool(record.words))) == before:
+            if _has_moved(record) or (after := self._read(record.span(), bool(record.words))) == before:
                 continue
             written.append(record)
             if id(record.value) in self.watch.snapshot.records:  # and so not ignored
