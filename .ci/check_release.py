@@ -4,15 +4,15 @@ import importlib
 import sys
 from importlib import metadata
 
-from cuda_graphkit.interop import releases
-from cuda_graphkit.interop.needs import NEEDS
+from cuda_graphkit.interop import versions
+from cuda_graphkit.interop.versions import REQUIREMENTS
 
 distribution = sys.argv[1]
-module, needs = next(each for each in NEEDS.items() if distribution in each[1].distributions)
+module, required = next(each for each in REQUIREMENTS.items() if distribution in each[1].distributions)
 importlib.import_module(module)
 # CuPy's libraries cannot be imported without NVIDIA's, which come in other wheels.
-problems = [name for name in releases.missing_names(needs, imports=True) if "cupy_backends" not in name]
-if isinstance(adapter := releases.load(needs), releases.Unsupported):
+problems = [name for name in versions.missing_names(required, imports=True) if "cupy_backends" not in name]
+if isinstance(adapter := versions.load(required), versions.Unsupported):
     problems.append(adapter.objection.detail)
 print(f"{distribution} {metadata.version(distribution)}: {', '.join(problems) or 'has all that we use'}")
 sys.exit(bool(problems))

@@ -12,8 +12,7 @@ from cuda_graphkit._cupti.library import release
 from cuda_graphkit._driver.api import load, too_old, version_text
 from cuda_graphkit.errors import UnavailableError
 from cuda_graphkit.graph._ids import id_source
-from cuda_graphkit.interop.needs import NEEDS
-from cuda_graphkit.interop.releases import problem_with_version, remedy_for
+from cuda_graphkit.interop.versions import REQUIREMENTS, problem_with_version, remedy_for
 
 NEWER_FEATURES = (
     ("graph of a bare node", 13010),
@@ -25,8 +24,8 @@ NEWER_FEATURES = (
 def installed_libraries() -> dict[str, str]:
     """Return each installed library's version by the name of its module, without importing it."""
     found = {}
-    for module, needs in NEEDS.items():
-        for distribution in needs.distributions:
+    for module, required in REQUIREMENTS.items():
+        for distribution in required.distributions:
             with suppress(metadata.PackageNotFoundError):
                 found[module] = metadata.version(distribution)
     return found
@@ -34,13 +33,16 @@ def installed_libraries() -> dict[str, str]:
 
 def _libraries() -> Iterator[tuple[str, str]]:
     installed = installed_libraries()
-    for module, needs in NEEDS.items():
+    for module, required in REQUIREMENTS.items():
         if (version := installed.get(module)) is None:
-            yield from [(needs.title, "not installed")] if needs.oldest else ()
-        elif problem_with_version(needs, version):
-            yield needs.title, f"{version}, not supported, so its calls run eagerly. {remedy_for(needs)}."
+            yield from [(required.title, "not installed")] if required.oldest else ()
+        elif problem_with_version(required, version):
+            yield (
+                required.title,
+                f"{version}, not supported, so its calls run eagerly. {remedy_for(required)}.",
+            )
         else:
-            yield needs.title, f"{version}, supported"
+            yield required.title, f"{version}, supported"
 
 
 def _cupti() -> str:

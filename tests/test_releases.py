@@ -7,7 +7,7 @@ from backend import ROOT
 from support import run_python
 
 from cuda_graphkit import self_test
-from cuda_graphkit.interop import needs, releases
+from cuda_graphkit.interop import versions
 
 OLD_LIBRARY = """
     import sys, types, warnings
@@ -42,18 +42,20 @@ def test_only_the_calls_that_use_an_unsupported_release_run_eagerly(version, pro
     [("2.7.1", False), ("2.8.0+cu128", True), ("2.16.3.dev20261201", True), ("2.17.0", False), ("?", False)],
 )
 def test_the_ends_of_a_range(version, is_supported):
-    assert (releases.problem_with_version(needs.PYTORCH, version) is None) == is_supported
+    assert (versions.problem_with_version(versions.PYTORCH, version) is None) == is_supported
 
 
 def test_a_missing_name_or_parameter_is_found():
     names = ("re:compile(flags)", "re:compile(colour)", "re:Pattern.nothing", "not_imported:anything")
-    assert list(releases.missing_names(needs.Needs("re", None, ("re",), (), names=names))) == list(names[1:3])
+    assert list(versions.missing_names(versions.Requirements("re", None, ("re",), (), names=names))) == list(
+        names[1:3]
+    )
 
 
 def test_every_private_name_of_pytorchs_that_we_use_is_listed():
     sources = "\n".join(each.read_text() for each in (ROOT / "cuda_graphkit/interop/pytorch").rglob("*.py"))
     used = set(re.findall(r"\b(?:torch|_C)\.(?:\w+\.)*(_[a-zA-Z]\w+)\b(?!\.)", sources))
-    listed = set(re.findall(r"\w+", " ".join(needs.PYTORCH.names + needs.PYTORCH.cuda_names)))
+    listed = set(re.findall(r"\w+", " ".join(versions.PYTORCH.names + versions.PYTORCH.cuda_names)))
     of_some_releases = {"_get_fp32_precision_getter", "_get_cudnn_allow_tf32"}
     assert len(used) > 30 and used - listed - of_some_releases <= {"_functorch"}
 

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from cuda_graphkit.interop import protocols, releases
+from cuda_graphkit.interop import protocols, versions
 from cuda_graphkit.interop.base import Handles, Rule
 from cuda_graphkit.interop.bindings import Bindings, handle_type
 from cuda_graphkit.interop.duties import Library
 from cuda_graphkit.interop.interpreter import Interpreter
-from cuda_graphkit.interop.needs import NEEDS
+from cuda_graphkit.interop.versions import REQUIREMENTS
 
 __all__ = ["Library", "handle_type"]
 
@@ -22,9 +22,9 @@ _loaded: dict[str, Library] = {"cuda.bindings": Bindings(), "builtins": Interpre
 
 def libraries() -> list[Library]:
     """The adapters of the libraries imported so far. The list only ever grows at its end."""
-    for module, needs in NEEDS.items():
+    for module, required in REQUIREMENTS.items():
         if module not in _loaded and sys.modules.get(module) is not None:
-            _loaded.setdefault(module, releases.load(needs))
+            _loaded.setdefault(module, versions.load(required))
     return list(_loaded.values())
 
 

@@ -27,7 +27,7 @@ from cuda_graphkit.interop.base import (
     Rule,
 )
 from cuda_graphkit.interop.duties import Library, Scope
-from cuda_graphkit.interop.needs import CUDA_CORE
+from cuda_graphkit.interop.versions import CUDA_CORE
 
 ANY_STREAM = -1
 SCALAR_FORMATS = {

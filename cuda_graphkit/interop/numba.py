@@ -1,4 +1,4 @@
-"""Numba. It has no current stream, so a capture diverts what this thread sends to the default one."""
+"""The adapter for Numba. Numba has no current stream, so a capture redirects work on the default one."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from cuda_graphkit.interop.base import (
     Usage,
 )
 from cuda_graphkit.interop.duties import Library, Scope
-from cuda_graphkit.interop.needs import NUMBA
+from cuda_graphkit.interop.versions import NUMBA
 
 DEFAULT_STREAMS = (0, 1)
 
@@ -40,7 +40,7 @@ def _describe(array: Any) -> ArrayInfo:
 
 
 def _is_idle(memory: Any) -> bool:
-    """Numba counts the views of an allocation, and we hold one."""
+    """Whether no array uses this allocation. Numba counts its views, of which we hold one."""
     return bool(memory.owner.refct == 1)
 
 

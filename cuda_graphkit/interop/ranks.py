@@ -6,6 +6,12 @@ import re
 import sys
 from collections.abc import Iterable
 
+from cuda_graphkit.interop.base import Uncacheable
+
+COMMUNICATES = Uncacheable(
+    "it communicates with other ranks, which could not all be made to capture the same call",
+    "Wrap the collective in gk.eager, or graph the modules on either side of it",
+)
 # MPI and CuPy's NCCL keep no list of their communicators, so to have imported them counts.
 COMMUNICATING_MODULES = ("mpi4py.MPI", "cupy_backends.cuda.libs.nccl", "nccl")
 # A backward pass counts too, since it can communicate from hooks in compiled code.

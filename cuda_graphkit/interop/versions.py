@@ -1,16 +1,33 @@
-"""For each adapter, the releases that it serves, and the private or recent names that it relies on.
+"""The releases of each library that its adapter supports, and the private or recent names that it relies on.
 
-A name is ``module:attribute.attribute``, with the parameters that we pass by keyword in brackets. Those whose
-module has been imported are checked when the adapter loads, and .ci/versions checks all against each release.
+A name is written ``module:attribute.attribute``, with the parameters that we pass by keyword in brackets.
+`load` checks the version, and the names in modules that have been imported. If either check fails, calls that
+use the library run eagerly. .ci/versions checks all names against each supported release.
 """
 
 from __future__ import annotations
 
+import functools
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.duties import Library
 
-class Needs(NamedTuple):
-    """`oldest` and `newest` are the leading numbers of a version, and both count as supported."""
+NAME = re.compile(r"([\w.]+):([\w.]+)(?:\((.*)\))?")
+# Wrapping and labelling graphs use only public names, so they work on an unsupported release too.
+METHODS_OUTSIDE_THE_CACHE = (
+    *("graph_handles", "capture_token", "stream_reader", "current_stream", "passed_stream_types"),
+    *("label_modules", "wrap_model", "forward_of"),
+)
+
+
+class Requirements(NamedTuple):
+    """What one adapter requires. `oldest` and `newest` are the leading numbers of supported versions."""
 
     title: str
     adapter: str | None
@@ -26,7 +43,7 @@ def _in(module: str, names: str) -> tuple[str, ...]:
     return tuple(f"{module}:{name}" for name in names.split())
 
 
-PYTORCH = Needs(
+PYTORCH = Requirements(
     "PyTorch",
     "pytorch",
     ("torch", "triton", "functorch"),
@@ -47,7 +64,7 @@ PYTORCH = Needs(
             _jit_debug_module_iterators _len_torch_dispatch_stack _len_torch_function_stack _nn._parse_to
             _pop_torch_dispatch_stack _push_on_torch_dispatch_stack _set_conj _set_multithreading_enabled
             _set_neg _storage_Use_Count TensorBase._backward_hooks TensorBase._base
-            TensorBase._post_accumulate_grad_hooks TensorBase._version
+            TensorBase._post_accumulate_grad_hooks TensorBase._version _will_engine_execute_node
             """,
         ),
         *_in(
@@ -83,7 +100,7 @@ PYTORCH = Needs(
         """,
     ),
 )
-CUPY = Needs(
+CUPY = Requirements(
     "CuPy",
     "cupy",
     ("cupy", "cupyx", "cupy_backends"),
@@ -102,7 +119,7 @@ CUPY = Needs(
         *_in("cupy_backends.cuda.libs.cusparse", "spMM spMM_bufferSize spMV spMV_bufferSize"),
     ),
 )
-NUMBA = Needs(
+NUMBA = Requirements(
     "numba-cuda",
     "numba",
     ("numba_cuda", "numba", "llvmlite"),
@@ -118,7 +135,7 @@ NUMBA = Needs(
         """,
     ),
 )
-CUDA_CORE = Needs(
+CUDA_CORE = Requirements(
     "cuda.core",
     "core",
     ("cuda.core",),
@@ -131,11 +148,84 @@ CUDA_CORE = Needs(
     ),
 )
 # By the module that a user imports.
-NEEDS = {
+REQUIREMENTS = {
     "torch": PYTORCH,
     "cupy": CUPY,
     "numba.cuda": NUMBA,
-    "numba_cuda_mlir": Needs("numba-cuda-mlir", None, ("numba_cuda_mlir",), ("numba-cuda-mlir",)),
+    "numba_cuda_mlir": Requirements("numba-cuda-mlir", None, ("numba_cuda_mlir",), ("numba-cuda-mlir",)),
     "cuda.core": CUDA_CORE,
-    "numpy": Needs("NumPy", "numpy", ("numpy",), ("numpy",)),
+    "numpy": Requirements("NumPy", "numpy", ("numpy",), ("numpy",)),
 }
+
+
+class Unsupported(Library):
+    """Replaces the adapter of an unsupported release, so that calls which use the library run eagerly."""
+
+    def __init__(self, required: Requirements, problem: str, adapter: Library | None) -> None:
+        self.name, self.packages = required.title, required.packages
+        self.objection = Uncacheable(problem, remedy_for(required))
+        for name in METHODS_OUTSIDE_THE_CACHE if adapter else ():
+            setattr(self, name, getattr(adapter, name))
+
+    def objection_to_surroundings(self) -> Uncacheable | None:
+        return self.objection
+
+
+def numbers_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def range_of(required: Requirements) -> str:
+    return " to ".join(".".join(map(str, each)) for each in (required.oldest, required.newest)) + ".x"
+
+
+def remedy_for(required: Requirements) -> str:
+    return (
+        f"Install {required.title} {range_of(required)}"
+        if required.oldest
+        else "Use numba-cuda for cached functions"
+    )
+
+
+def problem_with_version(required: Requirements, version: str) -> str | None:
+    numbers = numbers_of(version)
+    is_within = numbers >= required.oldest and numbers[: len(required.newest)] <= required.newest
+    return None if required.adapter and is_within else f"{required.title} {version} is not supported"
+
+
+def _takes(function: object, keywords: list[str]) -> bool:
+    try:
+        known = list(inspect.signature(function).parameters)  # type: ignore[arg-type]
+    except ValueError:  # a compiled one, with its signature in its docstring
+        known = re.findall(r"\w+", str(function.__doc__))
+    return set(keywords) <= set(known)
+
+
+def missing_names(required: Requirements, imports: bool = False) -> Iterator[str]:
+    """Yield the required names that are missing. Unless `imports` is set, no module is imported for it."""
+    has_cuda = getattr(getattr(sys.modules.get(required.packages[0]), "version", None), "cuda", None)
+    for name in (*required.names, *(required.cuda_names if has_cuda else ())):
+        parts = NAME.fullmatch(name)
+        assert parts is not None
+        if imports or parts[1] in sys.modules:
+            try:
+                found = functools.reduce(getattr, parts[2].split("."), importlib.import_module(parts[1]))
+            except (AttributeError, ImportError):
+                yield name
+            else:
+                yield from [name] if parts[3] and not _takes(found, parts[3].split(",")) else ()
+
+
+def load(required: Requirements) -> Library:
+    """Return the adapter for a library that has been imported, or an Unsupported that says what is wrong."""
+    version = str(getattr(sys.modules.get(required.packages[0]), "__version__", "of an unknown version"))
+    adapter: Library | None = None
+    problem = problem_with_version(required, version)
+    try:
+        if not problem and (missing := next(missing_names(required), None)):
+            problem = f"{required.title} {version} lacks `{missing.replace(':', '.')}`"
+        if required.adapter:
+            adapter = importlib.import_module(f"{__package__}.{required.adapter}").Adapter()
+    except Exception as error:
+        problem = problem or f"the adapter for {required.title} {version} did not load ({error!r})"
+    return adapter if adapter and not problem else Unsupported(required, str(problem), adapter)

@@ -1,6 +1,7 @@
 import gc
 from functools import partial
 
+import kernels
 import numpy as np
 import pytest
 from cuda.core import Stream
@@ -9,8 +10,11 @@ from support import against_eager, gpu_library, replays, settle, until_replayed
 
 import cuda_graphkit as gk
 from cuda_graphkit._driver.calls import memory_type
+from cuda_graphkit.interop import ranks
 
 cupy = gpu_library("cupy")
+from cuda_graphkit.interop.cupy import scope  # noqa: E402
+
 pytestmark = pytest.mark.usefixtures("device")
 
 
@@ -403,3 +407,28 @@ def test_state_that_is_kept_by_stream():
 
     _, warned = against_eager(program)
     assert any("the current stream" in each for each in warned)
+
+
+def test_a_collective_of_nccl_is_not_captured(monkeypatch):
+    class Communicator:
+        def allReduce(self, x):
+            x += 1
+
+    monkeypatch.setattr(ranks, "has_other_ranks", lambda: True)
+    x, communicator = cupy.zeros(1), Communicator()
+    cached = gk.graphed(lambda: communicator.allReduce(x))
+    with pytest.warns(gk.EagerFallbackWarning, match="other ranks"):
+        for _ in range(4):
+            cached()
+    assert (x.item(), cached.stats.captures) == (4, 0)
+
+
+def test_a_call_that_does_not_use_cupy_leaves_its_functions_alone(stream, monkeypatch):
+    intercepted = []
+    monkeypatch.setattr(scope, "intercept_products", intercepted.append)
+    vector, x = kernels.Vector([0]), cupy.zeros(1)
+    without, using = gk.graphed(kernels.add, stream=stream), gk.graphed(lambda x: x + 1)
+    until_replayed(without, lambda: without(vector, 1))
+    assert not intercepted
+    until_replayed(using, lambda: using(x))
+    assert intercepted

@@ -1,4 +1,4 @@
-"""The adapter itself."""
+"""The adapter for CuPy: its arrays, streams and graphs, and the calls that cannot be replayed."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 
 import cupy
 
+from cuda_graphkit.interop import ranks
 from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import (
     ASKS_ABOUT_MEMORY,
@@ -33,14 +34,15 @@ from cuda_graphkit.interop.cupy.enqueuers import enqueuers
 from cuda_graphkit.interop.cupy.scope import HOST_SEEDED, CupyScope
 from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_staging, pointer_to
 from cuda_graphkit.interop.duties import Library, Scope
-from cuda_graphkit.interop.needs import CUPY
 from cuda_graphkit.interop.padding import NdarrayPadding, Padding
+from cuda_graphkit.interop.versions import CUPY
 
 STREAM_TYPES = (cupy.cuda.Stream, cupy.cuda.ExternalStream)
 CALLBACK_NAMES = frozenset({"launch_host_func", "launchHostFunc", "add_callback", "streamAddCallback"})
 CALLS_BACK = Uncacheable(
     "it has a stream call a Python function, which CuPy cannot repeat", "Do that outside the function"
 )
+NCCL_METHODS = frozenset({"allReduce", "allGather", "reduceScatter", "bcast", "broadcast", "groupStart"})
 MEMORY_QUERIES = frozenset({"memGetInfo", "used_bytes", "free_bytes", "total_bytes"})
 
 
@@ -90,11 +92,15 @@ class Adapter(Library):
     def objection_to_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
         if getattr(called, "__name__", None) in MEMORY_QUERIES:
             return None if str(frame.f_globals.get("__name__")).startswith("cupy") else ASKS_ABOUT_MEMORY
-        # Its functions pass each kernel a seed that they count up on the host.
-        is_legacy = type(called) is CodeType and frame.f_globals.get("__name__") == "cupy.random._generator"
-        return HOST_SEEDED if is_legacy else None
+        module = str(frame.f_globals.get("__name__")) if type(called) is CodeType else ""
+        if module.startswith("cupyx.distributed"):
+            return ranks.COMMUNICATES
+        # cupy.random's functions pass each kernel a seed that they count up on the host.
+        return HOST_SEEDED if module == "cupy.random._generator" else None
 
     def objection_to_names(self, users_names: Collection[str]) -> Uncacheable | None:
+        if not NCCL_METHODS.isdisjoint(users_names) and ranks.has_other_ranks():
+            return ranks.COMMUNICATES
         return None if CALLBACK_NAMES.isdisjoint(users_names) else CALLS_BACK
 
     def is_housekeeping(self, code: CodeType) -> bool:

@@ -1,4 +1,4 @@
-"""The adapter itself: graphs, streams and modules, beside the duties that it inherits."""
+"""The adapter for PyTorch: its graphs, streams and modules. Its base classes cover tensors and autograd."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _or_zero(read: Callable[[], int]) -> int:
 
 
 def _handle_of_any_stream(stream: Any) -> int:
-    """For the class that torch.accelerator shares among all kinds of device."""
+    """The handle of a torch.Stream, the class that torch.accelerator uses for all kinds of device."""
     if stream.device.type != "cuda":
         raise ValueError(f"That stream is on the {stream.device.type} device. Pass a CUDA stream.")
     numbers = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}

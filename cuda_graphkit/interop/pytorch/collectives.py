@@ -15,11 +15,8 @@ from types import FrameType
 import torch
 
 from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.ranks import COMMUNICATES
 
-COMMUNICATES = Uncacheable(
-    "it communicates with other ranks, which could not all be made to capture the same call",
-    "Wrap the collective in gk.eager, or graph the modules on either side of it",
-)
 # Whatever a call enters in these modules counts as a collective, unless it is named like a query.
 DISTRIBUTED_MODULE = re.compile(r"torch\.(nn\.parallel\.distributed|distributed(?!.*checkpoint))")
 QUERY = re.compile(r"_?(get|is)_\w+|WORLD|size|ndim|shape|__(getitem|hash|eq)__")

@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from cuda_graphkit.interop.releases import numbers_of
+from cuda_graphkit.interop.versions import numbers_of
 
 RELEASE = numbers_of(torch.__version__)[:2]
 

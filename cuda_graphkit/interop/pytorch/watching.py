@@ -28,11 +28,11 @@ from cuda_graphkit.interop.base import (
     Uncacheable,
 )
 from cuda_graphkit.interop.duties import Watching
-from cuda_graphkit.interop.needs import PYTORCH
 from cuda_graphkit.interop.pytorch import collectives, compiled, release, settings, tensors
 from cuda_graphkit.interop.pytorch.autograd import tape
 from cuda_graphkit.interop.pytorch.autograd.backward import TapeBackward
 from cuda_graphkit.interop.pytorch.module import GraphedModule
+from cuda_graphkit.interop.versions import PYTORCH
 
 EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 # The compilers' and the dispatcher's objects are compared by identity: users do not change their contents.
