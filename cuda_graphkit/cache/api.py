@@ -64,7 +64,8 @@ class GraphCache(Dispatcher):
     Parameters
     ----------
     max_entries, max_bytes
-        Bounds on the graphs kept and on their temporaries. The default is half the device's memory.
+        Bounds on the graphs kept and on their temporaries. By default, graphs leave room for the rest
+        of the program, and take at most an eighth of what PyTorch can allocate, or else half the device.
     check
         "arguments" compares all that the call could read; "graph" captures on every unbypassed call.
     strict

@@ -28,6 +28,13 @@ ASKS_ABOUT_MEMORY = Uncacheable(
 )
 
 
+class MemoryUse(NamedTuple):
+    """The bytes that an allocator could get in all, and the most that its arrays have taken at one time."""
+
+    capacity: int
+    peak: int
+
+
 class Handles(NamedTuple):
     """The driver handles that another library's object holds. 0 means none."""
 

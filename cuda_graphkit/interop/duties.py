@@ -16,6 +16,7 @@ from cuda_graphkit.interop.base import (
     Enqueuer,
     Field,
     Handles,
+    MemoryUse,
     Region,
     Rule,
     Setting,
@@ -153,6 +154,10 @@ class Allocating:
 
     def headroom(self) -> int | None:
         """The bytes that it may still allocate, if it has a limit of its own."""
+        return None
+
+    def memory_use(self) -> MemoryUse | None:
+        """Describe its allocator, if a failed allocation cannot be retried after graphs have been evicted."""
         return None
 
     def trim(self, is_urgent: bool) -> None:

@@ -337,7 +337,8 @@ def test_after_a_failed_allocation_the_next_finds_the_graphs_room():
     code = """
     import contextlib, torch, cuda_graphkit as gk
     torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
-    cached, x = gk.graphed(lambda x: x.repeat(75 << 20).sum()), torch.ones(1, device="cuda")
+    cached = gk.graphed(lambda x: x.repeat(75 << 20).sum(), max_bytes=1 << 29)
+    x = torch.ones(1, device="cuda")
     assert len({float(cached(x)) for _ in range(3)}) == 1 and cached.stats.checked_replays
     with contextlib.suppress(torch.OutOfMemoryError):
         torch.empty(900 << 20, dtype=torch.uint8, device="cuda")

@@ -50,6 +50,7 @@ class Pool:
         # The scopes that have memory, oldest first.
         self._scopes: defaultdict[Library, dict[PoolMember, Scope]] = defaultdict(dict)
         self.is_open = True
+        self.has_budget = True  # False if its cache has a `max_bytes` of its own
         self.replay_lock = threading.Lock()  # held for the whole of a call with marked functions
         # A weak reference to the call whose saved activations are in the pool.
         self.pending: Callable[[], PendingBackward | None] = _no_call
@@ -137,5 +138,5 @@ def shared_pool(owner: Hashable) -> Pool:
     return pool
 
 
-def bytes_in_pools() -> int:
-    return sum(pool.size() for pool in list(_pools))
+def bytes_in_pools(only_with_budget: bool = False) -> int:
+    return sum(pool.size() for pool in list(_pools) if pool.has_budget or not only_with_budget)

@@ -26,11 +26,12 @@ from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.features.child_caches import ChildCaches, ChildKey
 from cuda_graphkit.cache.features.overlap.rewrite import OverlapPass
 from cuda_graphkit.cache.features.overlap.state import TrialState
+from cuda_graphkit.cache.memory import budget
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.resources import GraphResources, capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.candidates import Hashes
-from cuda_graphkit.cache.policy.residents import Residents
+from cuda_graphkit.cache.policy.residents import SHORTAGE, Residents
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.table._states import KeyState, Variant
 from cuda_graphkit.errors import AuditError
@@ -198,7 +199,11 @@ class Capturer:
 
     def _capture_and_launch(self, job: Job, attempt: Attempt, interrupts: InterruptsDeferred) -> Outcome:
         residents, history, audited = self.residents, job.state.history, job.audited
+        has_budget = self.options.max_bytes is None
+        if has_budget and (shortage := budget.refusal_to_capture()):
+            raise Refused(shortage)
         replaced, pool = audited, self._pool_for(job, attempt)
+        pool.has_budget = has_budget
         if self.options.check == "graph" and audited is None:
             replaced = next(iter(job.state.groups.get(job.hashes.structure, ())), None)
             if replaced is not None:
@@ -219,7 +224,10 @@ class Capturer:
             history.note = compare_captures(
                 job.call.key, audited.program.holder.resources, attempt.resources, job.change
             )
-        refusal = attempt.refusal_to_keep(residents.byte_limit())
+        if has_budget and attempt.raised is None and (refusal := budget.refusal_to_keep(attempt.resources)):
+            pool.close(SHORTAGE)  # which gives back what this capture has added to it
+        else:
+            refusal = attempt.refusal_to_keep(residents.byte_limit())
         if replaced is not None:
             residents.drop(replaced)
         if refusal is not None:

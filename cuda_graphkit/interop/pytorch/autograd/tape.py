@@ -13,7 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from cuda_graphkit.interop.autograd import AttachHistory, Differentiating, Tape, TapeContext
-from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.interop.base import MemoryUse, Uncacheable
 from cuda_graphkit.interop.pytorch import workspaces
 from cuda_graphkit.interop.pytorch.autograd.backward import TapeBackward
 from cuda_graphkit.interop.pytorch.autograd.dependencies import Dependencies, Edge, in_order, members
@@ -320,6 +320,14 @@ class TorchAutograd(Tensors, Differentiating):
 
     def release_idle_memory(self) -> None:
         release_idle_memory()
+
+    def memory_use(self) -> MemoryUse | None:
+        if not torch.cuda.is_initialized():
+            return None
+        (free, total), stats = torch.cuda.mem_get_info(), torch.cuda.memory_stats_as_nested_dict()
+        allowed = int(torch.cuda.get_per_process_memory_fraction() * total)
+        capacity = min(allowed, free + stats["reserved_bytes"]["all"]["current"])
+        return MemoryUse(capacity, stats["allocated_bytes"]["all"]["peak"])
 
     def tape(self) -> Tape:
         return TorchTape(self)
