@@ -25,7 +25,7 @@ PoolId = tuple[int, int]
 
 # Threads that may be given any function to run, and PyTorch's own, which never draw on the device.
 WORKER_MODULES = ("concurrent.futures.thread", "multiprocessing.pool", "socketserver", "anyio.")
-SERVICE_MODULES = ("torch.utils.", "torch._inductor.", "torch.distributed.")
+SERVICE_MODULES = ("torch.utils.", "torch._inductor.", "torch.multiprocessing.", "torch.distributed.")
 DREW_WITHOUT_GENERATOR = "generator not in capture mode"
 WOULD_FAIL_OTHER_THREADS = (
     "it uses a random generator, and this PyTorch would fail other threads' draws during its capture",
