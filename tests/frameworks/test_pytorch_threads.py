@@ -94,3 +94,17 @@ def test_the_functions_that_synchronise_are_put_back():
     for _ in range(3):
         cached(x)
     assert cached.stats.captures == 1 and torch._C._cuda_synchronize is before
+
+
+@pytest.mark.parametrize("is_alone", [False, True])
+@pytest.mark.filterwarnings("ignore::cuda_graphkit.EagerFallbackWarning")
+def test_pinned_memory_still_works_after_a_capture_has_freed_some(is_alone):
+    def step(x):
+        return sum(torch.ones(size).pin_memory().cuda(non_blocking=True).sum() + x for size in (4, 4096))
+
+    x, cached = torch.ones(4, device="cuda"), gk.graphed(step)
+    with ThreadPoolExecutor(1) as pool:
+        if not is_alone:
+            pool.submit(int).result()
+        for _ in range(5):
+            torch.testing.assert_close(cached(x), step(x))

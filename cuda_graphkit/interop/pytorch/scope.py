@@ -11,7 +11,7 @@ import torch
 
 from cuda_graphkit.interop.base import CaptureRequest, Region, Uncacheable, Usage
 from cuda_graphkit.interop.duties import Scope
-from cuda_graphkit.interop.pytorch import captures, collectives, library_buffers, release, workspaces
+from cuda_graphkit.interop.pytorch import captures, collectives, library_buffers, pinned, release, workspaces
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 
 DEFAULT_POOL = (0, 0)
@@ -74,6 +74,8 @@ class TorchScope(Scope):
         # A cast cached outside the capture would be freed under the graph; one cached inside is not computed.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
+        if not release.GENERATOR_STATE_IS_PER_CAPTURE:  # later releases are always captured with a CUDAGraph
+            pinned.drop_captured_events_afterwards(stack)
         stack.push(self.capture.explain_failure)
 
     def begin(self) -> bool:
