@@ -94,8 +94,8 @@ PYTORCH = Requirements(
         _C._cuda_attach_out_of_memory_observer _C._cuda_beginAllocateCurrentThreadToPool
         _C._cuda_clearCublasWorkspaces _C._cuda_endAllocateToPool _C._cuda_getCurrentRawStream
         _C._cuda_isHistoryEnabled _C._cuda_memoryStats _C._cuda_releasePool _C._cuda_synchronize
-        _C._accelerator_synchronizeDevice _C._current_graph_task_id _C._cuda_hostMemoryStats _C._host_emptyCache
-        _cufft_clear_plan_cache _cufft_get_plan_cache_max_size
+        _C._accelerator_synchronizeDevice _C._current_graph_task_id _C._cuda_hostMemoryStats
+        _C._host_emptyCache _cufft_clear_plan_cache _cufft_get_plan_cache_max_size
         _cufft_get_plan_cache_size _cufft_set_plan_cache_max_size cuda.CUDAGraph.raw_cuda_graph
         """,
     ),
