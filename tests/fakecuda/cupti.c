@@ -51,4 +51,15 @@ static void loaded(void *parameters[2]) {
 
 CONTROL int cuptiActivityEnable(int kind) { return fake_tracer.ran = ran, 0; }
 CONTROL int cuptiActivityDisable(int kind) { return fake_tracer.ran = NULL, 0; }
-CONTROL int cuptiEnableCallback(unsigned enable, void *handle, int domain, unsigned event) { return fake_tracer.loaded = enable ? loaded : NULL, 0; }
+
+static void called(unsigned callback_id, void *parameters[], CUresult *status) {
+    CUpti_CallbackData call = {status ? CUPTI_API_EXIT : 0, "", parameters, status};
+    if (subscriber) subscriber(NULL, CUPTI_CB_DOMAIN_DRIVER_API, callback_id, &call);
+}
+
+/* Callbacks are switched in two groups: that of loads, and that of graph calls, by cuGraphLaunch's ID. */
+CONTROL int cuptiEnableCallback(unsigned enable, void *handle, int domain, unsigned event) {
+    if (event == CUPTI_DRIVER_TRACE_CBID_cuLibraryLoadData) fake_tracer.loaded = enable ? loaded : NULL;
+    if (event == 514) fake_tracer.called = enable ? called : NULL;
+    return 0;
+}

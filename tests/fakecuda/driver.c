@@ -146,6 +146,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuLibraryLoadData) F(cuLibraryUnload) F(cuLibraryGetKernel) F(cuKernelGetFunction) F(cuFuncGetName)
     F(cuFuncGetParamInfo) F(cuFuncGetAttribute) F(cuLaunchKernel) F(cuLaunchKernelEx)
     F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncGetModule) F(cuKernelGetLibrary)
+    F(cuModuleGetGlobal) F(cuLibraryGetGlobal)
     F(cuMemGetInfo) F(cuMemGetAddressRange) F(cuMemAddressReserve) F(cuMemAddressFree) F(cuMemCreate) F(cuMemRelease)
     F(cuMemMap) F(cuMemUnmap) F(cuMemSetAccess) F(cuGraphAddMemcpyNode) F(cuGraphAddMemsetNode)
     F(cuGraphCreate) F(cuGraphClone) F(cuGraphDestroy) F(cuGraphDestroyNode) F(cuGraphAddEmptyNode)

@@ -8,6 +8,15 @@ typeof(fake_on_fill) fake_on_fill;
 CUresult device_fault;
 static unsigned last_correlation;
 
+/* Run `call`, the function itself, between CUPTI's two callbacks. Calls inside those get none. */
+static __thread bool is_traced;
+#define TRACE(callback_id, call, ...) if (fake_tracer.called && !is_traced) { \
+        void (*called)(unsigned, void **, CUresult *) = fake_tracer.called, *parameters[] = {__VA_ARGS__}; \
+        is_traced = true, called(callback_id, parameters, NULL); \
+        CUresult status = call; \
+        return called(callback_id, parameters, &status), is_traced = false, status; \
+    }
+
 typedef struct { unsigned executable, correlation; } Launch;
 static CUresult run(Work *work, Launch launch, unsigned number);
 
@@ -103,6 +112,7 @@ static Work *work_of(CUgraph copy, CUgraphNode original) {
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
+    TRACE(643, cuGraphInstantiateWithFlags(executable, graph, flags), executable, graph);
     ENTER;
     NEED(graph, GRAPHS);
     TRY(unsafe_call());
@@ -115,13 +125,19 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, uns
 }
 
 CUresult cuGraphInstantiateWithParams(CUgraphExec *executable, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS *params) {
+    TRACE(656, cuGraphInstantiateWithParams(executable, graph, params), executable, graph);
     CUresult status = cuGraphInstantiateWithFlags(executable, graph, params->flags);
     return params->result_out = status ? CUDA_GRAPH_INSTANTIATE_ERROR : CUDA_GRAPH_INSTANTIATE_SUCCESS, status;
 }
 
 #define ON_EXECUTABLE ENTER; NEED(executable, EXECUTABLES)
 
-CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE; return outside_capture(stream) ?: run_graph(executable->graph, (Launch){executable->id, ++last_correlation}); }
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    TRACE(514, cuGraphLaunch(executable, stream), executable, stream);
+    ON_EXECUTABLE;
+    return outside_capture(stream) ?: run_graph(executable->graph, (Launch){executable->id, ++last_correlation});
+}
+
 CONTROL bool fake_uses_priorities(CUgraphExec executable) { return executable->flags & CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY; }
 
 CUresult cuGraphExecGetFlags(CUgraphExec executable, cuuint64_t *flags) {
@@ -138,6 +154,7 @@ CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE;
     if (!work || !(is_allowed)) return CUDA_ERROR_INVALID_VALUE
 
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *params) {
+    TRACE(692, cuGraphExecKernelNodeSetParams(executable, node, params), executable, node, (void *)params);
     ON_WORK(work->type == CU_GRAPH_NODE_TYPE_KERNEL);
     Work new;
     TRY(kernel_work(&new, params));
@@ -150,16 +167,19 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node
 }
 
 CUresult cuGraphExecMemcpyNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_MEMCPY3D *copy, CUcontext context) {
+    TRACE(562, cuGraphExecMemcpyNodeSetParams(executable, node, copy, context), executable, node, (void *)copy);
     ON_WORK(work->type == CU_GRAPH_NODE_TYPE_MEMCPY && copy->WidthInBytes && copy->Height <= 1 && copy->Depth <= 1);
     return work->copy = *copy, 0;
 }
 
 CUresult cuGraphExecMemsetNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_MEMSET_NODE_PARAMS *fill, CUcontext context) {
+    TRACE(563, cuGraphExecMemsetNodeSetParams(executable, node, fill, context), executable, node, (void *)fill);
     ON_WORK(work->type == CU_GRAPH_NODE_TYPE_MEMSET && fill->width && fill->height == work->fill.height);
     return work->fill = *fill, 0;
 }
 
 CUresult cuGraphExecNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgraphNodeParams *params) {
+    TRACE(714, cuGraphExecNodeSetParams(executable, node, params), executable, node, params);
     switch (params->type) { /* each of these structs begins as the older one does */
         case CU_GRAPH_NODE_TYPE_KERNEL: return cuGraphExecKernelNodeSetParams(executable, node, (void *)&params->kernel);
         case CU_GRAPH_NODE_TYPE_MEMCPY: return cuGraphExecMemcpyNodeSetParams(executable, node, &params->memcpy.copyParams, NULL);
@@ -169,6 +189,7 @@ CUresult cuGraphExecNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgr
 }
 
 CUresult cuGraphNodeSetEnabled(CUgraphExec executable, CUgraphNode node, unsigned enabled) {
+    TRACE(650, cuGraphNodeSetEnabled(executable, node, enabled), executable, node, (void *)(size_t)enabled);
     ON_WORK(work->type <= CU_GRAPH_NODE_TYPE_MEMSET);
     return work->is_disabled = !enabled, 0;
 }
@@ -179,6 +200,7 @@ CUresult cuGraphNodeGetEnabled(CUgraphExec executable, CUgraphNode node, unsigne
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    TRACE(516, cuGraphExecDestroy(executable), executable);
     ENTER_CLEANUP;
     NEED(executable, EXECUTABLES);
     TRY(unsafe_call());
@@ -224,6 +246,7 @@ static CUgraphExecUpdateResult pair_graphs(CUgraph old, CUgraph new, bool renumb
 }
 
 CUresult cuGraphExecUpdate(CUgraphExec executable, CUgraph graph, CUgraphExecUpdateResultInfo *info) {
+    TRACE(696, cuGraphExecUpdate(executable, graph, info), executable, graph);
     ON_EXECUTABLE;
     NEED(graph, GRAPHS);
     *info = (CUgraphExecUpdateResultInfo){0};

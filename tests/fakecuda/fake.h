@@ -78,6 +78,7 @@ struct CUgraphExec_st { Handle handle; unsigned id, flags; CUgraph graph; };
 typedef struct {
     void (*ran)(const Work *work, unsigned long long node, unsigned correlation);
     void (*loaded)(void *handle_and_image[2]);
+    void (*called)(unsigned callback_id, void *parameters[], CUresult *status); /* NULL before the call */
 } Tracer;
 CONTROL extern Tracer fake_tracer;
 

@@ -136,6 +136,9 @@ CUresult cuGraphConditionalHandleCreate(CUgraphConditionalHandle *handle, CUgrap
 
 CUresult cuGraphAddNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *after, const CUgraphEdgeData *data, size_t count, CUgraphNodeParams *params) {
     ON_GRAPH;
+    if (params->type == CU_GRAPH_NODE_TYPE_KERNEL) return cuGraphAddKernelNode(node, graph, after, count, (void *)&params->kernel);
+    if (params->type == CU_GRAPH_NODE_TYPE_MEMCPY) return cuGraphAddMemcpyNode(node, graph, after, count, &params->memcpy.copyParams, NULL);
+    if (params->type == CU_GRAPH_NODE_TYPE_MEMSET) return cuGraphAddMemsetNode(node, graph, after, count, (void *)&params->memset, NULL);
     if (params->type != CU_GRAPH_NODE_TYPE_CONDITIONAL || params->conditional.size > MOST_BODIES) return CUDA_ERROR_NOT_SUPPORTED;
     *node = add_node(graph, after, count, &(Work){params->type, .conditional = params->conditional});
     for (unsigned i = 0; i < params->conditional.size; i++) (*node)->work.bodies[i] = new_graph();

@@ -6,6 +6,9 @@ static long long clock64(void) { static long long now; return now += 1ll << 40; 
 
 #define KERNEL static void
 #include "../../examples/kernels.cu"
+#define __constant__ static
+#define __device__ static
+#include "../repro/indirect.cu"
 
 #define ARG(type, index) (*(type *)a[index])
 static void run_negate(void **a) { negate(ARG(float *, 0), ARG(float *, 1), ARG(int, 2)); }
@@ -14,12 +17,13 @@ static void run_scale(void **a) { scale(ARG(float *, 0), ARG(float *, 1), ARG(fl
 static void run_add(void **a) { add(ARG(float *, 0), ARG(float, 1), ARG(int, 2)); }
 static void run_total(void **a) { total(ARG(float *, 0), ARG(float *, 1), ARG(int, 2), ARG(int, 3)); }
 static void run_spin(void **a) { spin(ARG(long long, 0)); }
+static void run_weigh(void **a) { weigh(ARG(float *, 0), ARG(float **, 1)); }
 static void run_nothing(void **a) {}
 
 static struct CUfunc_st KERNELS[] = {
     {"negate", run_negate, "ppi"}, {"square", run_square, "ppi"}, {"scale", run_scale, "ppfi"},
     {"add", run_add, "pfi"}, {"total", run_total, "ppii"}, {"spin", run_spin, "l"},
-    {"graphkit_copy", NULL, "c"}, {"graphkit_copy_many", NULL, ""},
+    {"weigh", run_weigh, "pp"}, {"graphkit_copy", NULL, "c"}, {"graphkit_copy_many", NULL, ""},
 };
 
 static size_t size_of(char parameter) { return parameter == 'c' ? COPIES_SIZE : strchr("pl", parameter) ? 8 : 4; }
@@ -100,11 +104,19 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *
 CUresult cuLibraryUnload(CUlibrary library) { return 0; }
 CUresult cuModuleLoadData(CUmodule *module, const void *image) { return *module = (CUmodule)KERNELS, 0; }
 CUresult cuModuleUnload(CUmodule module) { return 0; }
-CUresult cuFuncGetModule(CUmodule *module, CUfunction function) { return *module = NULL, 0; }
+CUresult cuFuncGetModule(CUmodule *module, CUfunction function) { return *module = (CUmodule)KERNELS, 0; }
 CUresult cuKernelGetLibrary(CUlibrary *library, CUkernel kernel) { return *library = (CUlibrary)KERNELS, 0; }
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) { return cuLibraryGetKernel((CUkernel *)function, NULL, name); }
 CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) { return *function = (CUfunction)kernel, 0; }
 CUresult cuFuncGetName(const char **name, CUfunction function) { ENTER; return *name = function->name, 0; }
+
+CUresult cuModuleGetGlobal(CUdeviceptr *address, size_t *size, CUmodule module, const char *name) {
+#define VARIABLE(each) if (!strcmp(name, #each)) return *address = (CUdeviceptr)&each, *size = sizeof each, 0;
+    VARIABLE(weight) VARIABLE(launches) VARIABLE(bias) VARIABLE(counter)
+    return CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuLibraryGetGlobal(CUdeviceptr *address, size_t *size, CUlibrary library, const char *name) { return cuModuleGetGlobal(address, size, NULL, name); }
 
 CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
     for (size_t i = 0; i < sizeof KERNELS / sizeof *KERNELS; i++)
