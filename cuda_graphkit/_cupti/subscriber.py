@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cuda_graphkit._cupti.images import callback_address
+from cuda_graphkit._cupti.graph_calls import callback_address
 from cuda_graphkit._cupti.library import call, release
 
 _subscriber = ctypes.c_void_p()

@@ -8,14 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from msgspec.structs import replace
+
 from cuda_graphkit._driver import calls
 from cuda_graphkit.document._attributes import packed_attributes
-from cuda_graphkit.document._names import short_kernel_name
-from cuda_graphkit.document.model import Copy, Fill, Kernel
+from cuda_graphkit.document._names import clipped, short_kernel_name
+from cuda_graphkit.document.model import Copy, Kernel
 from cuda_graphkit.errors import CudaError, ReproError
 from cuda_graphkit.graph import Graph, GraphNode
-from cuda_graphkit.repro.format import CHUNK, AddressMap, Allocation, Step
-from cuda_graphkit.repro.steps import check_steps
+from cuda_graphkit.graph._driver_params import copy_struct, fill_struct, kernel_struct
+from cuda_graphkit.repro._memory import read_reachable, upload
+from cuda_graphkit.repro.format import CHUNK, AddressMap, Allocation, Step, Variable
+from cuda_graphkit.repro.steps import check_steps, pointers
 from cuda_graphkit.repro.storage import LARGEST_IMAGE, Blobs, chunks_of
 
 RESERVATION = 32 << 20
@@ -27,7 +31,7 @@ _idle_blocks: set[int] = set()
 
 
 class AddressTaken(ReproError):
-    """Another process may have better luck, since its own memory lies elsewhere."""
+    """A recorded address is in use. It may be free in another process, whose own memory lies elsewhere."""
 
 
 def current_architecture() -> str:
@@ -35,27 +39,6 @@ def current_architecture() -> str:
     major = calls.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
     minor = calls.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
     return f"sm_{major}{minor}"
-
-
-def host_address(buffer: bytearray | memoryview) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-
-
-def download(address: int, size: int, stream: int = 0) -> bytearray:
-    data = bytearray(size)
-    if size:
-        calls.call("cuMemcpyAsync", host_address(data), address, size, stream)
-        calls.call("cuStreamSynchronize", stream)
-    return data
-
-
-def upload(address: int, data: bytes | bytearray) -> None:
-    calls.call("cuMemcpyHtoD", address, data, len(data))
-
-
-def read_chunks(allocation: Allocation, stream: int = 0) -> Iterator[memoryview]:
-    for offset in range(0, allocation.size, CHUNK):
-        yield memoryview(download(allocation.address + offset, min(CHUNK, allocation.size - offset), stream))
 
 
 def _covering(memory: Sequence[Allocation], unit: int) -> list[int]:
@@ -76,7 +59,16 @@ def _reserve(block: int) -> None:
 
 
 class Machine:
-    def __init__(self, architecture: str, memory: list[Allocation], steps: list[Step], blobs: Blobs) -> None:
+    """The recorded memory and kernels, on the GPU. `regions` is the memory and then the variables."""
+
+    def __init__(
+        self,
+        architecture: str,
+        memory: list[Allocation],
+        variables: Sequence[Variable],
+        steps: list[Step],
+        blobs: Blobs,
+    ) -> None:
         self.memory, self.steps, self._blobs = memory, steps, blobs
         self.addresses = AddressMap(memory)
         check_steps(steps, self.addresses)
@@ -96,7 +88,9 @@ class Machine:
             for position, step in enumerate(steps):
                 if step.kernel and step.image:
                     self._load(position, step.kernel, step.image)
-            for allocation in memory:
+            self.variables = list(map(self._locate, variables))
+            self.regions = [*memory, *self.variables]
+            for allocation in self.regions:
                 for index, chunk in enumerate(chunks_of(allocation, allocation.before or [], blobs)):
                     upload(allocation.address + index * CHUNK, chunk)
             kept = self._cleanup.pop_all()
@@ -156,10 +150,36 @@ class Machine:
                 "cuFuncSetAttribute", function, kinds.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1
             )
 
+    def _locate(self, variable: Variable) -> Variable:
+        if (module := self._modules.get(variable.image)) is not None:
+            failed, address, size = self._driver.cuModuleGetGlobal(module, variable.name.encode())
+            if not failed and size == variable.size:
+                moved = replace(variable, address=int(address))
+                AddressMap([moved])  # checks that it has all its chunks
+                return moved
+        raise ReproError(f"No image has the variable {clipped(variable.name)}. Extract the archive again.")
+
+    def read_reachable(self, first: int, stop: int) -> Iterator[tuple[Allocation, int, bytearray]]:
+        """Read the memory and the variables that a stretch of the steps can reach."""
+
+        def find(address: int) -> Allocation | None:
+            index = self.addresses.find(address, address + 1)
+            return None if index is None else self.memory[index]
+
+        steps = self.steps[first:stop]
+        direct = filter(None, (find(address) for step in steps for address in pointers(step)))
+        images = {step.image for step in steps}
+        roots = [
+            *{each.address: each for each in direct}.values(),
+            *(v for v in self.variables if v.image in images),
+        ]
+        return read_reachable(roots, find)
+
     def build(self, first: int, stop: int) -> Graph:
         """A graph of a stretch of the steps."""
         graph = Graph.from_handle(calls.call("cuGraphCreate", 0), take_ownership=True)
         nodes: list[Any] = []
+        context = calls.call("cuCtxGetCurrent")
         for step in self.steps[first:stop]:
             special = {earlier: data for earlier, *data in step.special_edges if earlier >= first}
             after = [
@@ -167,23 +187,16 @@ class Machine:
             ]
             place = graph.handle, after, len(after)
             if step.kernel:
-                nodes.append(
-                    self._add_kernel(place, step.kernel, self._functions[step.image, step.kernel.name])
-                )
+                node = self._add_kernel(place, step.kernel, self._functions[step.image, step.kernel.name])
             elif step.copy:
-                nodes.append(
-                    calls.call(
-                        "cuGraphAddMemcpyNode", *place, self._copy(step.copy), calls.call("cuCtxGetCurrent")
-                    )
-                )
+                sides = (replace(side, memory="device") for side in (step.copy.source, step.copy.destination))
+                copy = copy_struct(Copy(next(sides), next(sides), step.copy.extent))
+                node = calls.call("cuGraphAddMemcpyNode", *place, copy, context)
             elif step.fill:
-                nodes.append(
-                    calls.call(
-                        "cuGraphAddMemsetNode", *place, self._fill(step.fill), calls.call("cuCtxGetCurrent")
-                    )
-                )
+                node = calls.call("cuGraphAddMemsetNode", *place, fill_struct(step.fill), context)
             else:
-                nodes.append(calls.call("cuGraphAddEmptyNode", *place))
+                node = calls.call("cuGraphAddEmptyNode", *place)
+            nodes.append(node)
             edges = [(int(nodes[at - first]), int(nodes[-1]), a, b, c) for at, (a, b, c) in special.items()]
             graph._change_edges([], edges)
         return graph
@@ -199,16 +212,8 @@ class Machine:
         return None
 
     def _add_kernel(self, place: tuple[Any, ...], kernel: Kernel, function: Any) -> Any:
-        params = self._driver.CUDA_KERNEL_NODE_PARAMS()
         arguments = (ctypes.c_char_p * len(kernel.arguments))(*(each.data for each in kernel.arguments))
-        params.func, params.kernelParams, params.sharedMemBytes = (
-            function,
-            ctypes.addressof(arguments),
-            kernel.shared_memory,
-        )
-        params.gridDimX, params.gridDimY, params.gridDimZ = kernel.grid
-        params.blockDimX, params.blockDimY, params.blockDimZ = kernel.block
-        handle = calls.call("cuGraphAddKernelNode", *place, params)
+        handle = calls.call("cuGraphAddKernelNode", *place, kernel_struct(kernel, function, arguments))
         own = {
             CLUSTER_DIMENSION: struct.pack("3I", *kernel.cluster or (0, 0, 0)),
             COOPERATIVE: struct.pack("i", kernel.cooperative),
@@ -220,26 +225,3 @@ class Machine:
         ):
             GraphNode.from_handle(handle)._set_attribute(number, data)
         return handle
-
-    def _copy(self, copy: Copy) -> Any:
-        params = self._driver.CUDA_MEMCPY3D()
-        params.WidthInBytes, params.Height, params.Depth = copy.extent
-        for prefix, side in (("src", copy.source), ("dst", copy.destination)):
-            values = (
-                self._driver.CUmemorytype.CU_MEMORYTYPE_DEVICE,
-                side.address,
-                *side.offset,
-                side.pitch,
-                side.height,
-            )
-            for name, value in zip(
-                ("MemoryType", "Device", "XInBytes", "Y", "Z", "Pitch", "Height"), values, strict=True
-            ):
-                setattr(params, prefix + name, value)
-        return params
-
-    def _fill(self, fill: Fill) -> Any:
-        params = self._driver.CUDA_MEMSET_NODE_PARAMS()
-        params.dst, params.value, params.elementSize = fill.address, fill.value, fill.element_size
-        params.width, params.height, params.pitch = fill.width, fill.height, fill.pitch
-        return params

@@ -1,7 +1,8 @@
-"""Logs each launch, and dumps the memory of those that are asked for."""
+"""Logs each launch of a graph, and dumps the memory of those that are asked for."""
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 import threading
@@ -9,108 +10,101 @@ import time
 import warnings
 import weakref
 from collections.abc import Container, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from cuda_graphkit._cupti.graph_calls import watch_graph_calls
 from cuda_graphkit._cupti.images import watch_loads
 from cuda_graphkit._cupti.subscriber import subscription
 from cuda_graphkit._driver import calls
-from cuda_graphkit._files import write_atomically
-from cuda_graphkit.document import GraphDocument
-from cuda_graphkit.document._document import Header
-from cuda_graphkit.document._flat import Flat, flatten
-from cuda_graphkit.errors import CudaError, GraphKitError, ReproError
-from cuda_graphkit.graph._annotations import annotations_of
+from cuda_graphkit.document._flat import flatten
+from cuda_graphkit.errors import CudaError, GraphKitError
 from cuda_graphkit.graph._exec import GraphExec, launch_recorders
-from cuda_graphkit.repro import _survey, format
-from cuda_graphkit.repro._machine import current_architecture, read_chunks
-from cuda_graphkit.repro.format import Dump, Execution, digest_of, encode
+from cuda_graphkit.repro._executables import Executable, Executables, Snapshot
+from cuda_graphkit.repro._machine import current_architecture
+from cuda_graphkit.repro._memory import read_chunks
+from cuda_graphkit.repro._survey import Kernels, dump_memory, locate_tensors
+from cuda_graphkit.repro._writer import Writer, mark_start
+from cuda_graphkit.repro.format import Dump, Execution
 from cuda_graphkit.repro.steps import check_rerunnable
 
 if TYPE_CHECKING:
     from cuda_graphkit.graph._numbering import Source
 
 DEFAULT_LIMIT = 4 << 30
+PER_THREAD_STREAM = 2
 
 _numbers = itertools.count(1)
-_own_logs: set[Path] = set()
+_executables = Executables()
 
 
-@dataclass
-class Known:
-    """A graph whose document has been written."""
+class LaunchFailed(Exception):
+    """Leaves a launch's context without logging it. The program has the driver's own error."""
 
-    document: GraphDocument
-    digest: str
-    flat: list[Flat]
-    images: dict[int, str] | None = None
+
+class ThreadState(threading.local):
+    launch: ExitStack | None = None  # from the start to the end of another library's launch
+    is_launching = False
+
+
+_thread = ThreadState()
+
+
+class Written:
+    """An executable's document as it was last written."""
+
+    def __init__(self, executable: Executable, writer: Writer, kernels: Kernels) -> None:
+        self.document, self.has_changes = executable.document(), executable.is_changed()
+        self.digest, self.flat = writer.store_document(self.document), flatten(self.document)
+        self.kernels = kernels
 
 
 class Recorder:
-    def __init__(self, folder: Path, dump: Container[int] | None, max_bytes: int) -> None:
-        self.folder, self.wanted, self.room = folder, dump, max_bytes
-        self.is_broken = False
-        self.lock = threading.RLock()
-        self.known: weakref.WeakKeyDictionary[Source, Known] = weakref.WeakKeyDictionary()
-        (folder / "blobs").mkdir(parents=True, exist_ok=True)
-        if (log := self.log_path()).exists() and log not in _own_logs:
-            raise ReproError(f"{folder} has a log of an earlier process with this ID. Use an empty folder.")
+    def __init__(self, writer: Writer, dump: Container[int] | None) -> None:
+        self._writer, self._wanted = writer, dump
+        self._is_broken = False
+        self._lock = threading.RLock()
+        self._written: weakref.WeakKeyDictionary[Snapshot, Written] = weakref.WeakKeyDictionary()
 
-    def log_path(self) -> Path:
-        return self.folder / f"log-{os.getpid()}.jsonl"
+    def _document(self, executable: Executable, is_dumped: bool) -> Written:
+        """Nodes may change before every launch, so only a dump gets a new document for that."""
+        last = self._written.get(snapshot := executable.snapshot)
+        if (
+            last is None
+            or len(last.document.tensors) != len(snapshot.tensors())
+            or (is_dumped and (last.has_changes or executable.is_changed()))
+        ):
+            kernels = last.kernels if last else Kernels(self._writer.store_image)
+            self._written[snapshot] = Written(executable, self._writer, kernels)
+        return self._written[snapshot]
 
-    def store(self, data: memoryview) -> str:
-        digest = digest_of(data)
-        if not (path := self.folder / "blobs" / digest).exists():
-            if len(data) > self.room:
-                raise ReproError("The byte limit was reached. Raise max_bytes, or dump fewer executions.")
-            write_atomically(path, data, durable=False)
-            self.room -= len(data)
-        return digest
+    def _before(self, execution: Execution, executable: Executable, stream: int) -> None:
+        is_dumped = self._wanted is None or execution.number in self._wanted
+        written = self._document(executable, is_dumped)
+        execution.gid, execution.document = written.document.gid, written.digest
+        execution.not_dumped = executable.problem
+        if is_dumped and not executable.problem:
+            for each in written.flat:
+                check_rerunnable(each)
+            images, variables = written.kernels.find(written.flat, executable.code())
+            memory = dump_memory(written.document, written.flat, variables, stream, self._writer.store_chunk)
+            tensors = locate_tensors(written.document, memory)
+            execution.dump = Dump(current_architecture(), images, memory, tensors, variables=tuple(variables))
 
-    def know(self, source: Source | None) -> Known:
-        if source is None or not source.is_unchanged():
-            raise ReproError(
-                "Its graph is unknown, closed or changed. Wrap it with wrap(executable, graph=...)."
-            )
-        known = self.known.get(source)
-        if known is None or len(known.document.tensors) != len(annotations_of(source.graph).tensors):
-            document = source.graph.to_document()
-            document.executables = []
-            text = document.to_json().encode()
-            known = self.known[source] = Known(document, digest_of(text), flatten(document))
-            path = self.folder / format.document_name(document.process, document.gid, known.digest)
-            if not path.exists():
-                write_atomically(path, text)
-        return known
-
-    def dump_before(self, source: Source, known: Known, stream: int) -> Dump:
-        for each in known.flat:
-            check_rerunnable(each)
-        if known.images is None:
-            live = {node.tools_id: node for node in source.nodes()}
-            known.images = _survey.find_images(known.flat, live, self.store)
-        memory = _survey.find_memory(known.document, known.flat)
-        for allocation in memory:
-            if allocation.before is not None:
-                allocation.before = list(map(self.store, read_chunks(allocation, stream)))
-        return Dump(
-            current_architecture(), known.images, memory, _survey.locate_tensors(known.document, memory)
-        )
-
-    def dump_after(self, dump: Dump, stream: int) -> None:
+    def _after(self, dump: Dump, stream: int) -> None:
         try:
             calls.call("cuStreamSynchronize", stream)
         except CudaError as error:  # the program meets it again at its own next call
             dump.fault = str(error)
-        for allocation in dump.memory:
-            is_readable = allocation.after is not None and dump.fault is None
-            allocation.after = list(map(self.store, read_chunks(allocation, stream))) if is_readable else None
+        for each in (*dump.memory, *dump.variables):
+            is_readable = each.after is not None and dump.fault is None
+            each.after = (
+                list(map(self._writer.store_chunk, read_chunks(each, stream))) if is_readable else None
+            )
 
     @contextmanager
-    def trying(self, execution: Execution) -> Iterator[None]:
+    def _trying(self, execution: Execution) -> Iterator[None]:
         """Trouble with recording never stops the program or its launch."""
         try:
             with calls.relaxed_capture_mode():
@@ -118,35 +112,81 @@ class Recorder:
         except GraphKitError as error:
             execution.dump, execution.not_dumped = None, str(error)
         except OSError as error:
-            self.is_broken = True
+            self._is_broken = True
             warnings.warn(
                 f"Recording has stopped: {error}. Earlier executions are whole.", RuntimeWarning, stacklevel=1
             )
 
-    @contextmanager
-    def launching(self, executable: GraphExec, stream: int) -> Iterator[None]:
-        with self.lock:
-            execution = Execution(os.getpid(), 0, next(_numbers), time.time_ns())
-            if not self.is_broken:
-                with self.trying(execution):
-                    known = self.know(source := executable._source)
-                    execution.gid, execution.document = known.document.gid, known.digest
-                    if source and (self.wanted is None or execution.number in self.wanted):
-                        execution.dump = self.dump_before(source, known, stream)
-            yield
-            if execution.dump and not self.is_broken:
-                with self.trying(execution):
-                    self.dump_after(execution.dump, stream)
-            if not self.is_broken:
-                with self.trying(execution):
-                    self.append(execution)
+    def launching(self, executable: GraphExec, stream: int) -> AbstractContextManager[None]:
+        """The context of a launch by the cache or by a GraphExec."""
+        return self.around_launch(int(executable.handle), stream, executable._source)
 
-    def append(self, execution: Execution) -> None:
-        path = self.log_path()
-        _own_logs.add(path)
-        with open(path, "ab") as log:
-            header = b"" if log.tell() else encode(Header(format.LOG, format.VERSION)) + b"\n"
-            log.write(header + encode(execution) + b"\n")
+    @contextmanager
+    def around_launch(self, handle: int, stream: int, source: Source | None) -> Iterator[None]:
+        with self._lock:
+            execution = Execution(os.getpid(), 0, next(_numbers), time.time_ns())
+            if not self._is_broken:
+                with self._trying(execution):
+                    self._before(execution, _executables.find(handle, source), stream)
+            try:
+                _thread.is_launching = True
+                yield
+            finally:
+                _thread.is_launching = False
+            if execution.dump and not self._is_broken:
+                with self._trying(execution):
+                    self._after(execution.dump, stream)
+            if not self._is_broken:
+                with self._trying(execution):
+                    self._writer.log(execution)
+
+
+def _is_worth_recording(handle: int, stream: int) -> bool:
+    """A launch into a capture runs nothing. The cache launches empty graphs to advance generators."""
+    failed, is_capturing = calls.bindings().cuStreamIsCapturing(stream)
+    return not (failed or is_capturing or _executables.is_empty(handle))
+
+
+def _on_graph_call(call: str, parameters: int, status: int | None) -> None:
+    words = ctypes.cast(parameters, ctypes.POINTER(ctypes.c_uint64))
+    if call == "cuGraphExecDestroy":
+        if status is None:  # afterwards, another thread's new executable may have the handle
+            _executables.forget(words[0])
+    elif not call.startswith("cuGraphLaunch"):
+        if status == 0:
+            with calls.relaxed_capture_mode():
+                _executables.apply(call, words)
+    else:
+        # An interrupt can leave a launch open, and then the next call's start closes it.
+        launch, _thread.launch = _thread.launch, None
+        with suppress(LaunchFailed), launch or ExitStack():
+            if status != 0:
+                raise LaunchFailed
+        stream = words[1] or (PER_THREAD_STREAM if call.endswith("_ptsz") else 0)
+        if status is None and not _thread.is_launching and _is_worth_recording(words[0], stream):
+            for recorder in launch_recorders()[-1:]:
+                _thread.launch = ExitStack()
+                _thread.launch.enter_context(recorder.around_launch(words[0], stream, None))
+
+
+@contextmanager
+def recording(writer: Writer, dump: Container[int] | None) -> Iterator[None]:
+    recorders = launch_recorders()
+
+    def watch() -> None:
+        watch_loads(subscriber, bool(recorders))
+        watch_graph_calls(subscriber, _on_graph_call if recorders else None)
+        if not recorders:
+            _executables.clear()
+
+    with subscription() as subscriber:
+        recorders.append(recorder := Recorder(writer, dump))
+        try:
+            watch()
+            yield
+        finally:
+            recorders.remove(recorder)
+            watch()
 
 
 @contextmanager
@@ -154,12 +194,14 @@ def record(
     directory: str | os.PathLike[str],
     *,
     dump: Literal["all"] | Container[int] = "all",
+    keep_last: int | None = None,
     max_bytes: int = DEFAULT_LIMIT,
 ) -> Iterator[None]:
-    """Log every launch of a cached or wrapped graph into `directory`, for ``cuda-graphkit repro``.
+    """Log every launch of a graph, by any library, into `directory`, for ``cuda-graphkit repro``.
 
     `dump` holds the numbers of the executions whose memory is saved, which count from 1 in each process.
-    Dumps stop at `max_bytes`. A kernel must be loaded inside the block for its image to be seen.
+    With `keep_last`, only that many of the latest dumps are kept. Dumps stop at `max_bytes`.
+    A kernel must be loaded inside the block for its image to be seen.
     """
     if dump != "all" and (isinstance(dump, str) or not isinstance(dump, Container)):
         raise TypeError(
@@ -167,12 +209,9 @@ def record(
         )
     if type(max_bytes) is not int or max_bytes < 0:
         raise ValueError(f"max_bytes must be an int of 0 or more, not {max_bytes!r}.")
-    recorders = launch_recorders()
-    with ExitStack() as stack:
-        subscriber = stack.enter_context(subscription())
-        recorder = Recorder(Path(directory).resolve(), None if isinstance(dump, str) else dump, max_bytes)
-        watch_loads(subscriber, True)
-        stack.callback(lambda: watch_loads(subscriber, bool(recorders)))
-        recorders.append(recorder)
-        stack.callback(recorders.remove, recorder)
+    if keep_last is not None and (type(keep_last) is not int or keep_last < 1):
+        raise ValueError(f"keep_last must be None or an int of 1 or more, not {keep_last!r}.")
+    writer = Writer(Path(directory).resolve(), max_bytes, keep_last)
+    with recording(writer, None if isinstance(dump, str) else dump):
+        mark_start(writer.folder)
         yield

@@ -1,36 +1,31 @@
-"""Finds what a live graph needs in order to run elsewhere: its memory and its kernels' images."""
+"""Finds what a live graph needs in order to run elsewhere: kernel images, their variables, and memory."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import cast
 
 from cuda_graphkit._cupti.images import loaded_images
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.replay import copy_kernel
 from cuda_graphkit.document import GraphDocument
 from cuda_graphkit.document._flat import Flat
-from cuda_graphkit.graph import GraphNode
-from cuda_graphkit.graph.params import KernelParams
-from cuda_graphkit.repro.format import AddressMap, Allocation, TensorDump, digest_of
+from cuda_graphkit.errors import ReproError
+from cuda_graphkit.repro._executables import Code
+from cuda_graphkit.repro._memory import read_reachable
+from cuda_graphkit.repro._variables import variable_names
+from cuda_graphkit.repro.format import AddressMap, Allocation, TensorDump, Variable, digest_of
 from cuda_graphkit.repro.steps import copied_spans, pointers, refusal
 
 HOST_MEMORY = 1
 
+# Saves a blob, and returns its digest.
+Store = Callable[[bytearray | memoryview], str]
 
-def _kernel_of(node: GraphNode) -> KernelParams:
-    return cast(KernelParams, node.params)
 
-
-def _image_of(each: Flat, node: GraphNode, images: list[tuple[int, memoryview]]) -> memoryview:
-    driver, name = calls.bindings(), _kernel_of(node).name
+def _image_of(each: Flat, name: str, origins: set[int], images: list[tuple[int, memoryview]]) -> memoryview:
     if name == copy_kernel.NAME:  # which the cache may have loaded long before
         return memoryview(copy_kernel.ptx())
-    params = calls.call("cuGraphKernelNodeGetParams", node.handle)
-    origins = {int(driver.cuFuncGetModule(_kernel_of(node).function)[1] or 0)}
-    if int(params.kern):
-        origins.add(int(driver.cuKernelGetLibrary(params.kern)[1] or 0))
     defines = re.compile(re.escape(name.encode() + b"\0")).search
     for handle, image in images:
         if handle and handle in origins and defines(image):
@@ -47,64 +42,92 @@ def _image_of(each: Flat, node: GraphNode, images: list[tuple[int, memoryview]])
     return found[0]
 
 
-def find_images(
-    flat: list[Flat], live: dict[int, GraphNode], store: Callable[[memoryview], str]
-) -> dict[int, str]:
-    by_function: dict[int, str] = {}
-    by_image: dict[int, str] = {}  # a library's image has many kernels, and takes long to hash
-    images, loaded = {}, loaded_images()
-    for each in flat:
-        if each.node.kernel:
-            node = live[each.node.tools_id]
-            if (function := _kernel_of(node).function) not in by_function:
-                image = _image_of(each, node, loaded)
-                if id(image) not in by_image:
-                    by_image[id(image)] = store(image)
-                by_function[function] = by_image[id(image)]
-            images[each.node.tools_id] = by_function[function]
-    return images
+class Kernels:
+    """The images and variables of one graph's kernels. Each is looked up once, since images are large."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._by_code: dict[Code, tuple[str, int]] = {}
+        self._by_module: dict[tuple[str, int], list[tuple[str, int, int]]] = {}
+
+    def find(self, flat: list[Flat], code: dict[int, Code]) -> tuple[dict[int, str], list[Variable]]:
+        """Return each kernel node's image by tools ID, and the images' variables, without contents."""
+        driver, loaded = calls.bindings(), loaded_images()
+        digests: dict[int, str] = {}
+        used = {}
+        for each in flat:
+            if not each.node.kernel:
+                continue
+            if (handles := code[each.node.tools_id]) not in self._by_code:
+                module = int(driver.cuFuncGetModule(handles.function)[1] or 0)
+                library = int(handles.kernel and (driver.cuKernelGetLibrary(handles.kernel)[1] or 0))
+                image = _image_of(each, each.node.kernel.name, {module, library}, loaded)
+                if id(image) not in digests:
+                    digests[id(image)] = self._store(image)
+                    loaded.append((0, image))  # so that its id is not reused
+                key = self._by_code[handles] = digests[id(image)], module
+                if key not in self._by_module:
+                    replies = {
+                        name: driver.cuModuleGetGlobal(module, name.encode())
+                        for name in variable_names(image)
+                    }
+                    self._by_module[key] = [
+                        (name, int(at), size) for name, (failed, at, size) in replies.items() if not failed
+                    ]
+            used[each.node.tools_id] = self._by_code[handles]
+        variables = [
+            Variable(address, size, [], [], image=key[0], name=name)
+            for key in dict.fromkeys(used.values())
+            for name, address, size in self._by_module[key]
+        ]
+        return {tools_id: image for tools_id, (image, _) in used.items()}, variables
 
 
-def find_memory(document: GraphDocument, flat: list[Flat]) -> list[Allocation]:
-    """The allocations that nodes point into or tensors lie in. Contents that can be read are left empty."""
+def dump_memory(
+    document: GraphDocument, flat: list[Flat], variables: list[Variable], stream: int, store: Store
+) -> list[Allocation]:
+    """Save the variables, and the allocations that they, the nodes and the tensors lead to. Return those."""
     blocks = [each.node.memory for each in flat if each.node.memory]
     freed = {block.address for block in blocks if block.size is None}
     own = [Allocation(b.address, b.size, None, None if b.address in freed else []) for b in blocks if b.size]
-    # A graph may use one address twice.
-    found = {block.address: block for block in sorted(own, key=lambda block: block.size)}
+    found: dict[int, Allocation] = {}
 
-    def add(address: int) -> bool:
-        if any(each.address <= address < each.address + each.size for each in own):
-            return True
-        if calls.memory_type(address) != calls.DEVICE_MEMORY:
-            return False
+    def is_own(address: int) -> bool:
+        return any(each.address <= address < each.address + each.size for each in own)
+
+    def find(address: int) -> Allocation | None:
+        if is_own(address) or calls.memory_type(address) != calls.DEVICE_MEMORY:
+            return None
         failed, base, size = calls.bindings().cuMemGetAddressRange(address)
-        if not failed:
-            found.setdefault(int(base), Allocation(int(base), size, [], []))
-        return not failed
+        return None if failed else found.setdefault(int(base), Allocation(int(base), size, [], []))
 
-    for address in {
-        *(word for each in flat for word in pointers(each.node)),
-        *(t.address for t in document.tensors),
-    }:
-        add(address)
+    for address in {word for each in flat for word in pointers(each.node)}:
+        find(address)
+    for tensor in document.tensors:
+        find(tensor.address)
     for each in flat:
         arguments = each.node.kernel.arguments if each.node.kernel else ()
         plain = [
             int.from_bytes(a.data, "little") for a in arguments if a.pointers and a.significant == (0, 8)
         ]
-        if not all(add(first) for first, _ in copied_spans(each.node)) or HOST_MEMORY in map(
-            calls.memory_type, plain
-        ):
+        copies_on_device = all(is_own(first) or find(first) for first, _ in copied_spans(each.node))
+        if not copies_on_device or HOST_MEMORY in map(calls.memory_type, plain):
             raise refusal(
                 each, "it uses host memory, which cannot be put back at its address. Copy outside the graph"
             )
 
-    return _without_overlaps(sorted(found.values(), key=lambda block: block.address))
+    for allocation, _, chunk in read_reachable([*found.values(), *variables], find, stream):
+        assert allocation.before is not None
+        allocation.before.append(store(chunk))
+    contents: dict[tuple[str, str], object] = {}
+    for variable in variables:
+        if contents.setdefault((variable.image, variable.name), variable.before) != variable.before:
+            raise ReproError(f"One image is loaded twice, with two values of {variable.name}. Load it once.")
+    return _without_overlaps(sorted([*own, *found.values()], key=lambda block: block.address))
 
 
 def _without_overlaps(blocks: list[Allocation]) -> list[Allocation]:
-    """Only a graph's own allocations overlap, where it frees one and reuses part of it."""
+    """Only a graph's own allocations overlap, where it frees one and reuses its memory."""
     memory: list[Allocation] = []
     for each in blocks:
         if memory and each.address < (end := memory[-1].address + memory[-1].size):

@@ -6,14 +6,16 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
+from cuda_graphkit._demangle import demangle
 from cuda_graphkit.document._flat import flatten
 from cuda_graphkit.document._names import clipped
 from cuda_graphkit.document.model import Tensor
 from cuda_graphkit.errors import ReproError
 from cuda_graphkit.repro import format
-from cuda_graphkit.repro._machine import Machine, download
+from cuda_graphkit.repro._machine import Machine
+from cuda_graphkit.repro._memory import download
 from cuda_graphkit.repro._numbers import differences
-from cuda_graphkit.repro.format import AddressMap, Execution, Manifest, decode
+from cuda_graphkit.repro.format import AddressMap, Allocation, Execution, Manifest, Variable, decode
 from cuda_graphkit.repro.steps import steps_of
 from cuda_graphkit.repro.storage import Blobs, Zipped, blobs_of, chunks_of, document_of, write_zip
 
@@ -45,7 +47,7 @@ class Rerun:
             self.tensors.append((tensor, dumped.allocation))
 
     def machine(self) -> Machine:
-        return Machine(self.dump.architecture, self.dump.memory, self.steps, self.blobs)
+        return Machine(self.dump.architecture, self.dump.memory, self.dump.variables, self.steps, self.blobs)
 
     def check(self, rtol: float, atol: float) -> Verdict:
         machine = self.machine()
@@ -57,14 +59,14 @@ class Rerun:
                 return Verdict(
                     False, f"it runs, though it faulted when recorded: {clipped(self.dump.fault, 200)}"
                 )
-            return self._compare(rtol, atol)
+            return self._compare(machine, rtol, atol)
         finally:
             machine.close()
 
-    def _compare(self, rtol: float, atol: float) -> Verdict:
+    def _compare(self, machine: Machine, rtol: float, atol: float) -> Verdict:
         wrong: dict[int, str] = {}
         strays, checked, compared = [], 0, 0
-        for index, allocation in enumerate(self.dump.memory):
+        for index, allocation in enumerate(machine.regions):
             if allocation.after is None:
                 continue
             expected = memoryview(b"".join(chunks_of(allocation, allocation.after, self.blobs)))
@@ -80,17 +82,14 @@ class Rerun:
                 for span in spans if rtol or atol else ():
                     found[span] = expected[span]
                 if found != expected.obj:
-                    strays.append(allocation.address)
+                    strays.append(region_title(allocation))
         if wrong:
             return Verdict(
                 False,
                 wrong[min(wrong)] + (f" {len(wrong) - 1} more tensors differ." if len(wrong) > 1 else ""),
             )
         if strays and not ((rtol or atol) and checked):
-            return Verdict(
-                False,
-                f"memory outside the declared tensors differs, first in the allocation at {strays[0]:#x}.",
-            )
+            return Verdict(False, f"memory outside the declared tensors differs, first in {strays[0]}.")
         if not checked and not compared:
             return Verdict(False, "it runs, but left no memory to compare. Nothing was checked.")
         text = (
@@ -102,16 +101,32 @@ class Rerun:
             text += " Other memory differs, and has no type to compare it by."
         if unchecked := len(self.document.tensors) - checked:
             text += f" {unchecked} tensors were not dumped, so not checked."
-        if all(each.before == each.after for each in self.dump.memory):
+        if all(each.before == each.after for each in machine.regions):
             text += " The recorded execution changed no byte, so this shows little."
         return Verdict(True, text)
 
 
-def _problem(tensor: Tensor, expected: memoryview, found: memoryview, rtol: float, atol: float) -> str | None:
-    distinct = math.prod(size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
+def tensor_title(tensor: Tensor) -> str:
     uid = "" if tensor.uid is None else f", uid {tensor.uid}"
-    name = f"tensor {tensor.tid} ({clipped(tensor.name or 'unnamed')}{uid})"
-    if distinct > MOST_OVERLAP * len(found):  # its elements overlap so much that walking them would never end
+    return f"tensor {tensor.tid} ({clipped(tensor.name or 'unnamed')}{uid})"
+
+
+def region_title(region: Allocation) -> str:
+    if isinstance(region, Variable):
+        return f"the variable {clipped(demangle(region.name))}"
+    return f"the allocation at {region.address:#x}"
+
+
+def is_walkable(tensor: Tensor) -> bool:
+    """False if its elements overlap so much that visiting each would never end."""
+    distinct = math.prod(size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
+    first, end = tensor.span()
+    return distinct <= MOST_OVERLAP * (end - first)
+
+
+def _problem(tensor: Tensor, expected: memoryview, found: memoryview, rtol: float, atol: float) -> str | None:
+    name = tensor_title(tensor)
+    if not is_walkable(tensor):
         return None if expected == found else f"{name} differs."
     count, example = differences(expected, found, tensor, rtol, atol)
     if example is None:
@@ -122,7 +137,8 @@ def _problem(tensor: Tensor, expected: memoryview, found: memoryview, rtol: floa
 
 def write_archive(path: Path, reruns: list[Rerun]) -> None:
     sources = {digest: rerun.blobs for rerun in reruns for digest in blobs_of(rerun.execution)}
-    manifest = Manifest(format.ARCHIVE, format.VERSION, [rerun.execution for rerun in reruns])
+    version = "1.1" if any(rerun.dump.variables for rerun in reruns) else "1.0"
+    manifest = Manifest(format.ARCHIVE, version, [rerun.execution for rerun in reruns])
     write_zip(path, manifest, sources, lambda digest, limit: sources[digest](digest, limit))
 
 

@@ -8,7 +8,6 @@ import json
 import math
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -16,13 +15,14 @@ from pathlib import Path
 
 from cuda_graphkit._files import is_among_inputs
 from cuda_graphkit.errors import ReproError
-from cuda_graphkit.repro import shrink
+from cuda_graphkit.repro import nans, shrink
+from cuda_graphkit.repro._children import run_child
 from cuda_graphkit.repro._machine import AddressTaken
-from cuda_graphkit.repro._recorder import DEFAULT_LIMIT, record
+from cuda_graphkit.repro._recorder import DEFAULT_LIMIT, record, recording
+from cuda_graphkit.repro._writer import Writer
 from cuda_graphkit.repro.archive import Rerun, open_archive, write_archive
 from cuda_graphkit.repro.format import Execution
 from cuda_graphkit.repro.plan import write_plan
-from cuda_graphkit.repro.steps import title
 from cuda_graphkit.repro.storage import Blobs, Recording
 
 SETTINGS_VARIABLE, ATTEMPT_VARIABLE = "CUDA_GRAPHKIT_RECORD", "CUDA_GRAPHKIT_ATTEMPT"
@@ -61,43 +61,53 @@ def _uid(text: str) -> tuple[int, int]:
 
 
 def record_this_process() -> None:
-    folder, dump, limit = json.loads(os.environ[SETTINGS_VARIABLE])
+    folder, dump, keep_last, max_bytes = json.loads(os.environ[SETTINGS_VARIABLE])
     stack = ExitStack()
-    stack.enter_context(record(folder, dump=Numbers(dump), max_bytes=limit))
+    stack.enter_context(recording(Writer(Path(folder), max_bytes, keep_last), Numbers(dump)))
     atexit.register(stack.close)
 
 
 def _record(options: argparse.Namespace) -> int:
-    with record(options.output, max_bytes=options.max_bytes):
-        pass  # what would fail in the program fails here, before it has run
+    folder = options.output.resolve()
+    with record(folder, keep_last=options.keep_last, max_bytes=options.max_bytes):
+        pass  # marks the start of the run, and what would fail in the program fails here instead
+    older = set(folder.glob("log-*.jsonl"))
     paths = [str(Path(__file__).with_name("_startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
-    settings = json.dumps([str(options.output.resolve()), options.dump.text, options.max_bytes])
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), SETTINGS_VARIABLE: settings}
-    status = subprocess.call(options.command, env=env)
-    if not any(options.output.glob("log-*.jsonl")):
+    settings = json.dumps([str(folder), options.dump.text, options.keep_last, options.max_bytes])
+    status = run_child(
+        options.command, {**os.environ, "PYTHONPATH": os.pathsep.join(paths), SETTINGS_VARIABLE: settings}
+    )
+    if set(folder.glob("log-*.jsonl")) <= older:
         print(
-            "cuda-graphkit: nothing was recorded. Launch graphs through the cache or GraphExec.launch.",
+            "cuda-graphkit: nothing was recorded. The program must be Python, and launch a CUDA graph."
+            + f" {options.output} holds only an older run." * bool(older),
             file=sys.stderr,
         )
-    return status if status >= 0 else 128 - status
+    return status
 
 
-def _open(path: Path) -> tuple[list[Execution], Blobs]:
-    if not path.is_dir():
-        return open_archive(path)
-    recording = Recording(path)
-    return recording.executions, recording.blob
+def _open(path: Path) -> tuple[list[Execution], set[int], Blobs]:
+    """Return the executions, the processes of the latest run, and the blobs."""
+    if path.is_dir():
+        found = Recording(path)
+        return found.executions, found.latest, found.blob
+    executions, blobs = open_archive(path)
+    return executions, {each.process for each in executions}, blobs
 
 
 def _choose(options: argparse.Namespace, everything: bool = False) -> list[Rerun]:
     """The chosen execution, all that have dumps, or the last of those."""
     if getattr(options, "output", None) and is_among_inputs(options.output, [options.source]):
         raise ReproError("The output would overwrite its source. Choose another name.")
-    executions, blobs = _open(options.source)
+    executions, latest, blobs = _open(options.source)
+    processes = latest if options.process is None else {options.process}
+    if not processes:
+        raise ReproError(
+            f"The latest run into {options.source} recorded nothing. "
+            f"For an older run, name its process: --process {executions[-1].process}."
+        )
     found = [
-        e
-        for e in executions
-        if options.execution in (None, e.number) and options.process in (None, e.process)
+        each for each in executions if options.execution in (None, each.number) and each.process in processes
     ]
     if not found:
         raise ReproError(f"There is no such execution. `repro list {options.source}` shows them.")
@@ -106,6 +116,10 @@ def _choose(options: argparse.Namespace, everything: bool = False) -> list[Rerun
             f"Several processes have an execution {options.execution}. Choose one with --process."
         )
     dumped = [each for each in found if each.dump] or found[-1:]
+    if getattr(options, "first_nan", False):
+        rerun, symptom = nans.first_bad(Rerun(each, blobs) for each in dumped)
+        print(f"Execution {rerun.execution.number} is the first dump with {symptom}.", file=sys.stderr)
+        return [rerun]
     return [Rerun(each, blobs) for each in (dumped if everything else dumped[-1:])]
 
 
@@ -120,9 +134,14 @@ def _list(options: argparse.Namespace) -> int:
             + ", faulted" * bool(dump.fault)
         )
 
-    executions = _open(options.source)[0]
+    executions, latest, _ = _open(options.source)
     rows = [
-        (each.process, each.gid or None, each.number, state(each))
+        (
+            each.process,
+            each.gid or None,
+            each.number,
+            "older run: " * (each.process not in latest) + state(each),
+        )
         for each in (executions if options.all else executions[-30:])
     ]
     print(table_text(("Process", "gid", "Execution", "Dump"), rows, whole=True).strip("\n"))
@@ -175,8 +194,8 @@ def _shrink(options: argparse.Namespace) -> int:
     elif options.node is not None:
         kept = shrink.find_node(rerun, options.node)
     else:
-        position, trouble = shrink.find_trouble(rerun, options.nan)
-        print(f"The first node that {trouble} is {title(rerun.flat[position])}.", flush=True)
+        position, text = nans.find_culprit(rerun, options.nan)
+        print(text, flush=True)
         # A fault ends this process's use of the GPU.
         node = rerun.flat[position].node.tools_id
         return _hand_over("shrink", options.source, rerun, output=options.output, node=node)
@@ -194,7 +213,7 @@ def _plan(options: argparse.Namespace) -> int:
 def _in_fresh_process(argv: Sequence[object], attempt: int) -> int:
     sys.stdout.flush()
     env = {**os.environ, ATTEMPT_VARIABLE: str(attempt)}
-    return subprocess.call([sys.executable, "-m", "cuda_graphkit", *map(str, argv)], env=env)
+    return run_child([sys.executable, "-m", "cuda_graphkit", *map(str, argv)], env)
 
 
 def _hand_over(command: str, source: Path, rerun: Rerun, **flags: object) -> int:
@@ -239,12 +258,17 @@ def add_repro_commands(parser: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--dump", type=Numbers, default=Numbers("all"), help="all, none, or such as 3,7-9,20-"
     )
+    command.add_argument("--keep-last", type=int, metavar="N", help="keep only the last N dumps")
     command.add_argument("--max-bytes", type=int, default=DEFAULT_LIMIT, help="of dumps, for each process")
     command.add_argument("command", nargs="+", help="after --, the program and its arguments")
 
     add("list", _list, "show the executions").add_argument("--all", action="store_true")
     command = add("extract", _extract, "make an archive of the last dumped execution, or others", "repro.zip")
-    command.add_argument("--all", action="store_true", help="every execution that has a dump")
+    choice = command.add_mutually_exclusive_group()
+    choice.add_argument(
+        "--nan", dest="first_nan", action="store_true", help="the first with a NaN or an infinity"
+    )
+    choice.add_argument("--all", action="store_true", help="every execution that has a dump")
 
     command = add(
         "run", _retrying(_run), "run an archive's GPU code: exit 0 if it matches, 1 if not, 2 on trouble"
@@ -259,7 +283,9 @@ def add_repro_commands(parser: argparse.ArgumentParser) -> None:
     choice.add_argument(
         "--node", type=lambda text: int(text, 0), help="to the node with this local ID or tools ID"
     )
-    choice.add_argument("--nan", action="store_true", help="to the first node that yields a NaN or faults")
+    choice.add_argument(
+        "--nan", action="store_true", help="to the first node that yields a NaN, overflows or faults"
+    )
     choice.add_argument("--fault", action="store_true", help="to the first node that faults")
 
     command = add("plan", _plan, "make a plan, which Plan.load runs on new data", "plan.zip")

@@ -16,8 +16,8 @@ from cuda_graphkit.document.model import Byte, Copy, Count, Fill, Kernel, Part
 from cuda_graphkit.errors import ReproError
 
 LOG, ARCHIVE, PLAN = "cuda_graphkit.log", "cuda_graphkit.repro", "cuda_graphkit.plan"
-VERSION = "1.0"
-FULLER_PLAN = "1.1"  # with edge data or launch attributes
+VERSIONS = {LOG: ("1.0", "1.1"), ARCHIVE: ("1.0", "1.1"), PLAN: ("1.0", "1.1", "1.2")}
+START = "started"  # in a recording, the time at which the latest run began
 CHUNK = 1 << 20
 MOST_MEMORY = 256 << 30
 HIGHEST_ADDRESS = 1 << 57
@@ -35,6 +35,13 @@ class Allocation(Part):
     after: list[Digest] | None = None
 
 
+class Variable(Allocation, kw_only=True):
+    """A ``__constant__`` or ``__device__`` variable. In a rerun it lies wherever its image is loaded."""
+
+    image: Digest
+    name: str
+
+
 class TensorDump(Part):
     """A tensor's contents before and after are those of `allocation`, from `offset` on."""
 
@@ -50,6 +57,7 @@ class Dump(Part):
     memory: list[Allocation]
     tensors: list[TensorDump]
     fault: str | None = None
+    variables: tuple[Variable, ...] = ()  # from version 1.1
 
 
 class Execution(Part):
@@ -87,6 +95,8 @@ class Binding(Part):
     strides: tuple[Count, ...]
     address: Count
     size: Count
+    block_scale: Uid | None = None  # from version 1.2
+    block_shape: tuple[Count, ...] = ()
 
 
 class PlanFile(Part):
@@ -96,6 +106,7 @@ class PlanFile(Part):
     steps: list[Step]
     memory: list[Allocation]
     bindings: list[Binding]
+    variables: tuple[Variable, ...] = ()  # from version 1.2
 
 
 def digest_of(data: bytes | bytearray | memoryview) -> str:
@@ -120,10 +131,9 @@ def check_header(data: bytes, expected: str, what: str) -> None:
             f"{what} is a {header.format!r:.40} file, not {expected!r}. "
             "`repro extract` makes archives, and `repro plan` makes plans."
         )
-    known = (VERSION, FULLER_PLAN) if expected == PLAN else (VERSION,)
-    if header.version not in known:
+    if header.version not in VERSIONS[expected]:
         raise ReproError(
-            f"{what} has version {header.version!r:.20}; this release reads {' and '.join(known)}. "
+            f"{what} has version {header.version!r:.20}; this release reads up to {VERSIONS[expected][-1]}. "
             "Upgrade cuda_graphkit."
         )
 
@@ -149,5 +159,5 @@ class AddressMap:
 
 
 def document_name(process: int, gid: int, digest: str) -> str:
-    """A graph gets a second document if it is changed, or gains tensors, between executions."""
+    """A graph gets another document if it is changed, or gains tensors, between executions."""
     return f"graph-{process}-{gid}-{digest[:8]}.json"

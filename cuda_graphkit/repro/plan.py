@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit.document import Tid, Uid
@@ -19,8 +21,9 @@ from cuda_graphkit.graph import GraphExec
 from cuda_graphkit.graph._tensors import declare, describe
 from cuda_graphkit.interop.base import AsArray
 from cuda_graphkit.repro import format
-from cuda_graphkit.repro._machine import Machine, host_address
-from cuda_graphkit.repro.format import AddressMap, Allocation, Binding, PlanFile, decode
+from cuda_graphkit.repro._machine import Machine
+from cuda_graphkit.repro._memory import host_address
+from cuda_graphkit.repro.format import AddressMap, Binding, PlanFile, decode
 from cuda_graphkit.repro.steps import check_steps
 from cuda_graphkit.repro.storage import Zipped, write_zip
 
@@ -28,23 +31,31 @@ if TYPE_CHECKING:
     from cuda_graphkit.repro.archive import Rerun
 
 MOST_LISTED = 20
+NARROW = ("float8", "float4")  # few libraries have these types, so plain bytes may stand for them
 BUFFER_KINDS = {"f": "efd", "i": "bhilq", "u": "BHILQ", "b": "?"}
 
 
-def _binding(tensor: Tensor, uid: int) -> Binding:
+def _binding(tensor: Tensor, uids: Mapping[Tid, int]) -> Binding:
+    scale = tensor.block_scale
+    if scale and scale.tid not in uids:
+        raise ReproError(
+            f"New data for tensor {tensor.tid} needs new block scales. Bind them with --uid {scale.tid}=UID."
+        )
     first, end = tensor.span()
     if first != tensor.address or end - first != math.prod(tensor.shape) * tensor.itemsize:
         raise ReproError(
             f"Tensor {tensor.tid} has gaps or overlaps, so it cannot be bound. Declare the whole array."
         )
     return Binding(
-        Uid(uid),
+        Uid(uids[tensor.tid]),
         tensor.dtype,
         tensor.itemsize,
         tensor.shape,
         tuple(map(abs, tensor.strides)),
         first,
         end - first,
+        Uid(uids[scale.tid]) if scale else None,
+        tensor.block_shape,
     )
 
 
@@ -64,19 +75,20 @@ def write_plan(path: Path, rerun: Rerun, uids: Mapping[int, int], keep_the_rest:
             f"A plan binds by uid, and these tensors have none: {', '.join(lacking[:MOST_LISTED])}{more}. "
             "Give each one with --uid TID=UID, or keep their recorded contents with --keep-the-rest."
         )
-    bindings = [_binding(tensor, uid) for tensor, uid in named if uid is not None]
+    bound = {tensor.tid: uid for tensor, uid in named if uid is not None}
+    bindings = [_binding(tensor, bound) for tensor, uid in named if uid is not None]
     if len({binding.uid for binding in bindings}) < len(bindings):
         raise ReproError("Two tensors have one uid. Give each its own.")
-    memory = [Allocation(each.address, each.size, each.before) for each in rerun.dump.memory]
-    is_fuller = any(each.special_edges or (each.kernel and each.kernel.attributes) for each in rerun.steps)
-    version = format.FULLER_PLAN if is_fuller else format.VERSION
-    plan = PlanFile(format.PLAN, version, rerun.dump.architecture, rerun.steps, memory, bindings)
-    write_zip(
-        path,
-        plan,
-        [*rerun.dump.images.values(), *(d for each in memory for d in each.before or ())],
-        rerun.blobs,
-    )
+    memory = [replace(each, after=None) for each in rerun.dump.memory]
+    variables = tuple(replace(each, after=None) for each in rerun.dump.variables)
+    version = "1.0"  # the oldest that can hold it, so that more releases can read the file
+    if variables or any(each.block_scale is not None for each in bindings):
+        version = "1.2"
+    elif any(each.special_edges or (each.kernel and each.kernel.attributes) for each in rerun.steps):
+        version = "1.1"
+    plan = PlanFile(format.PLAN, version, rerun.dump.architecture, rerun.steps, memory, bindings, variables)
+    chunks = (digest for each in (*memory, *variables) for digest in each.before or ())
+    write_zip(path, plan, [*rerun.dump.images.values(), *chunks], rerun.blobs)
 
 
 def _locate(binding: Binding, array: Any) -> int:
@@ -87,7 +99,7 @@ def _locate(binding: Binding, array: Any) -> int:
             given.address,
             given.shape,
             given.strides,
-            given.dtype == binding.dtype,
+            given.dtype == binding.dtype or (binding.dtype.startswith(NARROW) and given.dtype == "uint8"),
         )
     else:
         view = memoryview(array)
@@ -96,11 +108,7 @@ def _locate(binding: Binding, array: Any) -> int:
                 f"The host array for uid {binding.uid} must be writable and row-major. Pass a copy."
             )
         # The buffer protocol has no name for bfloat16 or FP8, so any type of that size stands for them.
-        kinds = (
-            None
-            if "float8" in binding.dtype or binding.dtype == "bfloat16"
-            else BUFFER_KINDS.get(binding.dtype[0])
-        )
+        kinds = None if binding.dtype.startswith((*NARROW, "bfloat")) else BUFFER_KINDS.get(binding.dtype[0])
         fits = view.itemsize == binding.itemsize and (kinds is None or view.format.lstrip("@=<") in kinds)
         address, shape, strides = (
             host_address(view) if view.nbytes else 0,
@@ -133,6 +141,7 @@ class Plan:
             each.size != math.prod(each.shape) * each.itemsize
             or len(each.shape) != len(each.strides)
             or not each.dtype
+            or (each.block_scale is not None and int(each.block_scale) not in self._bindings)
             or addresses.find(each.address, each.address + each.size) is None
             for each in self._file.bindings
         ):
@@ -148,6 +157,16 @@ class Plan:
         """The keys under which `run` takes its arrays."""
         return tuple(each.uid for each in self._file.bindings)
 
+    @property
+    def block_scales(self) -> dict[Uid, tuple[Uid, tuple[int, ...]]]:
+        """For each block-scaled array's uid, the uid of its scales and the shape of a block."""
+        bindings = self._file.bindings
+        return {
+            each.uid: (each.block_scale, each.block_shape)
+            for each in bindings
+            if each.block_scale is not None
+        }
+
     def run(self, arrays: Mapping[int, Any]) -> None:
         """Copy each array in, run, copy each back out, and wait. Other memory carries over between runs."""
         if self._zipped is None:
@@ -161,7 +180,8 @@ class Plan:
             for uid, array in arrays.items()
         ]
         if self._executable is None:
-            machine = Machine(self._file.architecture, self._file.memory, self._file.steps, self._zipped.blob)
+            file = self._file
+            machine = Machine(file.architecture, file.memory, file.variables, file.steps, self._zipped.blob)
             self._unmap = weakref.finalize(self, machine.close)
             self._unmap.atexit = False
             self._executable = machine.build(0, len(machine.steps)).instantiate()

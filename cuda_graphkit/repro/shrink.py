@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import closing
 
 from msgspec.structs import replace
@@ -10,20 +9,11 @@ from msgspec.structs import replace
 from cuda_graphkit.document import GraphDocument
 from cuda_graphkit.document.model import Edge, GraphBody, Label
 from cuda_graphkit.errors import ReproError
-from cuda_graphkit.repro._machine import Machine, download, read_chunks, upload
-from cuda_graphkit.repro._numbers import has_new_nan, mark_old_nans
+from cuda_graphkit.repro._memory import read_chunks
 from cuda_graphkit.repro._survey import locate_tensors
 from cuda_graphkit.repro.archive import Rerun
-from cuda_graphkit.repro.format import Allocation, Dump, Step, digest_of
-from cuda_graphkit.repro.steps import pointers, title
-
-# A 32-bit number's lower half can look like a 16-bit NaN, so it counts only for kernels on 16-bit floats.
-HALF_PRECISION = re.compile(r"half|bfloat16|float16|bf16|fp16|f16|nvjet_\w*?_?[th][sh][th]_", re.I)
-
-
-def _touched(machine: Machine, steps: list[Step]) -> list[Allocation]:
-    found = {machine.addresses.find(address, address + 1) for step in steps for address in pointers(step)}
-    return [allocation for index, allocation in enumerate(machine.memory) if index in found]
+from cuda_graphkit.repro.format import Dump, Variable, digest_of
+from cuda_graphkit.repro.steps import title
 
 
 def find_label(rerun: Rerun, label: str) -> range:
@@ -49,27 +39,6 @@ def find_node(rerun: Rerun, node_id: int) -> range:
     raise ReproError(f"No node has the ID {node_id}. `show --all` on the graph's document lists the nodes.")
 
 
-def find_trouble(rerun: Rerun, look_for_nans: bool) -> tuple[int, str]:
-    """The first node that faults or makes a NaN. A fault ends this process's use of the GPU."""
-    with closing(rerun.machine()) as machine:
-        contents = {}
-        for allocation in machine.memory if look_for_nans else ():
-            data = contents[allocation.address] = download(allocation.address, allocation.size)
-            if mark_old_nans(data):
-                upload(allocation.address, data)
-        for position, step in enumerate(machine.steps):
-            if machine.run(position, position + 1):
-                return position, "faults"
-            for allocation in _touched(machine, [step]) if look_for_nans else ():
-                before, after = contents[allocation.address], download(allocation.address, allocation.size)
-                contents[allocation.address] = after
-                if step.kernel and has_new_nan(before, after, bool(HALF_PRECISION.search(step.kernel.name))):
-                    return position, "yields a NaN"
-    raise ReproError(
-        f"No node {'yields a NaN or ' * look_for_nans}faults in this execution. Choose a --label or --node."
-    )
-
-
 def _document(rerun: Rerun, kept: range) -> GraphDocument:
     is_flat = len(rerun.document.graphs) == 1
     ids = {position: rerun.flat[position].node.local_id if is_flat else position for position in kept}
@@ -92,10 +61,12 @@ def _document(rerun: Rerun, kept: range) -> GraphDocument:
             if earlier in kept
         ]
     used = {port.tid for node in nodes for port in node.ports}
-    for tensor in rerun.document.tensors:
-        while tensor.tid in used and tensor.ragged_offset and tensor.ragged_offset.tid not in used:
-            tensor = tensor.ragged_offset
-            used.add(tensor.tid)
+    pending = [tensor for tensor in rerun.document.tensors if tensor.tid in used]
+    for tensor in pending:
+        for linked in (tensor.ragged_offset, tensor.block_scale):
+            if linked and linked.tid not in used:
+                used.add(linked.tid)
+                pending.append(linked)
     tensors = [tensor for tensor in rerun.document.tensors if tensor.tid in used]
     return replace(
         rerun.document, graphs=[GraphBody(rerun.document.id, nodes, edges)], executables=[], tensors=tensors
@@ -103,31 +74,36 @@ def _document(rerun: Rerun, kept: range) -> GraphDocument:
 
 
 def cut(rerun: Rerun, kept: range) -> Rerun:
-    """The expected outputs are those of this run, since the recording has only the final ones."""
+    """Keep a stretch of the nodes. They are run for their outputs, since a dump has only the final ones."""
     fresh: dict[str, bytes] = {}
 
-    def store(data: bytes | memoryview) -> str:
+    def store(data: bytes | bytearray) -> str:
         fresh[digest := digest_of(data)] = bytes(data)
         return digest
 
+    document = _document(rerun, kept)
+    linked = {each.tid for t in document.tensors for each in (t.ragged_offset, t.block_scale) if each}
     with closing(rerun.machine()) as machine:
         if fault := machine.run(0, kept.start):
             raise ReproError(f"A node before {title(rerun.flat[kept.start])} faults ({fault}). Use --fault.")
-        touched = _touched(machine, machine.steps[kept.start : kept.stop])
-        memory = [
-            Allocation(each.address, each.size, list(map(store, read_chunks(each)))) for each in touched
+        used = {each.address for each, _, _ in machine.read_reachable(kept.start, kept.stop)}
+        used |= {machine.memory[index].address for tensor, index in rerun.tensors if tensor.tid in linked}
+        regions = [
+            replace(each, before=list(map(store, read_chunks(each))), after=None)
+            for each in machine.regions
+            if each.address in used
         ]
         fault = machine.run(kept.start, kept.stop)
-        for allocation in () if fault else memory:
-            allocation.after = list(map(store, read_chunks(allocation)))
-    document = _document(rerun, kept)
-    images = {node.tools_id: rerun.dump.images[node.tools_id] for node in document.nodes if node.kernel}
+        for each in () if fault else regions:
+            each.after = list(map(store, read_chunks(each)))
+    memory = [each for each in regions if not isinstance(each, Variable)]
     dump = Dump(
         rerun.dump.architecture,
-        images,
+        {node.tools_id: rerun.dump.images[node.tools_id] for node in document.nodes if node.kernel},
         memory,
         locate_tensors(document, memory),
         str(fault) if fault else None,
+        tuple(each for each in regions if isinstance(each, Variable)),
     )
     execution = replace(rerun.execution, document=store(document.to_json().encode()), dump=dump)
     return Rerun(execution, lambda digest, limit: fresh.get(digest) or rerun.blobs(digest, limit))

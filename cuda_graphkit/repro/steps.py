@@ -86,7 +86,7 @@ def _has_sound_attributes(kernel: Kernel) -> bool:
 
 
 def check_steps(steps: list[Step], addresses: AddressMap) -> None:
-    """The driver would copy to or from any address of this process, so a file's word is not enough."""
+    """Check a file's steps, since the driver would copy to or from any address of this process."""
     for position, step in enumerate(steps):
         sizes = (
             (*step.kernel.grid, *step.kernel.block, step.kernel.shared_memory, *(step.kernel.cluster or ()))

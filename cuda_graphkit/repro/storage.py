@@ -33,33 +33,44 @@ def _verified(data: bytes, digest: str, where: Path) -> bytes:
 
 
 class Recording:
+    """A recording's folder. `latest` has the processes of the last run into it, which may be none."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.executions: list[Execution] = []
-        for log in sorted(folder.glob("log-*.jsonl")):
-            with open(log, "rb") as file:
-                for number, line in enumerate(iter(partial(file.readline, MOST_BYTES), b"")):
-                    # A killed process or a full disk leaves the last line without its end.
-                    if not line.endswith(b"\n") or not line.strip():
-                        continue
-                    if number == 0:
-                        check_header(line, format.LOG, str(log))
-                    else:
-                        self.executions.append(decode(line, Execution, f"Line {number + 1} of {log}"))
+        self.executions = sorted(_logged(folder), key=lambda each: each.time)
         if not self.executions:
             raise ReproError(
                 f"{folder} holds no executions. Pass the folder that a run with graphs recorded into."
             )
-        self.executions.sort(key=lambda each: each.time)
-        self._paths = {
+        start = folder / format.START
+        started = decode(start.read_bytes(), int, str(start)) if start.exists() else 0
+        self.latest = {each.process for each in self.executions if each.time >= started}
+        self._processes = {each.process for each in self.executions}
+        self._documents = {
             each.document: folder / format.document_name(each.process, each.gid, each.document)
             for each in self.executions
             if each.document
         }
 
     def blob(self, digest: str, limit: int) -> bytes:
-        with open(self._paths.get(digest) or self.folder / "blobs" / digest, "rb") as file:
+        path = self._documents.get(digest) or self.folder / "blobs" / digest
+        if not path.exists():  # a process that keeps only its last dumps puts its ID first
+            path = next(filter(Path.exists, (path.with_name(f"{n}-{digest}") for n in self._processes)), path)
+        with open(path, "rb") as file:
             return _verified(file.read(limit), digest, self.folder)
+
+
+def _logged(folder: Path) -> Iterator[Execution]:
+    for log in sorted(folder.glob("log-*.jsonl")):
+        with open(log, "rb") as file:
+            for number, line in enumerate(iter(partial(file.readline, MOST_BYTES), b"")):
+                # A killed process or a full disk leaves the last line without its end.
+                if not line.endswith(b"\n") or not line.strip():
+                    continue
+                if number == 0:
+                    check_header(line, format.LOG, str(log))
+                else:
+                    yield decode(line, Execution, f"Line {number + 1} of {log}")
 
 
 class Zipped:
@@ -118,7 +129,7 @@ def blobs_of(execution: Execution) -> Iterator[str]:
     assert execution.dump and execution.document  # document_of has passed
     yield execution.document
     yield from execution.dump.images.values()
-    for allocation in execution.dump.memory:
+    for allocation in (*execution.dump.memory, *execution.dump.variables):
         yield from (allocation.before or []) + (allocation.after or [])
 
 

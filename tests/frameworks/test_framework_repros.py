@@ -1,15 +1,17 @@
 """Libraries' kernels rerun in a process that imports no array library."""
 
+import re
 from pathlib import Path
 
 import pytest
-from rerunning import recorded, succeeds
+from rerunning import recorded, repro, succeeds
 from support import gpu_library
 
-from cuda_graphkit.repro.archive import Rerun
+from cuda_graphkit.repro.archive import Rerun, open_archive
 from cuda_graphkit.repro.storage import Recording
 
-gpu_library("torch")
+torch = gpu_library("torch")
+THEIRS = Path(__file__).with_name("repro_programs.py")
 PROGRAMS = Path(__file__).with_name("framework_programs.py")
 
 
@@ -42,3 +44,56 @@ def test_llama_reruns_and_a_planted_nan_shrinks_to_its_kernel(tmp_path):
     print(text, whole.stat().st_size)
     assert small.stat().st_size < whole.stat().st_size / 10
     assert "bit for bit" in succeeds("run", small)
+
+
+def test_pytorch_s_own_launches_are_logged_and_the_cache_s_only_once(tmp_path):
+    found = Recording(recorded(tmp_path, "theirs_then_ours", "--dump", "none", script=THEIRS))
+    assert [each.gid == found.executions[0].gid for each in found.executions] == [True] * 2 + [False] * 3
+
+
+@pytest.mark.gpu("cuDNN")
+@pytest.mark.parametrize(
+    "name",
+    ["flash_ragged", "cudnn_lengths", "cudnn_ragged", "cudnn_fp8", "cudnn_fp8_lengths", "cudnn_fp8_ragged"],
+)
+def test_attention_forward_and_backward(tmp_path, name):
+    if name.startswith("cudnn"):
+        pytest.importorskip("cudnn")
+    if "fp8" in name and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs Hopper or later")
+    recording, archive = recorded(tmp_path, name, script=THEIRS), tmp_path / "both.zip"
+    succeeds("extract", recording, "--all", "-o", archive)
+    executions, blobs = open_archive(archive)
+    forward, backward = ({t.name: t for t in Rerun(each, blobs).document.tensors} for each in executions)
+    for tensor in (forward["q"], forward["o"], backward["dQ"], backward["dK"], backward["dV"]):
+        assert (tensor.dtype == "float8_e4m3fn") == ("fp8" in name)
+        assert (tensor.ragged_offset is not None) == name.endswith("ragged")
+    text = succeeds("run", archive, "--execution", 1)
+    assert f"{len(forward)} tensors and all" in text and "changed no byte" not in text
+    # The backward pass adds atomically, in any order. One step of FP8 is an eighth.
+    tolerance = 0.125 if "fp8" in name else 0.02
+    text = succeeds("run", archive, "--execution", 2, "--rtol", tolerance, "--atol", 0.02)
+    assert f"{len(backward)} tensors match" in text and "changed no byte" not in text
+
+
+@pytest.mark.gpu("values")
+def test_only_the_overflow_is_blamed(tmp_path):
+    recording, small = (
+        recorded(tmp_path, "sound", script=THEIRS, args=["overflowing"]),
+        tmp_path / "small.zip",
+    )
+    assert "Execution 6 is the first" in succeeds("extract", recording, "--nan", "-o", tmp_path / "bad.zip")
+    text = succeeds("shrink", tmp_path / "bad.zip", "--nan", "-o", small)
+    assert re.search(r"overflows is node \d+ \(.* in culprit\). Its infinity leads to a NaN", text), text
+    for number in (1, 2, 3, 5):
+        assert (
+            "No node yields a NaN"
+            in repro("shrink", recording, "--execution", number, "--nan", "-o", small)[1]
+        )
+
+
+@pytest.mark.gpu("CuPy")
+def test_cupy_s_own_launches_of_ffts_and_of_a_kernel_with_constant_memory(tmp_path):
+    pytest.importorskip("cupy")
+    text = succeeds("run", recorded(tmp_path, "cupy_fft", script=THEIRS))
+    assert text.count("bit for bit") == 8 and "changed no byte" not in text

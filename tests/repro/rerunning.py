@@ -36,8 +36,8 @@ def run_plan(path, code):
     return done
 
 
-def recorded(folder, name, *options, script=PROGRAMS):
-    succeeds("record", "-o", folder / "recording", *options, "--", sys.executable, script, name)
+def recorded(folder, name, *options, script=PROGRAMS, args=()):
+    succeeds("record", "-o", folder / "recording", *options, "--", sys.executable, script, name, *args)
     return folder / "recording"
 
 

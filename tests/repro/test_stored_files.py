@@ -1,4 +1,4 @@
-"""Files of version 1.0, recorded on an sm_90 GPU from `programs.py chain`, still open and run."""
+"""Files of each released version still open and run. They hold sm_90 kernels, and come from programs.py."""
 
 import pytest
 from backend import ROOT
@@ -27,3 +27,14 @@ def test_plan():
     """
     done = run_plan(DATA / "plan-1.0.zip", code)
     assert done.stdout == "-26.0\n", done.stderr
+
+
+def test_plan_with_edge_data_and_launch_attributes():
+    code = """
+        import sys, cuda_graphkit as gk
+        (plan := gk.Plan.load(sys.argv[1])).run({})
+        document = plan._executable.to_document()
+        print(plan._file.version, document.edges[0].type, document.nodes[1].kernel.attributes)
+    """
+    done = run_plan(DATA / "plan-1.1.zip", code)
+    assert done.stdout == "1.1 1 {'mem_sync_domain': (1,)}\n", done.stderr
