@@ -9,7 +9,6 @@ from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver.api import refuse_forked_child
-from cuda_graphkit._interrupts import without_collector
 from cuda_graphkit.cache.capture.warm_up import WarmUp
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.convention import convention_of
@@ -18,6 +17,7 @@ from cuda_graphkit.cache.checks.origins import place_of_definition
 from cuda_graphkit.cache.features.child_caches import ChildCaches
 from cuda_graphkit.cache.features.overlap.trial import OverlapTrial
 from cuda_graphkit.cache.features.submodules import SubmoduleFallback
+from cuda_graphkit.cache.memory.garbage import collecting_afterwards
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.backoff import Backoff
 from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome, job_like, launch_variant
@@ -64,7 +64,7 @@ class MissHandler:
         self._complain(miss, miss.complaint)
         if step is Next.WARM_UP:
             # A snapshot's many short-lived records would set off full collections.
-            return without_collector(self._warm_up, miss)
+            return collecting_afterwards(self._warm_up, miss)
         if step is Next.CAPTURE:
             return self._capture(miss)
         if step is Next.PASS:

@@ -10,7 +10,7 @@ import pytest
 from cuda.bindings import driver
 from cuda.core import Buffer, Device
 from kernels import Vector, add, checked, enqueue, negate
-from support import filled, first, replays, settle, until_replayed, vectors
+from support import filled, first, replays, run_python, settle, until_replayed, vectors
 
 import cuda_graphkit as gk
 from cuda_graphkit.interop.core import CoreScope
@@ -224,3 +224,21 @@ def test_a_named_input_that_aliases_another_is_used_in_place(stream):
         cached(Buffer.from_handle(int(y.handle), y.size), [y])
     assert first(y) == 5
     assert len(until_replayed(cached, lambda: cached(y, [y]))) == 3 and first(y) == 11
+
+
+def test_a_worker_that_was_forked_before_any_capture_frees_its_graphs():
+    code = """
+    import os, cuda_graphkit as gk
+    if os.fork():
+        raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+    from cuda.core import Device
+    from kernels import Vector, add
+    Device().set_current()
+    cached, x = gk.graphed(add, stream=Device().create_stream()), Vector([0])
+    for _ in range(3):
+        cached(x, 1)
+    ((graph, _),) = cached.graphs()
+    cached.clear()
+    assert graph.closed
+    """
+    assert (done := run_python(code=code)).returncode == 0, done.stderr

@@ -1,6 +1,7 @@
 """Programs that fit in a limited memory eagerly must also fit in it through the cache."""
 
 import gc
+import weakref
 
 import pytest
 from support import gpu_library, replays
@@ -84,3 +85,17 @@ def test_a_graph_over_the_budget_says_so_and_max_bytes_allows_it():
             cached(x)
     assert (replays(plain), replays(allowed), replays(small)) == (0, 2, 2)
     assert "can be spared" in plain.explain()
+
+
+def test_warm_ups_and_captures_hold_no_argument_until_the_next_collection():
+    cached = gk.graphed(layers())
+    gc.disable()
+    try:
+        for _ in range(5):
+            argument = weakref.ref(x := randn(4, 512))
+            cached(x).sum().backward()
+            del x
+            assert argument() is None
+    finally:
+        gc.enable()
+    assert replays(cached)

@@ -136,7 +136,7 @@ class ReleaseQueue:
 
     def __init__(self) -> None:
         self.waiting: list[GraphResources] = []
-        self.is_open = True
+        self.is_open, self.has_been_used = True, False
 
     def sweep(self, wait: bool = False, is_urgent: bool = False) -> None:
         """Free the idle resources. With `wait`, wait for the rest, and give the memory to the device."""
@@ -169,6 +169,11 @@ class ReleaseQueue:
     def close(self) -> None:
         self.is_open = False
 
+    def close_if_used(self) -> None:
+        """A forked child cannot free its parent's graphs. If there were none, it frees its own."""
+        if self.has_been_used:
+            self.close()
+
 
 def _a_library_is_capturing() -> bool:
     streams = (library.current_stream() for library in interop.libraries())
@@ -177,14 +182,14 @@ def _a_library_is_capturing() -> bool:
 
 release_queue = ReleaseQueue()
 atexit.register(release_queue.close)
-os.register_at_fork(after_in_child=release_queue.close)
+os.register_at_fork(after_in_child=release_queue.close_if_used)
 
 
 class ResourceOwner:
     """Queues a graph's resources for release once no program or backward pass uses them."""
 
     def __init__(self, resources: GraphResources) -> None:
-        self.resources = resources
+        self.resources, release_queue.has_been_used = resources, True
 
     def __del__(self, queue: ReleaseQueue = release_queue) -> None:
         queue.waiting.append(self.resources)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from cuda_graphkit import interop
-from cuda_graphkit._interrupts import InterruptsDeferred, without_collector
+from cuda_graphkit._interrupts import InterruptsDeferred
 from cuda_graphkit.cache.capture import failures
 from cuda_graphkit.cache.capture.attempt import Attempt
 from cuda_graphkit.cache.capture.audit import compare_captures
@@ -27,6 +27,7 @@ from cuda_graphkit.cache.features.child_caches import ChildCaches, ChildKey
 from cuda_graphkit.cache.features.overlap.rewrite import OverlapPass
 from cuda_graphkit.cache.features.overlap.state import TrialState
 from cuda_graphkit.cache.memory import budget
+from cuda_graphkit.cache.memory.garbage import collecting_afterwards
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.resources import GraphResources, capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
@@ -156,7 +157,7 @@ class Capturer:
             if not capture_lock.acquire(blocking=False):
                 return Outcome(Ending.POSTPONED)
             try:
-                outcome = without_collector(self._attempt, job, interrupts)
+                outcome = collecting_afterwards(self._attempt, job, interrupts)
             finally:
                 capture_lock.release()
             release_queue.sweep()
