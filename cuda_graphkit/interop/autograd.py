@@ -140,7 +140,10 @@ class Differentiating:
     def release_idle_memory(self) -> None:
         """Free the blocks that eager passes have left in the library's allocator, which graphs cannot use."""
 
-    def tape(self) -> Tape:
+    def note_saved_rng_offsets(self, stack: ExitStack, offsets: list[int]) -> None:
+        """During a warm-up, until `stack` closes, add to `offsets` what a capture could not find out."""
+
+    def tape(self, rng_offsets: Sequence[int]) -> Tape:
         """Start a tape. The capture's stream is current, and is not yet being captured."""
         raise NotImplementedError
 

@@ -11,6 +11,8 @@ from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 from training_support import like_eager, loop, mlp, randn, trains_replayed  # noqa: E402
 
+from cuda_graphkit.interop.pytorch.autograd import tape  # noqa: E402
+
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 @pytest.mark.parametrize("is_reentrant", [False, True])
@@ -29,6 +31,35 @@ def test_checkpoints(where, is_reentrant, dropout):
         yield (randn(2),)
 
     trains_replayed(program, is_exact=False)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("measures_offsets", [False, True])
+def test_checkpoints_draw_their_masks_again(monkeypatch, measures_offsets, is_reentrant, is_nested):
+    """With `measures_offsets`, every release uses the mechanism for 2.8 and 2.9."""
+    if measures_offsets:
+        monkeypatch.setattr(tape, "CAPTURES_RNG_STATE", False)
+
+    def program(wrap):
+        blocks = nn.ModuleList(mlp(0.3) for _ in range(3))
+        inner = partial(checkpoint, use_reentrant=is_reentrant) if is_nested else lambda block, x: block(x)
+
+        @wrap
+        def net(x):
+            for block in blocks:
+                x = checkpoint(inner, block, nn.functional.dropout(x, 0.2), use_reentrant=is_reentrant)
+            return nn.functional.dropout(x, 0.2)
+
+        def loss_of(step):
+            return (net(randn(4, 8, requires_grad=True)) * randn(8)).sum()
+
+        yield from loop(blocks, loss_of)
+
+    if is_nested and not tape.CAPTURES_RNG_STATE:
+        assert "checkpoint inside another" in like_eager(program)[1][0]
+    else:
+        trains_replayed(program)
 
 
 def test_activations_that_are_kept_on_the_host():

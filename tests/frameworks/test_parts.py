@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import gpu_library, replays
@@ -109,6 +110,30 @@ def test_a_part_that_does_not_pay_is_dropped():
     for _ in range(40):
         cached(x)
     assert "is no faster" in cached.explain() and cached.stats.entries == 0
+
+
+@pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
+def test_request_threads_share_a_model_that_has_fallen_back():
+    class Reads(nn.Module):
+        def __init__(self, *children):
+            super().__init__()
+            self.inner = nn.Sequential(*children)
+
+        def forward(self, x):
+            return self.inner(x + (x.sum().item() > 1e9))
+
+    model = Reads(tower(4), Reads(tower(4), tower(4))).cuda().eval()
+    cached, before = gk.graphed(model), [set(vars(each)) for each in model.modules()]
+
+    @torch.no_grad()
+    def handle(rows):
+        x = torch.ones(rows, 8, device="cuda") / rows
+        return torch.equal(cached(x), model(x))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(handle, [3, 4, 5] * 100))
+    assert replays(cached) > 0 and "`inner[1].inner" in cached.explain()
+    assert [set(vars(each)) for each in model.modules()] == before
 
 
 def test_a_training_step_that_logs_and_steps_its_scheduler():

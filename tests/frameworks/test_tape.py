@@ -49,8 +49,7 @@ class HostContext:
 
 def replayed(function, inputs):
     """Return the function's results, with the history that a replay gives them, and the tape's context."""
-    torch.cuda.init()
-    tape = Adapter().tape()
+    tape = Adapter().tape(())
     proxies = [tape.proxy(each, each) for each in inputs]
     with ExitStack() as stack:
         tape.record(stack)

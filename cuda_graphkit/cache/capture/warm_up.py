@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -78,7 +78,11 @@ class WarmUp:
         listen(self.watch, BreakLearner(self.watch).hear)
         libraries = self.watch.libraries
         offsets = [each.generator_offset() for each in libraries]
-        result = eagerly(self.call, self.watch.run)
+        with ExitStack() as stack:
+            self.watch.walk.reach.rng_offsets = []
+            for library in libraries:
+                library.note_saved_rng_offsets(stack, self.watch.walk.reach.rng_offsets)
+            result = eagerly(self.call, self.watch.run)
         self.watch.walk.reach.has_drawn |= offsets != [each.generator_offset() for each in libraries]
         return result
 

@@ -34,6 +34,7 @@ class Reach:
         self.takes_identities = False  # the user's code calls id() or hash(), so equal objects are not alike
         self.may_write_buffers = False
         self.has_drawn = False  # a default generator on the device moved while it ran
+        self.rng_offsets: list[int] = []  # that generator's offsets at the warm-up's checkpoints
         self.taped: Library | None = None  # whose gradients its results need
         self.breaks: list[Any] = []  # its marked functions' calls
         self.exposing_names: set[str] = set()
@@ -83,7 +84,7 @@ class Walk:
 
     def _resume(self, earlier: Reach) -> None:
         self.reach.taped, self.reach.takes_identities = earlier.taped, earlier.takes_identities
-        self.reach.has_drawn = earlier.has_drawn
+        self.reach.has_drawn, self.reach.rng_offsets = earlier.has_drawn, earlier.rng_offsets
         for code, namespace in earlier.codes.values():
             self.add_code(code, namespace)
         self.snapshot.add_names(earlier.names)

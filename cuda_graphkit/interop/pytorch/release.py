@@ -11,8 +11,8 @@ from cuda_graphkit.interop.versions import numbers_of
 RELEASE = numbers_of(torch.__version__)[:2]
 
 SNAPSHOT_OPTIONS = {"include_traces": False} if RELEASE >= (2, 11) else {}
-# Later releases keep a generator's state for each capture, and no GPU has shown what a rewind does to that.
-REPEATS_REWINDS = RELEASE < (2, 12)
+# Earlier releases refuse to get or set a generator's state under capture.
+CAPTURES_RNG_STATE = RELEASE >= (2, 10)
 # Earlier releases put a generator in capture mode for all threads.
 GENERATOR_STATE_IS_PER_CAPTURE = RELEASE >= (2, 12)
 # Earlier releases must be given each generator before the capture begins.

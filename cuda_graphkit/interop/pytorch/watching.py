@@ -28,7 +28,7 @@ from cuda_graphkit.interop.base import (
     Uncacheable,
 )
 from cuda_graphkit.interop.duties import Watching
-from cuda_graphkit.interop.pytorch import collectives, compiled, release, settings, tensors
+from cuda_graphkit.interop.pytorch import collectives, compiled, settings, tensors
 from cuda_graphkit.interop.pytorch.autograd import tape
 from cuda_graphkit.interop.pytorch.autograd.backward import TapeBackward
 from cuda_graphkit.interop.pytorch.module import GraphedModule
@@ -202,10 +202,7 @@ class TorchWatching(Watching):
         if not isinstance(generator, torch.Generator) or called.__name__ not in SEED_METHODS:
             return None
         detail = f"`{called.__name__}()` uses a generator's state on the host, which a replay would not"
-        if not _is_rewinding(frame):
-            return Uncacheable(detail, "Seed outside the function")
-        remedy = "If a checkpoint does that and draws no random numbers, pass it preserve_rng_state=False"
-        return None if release.REPEATS_REWINDS else Uncacheable(detail, remedy)
+        return None if _is_rewinding(frame) else Uncacheable(detail, "Seed outside the function")
 
     def rewinds_generators(self, builtin_names: Collection[str]) -> bool:
         return "get_state" in builtin_names

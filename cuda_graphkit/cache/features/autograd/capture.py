@@ -39,7 +39,7 @@ class TapeCapture:
         self.memory: ActivationMemory = activations
         # The tape keeps this function, so it must not refer to the capture.
         self.give_up: Callable[[Uncacheable], None] = lambda why: bar(Refusal.of(Kind.HISTORY, why))
-        self.tape, self.runs_user_code = library.tape(), False
+        self.tape, self.runs_user_code = library.tape(watch.walk.reach.rng_offsets), False
         self.held: tuple[Any, ...] = ()
         self._positions: dict[Record, int] = {}
         self._counts: dict[Record, int] = {}

@@ -1,7 +1,8 @@
 """Lets a checkpoint inside the function draw the forward pass's random numbers again.
 
-Under capture the generator's offset counts from the start of the graph. A checkpoint keeps such an offset,
-and goes back to it in the backward pass, which is another graph or none.
+A checkpoint saves the generator's state, and restores it in the backward pass. Under capture, the offset in
+that state counts from the start of the graph, and the backward pass is another graph or none. So the saved
+states are rewritten for each backward pass, from where the generator was when its forward pass began.
 """
 
 from __future__ import annotations
@@ -16,78 +17,94 @@ import torch
 from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import Uncacheable
 
-LAYOUT = struct.Struct("Qq")
+STATE_LAYOUT = struct.Struct("Qq")
 SMALLEST_DRAW = 4
 
 
 class Position(NamedTuple):
-    """The state of a generator."""
+    """The state of a generator on the device."""
 
     seed: int
     offset: int
 
+    @classmethod
+    def of(cls, state: Any) -> Position:
+        return cls(*STATE_LAYOUT.unpack(bytes(state.tolist())))
 
-def _position(state: Any) -> Position:
-    return Position(*LAYOUT.unpack(bytes(state.tolist())))
+
+def state_at(seed: int, offset: int) -> Any:
+    return torch.frombuffer(bytearray(STATE_LAYOUT.pack(seed, offset)), dtype=torch.uint8)
 
 
-def _state(seed: int, offset: int) -> Any:
-    return torch.frombuffer(bytearray(LAYOUT.pack(seed, offset)), dtype=torch.uint8)
+def default_generator() -> Any:
+    device = torch.cuda.current_device()  # which also makes the generators
+    return torch.cuda.default_generators[device]
 
 
 class CheckpointStates:
     """The states of the default generator that the checkpoints in one capture have saved."""
 
+    generators: tuple[Any, ...] = ()  # any others that the backward pass draws from
+
     def __init__(self) -> None:
-        self.generator = torch.cuda.default_generators[torch.cuda.current_device()]
-        self.kept: list[tuple[Any, int]] = []
-        self._drawn = 0
+        self._default = default_generator()
+        self._states: list[tuple[Any, int]] = []  # each with its offset within the forward pass
+        self._drawn = 0  # by the whole forward pass
+        # During a backward pass: where its forward pass began, and the offset that the generator returns to.
         self._start, self._present = Position(0, 0), 0
 
     def record(self, stack: ExitStack) -> None:
-        intercept(stack, torch.cuda, "get_rng_state", self._keep)
-        stack.callback(self._note_end)
+        intercept(stack, torch.cuda, "get_rng_state", self._save_state)
+        stack.push(self._note_end)
 
-    def _keep(self, get_rng_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _save_state(self, get_rng_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state = get_rng_state(*args, **kwargs)
-        self.kept.append((state, _position(state).offset))
+        self._states.append((state, Position.of(state).offset))
         return state
 
-    def _note_end(self) -> None:
-        if self.kept:
-            self._drawn = _position(self.generator.get_state()).offset
+    def _note_end(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._states and error is None:
+            self._drawn = self._drawn_in_capture()
+
+    def _drawn_in_capture(self) -> int:
+        return Position.of(self._default.get_state()).offset
 
     def start_of_latest_replay(self) -> Position | None:
         """Return the generator's state before the replay that has just run, if a checkpoint needs it."""
-        if not self.kept:
+        if not self._states:
             return None
-        return Position(self.generator.initial_seed(), self.generator.get_offset() - self._drawn)
+        return Position(self._default.initial_seed(), self._default.get_offset() - self._drawn)
 
-    def run(self, start: Position, cached: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:
-        """A graph counts from wherever the generator is, so it goes back to where the forward pass began."""
-        self._start, self._present = start, self.generator.get_offset()
-        self.generator.set_offset(start.offset)
+    def run(
+        self, start: Position, cached: Callable[..., Any], uncached: Callable[..., Any], *args: Any
+    ) -> Any:
+        """Run a backward pass with the generator at `start`, since a graph counts from wherever that is.
+
+        A graph also uses the present seed, so the pass runs `uncached` if that has changed meanwhile.
+        """
+        self._start, self._present = start, self._default.get_offset()
+        self._default.set_offset(start.offset)
         try:
-            return (cached if start.seed == self.generator.initial_seed() else plain)(*args)
+            return (cached if start.seed == self._default.initial_seed() else uncached)(*args)
         finally:
-            self.generator.set_offset(self._present)
+            self._default.set_offset(self._present)
 
     def around_engine(self, differentiate: Callable[[], Any]) -> Any:
         """Inside `run`, fill in the saved states, and run the engine eagerly or under capture."""
-        if not self.kept:
+        if not self._states:
             return differentiate()
-        seed, offset = self._start
+        seed, start = self._start
         is_capturing = torch.cuda.is_current_stream_capturing()
-        for state, within in self.kept:
-            state.copy_(_state(seed, within + (0 if is_capturing else offset)))
+        for state, offset in self._states:
+            state.copy_(state_at(seed, offset + (0 if is_capturing else start)))
         if not is_capturing:
-            self.generator.set_offset(self._present)
+            self._default.set_offset(self._present)
             gradients = differentiate()
-            self._present = self.generator.get_offset()
+            self._present = self._default.get_offset()
             return gradients
         gradients = differentiate()
-        if _position(self.generator.get_state()).offset:
+        if self._drawn_in_capture():
             raise Uncacheable("it draws new random numbers beside those of a checkpoint")
-        # PyTorch tells a graph where the generator is only if the graph moves it on.
-        self.generator.set_state(_state(seed, SMALLEST_DRAW))
+        # PyTorch passes the generator's state to a graph only if the graph advances it.
+        self._default.set_state(state_at(seed, SMALLEST_DRAW))
         return gradients

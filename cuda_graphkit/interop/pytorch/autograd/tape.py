@@ -22,8 +22,10 @@ from cuda_graphkit.interop.pytorch.autograd.history import History
 from cuda_graphkit.interop.pytorch.autograd.hooks import hooks_in_force
 from cuda_graphkit.interop.pytorch.autograd.replayed_call import FinishedTape, SavedGroup, release_idle_memory
 from cuda_graphkit.interop.pytorch.autograd.rng import CheckpointStates
+from cuda_graphkit.interop.pytorch.autograd.rng_before_2_10 import MeasuredCheckpointStates, measure_offsets
 from cuda_graphkit.interop.pytorch.autograd.saved import Saved, SavedTensors
 from cuda_graphkit.interop.pytorch.autograd.seeds import AttentionSeeds
+from cuda_graphkit.interop.pytorch.release import CAPTURES_RNG_STATE
 from cuda_graphkit.interop.pytorch.tensors import PLAIN_TYPES, Tensors
 
 MOST_RESULTS = 512
@@ -48,9 +50,9 @@ def _is_custom_function(node: Any) -> bool:
 class TorchTape(Tape):
     """PyTorch's Tape. It holds the proxies only until it is finished."""
 
-    def __init__(self, tensors: Tensors) -> None:
+    def __init__(self, tensors: Tensors, checkpoint_states: CheckpointStates) -> None:
         self._tensors, self._saved = tensors, SavedTensors()
-        self._checkpoint_states, self._seeds = CheckpointStates(), AttentionSeeds()
+        self._checkpoint_states, self._seeds = checkpoint_states, AttentionSeeds()
         # The proxies and the leaves under them, by the node at which their gradients arrive.
         self._proxies: dict[Any, Any] = {}
         self._leaves: dict[Any, Any] = {}
@@ -106,7 +108,7 @@ class TorchTape(Tape):
             sorted({index for group in groups for index in group.checked}),
             context.memory,
             self._tensors,
-            context.held,
+            (*context.held, *self._checkpoint_states.generators),
             self._workspaces,
             context.give_up,
         )
@@ -329,8 +331,14 @@ class TorchAutograd(Tensors, Differentiating):
         capacity = min(allowed, free + stats["reserved_bytes"]["all"]["current"])
         return MemoryUse(capacity, stats["allocated_bytes"]["all"]["peak"])
 
-    def tape(self) -> Tape:
-        return TorchTape(self)
+    def note_saved_rng_offsets(self, stack: ExitStack, offsets: list[int]) -> None:
+        if not CAPTURES_RNG_STATE:
+            measure_offsets(stack, offsets)
+
+    def tape(self, rng_offsets: Sequence[int]) -> Tape:
+        return TorchTape(
+            self, CheckpointStates() if CAPTURES_RNG_STATE else MeasuredCheckpointStates(rng_offsets)
+        )
 
     def scratch(self, size: int) -> tuple[Any, int]:
         buffer = torch.empty(size, dtype=torch.uint8, device="cuda")
