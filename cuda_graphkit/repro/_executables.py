@@ -24,6 +24,7 @@ from cuda_graphkit.graph._resource import wrapper_of_graph
 from cuda_graphkit.graph._tensors import PortFinder
 from cuda_graphkit.graph.params import NodeType
 
+UNSEEN = "It is older than the recording. Run the program under `cuda-graphkit repro record`."
 # For each call that changes a node, the call that adds a node with the same struct, and its version.
 ADDING_CALLS = {
     "cuGraphExecKernelNodeSetParams": (b"cuGraphAddKernelNode", 10000),
@@ -161,9 +162,7 @@ class Executables:
         """`source` is the wrapper's own record, for an executable that is older than the recording."""
         if handle not in self._known and source and source.is_unchanged() and not source.changes():
             self._known[handle] = Executable(source.graph)
-        found = self._known.get(handle) or (
-            "It is older than the recording. Run the program under `cuda-graphkit repro record`."
-        )
+        found = self._known.get(handle, UNSEEN)
         if isinstance(found, str):
             raise ReproError(found)
         return found
@@ -173,16 +172,13 @@ class Executables:
         is_new = call.startswith("cuGraphInstantiate")
         handle = ctypes.c_uint64.from_address(words[0]).value if is_new else words[0]
         # Until the change is known, the executable is not: a signal may interrupt this.
-        known = self._known.pop(handle, None)
-        self._known[handle] = known if isinstance(known, str) else "A change to it was interrupted."
+        known = self._known.get(handle, UNSEEN)
+        self._known[handle] = "A change to it was interrupted."
         try:
             if is_new:
                 known = Executable(Graph.from_handle(words[1]))
-            elif not isinstance(known, Executable):
-                known = (
-                    known
-                    or "It was changed, and is older than the recording. Use `cuda-graphkit repro record`."
-                )
+            elif isinstance(known, str):
+                pass
             elif call.startswith("cuGraphExecUpdate"):
                 known.update(Graph.from_handle(words[1]))
             elif call == "cuGraphNodeSetEnabled":

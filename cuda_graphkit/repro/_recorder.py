@@ -25,7 +25,7 @@ from cuda_graphkit.repro._executables import Executable, Executables, Snapshot
 from cuda_graphkit.repro._machine import current_architecture
 from cuda_graphkit.repro._memory import read_chunks
 from cuda_graphkit.repro._survey import Kernels, dump_memory, locate_tensors
-from cuda_graphkit.repro._writer import Writer, mark_start
+from cuda_graphkit.repro._writer import Writer
 from cuda_graphkit.repro.format import Dump, Execution
 from cuda_graphkit.repro.steps import check_rerunnable
 
@@ -207,11 +207,10 @@ def record(
         raise TypeError(
             f"dump is 'all' or a collection of execution numbers such as range(3, 6), not {dump!r}."
         )
-    if type(max_bytes) is not int or max_bytes < 0:
-        raise ValueError(f"max_bytes must be an int of 0 or more, not {max_bytes!r}.")
-    if keep_last is not None and (type(keep_last) is not int or keep_last < 1):
-        raise ValueError(f"keep_last must be None or an int of 1 or more, not {keep_last!r}.")
     writer = Writer(Path(directory).resolve(), max_bytes, keep_last)
     with recording(writer, None if isinstance(dump, str) else dump):
-        mark_start(writer.folder)
+        older = writer.mark_start()
         yield
+    if older and not writer.has_logged():
+        message = f"Nothing was recorded, and {directory} holds only an older run."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from cuda_graphkit._cupti.images import loaded_images
 from cuda_graphkit._driver import calls
@@ -13,7 +16,7 @@ from cuda_graphkit.document._flat import Flat
 from cuda_graphkit.errors import ReproError
 from cuda_graphkit.repro._executables import Code
 from cuda_graphkit.repro._memory import read_reachable
-from cuda_graphkit.repro._variables import variable_names
+from cuda_graphkit.repro._variables import variables_of
 from cuda_graphkit.repro.format import AddressMap, Allocation, TensorDump, Variable, digest_of
 from cuda_graphkit.repro.steps import copied_spans, pointers, refusal
 
@@ -23,13 +26,24 @@ HOST_MEMORY = 1
 Store = Callable[[bytearray | memoryview], str]
 
 
-def _image_of(each: Flat, name: str, origins: set[int], images: list[tuple[int, memoryview]]) -> memoryview:
+@functools.cache
+def _copy_kernel_image() -> memoryview:
+    return memoryview(copy_kernel.ptx())
+
+
+def _image_of(
+    each: Flat, name: str, code: Code, images: list[tuple[int, memoryview]]
+) -> tuple[memoryview, int]:
+    """Return a kernel's image, and the handle of the module that was loaded from it."""
+    driver = calls.bindings()
+    module = int(driver.cuFuncGetModule(code.function)[1] or 0)
+    library = code.kernel and int(driver.cuKernelGetLibrary(code.kernel)[1] or 0)
     if name == copy_kernel.NAME:  # which the cache may have loaded long before
-        return memoryview(copy_kernel.ptx())
+        return _copy_kernel_image(), module
     defines = re.compile(re.escape(name.encode() + b"\0")).search
     for handle, image in images:
-        if handle and handle in origins and defines(image):
-            return image
+        if handle and handle in (module, library) and defines(image):
+            return image, module
     # The runtime's own loads show no handle. A C++ name stands for one piece of code; a plain one may not.
     found = [image for _, image in images if defines(image)]
     if not found:
@@ -39,7 +53,7 @@ def _image_of(each: Flat, name: str, origins: set[int], images: list[tuple[int, 
         )
     if not name.startswith("_Z") and len({digest_of(image) for image in found}) > 1:
         raise refusal(each, "several images have a kernel of this name. Give it a name of its own")
-    return found[0]
+    return found[0], module
 
 
 class Kernels:
@@ -47,40 +61,26 @@ class Kernels:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._by_code: dict[Code, tuple[str, int]] = {}
-        self._by_module: dict[tuple[str, int], list[tuple[str, int, int]]] = {}
+        self._modules: dict[Code, tuple[str, int]] = {}  # an image's digest, and its CUmodule
+        self._variables: dict[tuple[str, int], list[Variable]] = {}
 
     def find(self, flat: list[Flat], code: dict[int, Code]) -> tuple[dict[int, str], list[Variable]]:
         """Return each kernel node's image by tools ID, and the images' variables, without contents."""
-        driver, loaded = calls.bindings(), loaded_images()
-        digests: dict[int, str] = {}
-        used = {}
+        loaded = loaded_images()
+        digests: dict[int, str] = {}  # by the id of an image in `loaded`
         for each in flat:
-            if not each.node.kernel:
-                continue
-            if (handles := code[each.node.tools_id]) not in self._by_code:
-                module = int(driver.cuFuncGetModule(handles.function)[1] or 0)
-                library = int(handles.kernel and (driver.cuKernelGetLibrary(handles.kernel)[1] or 0))
-                image = _image_of(each, each.node.kernel.name, {module, library}, loaded)
-                if id(image) not in digests:
-                    digests[id(image)] = self._store(image)
-                    loaded.append((0, image))  # so that its id is not reused
-                key = self._by_code[handles] = digests[id(image)], module
-                if key not in self._by_module:
-                    replies = {
-                        name: driver.cuModuleGetGlobal(module, name.encode())
-                        for name in variable_names(image)
-                    }
-                    self._by_module[key] = [
-                        (name, int(at), size) for name, (failed, at, size) in replies.items() if not failed
-                    ]
-            used[each.node.tools_id] = self._by_code[handles]
-        variables = [
-            Variable(address, size, [], [], image=key[0], name=name)
-            for key in dict.fromkeys(used.values())
-            for name, address, size in self._by_module[key]
-        ]
-        return {tools_id: image for tools_id, (image, _) in used.items()}, variables
+            if each.node.kernel and (handles := code[each.node.tools_id]) not in self._modules:
+                image, module = _image_of(each, each.node.kernel.name, handles, loaded)
+                digest = digests[id(image)] = digests.get(id(image)) or self._store(image)
+                if (digest, module) not in self._variables:
+                    self._variables[digest, module] = variables_of(image, digest, module)
+                self._modules[handles] = digest, module
+        used = {
+            each.node.tools_id: self._modules[code[each.node.tools_id]] for each in flat if each.node.kernel
+        }
+        variables = (each for module in dict.fromkeys(used.values()) for each in self._variables[module])
+        images = {tools_id: digest for tools_id, (digest, _) in used.items()}
+        return images, [replace(each, before=[], after=[]) for each in variables]
 
 
 def dump_memory(

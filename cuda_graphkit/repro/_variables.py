@@ -5,6 +5,9 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
+from cuda_graphkit._driver import calls
+from cuda_graphkit.repro.format import Variable
+
 SYMBOL_TABLE = 2
 RELOCATION_SIZES = {4: 24, 9: 16}  # SHT_RELA and SHT_REL
 OBJECT_TYPES = (1, 13)  # STT_OBJECT, and CUDA's own
@@ -22,7 +25,17 @@ class Section(NamedTuple):
     info: int
 
 
-def variable_names(image: memoryview) -> list[str]:
+def variables_of(image: memoryview, digest: str, module: int) -> list[Variable]:
+    """The variables of an image, at their addresses in a module that was loaded from it."""
+    replies = {name: calls.bindings().cuModuleGetGlobal(module, name.encode()) for name in _names(image)}
+    return [
+        Variable(int(address), size, image=digest, name=name)
+        for name, (failed, address, size) in replies.items()
+        if not failed
+    ]
+
+
+def _names(image: memoryview) -> list[str]:
     """Leave out those that the loader fills with addresses, since these differ in each process."""
     if bytes(image[:4]) != b"\x7fELF":
         return []
@@ -38,6 +51,9 @@ def variable_names(image: memoryview) -> list[str]:
     def text_at(strings: bytes, offset: int) -> str:
         return strings[offset : strings.index(0, offset)].decode(errors="replace")
 
+    symbols = next((each for each in sections if each.type == SYMBOL_TABLE), None)
+    if symbols is None:
+        return []
     names = contents(sections[names_index])
     relocated: dict[int, list[int]] = {
         index: [] for index, each in enumerate(sections) if text_at(names, each.name) in VARIABLE_SECTIONS
@@ -46,7 +62,6 @@ def variable_names(image: memoryview) -> list[str]:
         if each.type in RELOCATION_SIZES and each.info in relocated:
             entries = struct.iter_unpack(f"<Q{RELOCATION_SIZES[each.type] - 8}x", contents(each))
             relocated[each.info] += [offset for (offset,) in entries]
-    symbols = next(each for each in sections if each.type == SYMBOL_TABLE)
     strings = contents(sections[symbols.link])
     found = [
         text_at(strings, name)

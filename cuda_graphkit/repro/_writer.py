@@ -22,13 +22,6 @@ HEADER = encode(Header(format.LOG, format.VERSIONS[format.LOG][-1])) + b"\n"
 _own_logs: set[Path] = set()
 
 
-def mark_start(folder: Path) -> None:
-    """Note that a run begins, so that readers can tell it from earlier runs into the same folder."""
-    (folder / "blobs").mkdir(parents=True, exist_ok=True)
-    if folder / f"log-{os.getpid()}.jsonl" not in _own_logs:
-        write_atomically(folder / format.START, str(time.time_ns()), durable=False)
-
-
 class Writer:
     """With `keep_last`, the latest dumps are in a log of their own, which is replaced as older ones go.
 
@@ -36,15 +29,29 @@ class Writer:
     """
 
     def __init__(self, folder: Path, max_bytes: int, keep_last: int | None) -> None:
+        if type(max_bytes) is not int or max_bytes < 0:
+            raise ValueError(f"max_bytes must be an int of 0 or more, not {max_bytes!r}.")
+        if keep_last is not None and (type(keep_last) is not int or keep_last < 1):
+            raise ValueError(f"keep_last must be None or an int of 1 or more, not {keep_last!r}.")
         self.folder, self._room, self._keep_last = folder, max_bytes, keep_last
         self._kept: deque[Execution] = deque()
         self._kept_log: Path | None = None
         self._deletable: dict[str, int] = {}
-        if (log := self._log()).exists() and log not in _own_logs:
+        if self._log().exists() and not self.has_logged():
             raise ReproError(f"{folder} has a log of an earlier process with this ID. Use an empty folder.")
 
     def _log(self) -> Path:
         return self.folder / f"log-{os.getpid()}.jsonl"
+
+    def has_logged(self) -> bool:
+        return self._log() in _own_logs
+
+    def mark_start(self) -> set[Path]:
+        """Note that a run begins, so that readers can tell it from earlier ones. Return the logs so far."""
+        (self.folder / "blobs").mkdir(parents=True, exist_ok=True)
+        if not self.has_logged():
+            write_atomically(self.folder / format.START, str(time.time_ns()), durable=False)
+        return set(self.folder.glob("log-*.jsonl"))
 
     def _write(self, name: str, data: bytearray | memoryview) -> bool:
         if (path := self.folder / "blobs" / name).exists():

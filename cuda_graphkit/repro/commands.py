@@ -18,7 +18,7 @@ from cuda_graphkit.errors import ReproError
 from cuda_graphkit.repro import nans, shrink
 from cuda_graphkit.repro._children import run_child
 from cuda_graphkit.repro._machine import AddressTaken
-from cuda_graphkit.repro._recorder import DEFAULT_LIMIT, record, recording
+from cuda_graphkit.repro._recorder import DEFAULT_LIMIT, recording
 from cuda_graphkit.repro._writer import Writer
 from cuda_graphkit.repro.archive import Rerun, open_archive, write_archive
 from cuda_graphkit.repro.format import Execution
@@ -69,9 +69,9 @@ def record_this_process() -> None:
 
 def _record(options: argparse.Namespace) -> int:
     folder = options.output.resolve()
-    with record(folder, keep_last=options.keep_last, max_bytes=options.max_bytes):
-        pass  # marks the start of the run, and what would fail in the program fails here instead
-    older = set(folder.glob("log-*.jsonl"))
+    writer = Writer(folder, options.max_bytes, options.keep_last)
+    with recording(writer, None):  # what would fail in the program fails here, before it has run
+        older = writer.mark_start()
     paths = [str(Path(__file__).with_name("_startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
     settings = json.dumps([str(folder), options.dump.text, options.keep_last, options.max_bytes])
     status = run_child(
@@ -154,7 +154,7 @@ def _report_written(path: Path, what: str) -> None:
     is_stdout = path.exists() and os.path.samestat(path.stat(), os.fstat(1))
     print(
         f"Wrote {what} to {path} ({path.stat().st_size:,} bytes).\n"
-        "It holds your data and kernels: every allocation that the nodes touch, whole. Share it accordingly.",
+        "It holds your data and kernels: every allocation that the nodes reach, whole. Share it accordingly.",
         file=sys.stderr if is_stdout else sys.stdout,
     )
 

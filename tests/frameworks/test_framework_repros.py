@@ -15,6 +15,7 @@ THEIRS = Path(__file__).with_name("repro_programs.py")
 PROGRAMS = Path(__file__).with_name("framework_programs.py")
 
 
+@pytest.mark.gpu("CuPy")
 def test_stencil_attention_fp8_and_ragged_attention(tmp_path):
     pytest.importorskip("cupy")
     recording = recorded(tmp_path, "libraries", script=PROGRAMS)
@@ -33,6 +34,7 @@ def test_stencil_attention_fp8_and_ragged_attention(tmp_path):
     assert all(each.ragged_offset is ragged[0] for each in ragged[1:])
 
 
+@pytest.mark.gpu("values")
 def test_llama_reruns_and_a_planted_nan_shrinks_to_its_kernel(tmp_path):
     pytest.importorskip("transformers")
     recording = recorded(tmp_path, "llama_with_a_nan", "--dump", "1,3", script=PROGRAMS)

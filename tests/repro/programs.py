@@ -333,8 +333,33 @@ def block(stream):
     chain(stream)
 
 
+def two_blocks(stream):
+    with gk.record(sys.argv[2]):
+        x = Vector([0] * 16)
+        compiled()
+    with gk.capture(stream) as graph:
+        add(x, 1, stream)
+    kept, changed = graph.instantiate(), graph.instantiate()
+    changed.set_enabled(graph.nodes[0], False)
+    with gk.record(sys.argv[2]):
+        kept.launch(stream)
+        changed.launch(stream)
+
+
+def child_replaced(stream):
+    x = Vector([0] * 16)
+    first, second = (built(lambda builder, n=n: add(x, n, builder)) for n in (1, 2))
+    graph = gk.wrap(built(lambda builder: builder.embed(first)))
+    exe = graph.instantiate()
+    checked(
+        driver.cuGraphExecChildGraphNodeSetParams(exe.handle, graph.nodes[0].handle, gk.wrap(second).handle)
+    )
+    exe.launch(stream)
+    stream.sync()
+
+
 if __name__ == "__main__":
     Device().set_current()
-    if sys.argv[1] not in ("late", "block"):
+    if sys.argv[1] not in ("late", "block", "two_blocks"):
         compiled()
     globals()[sys.argv[1]](Device().create_stream())

@@ -10,7 +10,7 @@ from pathlib import Path
 import nvidia
 import pytest
 from rerunning import PROGRAMS, recorded, repro, rewritten, run_plan, succeeds
-from support import child_environment
+from support import child_environment, run_python
 
 import cuda_graphkit as gk
 from cuda_graphkit._cupti.graph_calls import CALLS
@@ -137,6 +137,21 @@ def test_an_older_run_is_given_only_when_asked_for(tmp_path):
     assert status == 2 and "recorded nothing" in text and f"--process {older}" in text
     assert "execution 3" in succeeds("extract", folder, "-o", archive, "--process", older)
 
+    with pytest.warns(RuntimeWarning, match="only an older run"), gk.record(folder):
+        pass
+
     recorded(tmp_path, "foreign", "--dump", "none")
     assert succeeds("list", folder).count("older run") == 3
     assert "has no dump" in repro("extract", folder, "-o", archive)[1]
+
+
+def test_a_second_block_dumps_an_older_executable_unless_it_was_changed(tmp_path):
+    assert run_python(PROGRAMS, "two_blocks", tmp_path).stderr == ""
+    kept, changed = Recording(tmp_path).executions
+    assert "bit for bit" in succeeds("run", tmp_path, "--execution", kept.number)
+    assert "older than the recording" in changed.not_dumped
+
+
+@pytest.mark.gpu
+def test_a_replaced_child_graph_is_refused(tmp_path):
+    assert "child graphs was replaced" in repro("run", recorded(tmp_path, "child_replaced"))[1]
