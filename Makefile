@@ -9,7 +9,7 @@ FAKE_CC = $(CC) -O1 -g -Wall -Werror -D_GNU_SOURCE -shared -fPIC -fvisibility=hi
 # The releases of PyTorch to test: those of CI, or TORCH=all, or a list such as TORCH="2.9 2.13".
 LISTED = $(shell grep -oP '^torch==\K\S+(?=.*$(1))' .ci/requirements-torch.txt)
 RELEASES = $(if $(filter all,$(TORCH)),$(call LISTED,),$(or $(TORCH),$(call LISTED,in CI)))
-TORCH_TESTS := tests/frameworks tests/test_docs.py tests/test_releases.py
+TORCH_TESTS := tests/frameworks tests/test_docs.py
 
 .PHONY: demo test test-torch simulated-driver lint cupti-headers
 
@@ -50,7 +50,7 @@ $(VENV)/installed: pyproject.toml setup.py $(CORE)
 	$(PY) -m pip install -q -e '.[test]'
 	touch $@
 
-$(FAKE)/libcuda.so.1: Makefile $(DRIVER) tests/fakecuda/fake.h examples/kernels.cu $(VENV)/installed
+$(FAKE)/libcuda.so.1: Makefile $(DRIVER) tests/fakecuda/fake.h examples/kernels.cu tests/repro/indirect.cu $(VENV)/installed
 	@mkdir -p $(@D)
 	@$(FAKE_CC) -Wl,-soname,libcuda.so.1 -Wl,-Bsymbolic -o $@ $(DRIVER) -lpthread
 

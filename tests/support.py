@@ -97,6 +97,16 @@ def against_eager(program, **options):
 
     Returns the last wrapper that it made, and the texts of the warnings.
     """
+    if faketorch.IS_ACTIVE and "torch" in program.__globals__:
+        from faketorch.oracle import launches_like_eager
+
+        def in_one_step(wrap):
+            yield seen.append(program(wrap))
+
+        seen = []
+        made, texts = launches_like_eager(in_one_step, **options)
+        assert seen[1] == seen[0]
+        return made[-1], texts
     made = []
 
     def wrap(function, **more):

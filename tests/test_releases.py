@@ -2,6 +2,7 @@
 
 import re
 
+import faketorch
 import pytest
 from backend import ROOT
 from support import run_python
@@ -60,6 +61,7 @@ def test_every_private_name_of_pytorchs_that_we_use_is_listed():
     assert len(used) > 30 and used - listed - of_some_releases <= {"_functorch"}
 
 
+@pytest.mark.skipif(faketorch.IS_ACTIVE, reason="the self-test compares values")
 def test_doctor_shows_each_library_and_its_self_test_passes():
     done = run_python("-m", "cuda_graphkit", "doctor", "--self-test")
     assert re.search(r"^cuda\.core: +[\d.]+, supported$", done.stdout, re.M)

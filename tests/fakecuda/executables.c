@@ -23,14 +23,15 @@ static CUresult run(Work *work, Launch launch, unsigned number);
 static bool runs_latest_first;
 CONTROL void fake_run_latest_first(bool on) { runs_latest_first = on; }
 
-/* As far from the order of their capture as the edges allow, so that a missing edge shows. */
-static CUresult run_latest_first(CUgraph graph, Launch launch) {
+/* Latest first is as far from the order of their capture as the edges allow, so that a missing edge shows. */
+static CUresult run_by_edges(CUgraph graph, Launch launch) {
     CUresult status = 0;
     int *waits = calloc(graph->nodes.count + 1, sizeof *waits);
     for (size_t i = 0; i < graph->edges.count; i++) waits[graph->edges.items[i].to->position]++;
     for (size_t left = graph->nodes.count; left && !status; left--) {
-        size_t next = graph->nodes.count - 1;
-        while (waits[next]) next--;
+        size_t next = runs_latest_first ? graph->nodes.count - 1 : 0;
+        while (next < graph->nodes.count && waits[next]) next += runs_latest_first ? -1 : 1;
+        if (next >= graph->nodes.count) return free(waits), misuse("a graph with a cycle");
         CUgraphNode node = graph->nodes.items[next];
         waits[next] = -1, status = run(&node->work, launch, node->local_id);
         for (size_t i = 0; i < graph->edges.count; i++) waits[graph->edges.items[i].to->position] -= graph->edges.items[i].from == node;
@@ -39,7 +40,7 @@ static CUresult run_latest_first(CUgraph graph, Launch launch) {
 }
 
 static CUresult run_graph(CUgraph graph, Launch launch) {
-    if (graph && runs_latest_first) return run_latest_first(graph, launch);
+    if (graph && (runs_latest_first || graph->has_backward_edge)) return run_by_edges(graph, launch);
     for (size_t i = 0; graph && i < graph->nodes.count; i++) TRY(run(&graph->nodes.items[i]->work, launch, graph->nodes.items[i]->local_id));
     return 0;
 }

@@ -68,6 +68,7 @@ struct CUgraph_st {
     unsigned id, next_local_id, executables;
     Nodes nodes;
     LIST(Edge) edges;
+    bool has_backward_edge; /* to an earlier node, so that the nodes cannot run as they are listed */
     LIST(CUuserObject) user_objects;
 };
 

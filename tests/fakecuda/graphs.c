@@ -1,4 +1,4 @@
-/* Building graphs and reading them. Edges only ever point from an earlier node to a later one. */
+/* Building graphs and reading them. */
 #include "fake.h"
 
 struct CUuserObject_st { void *data; CUhostFn destroy; unsigned references; };
@@ -34,6 +34,7 @@ CUgraph copy_graph(CUgraph graph) {
         PUSH(copy->edges, ((Edge){copy->nodes.items[edge.from->position], copy->nodes.items[edge.to->position], edge.data}));
     }
     for (size_t i = 0; i < graph->user_objects.count; i++) cuGraphRetainUserObject(copy, graph->user_objects.items[i], 1, 0);
+    copy->has_backward_edge = graph->has_backward_edge;
     return copy->next_local_id = graph->next_local_id, copy;
 }
 
@@ -148,7 +149,8 @@ CUresult cuGraphAddNode(CUgraphNode *node, CUgraph graph, const CUgraphNode *aft
 CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode *from, const CUgraphNode *to, const CUgraphEdgeData *data, size_t count) {
     ON_GRAPH;
     for (size_t i = 0; i < count; i++) {
-        if (from[i]->position >= to[i]->position) return CUDA_ERROR_NOT_SUPPORTED;
+        if (from[i] == to[i]) return CUDA_ERROR_INVALID_VALUE;
+        graph->has_backward_edge |= from[i]->position > to[i]->position;
         PUSH(graph->edges, ((Edge){from[i], to[i], data ? data[i] : (CUgraphEdgeData){0}}));
     }
     return 0;

@@ -9,6 +9,7 @@ import functools
 import pytest
 import torch
 
+from faketorch import oracle
 from faketorch.controls import reads
 
 torch.backends.cudnn.enabled = False
@@ -39,3 +40,11 @@ def no_garbage_is_read(monkeypatch):
         monkeypatch.setattr(owner, name, ignoring_values(getattr(owner, name)))
     with reads(0):
         yield
+
+
+@pytest.fixture(autouse=True)
+def launches_are_compared(request, monkeypatch, fake):
+    """Graphs run in the most unusual order that their edges allow, so that the oracle sees a missing one."""
+    fake.run_latest_first("torch" in vars(request.module))
+    if request.node.get_closest_marker("other_kernels"):
+        monkeypatch.setattr(oracle, "difference", lambda *_: None)

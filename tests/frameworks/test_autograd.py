@@ -79,6 +79,7 @@ def test_an_unused_result_leaves_its_parameters_and_their_hooks_alone():
     trains_replayed(program)
 
 
+@pytest.mark.other_kernels("a replayed backward pass also computes gradients that nobody asked for")
 def test_a_result_gets_the_gradients_of_those_that_were_computed_from_it():
     def program(wrap):
         first, second = nn.Linear(8, 8).cuda(), nn.Linear(8, 8).cuda()
@@ -150,6 +151,7 @@ def test_an_unrolled_cell(is_stored):
     assert cached.stats.captures <= 8
 
 
+@pytest.mark.gpu("cuDNN")
 def test_a_recurrent_layer():
     def program(wrap):
         lstm = wrap(nn.LSTM(8, 8, 2).cuda())
@@ -158,6 +160,7 @@ def test_a_recurrent_layer():
     trains_replayed(program, is_exact=False)
 
 
+@pytest.mark.other_kernels("a replayed backward pass also computes gradients that nobody asked for")
 def test_retained_graphs_partial_gradients_and_forwards_without_a_backward():
     def program(wrap):
         model, abandoned = wrap(mlp()), []
@@ -187,6 +190,7 @@ def test_small_weights_that_move_need_no_more_captures():
 
 
 @pytest.mark.parametrize(("batch", "width"), [(4, 1 << 14), (32, 128), (1 << 14, 8)])
+@pytest.mark.gpu("values")
 def test_clearing_the_workspaces_again_needs_no_more_captures(batch, width):
     """cuBLAS uses one for long sums, which these shapes put into the forward or the backward pass."""
 
@@ -204,6 +208,7 @@ def test_clearing_the_workspaces_again_needs_no_more_captures(batch, width):
     assert trains_replayed(program, at_least=12).stats.captures <= 6
 
 
+@pytest.mark.other_kernels("the backward pass that failed runs again")
 def test_gradients_that_find_no_room_after_the_launch(monkeypatch):
     allocate, room = tensors.EMPTY_STRIDED, [math.inf]
 
@@ -256,6 +261,7 @@ def test_a_weight_that_changes_before_the_backward_pass(moves):
     trains_replayed(program)
 
 
+@pytest.mark.other_kernels("the result is no view, so changing it needs no copies in the backward pass")
 def test_a_result_can_be_changed_in_place():
     def program(wrap):
         linear = nn.Linear(8, 8).cuda()
@@ -363,6 +369,7 @@ def test_a_gradient_penalty():
 
 
 @pytest.mark.filterwarnings("ignore:.*create_graph")
+@pytest.mark.gpu("values")
 def test_a_second_derivative_of_a_replay():
     cube, x = gk.graphed(lambda x: x**3), torch.full((2,), 2.0, device="cuda", requires_grad=True)
     for _ in range(4):
@@ -413,6 +420,7 @@ def test_a_language_model_that_returns_its_cache_has_eagers_gradients(name):
     trains_replayed(program)
 
 
+@pytest.mark.other_kernels("a replayed backward pass also computes gradients that nobody asked for")
 def test_jacobians():
     def program(wrap):
         net = wrap(nn.Sequential(nn.Linear(8, 3), nn.Tanh()).cuda())

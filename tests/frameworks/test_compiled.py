@@ -27,6 +27,7 @@ def test_state_that_was_compiled_in_is_checked(name):
         assert all(torch.equal(each, compiled(x)) for each in results)
 
 
+@pytest.mark.gpu("values")
 def test_a_global_that_it_does_not_read_may_change():
     scale, x = CASES["the_environment"](), torch.ones(4, device="cuda")
     scale[1](2.0)
@@ -37,6 +38,7 @@ def test_a_global_that_it_does_not_read_may_change():
     assert replays(cached) >= 5
 
 
+@pytest.mark.gpu("Triton")
 def test_fused_kernels_replay_through_recompiles_and_a_reset():
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU(), torch.nn.LayerNorm(16)).cuda()
     compiled = torch.compile(model.requires_grad_(False))
@@ -61,6 +63,7 @@ def test_fused_kernels_replay_through_recompiles_and_a_reset():
     assert cached.stats.captures > captures
 
 
+@pytest.mark.gpu("Triton")
 def test_a_compiled_backward_pass_inside_replays_and_its_compiler_is_not_followed(monkeypatch):
     followed, add_code = set(), Walk.add_code
 
@@ -82,6 +85,7 @@ def test_a_compiled_backward_pass_inside_replays_and_its_compiler_is_not_followe
     assert replays(cached) and "gradients" in followed and "compile_fx_inner" not in followed
 
 
+@pytest.mark.gpu("values")
 def test_a_stance_is_followed():
     x = torch.ones(4, device="cuda")
     cached = gk.graphed(torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager"))

@@ -23,6 +23,7 @@ def tokens_of(model, rounds, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"do_sample": True}, {"num_beams": 3}], ids=["greedy", "sampled", "beams"]
 )
+@pytest.mark.gpu("values")
 def test_each_new_static_cache_replays(options):
     model = example.make_model(transformers.LlamaConfig(**SIZE))
     wanted, kept = list(tokens_of(model, 6, **options)), []
@@ -35,6 +36,7 @@ def test_each_new_static_cache_replays(options):
 
 
 @pytest.mark.parametrize("family", ["MistralConfig", "Gemma2Config"])
+@pytest.mark.gpu("values")
 def test_the_recipe_for_sliding_windows(family):
     config = getattr(transformers, family)(**SIZE, sliding_window=12, head_dim=64, tie_word_embeddings=False)
     model = example.make_model(config)

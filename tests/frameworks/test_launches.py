@@ -1,7 +1,11 @@
 """On simulated PyTorch, replays launch eager's kernels and leave the generators where eager does."""
 
+import re
+
 import pytest
-from support import gpu_library, replays
+from support import ROOT, gpu_library, replays, run_python
+
+from cuda_graphkit.interop import versions
 
 torch = gpu_library("torch")
 from faketorch.oracle import launches_like_eager  # noqa: E402
@@ -70,7 +74,7 @@ def test_a_whole_training_step(autocasts):
     replays_like_eager(program)
 
 
-def test_overlapped_kernels_keep_their_dependencies(fake):
+def test_overlapped_kernels_keep_their_dependencies():
     def branches(x):
         left, right = x.sin().exp(), x.cos().abs()
         return left.add_(right).tanh(), right.neg(), x.sigmoid()
@@ -80,5 +84,16 @@ def test_overlapped_kernels_keep_their_dependencies(fake):
         for _ in range(24):
             yield cached(x)
 
-    fake.run_latest_first(True)
     replays_like_eager(program, overlap=True)
+
+
+def test_the_readmes_example_as_it_is_written():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    done = run_python(code=f"{example}\nprint(model.stats.failures, model.stats.checked_replays)")
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    failures, replayed = map(int, done.stdout.split()[-2:])
+    assert failures == 0 and replayed >= 12, done.stdout  # of ten forward and ten backward passes
+
+
+def test_the_release_has_every_name_that_the_adapter_needs():
+    assert list(versions.missing_names(versions.PYTORCH, imports=True)) == []

@@ -136,6 +136,7 @@ def test_request_threads_share_a_model_that_has_fallen_back():
     assert [set(vars(each)) for each in model.modules()] == before
 
 
+@pytest.mark.gpu("values")
 def test_a_training_step_that_logs_and_steps_its_scheduler():
     def program(wrap):
         model, losses = tower(3).cuda(), []

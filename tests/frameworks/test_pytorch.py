@@ -34,6 +34,7 @@ def agrees(cached, function, *args):
     return all(torch.equal(got, function(*args)) for got in until_replayed(cached, lambda: cached(*args)))
 
 
+@pytest.mark.gpu("values")
 def test_results_and_sentinels(x):
     cached, kept = gk.graphed(polynomial), []
     for _ in range(5):
@@ -174,6 +175,7 @@ def test_in_place_changes_are_seen_by_autograd(x):
 
 
 @pytest.mark.parametrize("options", [{}, {"audit": 2}, {"check": "graph"}])
+@pytest.mark.gpu("values")
 def test_random_numbers_follow_the_eager_sequence(x, options):
     def noisy(x):
         return torch.nn.functional.dropout(x + torch.rand_like(x))
@@ -230,6 +232,7 @@ def test_reading_a_value_to_the_host_a_hundred_times(x):
     assert torch.equal(normalised(x), x) and agrees(gk.graphed(polynomial), polynomial, x)
 
 
+@pytest.mark.gpu("values")
 def test_inference_mode_and_a_stream_that_set_stream_made_current(x):
     def step(x):
         return x.add_(1) * 2
@@ -382,6 +385,7 @@ def test_declared_dtypes(stream, dtype):
     )
 
 
+@pytest.mark.gpu("NCCL")
 def test_an_all_reduce_under_torchrun_with_one_rank(tmp_path):
     script = tmp_path / "rank.py"
     script.write_text("""

@@ -69,6 +69,7 @@ def test_views_of_one_tensor_in_two_types():
     assert replays(against_eager(program)[0]) == 3
 
 
+@pytest.mark.gpu("values")
 def test_what_another_stream_writes_meanwhile_is_kept():
     def step(x):
         torch.cuda._sleep(20_000_000)
@@ -159,6 +160,7 @@ def test_a_numpy_array_is_fed(upload, width):
 
 
 @pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.gpu("values")
 def test_a_cpu_tensor_may_be_refilled_as_soon_as_the_call_returns(pin_memory):
     cached, host = (
         gk.graphed(lambda batch: batch["x"].cuda() + 1),
@@ -303,6 +305,7 @@ def test_a_function_that_was_written_for_the_array_of_a_number():
     assert results[-1].dtype == torch.float32 and replays(cached) == 4
 
 
+@pytest.mark.gpu("values")
 def test_shapes_and_functions_share_their_memory():
     code = """
     import torch, cuda_graphkit as gk
@@ -326,6 +329,7 @@ def test_shapes_and_functions_share_their_memory():
     assert (done := run_python(code=code)).returncode == 0, done.stderr
 
 
+@pytest.mark.gpu("values")
 def test_rising_sizes_do_not_each_keep_their_blocks():
     cached, x = gk.graphed(lambda x, size: (x.repeat(size << 20) + 1).max()), torch.ones(1, device="cuda")
     for size in [*range(3, 21)] * 3:
@@ -359,6 +363,7 @@ def test_a_tensor_that_ignored_state_keeps_is_not_overwritten_by_other_graphs():
     assert meter.last.tolist() == [2] * 64
 
 
+@pytest.mark.gpu("values")
 def test_an_audit_of_a_graph_that_feeds():
     cached = gk.graphed(lambda x, host: x.add_(1) * host.cuda(), audit=2)
     inputs = [torch.zeros(8, device="cuda") for _ in range(8)]
@@ -367,6 +372,7 @@ def test_an_audit_of_a_graph_that_feeds():
     assert cached.stats.audits == 3 and all(bool((x == 1).all()) for x in inputs)
 
 
+@pytest.mark.gpu("CUPTI")
 def test_pytorchs_trace_of_a_graph_that_feeds(tmp_path):
     code = """
     import sys, torch, cuda_graphkit as gk
@@ -389,6 +395,7 @@ def bert():
 
 
 @torch.no_grad()
+@pytest.mark.gpu("values")
 def test_a_bert_with_buckets():
     model, chance = bert(), random.Random(0)
     cached = gk.graphed(model, buckets={"axes": "batch length", "batch": [1, 4], "length": [16, 32]})

@@ -102,6 +102,7 @@ def test_random_programs_equal_eager_with_delays_in_random_nodes(steps, delays):
     assert equals_eager(steps)
 
 
+@pytest.mark.gpu("values")
 def test_without_the_edges_from_reads_to_writes_that_test_fails(delays, monkeypatch):
     class Forgetful(dependencies.MemoryUse):
         def add(self, access, nodes):
@@ -236,6 +237,7 @@ def test_labels_documents_and_profiles_follow_the_overlapped_graph():
     assert activations <= {row.label[-1] for row in report.nodes if row.label}
 
 
+@pytest.mark.gpu("CUPTI")
 def test_an_overlapped_graph_reruns_as_a_repro(tmp_path):
     recording = recorded(tmp_path, "wide_graph", script=ROOT / "tests/frameworks/framework_programs.py")
     assert "bit for bit" in succeeds("run", recording, "--execution", 2)

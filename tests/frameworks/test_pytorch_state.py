@@ -5,6 +5,7 @@ import functools
 import types
 from unittest import mock
 
+import faketorch
 import pytest
 from support import against_eager, gpu_library, line_of, replays, run_python, until_replayed
 
@@ -74,7 +75,7 @@ def test_a_changed_setting(setting):
         before = look()
         with SETTINGS[setting]():
             during = look()
-        assert during != before
+        assert during != before or faketorch.IS_ACTIVE  # where the launches are compared instead
         return before, during, look()
 
     cached, warned = against_eager(program)
@@ -310,6 +311,7 @@ def test_views_are_new_objects_that_alias_as_eagers_do_and_pin_no_input():
     assert torch.cuda.memory_allocated() <= before - 2 * 512
 
 
+@pytest.mark.gpu("values")
 def test_a_tensor_in_a_memo_is_not_used_after_it_is_dropped():
     table = functools.lru_cache(maxsize=1)(lambda size: torch.ones(size, device="cuda"))
     cached, x = gk.graphed(lambda x: x + table(len(x))), numbers(4)
@@ -327,6 +329,7 @@ def test_a_tensor_in_a_memo_is_not_used_after_it_is_dropped():
         (lambda x: x.half() @ x.half().T, lambda: torch._C._cuda_clearCublasWorkspaces()),
     ],
 )
+@pytest.mark.gpu("values")
 def test_a_librarys_buffers_are_not_used_after_they_are_released(function, release):
     cached, x = gk.graphed(function), numbers(16, 1 << 16)
     until_replayed(cached, lambda: cached(x))
@@ -338,6 +341,7 @@ def test_a_librarys_buffers_are_not_used_after_they_are_released(function, relea
 
 
 @pytest.mark.parametrize("audit", [0, 2])
+@pytest.mark.gpu("cuFFT")
 def test_a_graph_whose_fft_kernels_are_gone_is_only_destroyed(audit):
     x, cached = numbers(4, 1013), gk.graphed(lambda x: torch.fft.fft(x).abs(), audit=audit)
     for _ in range(4):
@@ -347,6 +351,7 @@ def test_a_graph_whose_fft_kernels_are_gone_is_only_destroyed(audit):
     cached.clear()
 
 
+@pytest.mark.gpu("cuDNN")
 def test_cudnns_dropout_state_is_followed_through_reseeding():
     def program(wrap):
         x, network = numbers(5, 2, 16), nn.LSTM(16, 16, 2, dropout=0.5).cuda()
@@ -361,6 +366,7 @@ def test_cudnns_dropout_state_is_followed_through_reseeding():
 
 
 @pytest.mark.parametrize("backend", ["backend:cudaMallocAsync", "expandable_segments:True"])
+@pytest.mark.gpu("values")
 def test_the_other_allocators(backend):
     done = run_python(
         code="""

@@ -32,6 +32,7 @@ def test_lightning_with_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True, "bf16": True}])
+@pytest.mark.other_kernels("under capture, transformers does not look at the mask's values")
 def test_transformers_trainer_with_lora(tmp_path, options):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     pytest.importorskip("accelerate")
@@ -69,6 +70,7 @@ def test_transformers_trainer_with_lora(tmp_path, options):
     assert texts == [] and all(replays(each) >= 8 for each in made), made[0].explain()
 
 
+@pytest.mark.gpu("values")
 def test_a_trained_model_can_be_copied():
     model = gk.graphed(torch.nn.Linear(4, 4).cuda())
     for each in [model] * 4 + [copy.deepcopy(model)] * 4:
@@ -77,6 +79,7 @@ def test_a_trained_model_can_be_copied():
 
 
 @pytest.mark.parametrize(("backend", "ranks"), [("gloo", 2), ("nccl", 1)])
+@pytest.mark.gpu("values")
 def test_several_processes(backend, ranks):
     script = pathlib.Path(__file__).with_name("distributed_program.py")
     done = run_python(
