@@ -17,8 +17,8 @@ from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import Uncacheable
 from cuda_graphkit.interop.pytorch.autograd.rng import CheckpointStates, Position, default_generator, state_at
 
-UNLIKE_WARM_UP = Uncacheable("its checkpoints differ from those of its warm-up", "Upgrade to PyTorch 2.10")
-NESTED = Uncacheable("it has a checkpoint inside another", "Upgrade to PyTorch 2.10")
+UNLIKE_WARM_UP = "its checkpoints differ from those of its warm-up", "Upgrade to PyTorch 2.10"
+NESTED = "it has a checkpoint inside another", "Upgrade to PyTorch 2.10"
 
 
 def measure_offsets(stack: ExitStack, offsets: list[int]) -> None:
@@ -43,13 +43,13 @@ class MeasuredCheckpointStates(CheckpointStates):
 
     def _save_state(self, get_rng_state: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if len(self._states) == len(self.generators):
-            raise UNLIKE_WARM_UP
+            raise Uncacheable(*UNLIKE_WARM_UP)
         self._states.append((state := state_at(0, 0), self._offsets[len(self._states)]))
         return state
 
     def _drawn_in_capture(self) -> int:
         if len(self._states) < len(self.generators):
-            raise UNLIKE_WARM_UP
+            raise Uncacheable(*UNLIKE_WARM_UP)
         return self._offsets[-1]
 
     def run(
@@ -70,12 +70,12 @@ class MeasuredCheckpointStates(CheckpointStates):
 
         def get_state(*_: Any, **__: Any) -> Any:
             if recomputing:
-                raise NESTED
+                raise Uncacheable(*NESTED)
             return own
 
         def set_state(_: Any, state: Any, *__: Any, **___: Any) -> None:
             if state is not own and id(state) not in unused:
-                raise NESTED
+                raise Uncacheable(*NESTED)
             recomputing[:] = () if state is own else [unused.pop(id(state))]
             self._default.graphsafe_set_state(recomputing[0] if recomputing else own)
 

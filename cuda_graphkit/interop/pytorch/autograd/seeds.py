@@ -24,7 +24,7 @@ from cuda_graphkit.interop.pytorch.release import RELEASE
 
 SEEDS_CHANGE_DEVICE = RELEASE < (2, 14)
 ATTENTION = frozenset({"ScaledDotProductEfficientAttentionBackward0", "EfficientAttentionBackward0"})
-OUT_OF_REACH = Uncacheable(
+OUT_OF_REACH = (
     "it keeps the seed of an attention's dropout where the backward pass could not read it",
     "Run backward inside the function",
 )
@@ -67,12 +67,12 @@ class AttentionSeeds:
             seeds = by_node.get(node._sequence_nr(), [])
             # A custom function may call the attention's two operators itself, as xFormers does.
             if isinstance(node, BackwardCFunction) and len(seeds) + _seeds_in_attributes(node) >= 2:
-                raise OUT_OF_REACH
+                raise Uncacheable(*OUT_OF_REACH)
             # A checkpoint makes its seeds anew, in the backward pass.
             if node.name() in ATTENTION and node._sequence_nr() not in self._in_checkpoints:
                 has_dropout = node._saved_dropout_p > 0
                 if has_dropout and len(seeds) < 2:
-                    raise OUT_OF_REACH
+                    raise Uncacheable(*OUT_OF_REACH)
                 for seed in seeds[:2]:
                     seed.is_seed, seed.is_read_on_host = True, has_dropout
 
