@@ -34,17 +34,15 @@ def ignoring_values(compare):
 
 
 @pytest.fixture(autouse=True)
-def no_garbage_is_read(monkeypatch):
-    """Reads return zeros unless the test chooses otherwise, so that no outcome depends on earlier tests."""
-    for owner, name in (torch, "equal"), (torch, "allclose"), (torch.testing, "assert_close"):
-        monkeypatch.setattr(owner, name, ignoring_values(getattr(owner, name)))
-    with reads(0):
+def without_a_gpu(request, fake):
+    if "torch" not in vars(request.module):
         yield
-
-
-@pytest.fixture(autouse=True)
-def launches_are_compared(request, monkeypatch, fake):
-    """Graphs run in the most unusual order that their edges allow, so that the oracle sees a missing one."""
-    fake.run_latest_first("torch" in vars(request.module))
-    if request.node.get_closest_marker("other_kernels"):
-        monkeypatch.setattr(oracle, "difference", lambda *_: None)
+        return
+    fake.run_latest_first(True)  # so that the oracle sees a missing edge
+    # Reads return zeros unless the test chooses otherwise, so that no outcome depends on earlier tests.
+    with pytest.MonkeyPatch.context() as patch, reads(0):
+        for owner, name in (torch, "equal"), (torch, "allclose"), (torch.testing, "assert_close"):
+            patch.setattr(owner, name, ignoring_values(getattr(owner, name)))
+        if request.node.get_closest_marker("other_kernels"):
+            patch.setattr(oracle, "difference", lambda *_: None)
+        yield

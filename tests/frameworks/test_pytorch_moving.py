@@ -337,6 +337,7 @@ def test_rising_sizes_do_not_each_keep_their_blocks():
     assert cached.stats.entries == 18 and cached.stats.bytes < 4 * (160 << 20)
 
 
+@pytest.mark.gpu("values")
 def test_after_a_failed_allocation_the_next_finds_the_graphs_room():
     code = """
     import contextlib, torch, cuda_graphkit as gk
@@ -352,6 +353,7 @@ def test_after_a_failed_allocation_the_next_finds_the_graphs_room():
     assert (done := run_python(code=code)).returncode == 0, done.stderr
 
 
+@pytest.mark.gpu("values")
 def test_a_tensor_that_ignored_state_keeps_is_not_overwritten_by_other_graphs():
     x, meter = torch.ones(64, device="cuda"), types.SimpleNamespace()
     other, cached = (
@@ -453,6 +455,7 @@ def test_a_bert_trains_with_buckets():
     assert replays(cached)
 
 
+@pytest.mark.other_kernels("a padded call is compared with the plain one")
 def test_the_comparison_with_eager_takes_back_draws_and_statistics():
     def program(wrap):
         torch.manual_seed(0)

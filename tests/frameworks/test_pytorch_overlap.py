@@ -217,6 +217,7 @@ def test_a_custom_operator_and_another_librarys_kernel_are_barriers(delays):
     assert "cupy_multiply" in cached.explain()
 
 
+@pytest.mark.gpu("cuBLAS, whose small products use no workspace")
 def test_labels_documents_and_profiles_follow_the_overlapped_graph():
     model, x = Branches().cuda().eval().requires_grad_(False), randn(8, 32)
     cached = gk.graphed(model, overlap=True)
