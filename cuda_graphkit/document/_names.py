@@ -14,6 +14,7 @@ LONGEST_NAME = 70
 OPERATION = re.compile(r"\b(\w+(?:Functor\w*|_kernel_cuda|_kernel_impl|_cuda_out|_kernel|Ops))\b")
 NOT_OPERATIONS = re.compile(r"gpu_kernel_impl\w*|[AB]?(Unary|Binary)Functor")
 LAUNCHERS = frozenset({"Kernel", "Kernel2", "kernel", "device_kernel", "kernel_impl"})
+RETURN_TYPE = re.compile(r"^(void|std::enable_if<.*?>::type) ")
 FIRST_ARGUMENT = re.compile(r"(?:\w+::)*([^\W\d]\w*)")
 
 
@@ -32,7 +33,7 @@ def short_kernel_name(name: str) -> str:
     if readable == name and not (name.startswith("void ") or "::" in name):  # PyTorch's come demangled
         return clipped(name)
     readable = readable.replace("(anonymous namespace)::", "")
-    qualified, *rest = re.split(r"[<(]", readable.removeprefix("void "), maxsplit=1)
+    qualified, *rest = re.split(r"[<(]", RETURN_TYPE.sub("", readable), maxsplit=1)
     function = qualified.rpartition("::")[2]
     operations = (each for each in OPERATION.findall("".join(rest)) if not NOT_OPERATIONS.fullmatch(each))
     operation = next(operations, None)

@@ -18,8 +18,10 @@ FLOATS = {
     **dict.fromkeys(("__half", "c10::Half", "cutlass::half_t"), ("e", 0)),
     **dict.fromkeys(("__nv_bfloat16", "c10::BFloat16", "cutlass::bfloat16_t"), ("f", 2)),
 }
-# A functor whose significant bytes are known holds one scalar, of its last template argument's type.
+# Where a functor's significant bytes are known, they are scalars of its last template argument's type.
 FUNCTOR = re.compile(r".*Functor\w*<(float|double|long|int)>[ >]*")
+POINTERS = re.compile(r"std::array<(char\*), \d+ul>")
+SIZES = {"float": 4, "int": 4, "double": 8, "long": 8, "char*": 8}
 
 
 def _raw(data: bytes) -> str:
@@ -55,5 +57,9 @@ def shown_argument(kernel: Kernel, index: int) -> str:
     type_name = types[index].removesuffix(" const") if len(types) == len(kernel.arguments) else ""
     if argument.significant is None:
         return f"{{{len(argument.data)} bytes}}"
-    functor = FUNCTOR.fullmatch(type_name)
-    return _typed(argument.data[slice(*argument.significant)], functor[1] if functor else type_name)
+    data = argument.data[slice(*argument.significant)]
+    if not (found := FUNCTOR.fullmatch(type_name) or POINTERS.fullmatch(type_name)):
+        return _typed(data, type_name)
+    size = SIZES[found[1]]
+    values = [_typed(data[at : at + size], found[1]) for at in range(0, len(data), size)]
+    return values[0] if len(values) == 1 else f"{{{', '.join(values)}}}"

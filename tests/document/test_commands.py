@@ -144,6 +144,7 @@ def with_one_argument(name, data):
         ("_Z1km", "Q", (2**64 - 1, 16), (str(2**64 - 1), "16")),
         ("_Z1kb", "?", (False, True), ("false", "true")),
         ("_Z1kN2at6native11FillFunctorIfEE", "f", (1, 0.5), ("1.0", "0.5")),
+        ("_Z1kN2at6native15CUDAFunctor_addIfEE", "Q", (0, 0x3F80 << 48), ("{0.0, 0.0}", "{0.0, 1.0}")),
         ("_Z1kPf", "Q", (16, 32), ("0x10", "0x20")),
         ("_Z1kff", "f", (1, 0.5), ("0x3f800000", "0x3f000000")),  # the name does not fit the arguments
         ("k", "f", (1, 0.5), ("0x3f800000", "0x3f000000")),

@@ -142,7 +142,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuMemAlloc) F(cuMemFree) F(cuMemHostAlloc) F(cuMemAllocHost) F(cuMemFreeHost) F(cuMemAllocAsync)
     F(cuMemAllocFromPoolAsync) F(cuMemFreeAsync) F(cuDeviceGetMemPool) F(cuMemPoolGetAttribute)
     F(cuMemPoolSetAttribute) F(cuPointerGetAttribute) F(cuPointerGetAttributes) F(cuMemcpyAsync) F(cuMemcpyHtoD)
-    F(cuMemcpyDtoH) F(cuMemsetD8Async) F(cuMemsetD32Async)
+    F(cuMemcpyDtoH) F(cuMemcpyDtoDAsync) F(cuMemsetD8Async) F(cuMemsetD32Async)
     F(cuLibraryLoadData) F(cuLibraryUnload) F(cuLibraryGetKernel) F(cuKernelGetFunction) F(cuFuncGetName)
     F(cuFuncGetParamInfo) F(cuFuncGetAttribute) F(cuLaunchKernel) F(cuLaunchKernelEx)
     F(cuModuleLoadData) F(cuModuleUnload) F(cuModuleGetFunction) F(cuFuncGetModule) F(cuKernelGetLibrary)

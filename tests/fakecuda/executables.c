@@ -170,6 +170,7 @@ CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node
 CUresult cuGraphExecMemcpyNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_MEMCPY3D *copy, CUcontext context) {
     TRACE(562, cuGraphExecMemcpyNodeSetParams(executable, node, copy, context), executable, node, (void *)copy);
     ON_WORK(work->type == CU_GRAPH_NODE_TYPE_MEMCPY && copy->WidthInBytes && copy->Height <= 1 && copy->Depth <= 1);
+    if (copy->srcMemoryType != work->copy.srcMemoryType || copy->dstMemoryType != work->copy.dstMemoryType) return CUDA_ERROR_INVALID_VALUE;
     return work->copy = *copy, 0;
 }
 

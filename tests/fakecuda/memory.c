@@ -128,6 +128,13 @@ static Work copy(CUdeviceptr to, CUdeviceptr from, size_t size) {
         .dstDevice = to, .WidthInBytes = size, .Height = 1, .Depth = 1}};
 }
 
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    ENTER;
+    Work work = copy(to, from, size);
+    work.copy.srcMemoryType = work.copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+    return enqueue(stream, &work);
+}
+
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
     ENTER;
     Work work = copy(to, from, size);

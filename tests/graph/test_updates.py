@@ -51,8 +51,8 @@ class Work:
             launch(stream, LaunchConfig(grid=self.grid, block=32), self.kernel, *self.args)
         elif self.kind == "fill":
             checked(driver.cuMemsetD32Async(self.to, bits(self.value), SIZE, handle))
-        else:
-            checked(driver.cuMemcpyAsync(self.to, self.origin, 4 * self.count, handle))
+        else:  # cuda.core 1.2 cannot update the "unified" copies that cuMemcpyAsync leaves
+            checked(driver.cuMemcpyDtoDAsync(self.to, self.origin, 4 * self.count, handle))
 
     def update_theirs(self, view):
         if self.kind == "kernel":
@@ -141,6 +141,22 @@ def test_fields_keep_their_last_values_and_the_definition_stays(stream):
     for name in ("params", "local_id", "tools_id"):
         with pytest.raises(AttributeError):
             setattr(node, name, 0)
+
+
+def test_a_copy_keeps_its_kinds_of_memory(stream):
+    x = Vector([1, 2, 3, 4])
+    with gk.capture(stream) as graph:
+        checked(driver.cuMemcpyAsync(x.address, x.address + 4, 4, stream.handle))
+    exe, (node,) = graph.instantiate(), graph.nodes
+    source = node.params.source
+    exe.update_node(node, source=source._replace(address=x.address + 8), extent=8)
+    assert source.memory == "unified"
+    with pytest.raises(gk.UpdateError):
+        exe.update_node(node, source=source._replace(memory="device"))
+    with pytest.raises(TypeError, match="CopyEndpoint"):
+        exe.update_node(node, source=x.address)
+    exe.launch(stream)
+    assert x.read() == [3, 4, 3, 4]
 
 
 def test_a_node_of_a_child_graph_and_one_found_by_its_id(stream):

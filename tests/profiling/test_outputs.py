@@ -89,6 +89,7 @@ def test_a_loop_that_shows_one_turn_a_launch_gets_a_note(tmp_path):
             "void cutlass::Kernel2<cutlass_75_wmma_32x32>(cutlass_75_wmma_32x32::Params)",
             "Kernel2<cutlass_75_wmma_32x32>",
         ),
+        ("std::enable_if<!(false), void>::type gemvx::kernel<int, float>(Params<float>)", "kernel<int>"),
     ],
 )
 def test_a_generic_launcher_is_named_by_what_it_launches(name, short):
