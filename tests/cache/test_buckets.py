@@ -138,11 +138,29 @@ def test_a_bucket_is_compared_again_when_another_axis_is_padded():
 
 
 def test_a_bucket_is_compared_again_when_a_call_is_padded_more():
-    cached = gk.graphed(lambda x: x + x.mean(), buckets={"axes": "n", "n": [1024]})
-    assert cached(np.ones(1023, "f")) == pytest.approx(2, rel=1e-3)
-    for size in (40, 40, 1000):
+    cached = gk.graphed(lambda x: x + np.sort(x)[2], buckets={"axes": "n", "n": [64]})
+    assert cached(np.ones(63)).tolist() == [2] * 63
+    for size in (40, 40, 60):
         with pytest.raises(gk.AuditError, match="differs by"):
-            cached(np.ones(size, "f"))
+            cached(np.ones(size))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_little_padding_that_leaks_does_not_pass_for_rounding(dtype):
+    cached = gk.graphed(lambda x: x + x.mean(), buckets={"axes": "n", "n": [1024]})
+    for size in (1022, 1023, 1022):
+        assert set(cached(np.ones(size, dtype)).tolist()) == {2}
+    with pytest.raises(gk.AuditError, match="differs by"):
+        cached(np.ones(40, dtype))
+
+
+def test_rounding_in_a_barely_padded_call_is_accepted_once_more_padding_has_shown_no_more():
+    def step(x):
+        return x + 1e-3 * (len(x) == 1024)
+
+    cached = gk.graphed(step, buckets={"axes": "n", "n": [1024]})
+    results = [cached(np.ones(size, "f"))[0] for size in (1023, 500, 1023)]
+    assert results == pytest.approx([1, 1.001, 1.001], abs=1e-6)
 
 
 def test_a_bucket_is_compared_again_in_another_state():

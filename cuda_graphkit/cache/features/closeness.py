@@ -5,19 +5,29 @@ from __future__ import annotations
 import cmath
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Number
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks.constants import are_equal, is_constant
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.features.trees import is_transparent, padding_of
+from cuda_graphkit.interop.padding import Padding
 
 # Tolerances, as shares of a result's largest value. That of single precision allows for TF32.
 DOUBLE, SINGLE, HALF, COARSER = 1e-8, 2e-3, 1.5e-2, 5e-2
 
 
-def _tolerance_for(epsilon: float) -> float:
-    return DOUBLE if epsilon < 1e-10 else SINGLE if epsilon < 1e-5 else HALF if epsilon < 2e-3 else COARSER
+class Tolerance(NamedTuple):
+    """How far two results may differ, as a share of the largest value."""
+
+    working: float  # from `working_tolerance`
+    chosen: float | None  # overrides all else
+    factor: float  # scales the default
+
+    def for_type(self, epsilon: float) -> float:
+        """The tolerance for values of a type with this epsilon."""
+        own = DOUBLE if epsilon < 1e-10 else SINGLE if epsilon < 1e-5 else HALF if epsilon < 2e-3 else COARSER
+        return self.factor * max(self.working, own) if self.chosen is None else self.chosen
 
 
 def working_tolerance(watch: Watch) -> float:
@@ -38,16 +48,11 @@ def largest(arrays: Iterable[Any]) -> float:
 
 
 def first_difference(
-    wanted: Mapping[str, Any],
-    found: Mapping[str, Any],
-    working: float,
-    chosen: float | None,
-    scale: float = 0.0,
+    wanted: Mapping[str, Any], found: Mapping[str, Any], tolerance: Tolerance, scale: float = 0.0
 ) -> str | None:
     """Describe the first value, by its path, that differs by more than the tolerance.
 
-    A `chosen` tolerance overrides both the `working` one and that of the value's type. A nonzero `scale`
-    takes the place of each array's own largest value.
+    A nonzero `scale` takes the place of each array's own largest value.
     """
     for path in (*wanted, *found):
         if path not in found or path not in wanted:
@@ -55,27 +60,24 @@ def first_difference(
     for path, value in wanted.items():
         padding = padding_of(value)
         if padding is not None and type(padding_of(found[path])) is type(padding):
-            text = _array_difference(value, found[path], working, chosen, scale)
+            text = _array_difference(padding, value, found[path], tolerance, scale)
         else:
-            text = _value_difference(value, found[path], working if chosen is None else chosen)
+            text = _value_difference(value, found[path], tolerance.for_type(0))
         if text:
             return f"`{path.removesuffix('[...]')}` {text}"
     return None
 
 
 def _array_difference(
-    wanted: Any, found: Any, working: float, chosen: float | None, scale: float
+    padding: Padding, wanted: Any, found: Any, tolerance: Tolerance, scale: float
 ) -> str | None:
-    padding = padding_of(wanted)
-    assert padding is not None
     if (layout := padding.layout(wanted)) != (other := padding.layout(found)):
         return f"has the shape {other[0]} of {other[1]} instead of {layout[0]} of {layout[1]}"
     gap, epsilon = (0.0, 0.0) if 0 in layout[0] else padding.deviation(wanted, found)
     if not (gap and epsilon):
         return "has other values" if gap else None
     share = gap / (scale or padding.largest(wanted) or 1.0)
-    is_near = share <= (max(working, _tolerance_for(epsilon)) if chosen is None else chosen)
-    return None if is_near else f"differs by {share:.2g} of the largest value"
+    return None if share <= tolerance.for_type(epsilon) else f"differs by {share:.2g} of the largest value"
 
 
 def _value_difference(wanted: Any, found: Any, tolerance: float) -> str | None:

@@ -220,18 +220,21 @@ class Rehearsal:
             before = self._backups[record]
             self._copy(record.span()[0], describe_buffer(before).address, len(before), bool(record.words))
 
-    def difference(self, other: Rehearsal, tolerance: float | None = None) -> str | None:
-        """After both have been undone: the first way in which `other` did not do what this run did."""
+    def difference(self, other: Rehearsal, chosen: float | None = None, factor: float = 1.0) -> str | None:
+        """After both have been undone: the first way in which `other` did not do what this run did.
+
+        The tolerance is the `chosen` one, or else `factor` times the default for the call's precision.
+        """
         if other.error is not None:
             return f"it raises {type(other.error).__name__}: {first_line(other.error)}"
-        working = closeness.working_tolerance(self.watch)
+        tolerance = closeness.Tolerance(closeness.working_tolerance(self.watch), chosen, factor)
         wanted, found = dict(self._values), dict(other._values)
         for key, write in (other._writes | self._writes).items():
             wanted[f"{write.path}[...]"] = self._writes[key].after if key in self._writes else write.before
             found[f"{write.path}[...]"] = other._writes[key].after if key in other._writes else write.before
-        if text := closeness.first_difference(wanted, found, working, tolerance):
+        if text := closeness.first_difference(wanted, found, tolerance):
             return text
         # Some gradients are nothing but rounding errors, so all are measured against the largest of any.
         scale = closeness.largest(self._gradients.values())
-        text = closeness.first_difference(self._gradients, other._gradients, working, tolerance, scale)
+        text = closeness.first_difference(self._gradients, other._gradients, tolerance, scale)
         return text and f"the gradient of {text}"

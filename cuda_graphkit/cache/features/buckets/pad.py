@@ -68,6 +68,14 @@ class PaddedCall:
         flags = [each for each in self.call.values() if each is None or type(each) in (bool, str)]
         return self.call.key, tuple(self.call.kwargs), *self._layouts, *flags
 
+    def padding_share(self) -> float:
+        """How much the least padded axis is padded, as a share of the most that its bucket pads."""
+        amounts = (
+            (self.bucket[axis] - self.sizes[axis]) / len(self.spec.sizes_in(axis, self.bucket[axis]))
+            for axis in self.padded_axes
+        )
+        return min(1.0, *amounts)
+
     def _measure(self, name: str, axes: Axes, path: Path, leaf: Any) -> Any:
         if (padding := padding_of(leaf)) is None:
             if rule_of(leaf).reader is not None:

@@ -46,8 +46,12 @@ class Buckets:
         if is_aliased:
             return run(call)
         if verification is None or not verification.covers(padded, can_read=partial(can_rehearse, call)):
-            is_hopeless = self._obstacles.get(call.key, 0) >= MOST_OBSTACLES
-            if is_hopeless or (known and not known.is_worth_a_comparison()) or not can_rehearse(call):
+            is_futile = (
+                self._obstacles.get(call.key, 0) >= MOST_OBSTACLES
+                or (known is not None and not known.is_worth_a_comparison())
+                or (verification is not None and verification.would_be_inconclusive(padded))
+            )
+            if is_futile or not can_rehearse(call):
                 return run(call)
             return without_collector(self._compare_and_run, call, verification, run)
         if not verification.has_checked_shapes(padded):
@@ -93,9 +97,14 @@ class Buckets:
             sizes = f"{trial.sizes} to {trial.bucket}"
             message = f"Padding {sizes} changes what {call.key!r} does: {difference}. {REMEDY}."
             raise AuditError(message) from larger.error
-        verification.add(trial, blank_arguments)
+        # A little padding that leaks changes little, and could pass for rounding under the whole tolerance.
+        share = trial.padding_share()
+        if is_conclusive := share == 1 or not plain.difference(larger, self.spec.tolerance, share):
+            verification.add(trial, blank_arguments)
+        else:
+            verification.add_inconclusive(trial)
         del plain, larger, trial  # whose copies of the results take device memory
-        return PaddedCall(call, self.spec).run(run)
+        return PaddedCall(call, self.spec).run(run) if is_conclusive else run(call)
 
     def _note_obstacle(self, call: Call, obstacle: Refusal) -> None:
         count = self._obstacles[call.key] = self._obstacles.get(call.key, 0) + 1

@@ -23,6 +23,10 @@ MOST_STATES = 8
 MOST_CHECKED_SIZES = 64
 
 
+def _is_padded_no_more(padded: PaddedCall, sizes: dict[str, int]) -> bool:
+    return all(size <= padded.sizes[axis] for axis, size in sizes.items())
+
+
 class Verification:
     """The comparisons of one kind of padded call in one state, such as a model in training mode.
 
@@ -47,6 +51,7 @@ class Verification:
         self._guards = watch.tracer.unseen(compiler.whole_call, place_of(watch), None)
         # The sizes of each comparison that succeeded, and its blank arguments.
         self._comparisons: list[tuple[dict[str, int], frozenset[str]]] = []
+        self._inconclusive: list[dict[str, int]] = []  # the sizes of each that could not tell
         self._padded_shapes: ResultShapes = {}
         self._checked_sizes: defaultdict[str, set[int]] = defaultdict(set)
         self._misshapen: set[tuple[int, ...]] = set()  # the sizes for which cutting gives other shapes
@@ -70,17 +75,22 @@ class Verification:
         self._comparisons.append((padded.sizes, blank_arguments))
         self._note_sizes(padded)
 
+    def add_inconclusive(self, padded: PaddedCall) -> None:
+        """Record that this call is padded too little to tell its difference from rounding."""
+        self._inconclusive.append(padded.sizes)
+        self._note_sizes(padded)
+
+    def would_be_inconclusive(self, padded: PaddedCall) -> bool:
+        """Whether the call is padded no more than one whose comparison was inconclusive."""
+        return any(_is_padded_no_more(padded, sizes) for sizes in self._inconclusive)
+
     def revoke(self) -> None:
         """Forget all comparisons, since one has shown that padding matters."""
         self._comparisons.clear()
 
     def covers(self, padded: PaddedCall, can_read: Callable[[], bool]) -> bool:
         """Whether a comparison speaks for this call. It may have to read an argument, if it `can_read`."""
-        blanks = [
-            blank
-            for sizes, blank in self._comparisons
-            if all(size <= padded.sizes[axis] for axis, size in sizes.items())
-        ]
+        blanks = [blank for sizes, blank in self._comparisons if _is_padded_no_more(padded, sizes)]
         if not blanks or not all(blanks):
             return bool(blanks)
         return can_read() and any(padded.blank_arguments(among=each) == each for each in blanks)
