@@ -236,11 +236,15 @@ class CaptureRequest(NamedTuple):
 
 
 class Synchronizer(NamedTuple):
-    """A function that waits for the whole device: `target.name`, and the Python code that calls it."""
+    """A function that waits for the whole device: `target.name`, and the Python code that calls it.
+
+    With a `method`, `target.name` is a compiled class that cannot be changed, and has that function.
+    """
 
     target: Any
     name: str
     caller: CodeType | None = None
+    method: str | None = None
 
 
 class Usage(NamedTuple):

@@ -7,6 +7,7 @@ is open, the libraries' functions that synchronise the device are wrapped. Their
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 import time
@@ -45,6 +46,14 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: _call_between_captures(original, *args, **kwargs)
 
 
+@functools.cache
+def _wrap_method(cls: type, method: str) -> type:
+    """A subclass with that method wrapped. Instances of `cls` count as its own, since it takes that name."""
+    metaclass = type("Alias", (type(cls),), {"__instancecheck__": lambda _, value: isinstance(value, cls)})
+    subclass: type = metaclass(cls.__name__, (cls,), {method: _wrap(getattr(cls, method))})
+    return subclass
+
+
 def defer_synchronization(stack: ExitStack, synchronizers: Sequence[Synchronizer]) -> None:
     """Until `stack` closes, other threads wait before they call one of the `synchronizers`.
 
@@ -54,8 +63,9 @@ def defer_synchronization(stack: ExitStack, synchronizers: Sequence[Synchronizer
     with _lock:
         _capturing_threads.append(thread)
     stack.callback(_end_capture, thread)
-    for target, name, _ in synchronizers:
-        replace_attribute(stack, target, name, _wrap(getattr(target, name)))
+    for target, name, _, method in synchronizers:
+        original = getattr(target, name)
+        replace_attribute(stack, target, name, _wrap_method(original, method) if method else _wrap(original))
 
     codes = {_call_between_captures.__code__, *(each.caller for each in synchronizers)}
     deadline = time.monotonic() + LONGEST_ENTRY_SECONDS

@@ -1,4 +1,5 @@
 import gc
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import kernels
@@ -432,3 +433,27 @@ def test_a_call_that_does_not_use_cupy_leaves_its_functions_alone(stream, monkey
     assert not intercepted
     until_replayed(using, lambda: using(x))
     assert intercepted
+
+
+@pytest.mark.parametrize(
+    "synchronize", [lambda: cupy.cuda.Device().synchronize(), lambda: cupy.cuda.runtime.deviceSynchronize()]
+)
+def test_another_thread_synchronises_the_device_during_a_capture(synchronize):
+    x, futures = cupy.ones(4), []
+
+    def interfere():
+        if cupy.cuda.get_current_stream().is_capturing():
+            assert isinstance(x.device, cupy.cuda.Device) and x.device == cupy.cuda.Device()
+            futures.append(pool.submit(synchronize))
+            wait(futures, 0.2)
+
+    def step(x):
+        with cupy.cuda.Device(0):
+            return x * 2, interfere()
+
+    cached = gk.graphed(step, ignore=[interfere, futures], strict=True)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(synchronize).result()
+        results = [cached(x)[0].tolist() for _ in range(4)]
+    assert [each.result() for each in futures] == [None]
+    assert results == [[2] * 4] * 4 and replays(cached) == 2

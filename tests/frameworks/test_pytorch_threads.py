@@ -42,12 +42,11 @@ def during_capture(action, work):
         interfere()
         return y + 1
 
-    with ThreadPoolExecutor(1) as pool, warnings.catch_warnings():
+    cached = gk.graphed(step, ignore=[interfere])
+    with ThreadPoolExecutor(1) as pool, ThreadPoolExecutor(1) as requests, warnings.catch_warnings():
         warnings.simplefilter("ignore", gk.EagerFallbackWarning)
         pool.submit(ACTIONS["use the default stream"]).result()
-        cached = gk.graphed(step, ignore=[interfere])
-        for _ in range(5):
-            cached(x)
+        requests.submit(lambda: [cached(x) for _ in range(5)]).result()
         for each in futures:
             each.result()
     return cached, len(futures)
@@ -86,6 +85,21 @@ def test_a_draw_replays_beside_a_thread_that_cannot_draw(options):
         thread.join()
     assert noise.stats.checked_replays == 3, noise.explain()
     assert offsets == [offsets[0] * count for count in range(1, 6)] and offsets[0]
+
+
+def test_a_draw_in_the_main_thread_replays_beside_an_idle_pool():
+    x, noise = torch.ones(4, device="cuda"), gk.graphed(lambda x: torch.rand_like(x))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        for _ in range(5):
+            noise(x)
+    assert noise.stats.checked_replays == 3, noise.explain()
+
+
+def test_no_capture_begins_while_another_thread_could_benchmark_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    cached, count = during_capture(ACTIONS["allocate"], lambda x: x * 2)
+    assert count == 0 and "convolution's algorithm" in cached.explain()
 
 
 def test_the_functions_that_synchronise_are_put_back():

@@ -119,7 +119,8 @@ class Adapter(Library):
             previous.use()
 
     def synchronizers(self) -> Iterable[Synchronizer]:
-        return [Synchronizer(cupy.cuda.runtime, "deviceSynchronize")]
+        yield Synchronizer(cupy.cuda.runtime, "deviceSynchronize")
+        yield Synchronizer(cupy.cuda, "Device", method="synchronize")
 
     def scope(self, request: CaptureRequest, previous: Scope | None) -> Scope | None:
         return CupyScope(request.is_used, previous if isinstance(previous, CupyScope) else None)

@@ -8,9 +8,6 @@ draw raises until the capture ends. So beside other threads those releases get a
 
 from __future__ import annotations
 
-import sys
-import threading
-import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -20,12 +17,10 @@ import torch
 from cuda_graphkit._driver import calls
 from cuda_graphkit.interop.base import CaptureRequest, Uncacheable
 from cuda_graphkit.interop.pytorch import release, workspaces
+from cuda_graphkit.interop.pytorch.threads import could_others_use_torch, other_threads
 
 PoolId = tuple[int, int]
 
-# Threads that may be given any function to run, and PyTorch's own, which never draw on the device.
-WORKER_MODULES = ("concurrent.futures.thread", "multiprocessing.pool", "socketserver", "anyio.")
-SERVICE_MODULES = ("torch.utils.", "torch._inductor.", "torch.multiprocessing.", "torch.distributed.")
 DREW_WITHOUT_GENERATOR = "generator not in capture mode"
 WOULD_FAIL_OTHER_THREADS = (
     "it uses a random generator, and this PyTorch would fail other threads' draws during its capture",
@@ -115,7 +110,7 @@ class GeneratorCapture:
     def generator_updates(self, may_use_hidden_generator: bool) -> dict[int, Callable[[], object]]:
         """What must precede each launch of a segment that draws random numbers, by the segment's number."""
         # Finding out rewinds the generators, which would repeat what another thread drew meanwhile.
-        assumes_draws = may_use_hidden_generator or could_another_thread_draw()
+        assumes_draws = may_use_hidden_generator or could_others_use_torch()
         updates = {
             at: each.replay for at, each in enumerate(self._graphs) if assumes_draws or self._draws(each)
         }
@@ -137,36 +132,14 @@ class GeneratorCapture:
             workspaces.note_reset(self._stream)
 
 
-def _may_lead_to_a_draw(namespace: dict[str, Any]) -> bool:
-    """Whether a thread that is running code of this module could go on to draw random numbers."""
-    module = str(namespace.get("__name__"))
-    if module.startswith(WORKER_MODULES):
-        return True
-    return not module.startswith(SERVICE_MODULES) and any(
-        type(each) is type(torch) and each.__name__.partition(".")[0] == "torch"
-        for each in list(namespace.values())
-    )
-
-
-def _other_threads() -> list[Any]:
-    """The top frame of each thread, apart from this one and one that is waiting for it."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    is_autograds = torch._C._current_graph_task_id() != -1
-    return [
-        each
-        for each in frames.values()
-        if not (is_autograds and each.f_code.co_name == "_engine_run_backward")
-    ]
-
-
-def could_another_thread_draw() -> bool:
-    """True if another thread is a pool's worker, or is running code that has imported PyTorch."""
-    frames = (frame for top in _other_threads() for frame, _ in traceback.walk_stack(top))
-    return any(_may_lead_to_a_draw(each.f_globals) for each in frames)
-
-
 def choose(request: CaptureRequest, pool: PoolId) -> PoolCapture | GeneratorCapture:
+    """Return the kind of capture that fails no other thread. Raise Uncacheable if neither would do."""
+    if torch.backends.cudnn.benchmark and not request.is_exclusive and could_others_use_torch():
+        # The search synchronises the device from compiled code, where no wrapper can make it wait.
+        raise Uncacheable(
+            "another thread's search for a convolution's algorithm would fail during its capture",
+            "Turn torch.backends.cudnn.benchmark off, or pass guard=True if no other thread uses the GPU",
+        )
     device = torch.cuda.current_device()
     own_generators = [
         each
@@ -175,11 +148,11 @@ def choose(request: CaptureRequest, pool: PoolId) -> PoolCapture | GeneratorCapt
         and each.device.type == "cuda"
         and each.device.index in (None, device)
     ]
-    if not (release.GENERATOR_STATE_IS_PER_CAPTURE or request.is_exclusive) and _other_threads():
+    if not (release.GENERATOR_STATE_IS_PER_CAPTURE or request.is_exclusive) and other_threads():
         saves_state = "get_rng_state" in request.code_names  # as a checkpoint does
         if not (request.has_drawn or own_generators or saves_state):
             return PoolCapture(pool)
-        if could_another_thread_draw():
+        if could_others_use_torch():
             if saves_state:
                 raise Uncacheable(*WOULD_FAIL_OTHER_THREADS)
             return PoolCapture(pool)  # the warm-up may only have seen that thread's draws
