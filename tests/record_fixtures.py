@@ -119,18 +119,10 @@ def record_repros(folder, stream):
             [sys.executable, "-m", "cuda_graphkit", "repro", *args], check=True, env=child_environment()
         )
 
-    recording = folder / "recording-1.0"
-    repro(
-        "record",
-        "-o",
-        recording,
-        "--",
-        sys.executable,
-        Path(__file__).parent / "repro" / "programs.py",
-        "chain",
-    )
-    repro("extract", recording, "-o", folder / "repro-1.0.zip")
-    repro("plan", recording, "--keep-the-rest", "-o", folder / "plan-1.0.zip")
+    recording, script = folder / "recording-1.1", Path(__file__).parent / "repro" / "programs.py"
+    repro("record", "-o", recording, "--keep-last", "1", "--", sys.executable, script, "indirect")
+    repro("extract", recording, "-o", folder / "repro-1.1.zip")
+    repro("plan", recording, "-o", folder / "plan-1.2.zip")
 
 
 def traced(folder, stream):

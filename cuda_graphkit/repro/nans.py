@@ -112,8 +112,9 @@ def _makes_a_nan(machine: Machine, position: int, contents: dict[int, bytearray]
     """Compare the memory that a step can reach with `contents`, and bring those up to date."""
     kinds = 0
     for _, address, chunk in machine.read_reachable(position, position + 1):
-        kinds |= new_non_finite(contents[address], chunk)
-        contents[address] = chunk
+        if chunk != contents.setdefault(address, chunk):
+            kinds |= new_non_finite(contents[address], chunk)
+            contents[address] = chunk
     return bool(kinds & NAN)
 
 
@@ -144,6 +145,12 @@ class Search:
         if fault := self._machine.run(first, stop):
             raise fault
 
+    def first_cure(self) -> int:
+        """The first position at which a trial cures, or one past `stop`. The two ends are the likeliest."""
+        if not self.is_cured(self.stop):
+            return self.stop + 1
+        return 0 if self.is_cured(0) else bisect.bisect_left(range(self.stop), True, 1, key=self.is_cured)
+
     def is_cured(self, position: int, kinds: int = NAN | INF) -> bool:
         machine = self._machine
         for address, chunk in self._start.items():
@@ -152,7 +159,7 @@ class Search:
         self._make_finite(kinds)
         if isinstance(self._symptom, int):
             self._run(position, self.stop)
-            contents = _chunks(machine)
+            contents = {at: chunk for _, at, chunk in machine.read_reachable(self.stop, self.stop + 1)}
             self._run(self.stop, self.stop + 1)
             return not _makes_a_nan(machine, self.stop, contents)
         old = {each.address: memoryview(download(each.address, each.size)) for each in machine.regions}
@@ -191,7 +198,7 @@ def find_culprit(rerun: Rerun, look_for_nans: bool) -> Culprit:
             raise ReproError(f"No node {trouble} in this execution. Choose a --label or --node.")
         search = Search(rerun, machine, start, symptom)
         try:
-            cure = bisect.bisect_left(range(search.stop + 1), True, key=search.is_cured)
+            cure = search.first_cure()
             overflows = 0 < cure <= search.stop and search.is_cured(cure, INF)
         except CudaError:  # a word that was made finite was no number
             if not isinstance(symptom, int):

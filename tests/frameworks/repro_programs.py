@@ -100,6 +100,8 @@ def cudnn_attention(is_fp8=False, has_lengths=False, is_ragged=False):
     inputs, outputs = common | scalars("scale_o"), saved | scalars("amax_s amax_o")
     Cudnn(dtype).run(operation, inputs, outputs, offsets, generate_stats=True, **masks)
 
+    if is_fp8 and is_ragged:  # cuDNN has no such backward kernel for Hopper
+        return
     inputs = common | saved | {"dO": heads()}
     inputs |= scalars("descale_o descale_dO descale_dP scale_dQ scale_dK scale_dV scale_dP")
     outputs = {"dQ": heads(), "dK": heads(), "dV": heads()} | scalars("amax_dQ amax_dK amax_dV amax_dP")
@@ -158,13 +160,21 @@ def theirs_then_ours():
 
 
 def sound():
-    """Three executions with no NaN, in plain graphs, which PyTorch destroys once they are instantiated."""
+    """Four executions with no NaN, in plain graphs, which PyTorch destroys once they are instantiated."""
     import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention as attention
 
     q = torch.randn(4, 8, 1024, 64, device="cuda").half()
     z = torch.randn(512, 512, dtype=torch.complex128, device="cuda")
+
+    @sdpa_kernel(SDPBackend.FLASH_ATTENTION)
+    def flash():
+        leaf = q.detach().requires_grad_()
+        torch.autograd.grad(attention(leaf, q * 0.5, leaf, is_causal=True).square().mean(), leaf)
+
     for work in (
+        flash,
         lambda: attention(q, q * 0.5, q, is_causal=True).sum(),
         lambda: (z * z).exp() @ z,
         lambda: torch.nn.functional.dropout(q).float().argsort(),

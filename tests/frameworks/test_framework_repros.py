@@ -66,16 +66,17 @@ def test_attention_forward_and_backward(tmp_path, name):
     recording, archive = recorded(tmp_path, name, script=THEIRS), tmp_path / "both.zip"
     succeeds("extract", recording, "--all", "-o", archive)
     executions, blobs = open_archive(archive)
-    forward, backward = ({t.name: t for t in Rerun(each, blobs).document.tensors} for each in executions)
-    for tensor in (forward["q"], forward["o"], backward["dQ"], backward["dK"], backward["dV"]):
-        assert (tensor.dtype == "float8_e4m3fn") == ("fp8" in name)
-        assert (tensor.ragged_offset is not None) == name.endswith("ragged")
-    text = succeeds("run", archive, "--execution", 1)
-    assert f"{len(forward)} tensors and all" in text and "changed no byte" not in text
+    assert len(executions) == (1 if name == "cudnn_fp8_ragged" else 2)
     # The backward pass adds atomically, in any order. One step of FP8 is an eighth.
-    tolerance = 0.125 if "fp8" in name else 0.02
-    text = succeeds("run", archive, "--execution", 2, "--rtol", tolerance, "--atol", 0.02)
-    assert f"{len(backward)} tensors match" in text and "changed no byte" not in text
+    tolerance = "--rtol", 0.125 if "fp8" in name else 0.02, "--atol", 0.02
+    passes = (("q", "o"), (), "tensors and all"), (("dQ", "dK", "dV"), tolerance, "tensors match within")
+    for execution, (names, options, verdict) in zip(executions, passes, strict=False):
+        tensors = {each.name: each for each in Rerun(execution, blobs).document.tensors}
+        for tensor in map(tensors.get, names):
+            assert (tensor.dtype == "float8_e4m3fn") == ("fp8" in name)
+            assert tensor.ragged_offset is (tensors["offsets"] if "ragged" in name else None)
+        text = succeeds("run", archive, "--execution", execution.number, *options)
+        assert f"{len(tensors)} {verdict}" in text and "changed no byte" not in text
 
 
 @pytest.mark.gpu("values")
@@ -84,10 +85,10 @@ def test_only_the_overflow_is_blamed(tmp_path):
         recorded(tmp_path, "sound", script=THEIRS, args=["overflowing"]),
         tmp_path / "small.zip",
     )
-    assert "Execution 6 is the first" in succeeds("extract", recording, "--nan", "-o", tmp_path / "bad.zip")
+    assert "Execution 7 is the first" in succeeds("extract", recording, "--nan", "-o", tmp_path / "bad.zip")
     text = succeeds("shrink", tmp_path / "bad.zip", "--nan", "-o", small)
     assert re.search(r"overflows is node \d+ \(.* in culprit\). Its infinity leads to a NaN", text), text
-    for number in (1, 2, 3, 5):
+    for number in (1, 2, 3, 4, 6):
         assert (
             "No node yields a NaN"
             in repro("shrink", recording, "--execution", number, "--nan", "-o", small)[1]

@@ -38,3 +38,18 @@ def test_plan_with_edge_data_and_launch_attributes():
     """
     done = run_plan(DATA / "plan-1.1.zip", code)
     assert done.stdout == "1.1 1 {'mem_sync_domain': (1,)}\n", done.stderr
+
+
+@pytest.mark.parametrize("name", ["recording-1.1", "repro-1.1.zip"])
+def test_recording_and_archive_with_variables(name):
+    assert "Execution 2: 1 tensors and all 272 bytes match" in succeeds("run", DATA / name)
+
+
+def test_plan_with_variables():
+    code = """
+        import array, sys, cuda_graphkit as gk
+        gk.Plan.load(sys.argv[1]).run({1: (out := array.array("f", [0] * 16))})
+        print(*out[:2])
+    """
+    done = run_plan(DATA / "plan-1.2.zip", code)
+    assert done.stdout == "114.0 112.0\n", done.stderr
