@@ -10,9 +10,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint  # noqa: E402
 
 from cuda_graphkit.interop.base import Uncacheable  # noqa: E402
 from cuda_graphkit.interop.pytorch.autograd.saved import SavedTensors  # noqa: E402
-from cuda_graphkit.interop.pytorch.autograd.seeds import SEEDS_CHANGE_DEVICE, AttentionSeeds  # noqa: E402
-
-pytestmark = pytest.mark.skipif(not SEEDS_CHANGE_DEVICE, reason="the seeds are always on the device")
+from cuda_graphkit.interop.pytorch.autograd.seeds import UNUSED_SEEDS_CHANGE_DEVICE, AttentionSeeds  # noqa: E402
 
 
 def query():
@@ -37,7 +35,8 @@ def recorded(function):
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_the_seed_and_offset_are_found_and_read_only_for_dropout(dropout):
     _, seeds = recorded(lambda: attend(query(), dropout))
-    assert [(each.dtype, each.is_read_on_host) for each in seeds] == [(torch.int64, dropout > 0)] * 2
+    count = 2 if dropout or UNUSED_SEEDS_CHANGE_DEVICE else 0
+    assert [(each.dtype, each.is_read_on_host) for each in seeds] == [(torch.int64, dropout > 0)] * count
 
 
 def test_seeds_under_other_hooks_are_refused_if_they_would_be_read():

@@ -1,8 +1,8 @@
 """Moves the dropout seeds of memory-efficient attention to where its backward pass looks for them.
 
-Before PyTorch 2.14, that operator saves its seed and offset on the host when it runs eagerly, and on the
-device under capture. Its backward pass makes the same choice, and so reads the wrong kind of address if only
-one of the two passes is captured. Therefore a tape hands the seeds over on the host outside a capture.
+That operator saves its seed and offset on the host when it runs eagerly, and on the device under capture. Its
+backward pass makes the same choice, and so reads the wrong kind of address if only one of the two passes is
+captured. Therefore a tape hands the seeds over on the host outside a capture.
 """
 
 from __future__ import annotations
@@ -22,7 +22,8 @@ from cuda_graphkit.interop.base import Uncacheable
 from cuda_graphkit.interop.pytorch.autograd.saved import Saved, latest_node_number
 from cuda_graphkit.interop.pytorch.release import RELEASE
 
-SEEDS_CHANGE_DEVICE = RELEASE < (2, 14)
+# Without dropout the seeds are never read, and later releases always put those on the device.
+UNUSED_SEEDS_CHANGE_DEVICE = RELEASE < (2, 14)
 ATTENTION = frozenset({"ScaledDotProductEfficientAttentionBackward0", "EfficientAttentionBackward0"})
 OUT_OF_REACH = (
     "it keeps the seed of an attention's dropout where the backward pass could not read it",
@@ -48,8 +49,7 @@ class AttentionSeeds:
         self._in_checkpoints: set[int] = set()  # the numbers of the nodes whose seeds a checkpoint has taken
 
     def record(self, stack: ExitStack) -> None:
-        if SEEDS_CHANGE_DEVICE:
-            intercept(stack, torch.utils.checkpoint, "_CheckpointFrame", self._make_frame)
+        intercept(stack, torch.utils.checkpoint, "_CheckpointFrame", self._make_frame)
 
     def _make_frame(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Exempt seeds from a checkpoint's test that its second run saves the same kinds of tensor."""
@@ -63,7 +63,7 @@ class AttentionSeeds:
         for each in saved:
             if _could_be_seed(each) and each.device.type != "cpu":
                 by_node[each.node_number].append(each)
-        for node in nodes if SEEDS_CHANGE_DEVICE else ():
+        for node in nodes:
             seeds = by_node.get(node._sequence_nr(), [])
             # A custom function may call the attention's two operators itself, as xFormers does.
             if isinstance(node, BackwardCFunction) and len(seeds) + _seeds_in_attributes(node) >= 2:
@@ -73,7 +73,7 @@ class AttentionSeeds:
                 has_dropout = node._saved_dropout_p > 0
                 if has_dropout and len(seeds) < 2:
                     raise Uncacheable(*OUT_OF_REACH)
-                for seed in seeds[:2]:
+                for seed in seeds[:2] if has_dropout or UNUSED_SEEDS_CHANGE_DEVICE else ():
                     seed.is_seed, seed.is_read_on_host = True, has_dropout
 
 
