@@ -121,3 +121,24 @@ def test_a_selective_checkpoint_stays_eager():
 
     _, warnings = like_eager(program)
     assert any("selective checkpoint" in each for each in warnings)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_checkpointed_layers_of_a_model_that_has_fallen_back(dropout):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(attention(dropout) for _ in range(2))
+
+        def forward(self, x):
+            x = x + (x.sum().item() > 1e9)
+            for layer in self.layers:
+                x = checkpoint(layer, x, use_reentrant=False)
+            return x
+
+    def program(wrap):
+        model = wrap(Model())
+        yield from loop(model, lambda _: (model(randn(2, 5, 16)) * randn(16)).sum(), range(12))
+
+    (cached,), (warning,) = like_eager(program, is_exact=False)
+    assert "`.item()`" in warning and cached.stats.checked_replays >= 4

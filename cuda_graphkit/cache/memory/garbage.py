@@ -17,7 +17,8 @@ R = TypeVar("R")
 
 def collecting_afterwards(function: Callable[..., R], *args: Any) -> R:
     """Call `function` with the collector paused, and then collect the cycles that it has made."""
-    return without_collector(_call_and_collect, function, args)
+    result: R = without_collector(_call_and_collect, function, args)
+    return result
 
 
 def _call_and_collect(function: Callable[..., R], args: tuple[Any, ...]) -> R:

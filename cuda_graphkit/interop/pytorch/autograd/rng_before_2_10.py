@@ -29,8 +29,12 @@ def measure_offsets(stack: ExitStack, offsets: list[int]) -> None:
         offsets.append(Position.of(state).offset)
         return state
 
+    def note_end() -> None:
+        if offsets:
+            offsets.append(default_generator().get_offset())
+
     intercept(stack, torch.cuda, "get_rng_state", note)
-    stack.callback(lambda: offsets and offsets.append(default_generator().get_offset()))
+    stack.callback(note_end)
 
 
 class MeasuredCheckpointStates(CheckpointStates):
