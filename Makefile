@@ -6,6 +6,7 @@ CORE := $(shell find cuda_graphkit -name '*.pyx' -o -name '*.pxd' -o -name '*.h'
 DRIVER := $(filter-out %/cupti.c,$(wildcard tests/fakecuda/*.c))
 HEADERS = $(shell $(PY) -c 'import nvidia; print(*(f"-I{p}/cu13/include" for p in nvidia.__path__))')
 FAKE_CC = $(CC) -O1 -g -Wall -Werror -D_GNU_SOURCE -shared -fPIC -fvisibility=hidden $(HEADERS) $(FAKE_FLAGS)
+PARALLEL ?= -n auto --maxprocesses 4 --dist worksteal
 # The releases of PyTorch to test: those of CI, or TORCH=all, or a list such as TORCH="2.9 2.13".
 LISTED = $(shell grep -oP '^torch==\K\S+(?=.*$(1))' .ci/requirements-torch.txt)
 RELEASES = $(if $(filter all,$(TORCH)),$(call LISTED,),$(or $(TORCH),$(call LISTED,in CI)))
@@ -21,12 +22,12 @@ demo: $(FAKE)/libcuda.so.1
 	  $(PY) -m cuda_graphkit report tests/data/profile-1.0.json; fi
 
 test: simulated-driver
-	$(PY) -m pytest $(ARGS)
+	$(PY) -m pytest $(PARALLEL) $(ARGS)
 
 # Every release is tried, even after one has failed.
 test-torch:
 	@failed=; for release in $(RELEASES); do \
-	  .ci/with-torch $$release python -m pytest $(or $(ARGS),$(TORCH_TESTS)) || failed="$$failed $$release"; \
+	  .ci/with-torch $$release python -m pytest $(PARALLEL) $(or $(ARGS),$(TORCH_TESTS)) || failed="$$failed $$release"; \
 	done; [ -z "$$failed" ] || { echo "Failed on PyTorch$$failed"; exit 1; }
 
 simulated-driver: $(FAKE)/libcuda.so.1 $(FAKE)/cupti/libcupti.so.13
