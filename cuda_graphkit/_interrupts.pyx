@@ -4,9 +4,12 @@ Python runs a handler between any two bytecodes, so no try block in Python can b
 """
 
 cimport cython
+from posix.signal cimport sigaction, sigaction_t
+from posix.unistd cimport getpid
 
 import _signal
 import gc
+import os
 import sys
 import threading
 
@@ -36,6 +39,28 @@ cpdef resume_collector():
         gc.enable()
 
 
+os.register_at_fork(after_in_child=resume_collector)  # The thread that paused it may not exist there.
+
+
+def handler_of(int number):
+    """The program's own Python handler for a signal, also while it is deferred."""
+    handler = _signal.getsignal(number)
+    while type(handler) is InterruptsDeferred:
+        handler = (<InterruptsDeferred>handler).handlers[number]
+    return handler
+
+
+cdef int swap_handler(int number, object handler) except -1:
+    """Change only the Python half. `signal.signal` alone would drop a native handler and SA_RESTART."""
+    cdef sigaction_t action
+    sigaction(number, NULL, &action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        sigaction(number, &action, NULL)
+    return 0
+
+
 def within(enter, function, /, *args):
     """Call `function` inside the ExitStack that `enter` returns. No interrupt can leave that open."""
     stack = None
@@ -59,9 +84,10 @@ cdef class InterruptsDeferred:
     cdef dict handlers
     cdef list pending
     cdef bint is_open
+    cdef int process
 
     def __cinit__(self):
-        self.handlers, self.pending = {}, []
+        self.handlers, self.pending, self.process = {}, [], getpid()
 
     def __enter__(self):
         if threading.current_thread() is not threading.main_thread():  # handlers run there alone
@@ -71,7 +97,7 @@ cdef class InterruptsDeferred:
                 handler = _signal.getsignal(number)
                 if callable(handler):
                     self.handlers[number] = handler
-                    _signal.signal(number, self)
+                    swap_handler(number, self)
         except BaseException:  # from a handler whose turn had not come
             self.restore(list(self.handlers))
             raise
@@ -85,13 +111,12 @@ cdef class InterruptsDeferred:
             self.deliver()
 
     def __call__(self, number, frame):
-        if self.is_open:
+        if self.is_open or getpid() != self.process:  # In a forked child, the block may never end.
             return self.handlers[number](number, frame)
         self.pending.append(number)
 
     def allow(self, function, /, *args):
-        """Call `function`, which can be interrupted as usual."""
-        self.deliver()
+        """Call `function`, which can be interrupted as usual. Earlier signals still wait for the block's end."""
         self.is_open = True
         try:
             return function(*args)
@@ -104,7 +129,7 @@ cdef class InterruptsDeferred:
         number = numbers.pop()
         try:
             if _signal.getsignal(number) is self:
-                _signal.signal(number, self.handlers[number])
+                swap_handler(number, self.handlers[number])
         finally:
             self.restore(numbers)
         return 0

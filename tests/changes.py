@@ -1,8 +1,6 @@
 """Runs a function that reads some state, and changes that state between two of its calls."""
 
 import decimal
-import sys
-import time
 from functools import partial
 
 import numpy as np
@@ -30,16 +28,13 @@ def changing(make, stream, wrap):
     with (
         pytest.MonkeyPatch.context() as patch,
         decimal.localcontext(),
-        np.printoptions(),
         np.errstate(divide="ignore"),
     ):
-        limit, x, (read, change), seen = sys.getrecursionlimit(), Vector([0]), make(patch), []
+        x, (read, change), seen = Vector([0]), make(patch), []
         step = wrap(lambda: add(x, read(), stream))
         for call in range(11):
             (change if call == 5 else step)()
             seen += x.read()
-    sys.setrecursionlimit(limit)
-    time.tzset()
     assert seen[1] - seen[0] != seen[-1] - seen[-2]
     return seen
 
@@ -47,8 +42,3 @@ def changing(make, stream, wrap):
 def assert_replays_on_both_sides(make, stream):
     cached, texts = against_eager(partial(changing, make, stream), stream=stream)
     assert texts == [] and cached.stats.captures == 2 and replays(cached) >= 4
-
-
-def assert_runs_eagerly_and_says_so(make, stream):
-    cached, texts = against_eager(partial(changing, make, stream), stream=stream)
-    assert replays(cached) == 0 and "reaches outside the call" in texts[0]

@@ -1,12 +1,15 @@
 """Helpers that several test files use."""
 
+import contextlib
 import ctypes
 import gc
+import hashlib
 import inspect
 import os
 import subprocess
 import sys
 import textwrap
+import threading
 import warnings
 
 import faketorch
@@ -40,6 +43,26 @@ def until_replayed(cached, call):
         assert len(results) < 6, f"never replayed: {cached.stats}"
         results.append(call())
     return results
+
+
+@contextlib.contextmanager
+def beside(neighbour):
+    """Run the block beside a thread that is "idle" or "busy", or with None alone."""
+
+    def work():
+        while not over.is_set():
+            hashlib.pbkdf2_hmac("sha256", b"a", b"b", 2000)
+
+    over = threading.Event()
+    threads = [threading.Thread(target=work if neighbour == "busy" else over.wait)] if neighbour else []
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        for thread in threads:
+            thread.join()
 
 
 def chain(stream, x, *amounts):

@@ -218,7 +218,7 @@ class MissHandler:
             with self.residents.lock:
                 self.decider.candidates.remove(candidate)
         if outcome.variant is not None:
-            self.decider.note_capture(miss, candidate, outcome.variant)
+            self.decider.note_capture(miss, candidate, outcome.variant, outcome.function_seconds)
         elif outcome.refusal is not None:
             was_host_arrays = outcome.refusal.kind is Kind.MISPLACED and is_outdated
             can_be_avoided = was_host_arrays or (choice and candidate.placement.learn(outcome.refusal))

@@ -21,12 +21,14 @@ class Kind(Enum):
     HOST_READ = auto()  # it waits for the device
     CAPTURE_FAILED = auto()
     DRIVER = auto()  # a failure that says nothing about the function
+    DISTURBED = auto()  # another thread or a signal handler got in the way of a capture
     OUT_OF_MEMORY = auto()
     FREED = auto()  # a library has let go of something that the graph uses
     MISPLACED = auto()  # a static input was a mistake, and the next capture will do without it
     TOO_COSTLY = auto()  # the same, because of its size
     UNCOPYABLE = auto()  # something in copy_inputs
     UNPADDABLE = auto()
+    HOST_CODE = auto()  # compiled code that we do not know, and that launches nothing
     HOST_SOURCE = auto()  # the clock or random numbers: a capture is right, once
     IRREVERSIBLE = auto()  # an effect that could not be taken back if a capture failed
     UNSTORABLE = auto()  # an effect or a result that a replay cannot make again
@@ -40,13 +42,13 @@ class Kind(Enum):
     @property
     def may_pass(self) -> bool:
         """Whether the same call could succeed later, so that it is worth another look now and then."""
-        return self not in (Kind.HOST_READ, Kind.UNSTORABLE, Kind.BREAK, Kind.HISTORY)
+        return self not in (Kind.HOST_READ, Kind.HOST_CODE, Kind.UNSTORABLE, Kind.BREAK, Kind.HISTORY)
 
     @property
     def spares_submodules(self) -> bool:
         """Whether parts of a model could replay all the same."""
         general = Kind.SURROUNDINGS, Kind.DRIVER, Kind.OUT_OF_MEMORY, Kind.FREED, Kind.HISTORY, Kind.RAISED
-        return self not in general
+        return self not in (*general, Kind.DISTURBED)
 
     @property
     def may_be_set_up(self) -> bool:

@@ -11,13 +11,13 @@ from typing import Any
 from cuda_graphkit.interop import protocols, versions
 from cuda_graphkit.interop.base import Handles, Rule
 from cuda_graphkit.interop.bindings import Bindings, handle_type
+from cuda_graphkit.interop.decimal import Decimal
 from cuda_graphkit.interop.duties import Library
-from cuda_graphkit.interop.interpreter import Interpreter
 from cuda_graphkit.interop.versions import REQUIREMENTS
 
 __all__ = ["Library", "handle_type"]
 
-_loaded: dict[str, Library] = {"cuda.bindings": Bindings(), "builtins": Interpreter()}
+_loaded: dict[str, Library] = {"cuda.bindings": Bindings(), "decimal": Decimal()}
 
 
 def libraries() -> list[Library]:

@@ -26,6 +26,10 @@ class Uncacheable(Exception):
 ASKS_ABOUT_MEMORY = Uncacheable(
     "it looks at how much device memory is in use, which a replay would not", "Do that outside the function"
 )
+USES_BARE_EVENTS = Uncacheable(
+    "it records or waits for an event through a bare handle, which a replay could not order with other work",
+    "Use the stream and event objects of cuda.core, CuPy or PyTorch",
+)
 
 
 class MemoryUse(NamedTuple):
@@ -165,25 +169,6 @@ class Blind(NamedTuple):
 
     hide: Callable[[], Any]
     reveal: Callable[[Any], object]
-
-
-class Parameter(NamedTuple):
-    """Where a function takes a value: in a parameter, or in that parameter's `attribute`."""
-
-    position: int
-    name: str
-    attribute: str | None = None
-
-    def among(self, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-        value = args[self.position] if self.position < len(args) else kwargs.get(self.name)
-        return value if self.attribute is None else getattr(value, self.attribute, None)
-
-
-class Enqueuer(NamedTuple):
-    """Where a function takes its stream. With an `event`, it only records that or waits for it."""
-
-    stream: Parameter
-    event: Parameter | None = None
 
 
 class Switch(NamedTuple):

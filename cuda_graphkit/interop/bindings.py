@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import re
-import sys
-from collections.abc import Callable, Mapping
-from types import CodeType, ModuleType
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from cuda_graphkit.interop.base import AsConstant, Enqueuer, Handles, Parameter, Rule
+from cuda_graphkit.interop.base import USES_BARE_EVENTS, AsConstant, Handles, Rule, Uncacheable
 from cuda_graphkit.interop.duties import Library
 
 RUNTIME_NAMES = {
@@ -21,12 +19,7 @@ RUNTIME_NAMES = {
     "cudaFunction_t": "CUfunction",
 }
 HANDLE_FIELDS = {"CUgraph": "graph", "CUgraphExec": "executable", "CUgraphNode": "node"}
-MODULES = ("cuda.bindings.driver", "cuda.bindings.runtime")
-ENQUEUES = re.compile(
-    r"cu\w*(Launch|Mem(cpy|set)\w*Async|WriteValue|BatchMemOp|AddCallback|EventRecord|StreamWaitEvent)"
-)
-STREAM_PARAMETERS = {"hStream": None, "stream": None, "config": "hStream"}
-EVENT_PARAMETERS = {"hEvent": None, "event": None}
+ENQUEUES = re.compile(r"cu\w*(Launch|Mem(cpy|set)|WriteValue|BatchMemOp|AddCallback|EventRecord|StreamWait)")
 
 
 def _driver_name(cls: type) -> str | None:
@@ -38,25 +31,6 @@ def _driver_name(cls: type) -> str | None:
 def handle_type(obj: object) -> str | None:
     """The driver's name for the type of a cuda.bindings object, such as "CUgraph"."""
     return _driver_name(type(obj))
-
-
-def _parameter(code: CodeType, attributes: Mapping[str, str | None]) -> Parameter | None:
-    names = enumerate(code.co_varnames[: code.co_argcount])
-    return next((Parameter(at, name, attributes[name]) for at, name in names if name in attributes), None)
-
-
-@functools.cache
-def _enqueuers_of(module: ModuleType) -> dict[Any, Enqueuer]:
-    codes = {
-        each: each.__code__
-        for name, each in vars(module).items()
-        if ENQUEUES.match(name) and hasattr(each, "__code__")
-    }
-    return {
-        function: Enqueuer(stream, _parameter(code, EVENT_PARAMETERS))
-        for function, code in codes.items()
-        if (stream := _parameter(code, STREAM_PARAMETERS))
-    }
 
 
 class Bindings(Library):
@@ -73,9 +47,14 @@ class Bindings(Library):
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return int if _driver_name(cls) == "CUstream" else None
 
-    def enqueuers(self) -> Mapping[Any, Enqueuer]:
-        modules = filter(None, map(sys.modules.get, MODULES))
-        return {function: where for each in modules for function, where in _enqueuers_of(each).items()}
+    def may_enqueue(self, function: Any) -> bool:
+        module = (
+            str(getattr(function, "__module__", "")) if "cython_function" in type(function).__name__ else ""
+        )
+        return module.startswith("cuda.bindings") and bool(ENQUEUES.match(function.__name__))
+
+    def objection_to_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        return USES_BARE_EVENTS if self.may_enqueue(called) and "Event" in called.__name__ else None
 
     def rule(self, cls: type) -> Rule | None:
         # Function handles stay compared by identity: an unloaded function's address is reused.

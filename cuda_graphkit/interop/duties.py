@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import CodeType, FrameType
 from typing import Any
@@ -13,7 +13,6 @@ from cuda_graphkit.interop.base import (
     Blind,
     CaptureRequest,
     DeviceMemory,
-    Enqueuer,
     Field,
     Handles,
     MemoryUse,
@@ -320,9 +319,12 @@ class Library(Allocating, Differentiating, Watching, Composing):
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return None
 
-    def enqueuers(self) -> Mapping[Any, Enqueuer]:
-        """Its compiled functions that use a stream or an event, which they also take as a bare integer."""
-        return {}
+    def may_enqueue(self, function: Any) -> bool:
+        """Whether this callable of the library's has to be checked like an extension: see capture/probe.py.
+
+        That holds for one that runs other people's compiled code, or takes its stream as a bare handle.
+        """
+        return False
 
     def closed_flag(self, cls: type) -> str | None:
         """For a stream whose handle never changes, the attribute that is True once it is closed."""

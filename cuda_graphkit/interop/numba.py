@@ -108,6 +108,10 @@ class Adapter(Library):
     packages = NUMBA.packages
     makes_scalars = True
 
+    def may_enqueue(self, function: Any) -> bool:
+        """A function that Numba has compiled for the host is the user's own code, and may draw or count."""
+        return type(function).__name__ == "CPUDispatcher"
+
     def rule(self, cls: type) -> Rule | None:
         if getattr(cls, "__cuda_ndarray__", False):
             return AsArray(_describe, has_attributes=False)

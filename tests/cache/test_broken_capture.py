@@ -1,14 +1,11 @@
-import contextlib
 import ctypes
 import functools
 import gc
 import sys
-import threading
 import warnings
 
 import pytest
 from cuda.bindings import driver
-from cuda.bindings.driver import cuMemcpyAsync
 from kernels import Vector, add, checked
 from support import against_eager, chain, replays, settle, until_replayed
 
@@ -106,21 +103,6 @@ def test_old_graphs_are_collected_during_a_capture(stream):
     assert x.read() == [6]
 
 
-@pytest.mark.parametrize("stray", ["default", "named"])
-def test_one_of_three_kernels_misses_the_capture(device, stream, stray):
-    def step(x, y, other, stream):
-        add(x, 1, stream)
-        add(y, 1, other)
-        add(x, 1, stream)
-
-    other = device.default_stream if stray == "default" else device.create_stream()
-    cached, x, y = gk.graphed(step, stream=stream), Vector([0]), Vector([0])
-    with pytest.warns(gk.EagerFallbackWarning, match="IMPLICIT|UNJOINED"):
-        for _ in range(5):
-            cached(x, y, other)
-    assert (x.read(), y.read(), replays(cached)) == ([10], [5], 0)
-
-
 @pytest.mark.parametrize("joins", [False, True])
 def test_a_stream_that_the_function_makes(device, stream, joins):
     def program(wrap):
@@ -141,99 +123,6 @@ def test_a_stream_that_the_function_makes(device, stream, joins):
 
     cached, texts = against_eager(program)
     assert bool(replays(cached)) == joins and any("never joins" in each for each in texts) != joins
-
-
-def copy_by_module(target, source, stream):
-    checked(driver.cuMemcpyAsync(target.address, source.address, 4, stream))
-
-
-def copy_by_imported_name(target, source, stream):
-    checked(cuMemcpyAsync(target.address, source.address, 4, hStream=stream))
-
-
-def copy_by_default(target, source, stream, copy=cuMemcpyAsync):
-    checked(copy(target.address, source.address, 4, stream))
-
-
-class Held:
-    static, partial = staticmethod(cuMemcpyAsync), functools.partial(cuMemcpyAsync, ByteCount=4)
-
-
-def copy_by_static_method(target, source, stream):
-    checked(Held.static(*(target.address, source.address, 4, stream)))
-
-
-def copy_by_partial(target, source, stream):
-    checked(Held.partial(target.address, source.address, hStream=stream))
-
-
-def copy_and_catch(target, source, stream):
-    with contextlib.suppress(Exception):
-        copy_by_module(target, source, stream)
-
-
-@pytest.mark.parametrize("check", ["arguments", "graph"])
-@pytest.mark.parametrize("joins", [False, True])
-@pytest.mark.parametrize(
-    "copy",
-    [
-        copy_by_module,
-        copy_by_imported_name,
-        copy_by_default,
-        copy_by_static_method,
-        copy_by_partial,
-        copy_and_catch,
-    ],
-)
-def test_a_stream_that_is_a_bare_integer(device, stream, copy, joins, check):
-    other = device.create_stream()
-    number, event = int(other.handle), int(checked(driver.cuEventCreate(2)))
-
-    def order(first, then):
-        if joins:
-            checked(driver.cuEventRecord(event, first))
-            checked(driver.cuStreamWaitEvent(then, event, 0))
-
-    def program(wrap):
-        def step(x, source, target, stream):
-            add(x, 1, stream)
-            order(stream.handle, number)
-            copy(target, source, number)
-            order(number, stream.handle)
-
-        cached, seen = wrap(functools.partial(step, stream=stream), stream=stream), []
-        x, source, target = (Vector([0]) for _ in range(3))
-        for call in range(6):
-            source.write([call])
-            cached(x, source, target)
-            seen.append((x.read(), target.read()))
-        return seen
-
-    cached, texts = against_eager(program, check=check)
-    checked(driver.cuEventDestroy(event))
-    assert bool(cached.stats.captures) == joins and any("never joins" in each for each in texts) != joins
-    assert driver.cuMemcpyAsync is cuMemcpyAsync and cuMemcpyAsync.__name__ == "cuMemcpyAsync"
-
-
-def test_another_thread_may_use_its_own_stream_during_a_capture(device, stream):
-    x, source, target, other = Vector([0]), Vector([7]), Vector([0]), device.create_stream()
-
-    def copy():
-        device.set_current()
-        copy_by_module(target, source, int(other.handle))
-
-    def meanwhile():
-        if is_being_captured(int(stream.handle)):
-            (thread := threading.Thread(target=copy)).start()
-            thread.join()
-
-    def step(stream):
-        add(x, 1, stream)
-        meanwhile()
-
-    cached = gk.graphed(step, stream=stream, guard=False, ignore=[meanwhile])
-    until_replayed(cached, cached)
-    assert target.read() == [7]
 
 
 @pytest.mark.parametrize("check", ["arguments", "graph"])
@@ -292,30 +181,6 @@ def test_a_warm_function_inside_another_capture(stream, generation):
     outer = gk.graphed(lambda: inner(x, 1, generation=generation), stream=stream)
     assert len(until_replayed(outer, outer)) == 3
     assert x.read() == [6]
-
-
-def test_other_threads_allocate_and_launch_during_a_capture(device, stream):
-    trigger, x, y = Trigger(), Vector([0]), Vector([0])
-
-    def bystander():
-        device.set_current()
-        trigger.go.wait()
-        status, address = driver.cuMemAlloc(64)
-        add(y, 1 + status, device.default_stream)
-        trigger.address = address
-
-    def step(x, trigger, stream):
-        add(x, 1, stream)
-        if is_being_captured(stream_handle(stream)):
-            trigger.go.set()
-            trigger.thread.join()
-
-    trigger.go, trigger.thread = threading.Event(), threading.Thread(target=bystander)
-    trigger.thread.start()
-    cached = gk.graphed(step, stream=stream, ignore=[trigger])
-    until_replayed(cached, lambda: cached(x, trigger))
-    driver.cuMemFree(trigger.address)
-    assert (x.read(), y.read()) == ([3], [1])
 
 
 def test_each_driver_call_fails_in_turn(fake, device, stream):

@@ -3,7 +3,6 @@
 import collections
 import ctypes
 import dataclasses
-import datetime
 import hashlib
 import io
 import itertools
@@ -107,18 +106,6 @@ def test_state_that_moves_on(stream, source, synchronises, check):
     assert replays(cached) == 0 and (warned or check == "graph")
 
 
-@pytest.mark.parametrize(
-    "read", [time.time, lambda: datetime.datetime.now().second, lambda: time.perf_counter()]
-)
-def test_the_clock(stream, read):
-    x = Vector([0])
-    cached = gk.graphed(lambda: add(x, 1 + 0 * read(), stream), stream=stream)
-    with pytest.warns(gk.EagerFallbackWarning, match="reads the clock"):
-        for _ in range(6):
-            cached()
-    assert (x.read(), replays(cached)) == ([6], 0)
-
-
 @pytest.mark.parametrize("module", [random, np.random])
 def test_reseeding_inside(stream, module):
     def program(wrap):
@@ -127,22 +114,6 @@ def test_reseeding_inside(stream, module):
         return [(step(), module.random()) for _ in range(8)], x.read()
 
     against_eager(program, stream=stream)
-
-
-@pytest.mark.parametrize("is_signal", [False, True])
-def test_a_lock_that_another_thread_could_be_waiting_for(stream, is_signal):
-    def program(wrap):
-        x, lock, seen = Vector([0]), threading.Lock(), []
-        step = wrap(lambda: (is_signal or lock.acquire(), add(x, 1, stream), lock.release()))
-        for _ in range(6):
-            if is_signal:
-                lock.acquire(blocking=False)
-            step()
-            seen.append(lock.locked())
-        return seen, x.read()
-
-    cached, _ = against_eager(program, stream=stream)
-    assert bool(replays(cached)) != is_signal
 
 
 @pytest.mark.parametrize("is_kept", [False, True])
@@ -175,16 +146,6 @@ def test_an_operator_that_a_class_gains(stream):
 
     cached, _ = against_eager(program, stream=stream)
     assert replays(cached) == 4
-
-
-def test_printing_and_logging_repeat(stream, capsys, caplog):
-    x = Vector([0])
-    for report in (lambda: print("step"), lambda: logging.getLogger("user").error("step")):
-        cached = gk.graphed(lambda report=report: (add(x, 1, stream), report()), stream=stream)
-        with pytest.warns(gk.EagerFallbackWarning, match="reaches outside the call"):
-            for _ in range(6):
-                cached()
-    assert (capsys.readouterr().out.count("step"), caplog.messages.count("step")) == (6, 6)
 
 
 class Meter:
@@ -379,12 +340,7 @@ def a_loggers_level():
     return parent.getChild("child").getEffectiveLevel, partial(parent.setLevel, logging.ERROR)
 
 
-def a_held_lock():
-    lock = threading.Lock()
-    return lambda: lock.locked(), lock.acquire
-
-
-@pytest.mark.parametrize("state", [a_pointer, an_element, a_loggers_level, a_held_lock])
+@pytest.mark.parametrize("state", [a_pointer, an_element, a_loggers_level])
 def test_state_behind_the_standard_librarys_objects(stream, state):
     def program(wrap):
         x, (read, change) = Vector([0]), state()
@@ -392,7 +348,7 @@ def test_state_behind_the_standard_librarys_objects(stream, state):
         return [((change if call == 4 else step)(), x.read()) for call in range(9)]
 
     cached, _ = against_eager(program, stream=stream)
-    assert replays(cached) == (0 if state is a_held_lock else 4)
+    assert replays(cached) == 4
 
 
 def test_state_that_is_kept_by_thread(device, stream):

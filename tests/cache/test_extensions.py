@@ -1,229 +1,170 @@
-"""Compiled code that takes an object's dict through the C API, which uses no slot of that object's."""
+"""Compiled code that we do not know replays if it launches kernels, and otherwise runs once in every call."""
 
+import contextlib
 import ctypes
+import functools
 import importlib
 import subprocess
 import sysconfig
-import types
 from functools import partial
 from pathlib import Path
 
 import pytest
-from changes import assert_replays_on_both_sides
-from kernels import Vector, add
-from support import against_eager, replays
+from changes import Plain
+from cuda.bindings import driver
+from kernels import Vector, add, checked, scale
+from support import against_eager, beside, filled, first, replays, until_replayed
 
 import cuda_graphkit as gk
 
-dict_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
-    ("PyObject_GenericGetDict", ctypes.pythonapi)
-)
+CALLS = range(8)
 
 
-def build(name, folder):
-    source = Path(__file__).with_name(f"{name}.c")
-    options = ["-shared", "-fPIC", "-I", sysconfig.get_path("include")]
-    subprocess.run(["cc", *options, "-o", folder / f"{name}.so", source], check=True)
+@pytest.fixture(scope="module")
+def module(tmp_path_factory):
+    folder, options = (
+        tmp_path_factory.mktemp("extension"),
+        ["-shared", "-fPIC", "-I", sysconfig.get_path("include")],
+    )
+    subprocess.run(
+        ["cc", *options, "-o", folder / "extension.so", Path(__file__).with_name("extension.c")], check=True
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        return importlib.import_module(name)
+        return importlib.import_module("extension")
 
 
-@pytest.fixture(scope="module")
-def summing(tmp_path_factory):
-    return build("summing", tmp_path_factory.mktemp("extension"))
+def reset(module):
+    module.use_driver(int(driver.cuGetProcAddress(b"cuMemsetD32Async", 10000, 1)[1]))
+    return module
 
 
-@pytest.fixture(scope="module")
-def operating(tmp_path_factory):
-    return build("operating", tmp_path_factory.mktemp("extension"))
+@pytest.fixture
+def extension(device, module):
+    return reset(module)
 
 
-def apply(functions, get):
-    return functions[0](get())
-
-
-# No code names the object's attribute.
-READERS = {
-    "a function": lambda ext, get: lambda: ext.total(get()),
-    "a tuple of arguments": lambda ext, get: lambda: ext.of_arguments(get()),
-    "a dict of keywords": lambda ext, get: lambda: ext.of_arguments(of=get()),
-    "a keyword in a vector": lambda ext, get: lambda: ext.of_vector(of=get()),
-    "a function in a list": lambda ext, get: partial(apply, [ext.total], get),
-    "under map": lambda ext, get: lambda: next(map(ext.total, [get()])),
-    "from a table": lambda ext, get: partial(lambda table: ext.total(table.get(0)), {0: get()}),
-    "a callback": lambda ext, get: lambda: ext.of_result(get),
-    "a callback that has run before": lambda ext, get: lambda: get() and ext.of_result(get),
-    "a constructor": lambda ext, get: lambda: ext.Adder(get()),
-    "an instance": lambda ext, get: partial(apply, [ext.Adder()], get),
-    "a subclass's instance": lambda ext, get: partial(apply, [type("Mine", (ext.Adder,), {})()], get),
-    "a method": lambda ext, get: partial(lambda adder: adder.total(get()), ext.Adder()),
-    "a bound method": lambda ext, get: partial(apply, [ext.Adder().total], get),
-    "a new instance's method": lambda ext, get: lambda: ext.Adder().total(get()),
-    "a variable as a subscript": lambda ext, get: partial(
-        lambda adder, held: adder[held], ext.Adder(), get()
-    ),
-    "a result as a subscript": lambda ext, get: partial(lambda adder: adder[get()], ext.Adder()),
-    "ctypes": lambda ext, get: lambda: sum(dict_of(get(), None).values()),
+DRAWS = {
+    "a function": lambda ext: ext.draw,
+    "a function without a module": lambda ext: ext.unowned_draw,
+    "a partial": lambda ext: partial(ext.draw),
+    "a bound method": lambda ext: ext.Reader().draw,
+    "a method": lambda ext: partial(lambda reader: reader.draw(), ext.Reader()),
+    "an instance": lambda ext: ext.Reader(),
+    "ctypes": lambda ext: ctypes.CDLL(ext.__file__).draw_for_ctypes,
 }
 
 
-def assert_all_attributes_count(reader_for, stream):
-    """`reader_for(get)` returns a function that gives the result of `get()` to an extension."""
-
-    def make(patch):
-        options = types.SimpleNamespace(unnamed=1)
-        return reader_for(lambda: options), partial(setattr, options, "unnamed", 2)
-
-    assert_replays_on_both_sides(make, stream)
-
-
-def assert_another_object_can_count_steps(read, stream):
+@pytest.mark.parametrize("synchronises", [False, True])
+@pytest.mark.parametrize("way", DRAWS)
+def test_code_that_launches_nothing_runs_once_in_every_call(stream, extension, way, synchronises):
     def program(wrap):
-        x, options, given = Vector([0]), types.SimpleNamespace(gain=2), types.SimpleNamespace(unnamed=1)
+        draw, x = DRAWS[way](reset(extension)), Vector([1])
 
-        def get():
-            return options
+        @wrap
+        def step():
+            scale(x, x, 2, stream)
+            add(x, draw(), stream)
+            if synchronises:
+                stream.sync()
 
-        step = wrap(lambda: add(x, read(get, given), stream))
-        for options.steps in range(6):
-            step()
-        return x.read()
+        return [step() or x.read() for _ in CALLS]
 
-    cached, texts = against_eager(program, stream=stream)
-    assert texts == [] and replays(cached) == 4
-
-
-@pytest.mark.parametrize("way", READERS)
-def test_all_attributes_count_of_what_it_is_given(stream, summing, way):
-    assert_all_attributes_count(partial(READERS[way], summing), stream)
+    cached, warned = against_eager(program, stream=stream)
+    assert replays(cached) == 0 and "adds nothing to the graph" in warned[0]
 
 
-def test_an_object_that_it_is_not_given_can_still_count_steps(stream, summing):
-    assert_another_object_can_count_steps(lambda get, given: get().gain * summing.total(given), stream)
+def test_it_runs_once_among_arrays_that_move(stream, extension):
+    def program(wrap):
+        def step(x):
+            extension.fill(int(x.handle), 1, int(stream.handle))
+            extension.fill(int(x.handle), extension.draw(), int(stream.handle))
+
+        reset(extension)
+        step, inputs = wrap(step, copy_inputs="x"), [filled(stream, 0) for _ in CALLS]
+        return [step(x) or first(x) for x in inputs]
+
+    assert replays(against_eager(program, stream=stream)[0]) == 0
 
 
-def multiply_in_place(ext, get):
-    product = ext.Number()
-    product *= get()
-    return product
+def test_it_can_be_ignored(stream, extension):
+    x = Vector([0])
+    cached = gk.graphed(lambda: add(x, extension.draw() > 0, stream), stream=stream, ignore=[extension.draw])
+    assert len(until_replayed(cached, cached)) == 3 and x.read() == [3]
 
 
-def store_item(ext, get):
-    ext.Number()[0] = get()
-    return ext.last()
+@pytest.mark.parametrize("neighbour", [None, "idle"])
+@pytest.mark.parametrize("is_root", [False, True])
+def test_code_that_launches_replays(stream, extension, is_root, neighbour):
+    x, handle = Vector([0]), int(stream.handle)
+    cached = gk.graphed(extension.fill if is_root else lambda *args: extension.fill(*args), stream=stream)
+    with beside(neighbour):
+        seen = [(x.write([0]), cached(x.address, 7, handle), x.read())[2] for _ in CALLS]
+    assert seen == [[7]] * 8 and replays(cached) == 6
 
 
-def store_indexed(ext, get):
-    ext.Sequence()[0] = get()
-    return ext.last()
+def test_beside_a_busy_thread_it_replays_with_the_guard_off(stream, extension):
+    x, handle = Vector([0]), int(stream.handle)
+    careful, trusting = (
+        gk.graphed(lambda: extension.fill(x.address, 7, handle), stream=stream, guard=each)
+        for each in (None, False)
+    )
+    with beside("busy"), pytest.warns(gk.EagerFallbackWarning, match="guard=False"):
+        seen = [(x.write([0]), each(), x.read())[2] for _ in CALLS for each in (careful, trusting)]
+    assert seen == [[7]] * 16 and (replays(careful), replays(trusting)) == (0, 6)
 
 
-def delete_item(ext, get):
-    del ext.Number()[get()]
-    return ext.last()
-
-
-def store_property(ext, get):
-    ext.Number().total = get()
-    return ext.last()
-
-
-def store_attribute(ext, get):
-    ext.Proxy().anything = get()
-    return ext.last()
-
-
-def store_through_the_wrapper(ext, get):
-    ext.Proxy.__setattr__(ext.Proxy(), "anything", get())
-    return ext.last()
-
-
-# Neither operand is in a variable.
-OPERATORS = {
-    "on the right": lambda ext, get: ext.Number() + get(),
-    "on the left": lambda ext, get: get() + ext.Number(),
-    "left of one that compares its slot": lambda ext, get: get() - ext.Number(),
-    "right of one that compares its slot": lambda ext, get: ext.Number() - get(),
-    "in its own callback": lambda ext, get: ext.Number() - (lambda: ext.Number() - get()),
-    "a modulus": lambda ext, get: pow(ext.Number(), 1, get()),
-    "a comparison": lambda ext, get: ext.Number() < get(),
-    "a reflected comparison": lambda ext, get: get() < ext.Number(),
-    "a subscript": lambda ext, get: ext.Number()[get()],
-    "a concatenation": lambda ext, get: ext.Sequence() + get(),
-    "membership": lambda ext, get: 1 + (get() in ext.Sequence()),
-    "under sum": lambda ext, get: sum([get()], ext.Number()),
-    "a class that is not exported": lambda ext, get: ext.hidden()[get()],
-    "a class from a spec": lambda ext, get: ext.Stateless()[get()],
-    "a method of a class from a spec": lambda ext, get: ext.Stateless().total(get()),
-    "a mixin from a spec": lambda ext, get: type("Mine", (ext.Stateless, dict), {})().total(get()),
-    "in place": multiply_in_place,
-    "a stored item": store_item,
-    "an item stored by index": store_indexed,
-    "a deleted item": delete_item,
-    "a stored property": store_property,
-    "a stored attribute": store_attribute,
-    "an attribute stored through the wrapper": store_through_the_wrapper,
-}
-
-
-@pytest.mark.parametrize("way", OPERATORS)
-def test_all_attributes_count_of_an_operand(stream, operating, way):
-    assert_all_attributes_count(lambda get: partial(OPERATORS[way], operating, get), stream)
-
-
-OWN_USES = {
-    "negation": ("Number", lambda get: -get()),
-    "int": ("Number", lambda get: int(get())),
-    "truth": ("Number", lambda get: 2 if get() else 1),
-    "len": ("Number", lambda get: len(get())),
-    "hash": ("Number", lambda get: hash(get())),
-    "repr": ("Number", lambda get: int(f"{get()!r}")),
-    "next": ("Number", lambda get: next(get())),
-    "a property": ("Number", lambda get: get().total),
-    "an index": ("Sequence", lambda get: get()[0]),
-    "a buffer": ("Sequence", lambda get: len(bytes(get()))),
-    "a look-up": ("Proxy", lambda get: get().total),
-}
-
-
-@pytest.mark.parametrize("way", OWN_USES)
-def test_all_attributes_count_of_a_subclass_that_the_extension_works_on(stream, operating, way):
-    def make(patch):
-        base, use = OWN_USES[way]
-        held = [type("Mine", (getattr(operating, base),), {})()]
-        (table := vars(held[0]))["unnamed"] = 1
-        return partial(use, lambda: held[0]), partial(table.update, unnamed=2)
-
-    assert_replays_on_both_sides(make, stream)
-
-
-def test_all_attributes_count_of_an_object_with_a_compiled_descriptor(stream, operating):
-    def make(patch):
-        held = [type("Mine", (), {"total": operating.Descriptor()})()]
-        held[0].unnamed = 1
-        return lambda: held[0].total, partial(setattr, held[0], "unnamed", 2)
-
-    assert_replays_on_both_sides(make, stream)
-
-
-def test_an_object_that_is_no_operand_can_still_count_steps(stream, operating):
-    assert_another_object_can_count_steps(
-        lambda get, given: get().gain * (given - operating.Number()), stream
+def fill_by_bindings(extension, address, value, stream):
+    checked(
+        driver.cuMemsetD32Async(address, ctypes.c_uint.from_buffer(ctypes.c_float(value)).value, 1, stream)
     )
 
 
-def test_a_watch_leaves_the_slots_as_they_were(stream, operating):
-    subtract, subscript, setattro = 36, 5, 69  # from typeslots.h
-    slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
-        ("PyType_GetSlot", ctypes.pythonapi)
+def fill_and_catch(*args):
+    with contextlib.suppress(Exception):
+        fill_by_bindings(*args)
+
+
+FILLS = {
+    "extension": lambda ext, *args: ext.fill(*args),
+    "bindings": fill_by_bindings,
+    "caught": fill_and_catch,
+}
+
+
+@pytest.mark.parametrize("neighbour", [None, "idle", "busy"])
+@pytest.mark.parametrize("target", ["default", "bare handle"])
+@pytest.mark.parametrize("way", FILLS)
+def test_work_on_another_stream_runs_in_every_call(device, stream, extension, way, target, neighbour):
+    other = device.create_stream()
+    handle = 0 if target == "default" else int(other.handle)
+
+    def program(wrap):
+        x, y = Vector([0]), Vector([0])
+        step = wrap(lambda: (add(x, 1, stream), FILLS[way](extension, y.address, 7, handle))[0])
+        with beside(neighbour):
+            return [(y.write([0]), step(), x.read(), y.read()) for _ in CALLS]
+
+    cached, warned = against_eager(program, stream=stream)
+    assert replays(cached) == 0 and warned
+
+
+ROUTES = {
+    "a variable": lambda value: lambda fill: fill(value),
+    "a function": lambda value: partial(lambda get, fill: fill(get()), lambda: value),
+    "a table": lambda value: partial(lambda table, fill: fill(table.get(0)), {0: value}),
+    "a memo": lambda value: partial(lambda get, fill: fill(get()), functools.lru_cache(lambda: value)),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_all_attributes_count_of_what_it_is_given(stream, extension, route):
+    x, options = Vector([0]), Plain()
+    give = ROUTES[route](options)
+    cached = gk.graphed(
+        lambda: give(lambda each: extension.fill_with_total(x.address, each, int(stream.handle))),
+        stream=stream,
     )
-    places = [(operating.Number, subtract), (operating.Number, subscript), (operating.Proxy, setattro)]
-    before, made = [slot(*each) for each in places], []
-
-    def subclass():
-        made[:] = [(type("Mine", (cls,), {}), which) for cls, which in places]
-        return made[0][0]() - types.SimpleNamespace(unnamed=3)
-
-    assert gk.graphed(subclass, stream=stream)() == 3
-    assert [slot(*each) for each in places] == before == [slot(*each) for each in made]
+    for value in (1, 5):
+        vars(options)["".join(["un", "named"])] = value
+        assert set(until_replayed(cached, lambda: (cached(), x.read()[0])[1])) == {value}

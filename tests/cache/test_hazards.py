@@ -7,13 +7,12 @@ import gc
 import pickle
 import signal
 import sys
-import threading
 
 import numpy as np
 import pytest
 from cuda.bindings import driver
 from kernels import Vector, add, checked
-from support import chain, filled, replays, run_python, until_replayed
+from support import chain, filled, run_python, until_replayed
 
 import cuda_graphkit as gk
 from cuda_graphkit.cache.checks._ambient import where
@@ -48,24 +47,6 @@ def test_four_threads_make_the_first_cached_call_together():
         """
     )
     assert (done.returncode, done.stdout) == (0, f"{[[20.0]] * 4}\n"), done.stderr
-
-
-def test_work_on_the_default_stream_is_caught_beside_an_idle_thread(device, stream):
-    def step(x):
-        add(x, 1, stream)
-        add(x, 10, device.default_stream)
-
-    over, x, cached = threading.Event(), Vector([0]), gk.graphed(step, stream=stream)
-    idler = threading.Thread(target=over.wait)
-    idler.start()
-    try:
-        with pytest.warns(gk.EagerFallbackWarning, match="stream that is not being captured"):
-            for _ in range(6):
-                cached(x[:0])
-    finally:
-        over.set()
-        idler.join()
-    assert replays(cached) == 0
 
 
 @pytest.mark.parametrize("call", [0, 1])

@@ -361,7 +361,7 @@ def test_host_arrays_cost_no_file_descriptors_and_no_fault_handler(stream):
 
     def step(out, hosts, stream):
         handler_and_files()
-        for host in hosts:
+        for host in hosts * 10:  # Otherwise the check would take longer than the call.
             upload(out, host, stream)
 
     seen, out = [], filled(stream, 0)

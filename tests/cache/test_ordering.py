@@ -10,19 +10,10 @@ from support import against_eager, replays
 import cuda_graphkit as gk
 
 CALLS = range(6)
-FORMS = {
-    "object": lambda event: event,
-    "handle": lambda event: driver.CUevent(int(event.handle)),
-    "integer": lambda event: int(event.handle),
-}
 
 
 def dawdle(stream):
     enqueue("spin", stream, np.int64(20_000_000))
-
-
-def record(event, stream):
-    checked(driver.cuEventRecord(getattr(event, "handle", event), stream.handle))
 
 
 @pytest.mark.parametrize("generation", [0, 1])
@@ -42,26 +33,17 @@ def test_work_that_was_on_a_side_stream_before_the_call(device, stream, generati
     assert seen == [10, 20, 30, 40, 50, 60] and replays(step) == 4
 
 
-@pytest.mark.parametrize("is_bare", [False, True])
-def test_work_that_goes_to_a_side_stream_after_the_call(device, stream, is_bare):
+def test_work_that_goes_to_a_side_stream_after_the_call(device, stream):
     side, x, out, seen = device.create_stream(), Vector([0]), Vector([0]), []
-    number, event = int(side.handle), stream.record()
-
-    def by_object():
-        side.wait(stream)
-
-    def by_integer():
-        record(event, stream)
-        checked(driver.cuStreamWaitEvent(number, event.handle, 0))
 
     @gk.graphed(stream=stream)
-    def step(release):
+    def step():
         dawdle(stream)
         add(x, 1, stream)
-        release()
+        side.wait(stream)
 
     for _ in CALLS:
-        step(by_integer if is_bare else by_object)
+        step()
         scale(out, x, 10, side)
         seen += out.read()
     assert seen == [10, 20, 30, 40, 50, 60] and replays(step) == 4
@@ -78,14 +60,13 @@ def test_a_replay_that_cannot_follow_its_side_stream_runs_nothing(device, stream
     assert x.read() == [4] and replays(step) == 1
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("has_timing", [False, True])
-def test_an_event_that_is_recorded_inside_and_used_outside(device, stream, form, has_timing):
+def test_an_event_that_is_recorded_inside_and_used_outside(device, stream, has_timing):
     def program(wrap):
         options = EventOptions(timing_enabled=has_timing)
         side, owner, x, out = device.create_stream(), stream.record(options=options), Vector([0]), Vector([0])
-        event, seen = FORMS[form](owner), []
-        step = wrap(lambda: (dawdle(stream), add(x, 1, stream), record(event, stream)))
+        seen = []
+        step = wrap(lambda: (dawdle(stream), add(x, 1, stream), stream.record(owner)))
         for _ in CALLS:
             step()
             side.wait(owner)
@@ -104,7 +85,7 @@ def test_a_failed_capture_leaves_its_events_usable(device, stream):
         def step():
             stream.wait(event)
             add(x, 1, stream)
-            record(event, stream)
+            stream.record(event)
             stream.sync()
 
         cached = wrap(step)
@@ -112,3 +93,18 @@ def test_a_failed_capture_leaves_its_events_usable(device, stream):
 
     step, _ = against_eager(program, stream=stream)
     assert step.stats.failures
+
+
+def test_streams_that_are_ordered_through_bare_handles(device, stream):
+    def program(wrap):
+        side, event, x = device.create_stream(), stream.record(), Vector([0])
+
+        @wrap
+        def step():
+            add(x, 1, stream)
+            checked(driver.cuEventRecord(int(event.handle), stream.handle))
+
+        return [(step(), side.wait(event), scale(x, x, 2, side), x.read()) for _ in CALLS]
+
+    step, texts = against_eager(program, stream=stream)
+    assert replays(step) == 0 and "bare handle" in texts[0]

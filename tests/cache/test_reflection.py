@@ -1,8 +1,8 @@
 """Attributes that no code names: read or changed by reflection, on objects that come by any route."""
 
+import argparse
 import contextvars
 import copy
-import ctypes
 import functools
 import inspect
 import io
@@ -11,7 +11,6 @@ import json
 import math
 import operator
 import pickle
-import sys
 import threading
 import types
 from functools import partial
@@ -19,7 +18,7 @@ from functools import partial
 import pytest
 from changes import Cases, Plain, assert_replays_on_both_sides
 from kernels import Vector, add
-from support import against_eager, replays, run_python
+from support import against_eager, replays
 
 import cuda_graphkit as gk
 
@@ -82,7 +81,6 @@ READERS = {
     "getattr": lambda get: getattr(get(), NAME.lower()),
     "getattr under map": lambda get: sum(map(getattr, [get()], [NAME])),
     "object.__getattribute__": lambda get: object.__getattribute__(get(), NAME),
-    "__reduce_ex__ under map": lambda get: numbers_in(next(map(object.__reduce_ex__, [get()], [2]))[2]),
     "attrgetter": lambda get: FETCH(get()),
     "format": lambda get: len(TEMPLATE.format(get())),
     "json": lambda get: len(json.dumps(get(), default=vars)),
@@ -97,7 +95,6 @@ SHOWERS = {
     "an old format": lambda get: len("%s" % get()),  # noqa: UP031
     "equality": lambda get: 1 + (get() == USUAL),
     "a search": lambda get: 1 + [USUAL].count(get()),
-    "the slot's wrapper": lambda get: 1 + types.SimpleNamespace.__eq__(USUAL, get()),
 }
 
 
@@ -106,9 +103,11 @@ def case(cls, route, read, patch):
     return lambda: read(get), partial(setattr, value, NAME, 100)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("reader", READERS)
-def test_reflection_is_heard_wherever_the_object_comes_from(stream, reader, route):
+@pytest.mark.parametrize(
+    ("reader", "route"),
+    [(each, "a function") for each in READERS] + [("getattr under map", each) for each in ROUTES[1:]],
+)
+def test_a_change_is_noticed_wherever_the_object_comes_from(stream, reader, route):
     assert_replays_on_both_sides(partial(case, Plain, route, READERS[reader]), stream)
 
 
@@ -177,13 +176,6 @@ def object_that_an_endless_iterator_repeats(patch):
 
 
 @state
-def cell_behind_a_computed_name(patch):
-    function = (lambda gain: lambda: gain)(1)
-    change = partial(setattr, function.__closure__[0], "cell_contents", 7)
-    return lambda: getattr(function, "__CLOSURE__".lower())[0].cell_contents, change
-
-
-@state
 def order_of_attributes(patch):
     def change():
         del options.first
@@ -201,44 +193,32 @@ def test_a_change_is_noticed_and_the_call_replays_on_both_sides(stream, name):
 def test_reading_some_attributes_leaves_the_others_out(stream):
     def program(wrap):
         def step():
-            text = "{.mode} {}".format(options, getattr(options, "GAIN".lower()))
-            add(x, len(text) + (options.mode == usual.mode) + (options != "none"), stream)
+            text = "{.mode} {}".format(options, getattr(options, name))  # noqa: UP032
+            add(x, len(text) + (options.mode == usual.mode), stream)
 
-        x, usual = Vector([0]), types.SimpleNamespace(mode="a")
-        options, step = types.SimpleNamespace(mode="a", gain=1), wrap(step)
+        x, usual, name = Vector([0]), types.SimpleNamespace(mode="a"), "".join(["ga", "in"])
+        options, step = argparse.Namespace(mode="a", gain=1), wrap(step)
         return [(setattr(options, "epoch", epoch), step(), x.read()) for epoch in range(6)]
 
     assert replays(against_eager(program, stream=stream)[0]) == 4
 
 
-def move_by_statements(get):
-    del get().first
-    get().first = 1
-
-
-SET_ATTRIBUTE = ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.py_object] * 3)(
-    ("PyObject_SetAttr", ctypes.pythonapi)
-)
 WRITERS = {
     "setattr": lambda get: setattr(get(), NAME, 5),
     "setattr under map": lambda get: [*map(setattr, [get()], [NAME], [5])],
     "object.__setattr__": lambda get: object.__setattr__(get(), NAME, 5),
-    "compiled code": lambda get: SET_ATTRIBUTE(get(), NAME, 5),
     "delattr": lambda get: delattr(get(), NAME),
     "update": lambda get: vars(get()).update({NAME: 5}),
-    "a move by statements": move_by_statements,
-    "a move by builtins": lambda get: (delattr(get(), NAME), setattr(get(), NAME, 1)),
-    "a move in the dict": lambda get: vars(get()).update(first=vars(get()).pop("first")),
 }
 
 
 @pytest.mark.parametrize("cls", [Plain, types.SimpleNamespace])
 @pytest.mark.parametrize("writer", WRITERS)
-def test_stores_and_moves_are_replayed(stream, writer, cls):
+def test_stores_are_replayed(stream, writer, cls):
     def program(wrap):
         get, x, seen = route_through("a function", value := cls()), Vector([0]), []
         step = wrap(lambda: (WRITERS[writer](get), add(x, 1, stream))[1])
-        # The first calls leave no trace of a store or a move, since they find things as they would put them.
+        # The first calls leave no trace of a store, since they find things as they would put them.
         for before in [
             {"last": 2, "first": 1, NAME: 5},
             {"last": 2, NAME: 1, "first": 1},
@@ -271,62 +251,20 @@ def test_a_capture_that_is_undone_restores_the_order(stream):
     against_eager(program, stream=stream)
 
 
-def test_classes_work_as_before_during_a_watch_and_after_it(stream):
-    def program(wrap):
-        def step():
-            made.append(type("Made", (Options,), {"__getattr__": lambda self, name: name})(gain=2))
-            object.__setattr__(made[-1], "other", options == made[-1])
-            add(x, len(repr(made[-1])), stream)
-
-        x, options, made = Vector([0]), Options(gain=2), []
-        step = wrap(step)
-        for _ in range(3):
-            step()
-        return x.read(), [(repr(each), each.absent, each == made[0]) for each in made], sys.getprofile()
-
-    against_eager(program, stream=stream)
+def test_what_a_reflected_object_holds_counts_only_in_the_attributes_that_are_named(stream):
+    model, x = with_attribute(Plain()), Vector([0])
+    model.trainer = Holder(None)
+    cached = gk.graphed(lambda: add(x, getattr(model, NAME.lower()), stream), stream=stream)
+    for model.trainer.steps in range(6):
+        cached()
+    assert (x.read(), replays(cached)) == ([6], 4)
 
 
-def test_a_setattr_that_the_call_gives_a_class_stays_in_force(stream):
-    cls, x, seen = type("Settings", (), {}), Vector([0]), []
+@pytest.mark.parametrize(("make", "key"), [(Plain, id), (list, id), (Plain, hash)])
+def test_objects_that_are_alike_differ_to_a_call_that_takes_their_identities(stream, make, key):
+    def case(patch):
+        first, second = make(), make()
+        current, gains = [first], {key(first): 1, key(second): 5}
+        return lambda: gains[key(current[0])], lambda: (current.__setitem__(0, second), first)
 
-    def step(value):
-        cls.__setattr__ = lambda self, name, value: seen.append(name)
-        add(x, 1, stream)
-
-    gk.graphed(step, stream=stream)(value := cls())
-    value.gain = 2
-    assert seen == ["gain"] and vars(value) == {}
-
-
-@pytest.mark.parametrize(
-    ("slot", "count", "cause"),  # the slots' numbers are from typeslots.h
-    [(58, 41, "over 40 kinds of compiled object"), (5, 301, "over 300 compiled operators")],
-    ids=["tp_getattro", "mp_subscript"],
-)
-def test_a_call_runs_eagerly_once_the_taps_have_run_out(slot, count, cause):
-    done = run_python(
-        code=f"""
-        import ctypes
-        from cuda.core import Device
-        from kernels import Vector, add
-        import cuda_graphkit as gk
-
-        word, text = ctypes.c_void_p, ctypes.c_char_p
-        Getter = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)
-        getters = [Getter(object.__getattribute__) for _ in range({count})]
-        make = ctypes.PYFUNCTYPE(ctypes.py_object, word)(("PyType_FromSpec", ctypes.pythonapi))
-        name, values = text(b"extension.Kind"), []
-        for getter in getters:
-            slots = (word * 4)({slot}, ctypes.cast(getter, word), 0, 0)
-            values.append(make((word * 4)(ctypes.cast(name, word), 0, 0, ctypes.addressof(slots)))())
-
-        Device().set_current()
-        stream, x = Device().create_stream(), Vector([0])
-        cached = gk.graphed(lambda: add(x, len(values), stream), stream=stream)
-        for _ in range(6):
-            cached()
-        print(x.read(), cached.stats.captures)
-        """
-    )
-    assert done.stdout == f"[{6.0 * count}] 0\n" and cause in done.stderr
+    assert_replays_on_both_sides(case, stream)

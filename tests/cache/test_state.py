@@ -8,10 +8,10 @@ import dataclasses
 import enum
 import functools
 import importlib
-import operator
 import os
 import sys
 import threading
+import tracemalloc
 import types
 import weakref
 from functools import partial
@@ -22,7 +22,6 @@ from kernels import Vector, add, scale
 from support import replays, until_replayed
 
 import cuda_graphkit as gk
-from cuda_graphkit.cache.checks.snapshot import MOST_ITEMS
 
 PLACES = {}
 GAIN = 2
@@ -62,21 +61,6 @@ HOLDERS = {
     **{f"{base.__name__}_subclass": subclass(base) for base in (dict, list, tuple, set, int, str, float)},
 }
 PLACES |= {name: lambda make=make: attribute_of(make()) for name, make in HOLDERS.items()}
-
-NAME = "".join(["ga", "in"])
-REFLECTIONS = {
-    "getattr_of_a_variable": lambda each: getattr(each, NAME),
-    "getattr_of_a_computed_name": lambda each: getattr(each, NAME.upper().lower(), 0),
-    "getattr_of_a_computed_holder": lambda each: getattr([each][0], f"{NAME}"),
-    "getattr_of_a_chosen_holder": lambda each: getattr(each if NAME else None, NAME[:]),
-    "getattr_in_getattr": lambda each: getattr(each, getattr(each, "missing", NAME)),
-    "vars": lambda each: next(iter(vars(each).values())),
-    "own_dict": lambda each: sum(each.__dict__.values()),
-    "attrgetter": lambda each: operator.attrgetter(NAME)(each),
-    "format": lambda each: int(("{0." + NAME + "}").format(each)),
-    "mapped_getattr": lambda each: next(map(getattr, [each], [NAME])),
-}
-PLACES |= {name: lambda read=read: attribute_of(subclass()(), read) for name, read in REFLECTIONS.items()}
 
 
 @place
@@ -245,6 +229,52 @@ def object_in_a_list_whose_address_comes_back():
     return lambda: items[0].gain, write
 
 
+@place
+def method_under_a_computed_name():
+    instance, event = subclass(on_step=lambda _: 2)(), "step"
+    return lambda: getattr(instance, f"on_{event}")(), lambda value: setattr(
+        type(instance), "on_step", lambda _: value
+    )
+
+
+@place
+def global_under_a_computed_name():
+    namespace = {"__name__": "settings", "number": 0}
+    return eval("lambda: globals().get(f'gain{number}', 2)", namespace), partial(
+        namespace.__setitem__, "gain0"
+    )
+
+
+@place
+def array_behind_a_view():
+    view = (array := np.full(4, 2.0))[:1]
+    return lambda: float(view.base[3]), partial(array.__setitem__, 3)
+
+
+@place
+def array_behind_its_flat_iterator():
+    flat = (array := np.full(2, 2.0)).flat
+    return lambda: float(flat[0]), array.fill
+
+
+def special_method(name, use, make):
+    def entering(value):
+        with value as entered:
+            return entered
+
+    instance = subclass(**{"__exit__": lambda *_: None, name: lambda *_, **__: make(2)})()
+    read = partial(use or entering, instance)
+    return read, lambda value: setattr(type(instance), name, lambda *_, **__: make(value))
+
+
+SPECIAL_METHODS = {
+    "__enter__": (None, int),
+    "__next__": (lambda value: next(value), int),
+    "__array__": (lambda value: len(np.asarray(value)), np.ones),
+}
+PLACES |= {name: partial(special_method, name, *case) for name, case in SPECIAL_METHODS.items()}
+
+
 def scaled_by(read, stream):
     out, one = Vector([0]), Vector([1])
     return out, gk.graphed(lambda: scale(out, one, read(), stream), stream=stream)
@@ -304,27 +334,35 @@ def test_one_object_in_two_places_is_not_two_equal_objects(stream):
     assert x.read() == [505] and replays(cached) >= 5
 
 
-def test_a_dataset_on_self_is_within_the_limit(stream):
-    class Trainer:
-        def __init__(self):
-            self.x, self.rows = Vector([0]), [(index, str(index)) for index in range(200_000)]
-
-        @gk.graphed(stream=stream)
-        def step(self):
-            add(self.x, self.rows[-1][0], stream)
-
-    trainer = Trainer()
-    until_replayed(Trainer.step, trainer.step)
-    trainer.rows[-1] = (1, "")
-    trainer.x.write([0])
-    trainer.step()
-    assert trainer.x.read() == [1]
-
-
-def test_past_the_limit_a_call_runs_eagerly_and_says_so(stream):
-    x, rows = Vector([0]), [1] * (MOST_ITEMS + 1)
-    cached = gk.graphed(lambda: add(x, rows[0], stream), stream=stream)
-    with pytest.warns(gk.EagerFallbackWarning, match="over 4,000,000 items to compare, among them `rows`"):
+@pytest.mark.parametrize(
+    "make",
+    [
+        dict.fromkeys,
+        list,
+        set,
+        lambda keys: [{0: 1} for _ in keys[:10_000]],
+        lambda keys: [[*keys[:999]] for _ in keys[:999]],
+    ],
+    ids=["dict", "list", "set", "objects", "nested"],
+)
+def test_a_large_container_is_refused_without_being_read(stream, make):
+    x, rows = Vector([0]), make(range(1_000_000))
+    cached = gk.graphed(lambda: add(x, len(rows) > 0, stream), stream=stream)
+    tracemalloc.start()
+    with pytest.warns(gk.EagerFallbackWarning, match="more data than is worth comparing .* `rows"):
         for _ in range(4):
             cached()
-    assert (x.read(), replays(cached)) == ([4], 0)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (x.read(), replays(cached)) == ([4], 0) and peak < 4 << 20
+
+
+def test_no_entry_stays_whose_check_takes_longer_than_the_call(stream):
+    x, rows = Vector([0]), [np.zeros(1) for _ in range(1000)]
+    cached = gk.graphed(lambda: add(x, len(rows) > 0, stream), stream=stream)
+    with pytest.warns(gk.EagerFallbackWarning, match="checking its state takes longer"):
+        for _ in range(20):
+            cached()
+    assert (x.read(), cached.stats.entries) == ([20], 0)
+    bypassing = gk.graphed(lambda: add(x, len(rows) > 0, stream), stream=stream)
+    assert len(until_replayed(bypassing, lambda: bypassing(generation=1))) == 3

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Set
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -12,16 +12,14 @@ from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._interrupts import InterruptsDeferred
 from cuda_graphkit.cache.capture import failures, findings
-from cuda_graphkit.cache.capture._complaints import Complaints
 from cuda_graphkit.cache.capture.breaks import listen
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.planning import Plan
+from cuda_graphkit.cache.capture.probe import ExtensionCheck, keep_host_arrays
 from cuda_graphkit.cache.capture.recording import Recording
 from cuda_graphkit.cache.capture.segments import Segmenter
 from cuda_graphkit.cache.capture.static_inputs import InputPlan, StaticInputs
-from cuda_graphkit.cache.capture.strays import USES_A_STRAY_STREAM
-from cuda_graphkit.cache.capture.stream_guard import StreamGuard
-from cuda_graphkit.cache.capture.streams import Streams
+from cuda_graphkit.cache.capture.streams import USES_AN_UNCAPTURED_STREAM, Streams
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
 from cuda_graphkit.cache.checks.guards import place_of
@@ -47,7 +45,7 @@ from cuda_graphkit.cache.replay.steps import Steps
 from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._contents import Contents
-from cuda_graphkit.interop.base import CaptureRequest, Switch, Uncacheable
+from cuda_graphkit.interop.base import CaptureRequest, Uncacheable
 from cuda_graphkit.interop.duties import Library
 
 NOTHING_ENQUEUED = Refusal(
@@ -57,9 +55,6 @@ NOTHING_ENQUEUED = Refusal(
 )
 ALLOCATES_ACROSS_BREAKS = Refusal(
     Kind.BREAK, "it has marked functions and stream-ordered allocations", remedy="Allocate from the device"
-)
-COULD_BE_SEEN = Refusal(
-    Kind.SURROUNDINGS, "a busy thread could come across the copies that stand in for its moving arrays"
 )
 
 
@@ -77,7 +72,9 @@ class Attempt:
     static_inputs: StaticInputs | None = None
     tape_capture: TapeCapture | None = None
     overlap_pass: OverlapPass | None = None
-    is_pure = False  # as in Steps
+    is_pure = is_probe = False  # as in Steps and probe.py
+    launchers: Set[str] = frozenset()
+    extension_refusal: Refusal | None = None
     segmenter: Segmenter
     cache_backward: Callable[..., Callable[..., Any]]  # of its backward pass, on a stream
     give_up: Callable[[Refusal | None], None]  # after an error in one of its replays
@@ -102,9 +99,6 @@ class Attempt:
         if self.lock.side_stream is None:
             with calls.relaxed_capture_mode():
                 self.lock.side_stream = SideStream(self.place.context)
-        tracer = watch.tracer
-        self.guard = StreamGuard(options.guard, lambda: tracer.events)
-        self._complaints = Complaints()
         self.effects: Effects | None = None
         self.has_run = self.has_launched = False
         self.result: Any = None
@@ -125,19 +119,26 @@ class Attempt:
         self.resources, self._pieces = GraphResources(self.lock.side_stream, pool), ArenaAllocator(pool.arena)
         self.holder = ResourceOwner(self.resources)
         resources, watch, launch_stream = self.resources, self.watch, self.place.stream
-        streams = self.streams = Streams(watch, launch_stream, resources.side_stream.handle)
+        streams = self.streams = Streams(
+            watch, launch_stream, resources.side_stream.handle, self.options.guard
+        )
         stream = streams.captured
         if self.overlap_pass is not None:
             self.overlap_pass.prepare(watch, resources, stream)
         with calls.relaxed_capture_mode():
             pool.save_pending_activations()
             static_inputs = self.static_inputs = self._unseen(
-                StaticInputs, watch, self.input_plan, self.options.copy_inputs, self._pieces, launch_stream
+                StaticInputs,
+                watch,
+                self.input_plan,
+                () if self.is_probe else self.options.copy_inputs,
+                self._pieces,
+                launch_stream,
             )
             self._fills_static_inputs = is_first
             if is_first:
                 static_inputs.fill(launch_stream)
-            if (taped := watch.walk.reach.taped) is not None:
+            if (taped := watch.walk.reach.taped) is not None and not self.is_probe:
                 self._begin_tape(taped, static_inputs, stream)
             generators = [each.value for each in watch.snapshot.probes.values()]
             facts = watch.snapshot.names, watch.walk.reach.has_drawn, generators, self.options.guard is True
@@ -149,23 +150,32 @@ class Attempt:
         # A graph that is launched only once is better off updating its predecessor's executable.
         has_copy_nodes = (static_inputs.is_certain() or self.breaks) and self.options.check == "arguments"
         self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if has_copy_nodes else 0
-        streams.enter()
-        begin_guard = partial(self._begin, reserves)
-        body = partial(self._run, interrupts, static_inputs, stream)
-        recording = Recording(stream, resources, self.guard)
+        recording = Recording(streams, resources, partial(self._begin_segment, dict(reserves)))
         self.segmenter = Segmenter(watch, self.breaks, static_inputs, (stream, launch_stream))
         self.segmenter.cut = partial(self._cut, recording)
+        self._restore_host = keep_host_arrays(watch) if self.is_probe else None
+        run_eagerly = partial(self._go_on_eagerly, recording) if self.is_probe else None
+        check = watch.extension_listener = ExtensionCheck(recording, self.launchers, run_eagerly)
         try:
-            self.result, self.raised = recording.run(body, begin_guard)
+            self.result, self.raised = recording.run(partial(self._run, interrupts, static_inputs, stream))
         finally:
             del self.segmenter.cut
+            watch.extension_listener = watch.on_stream = None
             pool.note_growth(resources)
-            streams.junctions.mend_events(launch_stream)
-        if self.segmenter.refusal is not None:  # which the function has caught
-            raise Refused(self.segmenter.refusal)
-        ordering = self._unseen(streams.leave, self.segmenter.operands)
-        if refusal := failures.refusal_for_caught(self._complaints, self.raised):
-            raise Refused(refusal)
+        self.launchers, self.extension_refusal = check.launchers, check.refusal
+        if self.has_launched:
+            return
+        caught = (
+            self.segmenter.refusal or check.failure or failures.refusal_for_caught(watch.tracer, self.raised)
+        )
+        if caught:
+            raise Refused(caught)
+        if self.is_probe:
+            if streams.has_uncaptured():
+                self.extension_refusal = USES_AN_UNCAPTURED_STREAM
+                self._launch_probe()
+            return
+        ordering = self._unseen(streams.ordering, self.segmenter.operands)
         self._unseen(self._inspect, static_inputs, Steps(ordering=ordering, is_pure=self.is_pure))
 
     def _begin_tape(self, library: Library, static_inputs: StaticInputs, stream: int) -> None:
@@ -177,23 +187,28 @@ class Attempt:
                 TapeCapture, self.watch, static_inputs, activations, cached, self.give_up
             )
 
-    def _begin(self, reserves: Mapping[Library, int]) -> None:
-        stream = self.streams.captured
+    def _begin_segment(self, reserves: dict[Library, int]) -> None:
         for library in reserves.keys() & self.resources.scopes.keys():
-            self.resources.scopes[library].reserve(reserves[library])
-        self._add_copy_node(stream)  # before other streams join
-        self.guard.begin(stream, self.place.stream, self.streams.named)
-        if (
-            self.static_inputs
-            and self.static_inputs.substitution.changes_objects()
-            and not self.guard.hold_other_threads()
-        ):
-            raise Refused(COULD_BE_SEEN)
-        self.streams.refuse_if_unguarded(self.guard)
+            self.resources.scopes[library].reserve(reserves.pop(library))
+        self._add_copy_node(self.streams.captured)
 
     def _cut(self, recording: Recording) -> None:
         self._add_copy_node(recording.stream)
-        recording.cut(partial(self._add_copy_node, recording.stream))
+        recording.cut()
+
+    def _go_on_eagerly(self, recording: Recording) -> None:
+        recording.stop()
+        self.streams.external.mend_events(self.streams.launch)
+        self.streams.leave()
+        self._launch_probe()
+        self.streams.enter()
+
+    def _launch_probe(self) -> None:
+        self.resources.instantiate(auto_free=False)
+        scopes = self.resources.scopes.values()
+        preparations = [each for scope in scopes for each in scope.preparation().values()]
+        Program(self.lock, self.holder, Steps(switches_stream=True, before_launch=preparations)).launch(())
+        self.has_launched = True
 
     def _add_copy_node(self, stream: int) -> None:
         if self._copy_kernel:
@@ -214,8 +229,6 @@ class Attempt:
             if self.overlap_pass is not None:
                 hear = self.overlap_pass.record(stack, self.watch, hear)
             listen(self.watch, hear)
-            self.watch.switches.append(self.streams.strays.checking(self.watch.libraries))
-            self.watch.switches.append(Switch(self._complaints.on, self._complaints.off))
             self.has_run = True
             result = interrupts.allow(self.watch.run, call.function, args, call.with_stream(kwargs))
         self._add_copy_node(stream)
@@ -256,7 +269,7 @@ class Attempt:
 
     def _effects(self) -> Effects:
         if self.effects is None:
-            self.effects = self._unseen(Effects, self.watch.snapshot)
+            self.effects = self._unseen(Effects, self.watch)
         return self.effects
 
     def refusal_to_keep(self, most_bytes: int) -> Refusal | None:
@@ -265,8 +278,10 @@ class Attempt:
             return Refusal(Kind.RAISED, f"the last capture ended with {type(self.raised).__name__}")
         if not self.contents.params:
             return NOTHING_ENQUEUED
-        if self.streams.strays:
-            return USES_A_STRAY_STREAM
+        if self.streams.has_uncaptured():
+            return USES_AN_UNCAPTURED_STREAM
+        if self.extension_refusal is not None:
+            return self.extension_refusal
         if (size := self.resources.footprint.size()) > most_bytes:
             detail = f"its temporaries take {size} bytes, over max_bytes ({most_bytes})"
             return Refusal(Kind.TOO_LARGE, detail, remedy="Raise max_bytes")
@@ -300,7 +315,7 @@ class Attempt:
 
     def _has_run_on_static_inputs(self) -> bool:
         """Work that went to another stream must not be done again."""
-        has_escaped = not self.contents.params or bool(self.streams.strays)
+        has_escaped = not self.contents.params or self.streams.has_uncaptured()
         return self._has_static_inputs() and self._fills_static_inputs and has_escaped
 
     def can_be_undone(self) -> bool:
@@ -313,6 +328,8 @@ class Attempt:
     def undo(self) -> None:
         if self.has_run and not self.has_launched:
             undo_call(self.watch, self._effects())
+            if self._restore_host is not None:
+                self._restore_host()
             self.has_run = False
 
     def make_executable(self, donor: GraphResources | None) -> bool:

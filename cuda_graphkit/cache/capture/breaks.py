@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from types import FrameType, MethodType
 from typing import Any
 
 from cuda_graphkit.cache.checks import call_sites
-from cuda_graphkit.cache.checks.constants import can_have_equals, with_parts
 from cuda_graphkit.cache.checks.effects import Change, Effects
-from cuda_graphkit.cache.checks.found import FoundConstants
 from cuda_graphkit.cache.checks.origins import INSTALLED_FOLDERS, Origin, origin_of_namespace
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import WRAPPERS, rule_of
@@ -38,7 +36,6 @@ class Break:
 
     name: str
     returned: Returned
-    found_ids: frozenset[int] = field(compare=False)  # of the constants in it that the call's state held too
 
     def is_relied_on(self) -> bool:
         return self.returned not in (Discarded(), Unseen(), Frozen(None))
@@ -63,7 +60,7 @@ def listen(watch: Watch, listener: Callable[..., Any]) -> None:
 
 def passed_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that a result can be, or be a view of."""
-    return [each for each in (*args, *kwargs.values()) if rule_of(each).reader or can_have_equals(each)]
+    return [each for each in (*args, *kwargs.values()) if rule_of(each).reader]
 
 
 def _spans(values: list[Any]) -> list[Region]:
@@ -120,10 +117,10 @@ class BreakLearner:
             if before is not None:
                 self._carefully(name, frame, "changes", self.unseen, before)
                 passed = passed_values(args, kwargs)
-                learned = self._carefully(
-                    name, frame, "returns", self.unseen, self._learn, marked, result, passed, frame
+                form = self._carefully(
+                    name, frame, "returns", self.unseen, self._form, marked, result, passed, frame
                 )
-                self.watch.walk.reach.breaks.append(learned or Break(name, Discarded(), frozenset()))
+                self.watch.walk.reach.breaks.append(Break(name, form or Discarded()))
             return result
         finally:
             watched.listener = listener
@@ -154,7 +151,8 @@ class BreakLearner:
             if not each.f_code.co_filename.startswith(INSTALLED_FOLDERS)
         ):
             raise Uncacheable("no `except` or `finally` block to raise into", "Move the `try` into it")
-        earlier = Effects(snapshot, by_value=True)
+        watch.expose_namespaces()
+        earlier = Effects(watch)
         # A filled memo may be set-up. That is judged when the call ends, as it is without breaks.
         changes = [each for each in earlier.changes if not each.record.is_memo]
         plan = BreakRecipe(watch, changes, Operands(), NewArrays(snapshot))
@@ -165,15 +163,12 @@ class BreakLearner:
             library.call_on_backward(plan.recipe.with_history, differentiated.append)
 
         def compare() -> None:
-            later = Effects(snapshot, by_value=True)
+            later = Effects(watch)
             for probe in later.moved_on:
                 if not any(probe is each for each in earlier.moved_on):
                     snapshot.probes[id(probe.value)] = probe._replace(before=probe.read(probe.value))
             if path := _first_difference(earlier.changes, later.changes):
                 raise Uncacheable(f"`{path}`, which the rest of the call can read", KEEP_APART)
-            snapshot.renewed.update(
-                {key: later.renewed[key] for key in later.renewed.keys() - earlier.renewed}
-            )
             if not are_the_same(contents, contents_of(made)):
                 raise Uncacheable("an object that the call has made", "Return the new values")
             if differentiated:
@@ -182,12 +177,6 @@ class BreakLearner:
                 )
 
         return compare
-
-    def _learn(self, marked: eager[..., Any], result: Any, passed: list[Any], frame: FrameType) -> Break:
-        form, found = self._form(marked, result, passed, frame), FoundConstants(self.watch.snapshot)
-        given = set(map(id, with_parts(passed)))  # a capture takes these from its own arguments
-        parts = (each for each in with_parts(form.constants(passed)) if id(each) not in given)
-        return Break(name_of(marked), form, frozenset(id(each) for each in parts if each in found))
 
     def _form(self, marked: eager[..., Any], result: Any, passed: list[Any], frame: FrameType) -> Returned:
         called = call_sites.callee(frame)

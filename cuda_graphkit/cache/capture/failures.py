@@ -7,8 +7,8 @@ import linecache
 import re
 import traceback
 
-from cuda_graphkit.cache.capture._complaints import Complaints
 from cuda_graphkit.cache.checks import host
+from cuda_graphkit.cache.checks._tracer import Tracer
 from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, place, users_place
 from cuda_graphkit.cache.reasons import Kind, Refusal, first_line, is_out_of_memory
 
@@ -64,9 +64,9 @@ def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusa
     return Refusal(Kind.CAPTURE_FAILED, f"under capture it raised {said}", where, MOVE_IT)
 
 
-def refusal_for_caught(complaints: Complaints, raised: Exception | None) -> Refusal | None:
+def refusal_for_caught(tracer: Tracer, raised: Exception | None) -> Refusal | None:
     """The function has gone on along a path that the eager call does not take."""
-    for namespace, file, line, text in complaints.heard:
+    for namespace, file, line, text in tracer.capture_errors:
         is_let_through = raised is not None and text == BaseException.__str__(raised)
         if origin_of_namespace(namespace) is Origin.USER and not is_let_through:
             detail = f"under capture it raised an error, and caught it ({text.splitlines()[0]})"

@@ -81,7 +81,7 @@ def is_made_anew(holder: Record) -> bool:
 
 
 def _can_put(holder: Record, part: Part, index: int) -> bool:
-    if index >= len(part.values) or not part.facet.can_put or holder.repair is not None:
+    if index >= len(part.values) or not part.facet.can_put or holder.is_memo:
         return False
     key = part.keys[index]
     return key.is_writable if isinstance(key, Field) else True

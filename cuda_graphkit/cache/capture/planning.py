@@ -102,9 +102,7 @@ class Plan:
         pinned = [*self.ownership.pinned, *InputAnalysis(watch).host_arrays_known_by_address()]
         if self.options.check == "arguments":
             kernel_names = {kernel.name for kernel in self.ownership.contents.kernels}
-            self._guards = Compiler(watch, moving, operands, pinned).whole_call(
-                self.place, kernel_names, recipe.template
-            )
+            self._guards = Compiler(watch, moving, operands, pinned).whole_call(self.place, kernel_names)
         if self.options.copy_inputs:
             compiler = Compiler(watch, moving, operands, pinned)
             self._bypass_guards = compiler.some_arguments(self.options.copy_inputs)

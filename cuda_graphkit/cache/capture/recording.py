@@ -1,4 +1,4 @@
-"""Runs a function once under capture, with every library taking part, and unwinds if that fails."""
+"""Runs a function once under stream capture, with every library taking part, and unwinds if that fails."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.capture import failures
-from cuda_graphkit.cache.capture.stream_guard import StreamGuard
+from cuda_graphkit.cache.capture.streams import Streams
 from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Refused
 from cuda_graphkit.errors import CaptureError
@@ -19,43 +19,54 @@ from cuda_graphkit.interop.synchronization import defer_synchronization
 
 
 class Recording:
-    """Gives the resources a graph for each segment."""
+    """Adds a graph for each segment to `resources`. `on_segment` runs as each begins."""
 
-    def __init__(self, stream: int, resources: GraphResources, guard: StreamGuard) -> None:
-        self.stream, self.resources, self.guard = stream, resources, guard
+    def __init__(self, streams: Streams, resources: GraphResources, on_segment: Callable[[], object]) -> None:
+        self.streams, self.resources, self._on_segment = streams, resources, on_segment
+        self.stream, self.has_stopped = streams.captured, False
         self._scopes = list(resources.scopes.values())
         self._opened: OpenCapture | None = None
+        self._redirections = ExitStack()
 
-    def run(self, body: Callable[[], Any], begin_guard: Callable[[], None]) -> tuple[Any, Exception | None]:
-        """The function's result or else its exception. Raises Refused if the capture failed."""
-        with ExitStack() as stack:
-            defer_synchronization(
-                stack, [each for one in interop.libraries() for each in one.synchronizers()]
-            )
-            stack.enter_context(interop.on_stream(self.stream))
-            for scope in self._scopes:
-                scope.redirect(stack)
-                stack.callback(scope.end)
-            self._begin()
-            try:
-                outcome = self._run_guarded(body, begin_guard)
-            except BaseException:
-                if self._opened is not None:
-                    self._opened.abandon()
-                raise
-            self._end()
-            return outcome
+    def run(self, body: Callable[[], Any]) -> tuple[Any, Exception | None]:
+        """Return the function's result or else its exception. Raises Refused if the capture failed."""
+        self.streams.enter()
+        try:
+            with interop.on_stream(self.stream), self._redirections as stack:
+                defer_synchronization(
+                    stack, [each for one in interop.libraries() for each in one.synchronizers()]
+                )
+                for scope in self._scopes:
+                    scope.redirect(stack)
+                    stack.callback(scope.end)
+                stack.callback(self._abandon)
+                self._begin()
+                outcome = self._run_body(body)
+                if not self.has_stopped:
+                    self._end()
+        finally:
+            self.streams.external.mend_events(self.streams.launch)
+        self.streams.leave()
+        return outcome
 
-    def cut(self, add_first_node: Callable[[], None]) -> None:
+    def cut(self) -> None:
         """From inside the function: end one segment, and begin the next."""
         with calls.relaxed_capture_mode():
             self._end()
-            self.guard.pause()
             for scope in self._scopes:
                 scope.pause()
             self._begin()
-            add_first_node()
-            self.guard.resume(self.stream)
+
+    def stop(self) -> None:
+        """From inside the function: end the capture, so that the rest of the call runs eagerly."""
+        self._end()
+        self._redirections.close()
+        self.has_stopped = True
+
+    def node_count(self) -> int | None:
+        """Of the open segment. None once the function has broken the capture."""
+        graph = capturing_graph(self.stream)
+        return int(calls.call("cuGraphGetNodes", graph)[-1]) if graph else None
 
     def _begin(self) -> None:
         if not any(scope.begin() for scope in self._scopes):
@@ -67,8 +78,13 @@ class Recording:
             if not failed:
                 calls.bindings().cuGraphDestroy(graph)
             raise
+        self._on_segment()
+        self.streams.begin_segment()
 
     def _end(self) -> None:
+        self.streams.end_segment()
+        if self.streams.guard.has_caught:
+            raise Refused(failures.ESCAPED)
         opened, self._opened = self._opened, None
         try:
             if opened is None:
@@ -77,23 +93,24 @@ class Recording:
         except CaptureError as error:
             raise Refused(failures.refusal_for_capture(error)) from error
 
-    def _run_guarded(
-        self, body: Callable[[], Any], begin_guard: Callable[[], None]
-    ) -> tuple[Any, Exception | None]:
-        guard = self.guard
+    def _abandon(self) -> None:
         try:
-            begin_guard()
-            try:
-                result = body()
-            except Refused:
-                raise
-            except Exception as error:
-                guard.end()
-                if guard.has_caught or not capturing_graph(self.stream) or failures.is_from_capturing(error):
-                    raise Refused(failures.refusal_for_exception(error, guard.has_caught)) from error
-                return None, error
+            self.streams.guard.close()
         finally:
-            guard.end()
-        if guard.has_caught:
-            raise Refused(failures.ESCAPED)
-        return result, None
+            if self._opened is not None:
+                self._opened.abandon()
+
+    def _run_body(self, body: Callable[[], Any]) -> tuple[Any, Exception | None]:
+        guard = self.streams.guard
+        try:
+            return body(), None
+        except Refused:
+            raise
+        except Exception as error:
+            guard.close()
+            is_broken = (
+                guard.has_caught or not capturing_graph(self.stream) or failures.is_from_capturing(error)
+            )
+            if is_broken and not self.has_stopped:
+                raise Refused(failures.refusal_for_exception(error, guard.has_caught)) from error
+            return None, error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.capture.breaks import Break, BreakRecipe, changed_modes, passed_values
 from cuda_graphkit.cache.capture.input_analysis import extent_of
-from cuda_graphkit.cache.capture.kinship import copies_apart, kinship_of
 from cuda_graphkit.cache.capture.static_inputs import StaticInputs
 from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.effects import Change, Effects
-from cuda_graphkit.cache.checks.found import FoundConstants
+from cuda_graphkit.cache.checks.facets import ABSENT, Entries
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.checks.watch import Watch
@@ -25,7 +24,7 @@ from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.itinerary import Stop, Touched, are_the_same, contents_of
-from cuda_graphkit.cache.replay.returned import Array, Frozen, Returned
+from cuda_graphkit.cache.replay.returned import Array, Returned
 from cuda_graphkit.cache.replay.steps import Extent, InputStep, Operands, OutputStep, Steps
 from cuda_graphkit.document.model import RESUMES, STOPS
 from cuda_graphkit.graph._annotations import Mark, annotations_of
@@ -48,7 +47,7 @@ class Crossing(NamedTuple):
     """An array that a stop has been given or has returned, and the graph's memory that stands in for it."""
 
     record: Record
-    extent: Extent | None  # None for a token, a constant, or an array without elements
+    extent: Extent | None  # None for a token, or an array without elements
     stop: int
     is_returned: bool
 
@@ -112,7 +111,7 @@ class Segmenter:
         returned, passed = learned.returned, passed_values(args, kwargs)
         arrays = NewArrays(watch.snapshot, self.stream, None, static_inputs.arrays, self.crossed())
         with static_inputs.substitution.lifted():
-            changes = Effects(watch.snapshot).changes
+            changes = Effects(watch).changes
         plan = BreakRecipe(watch, changes, self.operands, arrays)
         plan.add_call(marked, args, kwargs)
         recipe = plan.recipe
@@ -125,11 +124,6 @@ class Segmenter:
         ]
         made = [recipe.slot_of(each) for each in recipe.mutable]
         touched = list(map(self._touched, changes))
-        constants, kinship = returned.constants(passed), None
-        if constants and (copies := copies_apart(watch, constants)):
-            constants = copies
-        elif constants:
-            kinship = kinship_of(watch, recipe, constants, passed, learned.found_ids)
         finisher = recipe.finish(always=True)
         assert finisher is not None
         self.stops.append(
@@ -144,7 +138,6 @@ class Segmenter:
                 layouts,
                 made,
                 returned,
-                kinship,
                 touched,
             )
         )
@@ -156,22 +149,27 @@ class Segmenter:
         self.given += [array for array, _ in arrays.copied]
         for output, (array, is_twin) in zip(arrays.outputs, arrays.samples, strict=True):
             self._cross_given(output, array, is_twin and not arrays.has_history(array))
-        return returned.placeholder(passed, partial(self._cross_returned, iter(constants)))
+        return returned.placeholder(passed, self._cross_returned)
 
     def _note_unchanging(self, read: Callable[[], list[Any]]) -> None:
         """A replay makes it once, as it is now, and the marked function may keep it."""
         self._unchanging.append((self.stops[-1].name, read, read()))
 
     def _touched(self, change: Change) -> Touched:
-        record = change.record
-        if not change.is_whole and not all(is_constant(key) or isinstance(key, tuple) for key in change.keys):
+        record, facet = change.record, change.part.facet
+        # Single keys would not put a dict's order back.
+        is_whole = change.is_whole or (
+            isinstance(facet, Entries)
+            and any(each is ABSENT for each in (*change.values, *change.old_values))
+        )
+        if not is_whole and not all(is_constant(key) or isinstance(key, tuple) for key in change.keys):
             raise Uncacheable(f"`{record.path}` as it was just changed", "Move that change after it")
         holder = (
             partial(_itself, record.value)
             if record.is_root
             else itemgetter(self.operands.position_of(record))
         )
-        return Touched(holder, change.part.facet, None if change.is_whole else change.keys)
+        return Touched(holder, facet, None if is_whole else change.keys)
 
     def _cross(self, value: Any, info: ArrayInfo | None, extent: Extent | None, is_returned: bool) -> Record:
         record = Record(value, rule_of(value), f"an array of `{self.stops[-1].name}`", None)
@@ -192,9 +190,7 @@ class Segmenter:
         if is_itself:
             self.watch.snapshot.substitutes[id(array)] = record
 
-    def _cross_returned(self, constants: Iterator[Any], form: Returned) -> Any:
-        if isinstance(form, Frozen):
-            return self._cross_constant(next(constants))
+    def _cross_returned(self, form: Returned) -> Any:
         if isinstance(form, Array) and form.library is not None:
             size = form.info.span()[1]
             memory = self.static_inputs.pieces.take(max(size, 1) + -size % WIDEST_UNIT)
@@ -205,13 +201,6 @@ class Segmenter:
         else:
             record = self._cross(value := Token(), None, None, is_returned=True)
         self.watch.snapshot.substitutes[id(value)] = record
-        return value
-
-    def _cross_constant(self, value: Any) -> Any:
-        record = self._cross(value, None, None, is_returned=True)
-        if value not in FoundConstants(self.watch.snapshot):
-            self.watch.snapshot.given.append(value)
-            self.operands.add_constant(record)
         return value
 
     def check(self, final: Effects) -> None:

@@ -1,4 +1,4 @@
-"""The streams of one capture: the one that is captured, and the watch on all the others."""
+"""The streams of one capture: the one that is captured, and the others that the function could use."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.cache.capture.junctions import Junctions
-from cuda_graphkit.cache.capture.strays import USES_A_STRAY_STREAM, StrayStreams
+from cuda_graphkit.cache.capture.external_streams import ExternalStreams
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
 from cuda_graphkit.cache.checks.effects import Change
 from cuda_graphkit.cache.checks.integers import integers_in
@@ -16,12 +15,23 @@ from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.ordering import Ordering
 from cuda_graphkit.cache.replay.steps import Operands
-from cuda_graphkit.graph._stream import stream_handle
+from cuda_graphkit.graph._stream import PER_THREAD_STREAM, is_being_captured, stream_handle
 
+NON_BLOCKING = 1
 NAMES_DEFAULT_STREAM = Refusal(
     Kind.CAPTURE_FAILED,
-    "it mentions the default stream, and beside a busy thread work sent there cannot be caught",
+    "it mentions the default stream, and beside other threads work sent there cannot be caught",
     remedy="Use the current stream, or pass guard=False if it sends none",
+)
+BLOCKS_DEFAULT_STREAM = Refusal(
+    Kind.CAPTURE_FAILED,
+    "capturing its blocking stream would make other threads' work on the default stream fail",
+    remedy="Make the stream non-blocking, or pass guard=True if they send none",
+)
+USES_AN_UNCAPTURED_STREAM = Refusal(
+    Kind.CAPTURE_FAILED,
+    "it uses a stream that never joins the captured one, so a replay would lack the work on it",
+    remedy="Make that stream wait for the current one, and the current one for it",
 )
 KEEPS_SPARE_STREAM = Refusal(
     Kind.CAPTURE_FAILED,
@@ -31,41 +41,70 @@ KEEPS_SPARE_STREAM = Refusal(
 
 
 class Streams:
-    """The `launch` stream is the `captured` one if the function could name it, and otherwise a spare is."""
+    """Chooses the stream to capture, and finds the work that goes to any other.
 
-    def __init__(self, watch: Watch, launch: int, spare: int) -> None:
-        self.watch, self.launch, self.junctions = watch, launch, Junctions(watch)
-        self.named = set(self.junctions.named_streams())
-        is_named = watch.call.stream is not None or launch in self.named
+    The `captured` stream is the `launch` stream if the function could name that, and otherwise a spare one.
+    """
+
+    def __init__(self, watch: Watch, launch: int, spare: int, guard_option: bool | None) -> None:
+        self.launch, self.external, self.guard = launch, ExternalStreams(watch), StreamGuard(guard_option)
+        self._named = set(self.external.named_streams())
+        is_named = watch.call.stream is not None or launch in self._named
         self.captured = launch if launch and is_named else spare
-        self.strays = StrayStreams({self.captured, launch, *self.named}, self.junctions.hear)
-        watch.on_stream = self.strays.note
+        self._seen, self._joined = set(self._named), {0, PER_THREAD_STREAM, self.captured, launch}
+        if self.guard.is_beside_threads:
+            self._refuse_default_stream(watch)
+        else:
+            self._joined |= self._named
+        watch.on_stream = self._note
+
+    def _refuse_default_stream(self, watch: Watch) -> None:
+        names = (
+            name for each in filter(watch.involves, watch.libraries) for name in each.default_stream_names
+        )
+        if not (
+            watch.walk.reach.users_names.isdisjoint(names) and self._named.isdisjoint((0, PER_THREAD_STREAM))
+        ):
+            raise Refused(NAMES_DEFAULT_STREAM)
+        if not calls.call("cuStreamGetFlags", self.captured) & NON_BLOCKING:
+            raise Refused(BLOCKS_DEFAULT_STREAM)
+
+    def _note(self, stream: object) -> None:
+        with suppress(RuntimeError, ValueError):  # It has been closed.
+            self._seen.add(handle := stream_handle(stream))
+            if is_being_captured(handle):
+                self._joined.add(handle)
+
+    def has_uncaptured(self) -> bool:
+        """Whether the function has used a stream that never joined the capture."""
+        return not self._seen <= self._joined
 
     def enter(self) -> None:
         """A library may set up device state as the capture begins, and earlier replays may still read it."""
         if self.captured != self.launch:
             calls.order_streams(self.launch, self.captured)
 
-    def refuse_if_unguarded(self, guard: StreamGuard) -> None:
-        if guard.chosen is None and not guard.has_held:
-            names = self.watch.walk.reach.users_names
-            if any(not names.isdisjoint(library.default_stream_names) for library in self.watch.libraries):
-                raise Refused(NAMES_DEFAULT_STREAM)
+    def begin_segment(self) -> None:
+        if self.guard.spans_capture:
+            self.guard.open(self.captured, self.launch, self._named)
+
+    def end_segment(self) -> None:
+        self._joined.update(filter(is_being_captured, self._named - self._joined))
+        self.guard.close()
+
+    def leave(self) -> None:
+        if self.captured != self.launch:
+            calls.order_streams(self.captured, self.launch)
+
+    def ordering(self, operands: Operands) -> Ordering | None:
+        return self.external.ordering(operands, self.launch, self.captured)
 
     def refuse_if_spare_is_kept(self, result: object, changes: Sequence[Change]) -> None:
         """State that is kept by stream would be other state than the eager call's."""
         values = [result, *(value for each in changes for value in (*each.keys, *each.values))]
         handles = set(integers_in(values))
         for stream in (each for each in values if rule_of(each).is_stream):
-            with suppress(RuntimeError, ValueError):  # a closed one
+            with suppress(RuntimeError, ValueError):  # It has been closed.
                 handles.add(stream_handle(stream))
         if self.captured != self.launch and self.captured in handles:
             raise Refused(KEEPS_SPARE_STREAM)
-
-    def leave(self, operands: Operands) -> Ordering | None:
-        """After a capture that the driver has accepted. Returns what must surround each launch."""
-        if self.strays.has_stopped_work:  # and the function has caught that
-            raise Refused(USES_A_STRAY_STREAM)
-        if self.captured != self.launch:
-            calls.order_streams(self.captured, self.launch)
-        return self.junctions.ordering(operands, self.launch, self.captured)

@@ -65,12 +65,6 @@ class Substitution:
     def is_needed(self) -> bool:
         return bool(self._replacements)
 
-    def changes_objects(self) -> bool:
-        """Whether another thread could come across a static input."""
-        return any(
-            not is_made_anew(each[0]) for record in self._replaced() for each in self._holdings(record)
-        )
-
     def _replacement(self, record: Record, replaced: set[Record]) -> Any:
         if record not in self._replacements:
             inner = [(self.snapshot.record_of(item), item) for item in record.parts[0].values]

@@ -132,7 +132,7 @@ class WarmUp:
             lesson.refusal = next(iter(watch.surrounding_objections()), watch.refusals[-1])
             return
         unseen = watch.tracer.unseen
-        effects = unseen(Effects, watch.snapshot)
+        effects = unseen(Effects, watch)
         # A filled memo or a changed setting may be set-up, so the next call is compared with what follows.
         lesson.drift = refusal_for_settings(watch)
         has_only_set_up = bool(effects.changes or lesson.drift) and all(
@@ -141,6 +141,7 @@ class WarmUp:
         if has_only_set_up:
             effects.changes = []
         refusals = findings.all_refusals(watch, effects)
+        lesson.reach.writes = effects.signatures() | unseen(Effects, watch, watch.vouched).signatures()
         replaced = unseen(self._try_a_recipe, watch, effects, result, refusals)
         lesson.refusal = next((each for each in refusals if self.options.is_stopped_by(each)), None)
         # The same call may leave other contents as they are.

@@ -21,7 +21,6 @@ cpdef enum Fault:
     OBJECT
     ALIAS
     UNREADABLE
-    SAMENESS
 
 
 @cython.final
@@ -37,7 +36,7 @@ cdef class Guards:
     cdef set unsettled_twins
     cdef frozenset names
     cdef object blinds
-    cdef bint is_busy, is_diagnosing, is_resuming
+    cdef bint is_busy, is_diagnosing
     cdef public bint checks_place
     cdef public uint64_t context, libraries, thread
     cdef public uintptr_t stream
@@ -45,7 +44,7 @@ cdef class Guards:
     cdef readonly Fault fault
     cdef Py_ssize_t failed_guard, failed_edge
     cdef object found
-    cdef public object notes, sameness
+    cdef public object notes
 
     cdef tuple check(self, object function, Arguments* arguments, list everything)
     cdef bint is_in_place(self, Arguments* arguments) except -1

@@ -5,7 +5,6 @@ from typing import Any, final
 from typing_extensions import Self
 
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.sameness import Sharing
 from cuda_graphkit.interop.base import Blind
 
 class Fault(IntEnum):
@@ -22,7 +21,6 @@ class Fault(IntEnum):
     OBJECT = 10
     ALIAS = 11
     UNREADABLE = 12
-    SAMENESS = 13
 
 @final
 class Guards:
@@ -34,7 +32,6 @@ class Guards:
     device: int
     fault: Fault
     notes: Any
-    sameness: Sharing | None
     def __new__(
         cls,
         guards: list[Any],

@@ -76,8 +76,7 @@ cdef class Guards:
     """Built from plain lists by guards.py, which also keeps the `notes` that explain a failure.
 
     A guard is (op, flags, register, class, edge count, number, first, second), and an edge is
-    (key, constant, register). The first edges take the callable and its arguments. A constant has a register
-    only if a replay hands it on.
+    (key, constant, register). The first edges take the callable and its arguments.
     """
 
     def __cinit__(
@@ -108,7 +107,7 @@ cdef class Guards:
             self.owned += [each for each in (cls, first, second) if each is not None]
         for index, (key, constant, register) in enumerate(edges):
             self.edges[index] = Edge(<PyObject*>key, NULL, register, 0)
-            if register == -1 or constant is not None:
+            if register == -1:
                 self.edges[index].constant = <PyObject*>constant
             self.owned += [each for each in (key, constant) if each is not None]
         for index in range(self.register_count):
@@ -143,13 +142,9 @@ cdef class Guards:
         cdef tuple found
         while self.is_busy:
             time.sleep(0)
-        self.is_resuming = True
-        try:
-            found = self.operands_for(call)
-        finally:
-            self.is_resuming = False
+        found = self.operands_for(call)
         for index in range(0 if found is None else len(found)):
-            if found[index] is not operands[index] and not are_equal(operands[index], found[index]):
+            if found[index] is not operands[index]:
                 return False
         return found is not None
 
@@ -211,8 +206,6 @@ cdef bint fail(Guards self, Fault fault, Py_ssize_t guard, Py_ssize_t edge, PyOb
 
 cdef inline bint take(Guards self, Edge* edge, PyObject* value) except -1:
     if edge.constant != NULL:
-        if edge.register >= 0:  # held, since a getter may have made it
-            self.owned[edge.register], self.registers[edge.register] = <object>value, value
         return edge.constant == value or take_other_constant(self, edge, value)
     if edge.register >= 0 and self.registers[edge.register] != value:
         self.registers[edge.register] = value
@@ -224,7 +217,7 @@ cdef inline bint take(Guards self, Edge* edge, PyObject* value) except -1:
 
 cdef bint take_other_constant(Guards self, Edge* edge, PyObject* value) except -1:
     cdef int verdict = gk_compare(edge.constant, value) if Py_TYPE(edge.constant) == Py_TYPE(value) else 0
-    if verdict < 0 or (verdict and self.sameness is not None and edge - self.edges in self.sameness.edges):
+    if verdict < 0:
         self.undecided.append((edge - self.edges, <object>value))
     return verdict != 0 or fail(self, VALUE, -1, edge - self.edges, value)
 
@@ -463,9 +456,6 @@ cdef bint settle(Guards self) except -1:
     for index, value in self.undecided:
         if not are_equal(<object>self.edges[<Py_ssize_t>index].constant, value):
             return fail(self, VALUE, -1, index, <PyObject*>value)
-    if self.undecided and self.sameness is not None and not self.sameness.allows(self.undecided):
-        if self.sameness.steers_the_call or not self.is_resuming:
-            return fail(self, SAMENESS, -1, -1, ABSENT)
     # Objects that were different ones must still be, or `a is b` and a write to one would go another way.
     for index in list(self.unsettled_twins):
         group = self.twins[index]

@@ -15,18 +15,20 @@ class Interest(IntEnum):
     NOTHING_BELOW = 2
     ONLY_ITS_START = 3
 
+class Repeat(IntEnum):
+    NEVER = 0
+    ELSEWHERE = 1
+    ALWAYS = 2
+    WITH_RETURN = 3
+
 @final
 class Tracer:
-    events: int
+    capture_errors: list[tuple[dict[str, Any], str, int, str]]
     function_seconds: float
     was_displaced: bool
-    was_deaf: bool
-    def __new__(
-        cls, blinds: Iterable[Blind], dull_names: set[str], notable_names: frozenset[str]
-    ) -> Self: ...
-    def tap(self, owner: object, hides_state: bool) -> None: ...
-    def tap_foreign(self, owner: object) -> None: ...
-    def ask_again(self, code: CodeType) -> None: ...
+    def __new__(cls, blinds: Iterable[Blind]) -> Self: ...
+    def report_frames_of(self, code: CodeType) -> None: ...
+    def report_results_to(self, code: CodeType) -> None: ...
     def run(
         self,
         listener: object,

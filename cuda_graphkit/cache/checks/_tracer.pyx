@@ -1,26 +1,29 @@
-"""Runs a function under a profile hook, and reports the code and the builtins that it really calls.
+"""Runs a function under Python's hooks, and reports the code and the compiled functions that it calls.
 
-Most events are of code that has been heard of already, and those end here, in C.
+The profile hook gives the Python frames. `sys.monitoring` gives the other calls and the exceptions, and
+before Python 3.12 the trace hook does. Most events repeat an earlier one, and those end here, in C.
 """
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport uintptr_t
 
-from cuda_graphkit.cache.checks._operators cimport count_frame
-from cuda_graphkit.cache.checks._taps cimport Access, close_taps, open_taps, tap, tap_foreign
-
+import sys
 from time import perf_counter
-from types import ModuleType
+from types import MethodDescriptorType, MethodWrapperType, WrapperDescriptorType
+
+from cuda_graphkit.cache.checks.facets import ABSENT
 
 
-cdef extern from "Python.h":
+cdef extern from "cache/checks/calls.h":
     """
-    #include <frameobject.h>
     #define GK_PROFILER (PyThreadState_Get()->c_profilefunc)
     #define GK_PROFILER_OBJECT (PyThreadState_Get()->c_profileobj)
+    #define GK_TRACER (PyThreadState_Get()->c_tracefunc)
+    #define GK_TRACER_OBJECT (PyThreadState_Get()->c_traceobj)
     #define GK_IS_INSIDE_A_HOOK (PyThreadState_Get()->tracing)
     #define GK_DEFINITION(function) ((uintptr_t)((PyCFunctionObject *)(function))->m_ml)
+    #define GK_METHOD_DEFINITION(method) ((uintptr_t)((PyMethodDescrObject *)(method))->d_method)
     #define GK_CODE(frame) ((PyObject *)PyFrame_GetCode(frame))
     """
     ctypedef struct PyFrameObject
@@ -29,16 +32,26 @@ cdef extern from "Python.h":
     enum:
         PyTrace_CALL
         PyTrace_RETURN
-        PyTrace_C_CALL
+        PyTrace_EXCEPTION
+        PyTrace_OPCODE
 
-    Py_tracefunc GK_PROFILER
+    bint GK_HAS_MONITORING, GK_IS_INSIDE_A_HOOK
+    Py_tracefunc GK_PROFILER, GK_TRACER
     PyObject* GK_PROFILER_OBJECT
-    bint GK_IS_INSIDE_A_HOOK
-    uintptr_t GK_DEFINITION(PyObject*)
+    PyObject* GK_TRACER_OBJECT
+    uintptr_t GK_DEFINITION(object)
+    uintptr_t GK_METHOD_DEFINITION(object)
     object GK_CODE(PyFrameObject*)
+    int gk_report_opcodes(PyFrameObject*, bint)
+    PyObject* gk_next_call(PyFrameObject*, PyObject**)
     PyFrameObject* PyEval_GetFrame()
-    bint PyCFunction_Check(PyObject*)
+    bint PyCFunction_Check(object)
+    bint PyFunction_Check(object)
+    bint PyMethod_Check(object)
+    bint PyInstanceMethod_Check(object)
+    bint PyType_Check(object)
     void PyEval_SetProfile(Py_tracefunc, PyObject*)
+    void PyEval_SetTrace(Py_tracefunc, PyObject*)
 
 
 cpdef enum Interest:
@@ -48,11 +61,19 @@ cpdef enum Interest:
     ONLY_ITS_START  # of every frame, and nothing below
 
 
+cpdef enum Repeat:
+    NEVER  # report no more calls of this function
+    ELSEWHERE  # report them, but for those by this instruction
+    ALWAYS
+    WITH_RETURN  # report them, and the end of this one
+
+
 watching_threads = 0
+cdef int tool = -1  # our ID with sys.monitoring, while any thread is traced
 
 
 cdef bint is_this_thread_watched() noexcept:
-    return GK_PROFILER == on_event
+    return GK_PROFILER == on_profile_event
 
 
 def is_inside_a_cached_call():
@@ -61,81 +82,63 @@ def is_inside_a_cached_call():
 
 @cython.final
 cdef class Tracer:
-    """Tells a listener of `first_entry(frame)`, `every_frame(frame, result)` and `builtin(frame, function)`.
+    """Calls these methods of its listener, with the libraries' modes disabled:
 
-    The first returns an Interest, and the last whether it wants to hear of that builtin again.
-    What the taps hear goes to `use(frame, (access, subject, name))`, once for each code. The look-up of one
-    of `dull_names` in an instance does not.
+    - `on_code(frame, code)` as some code first runs. It returns an Interest.
+    - `on_frame(frame, result)` as each frame of the code that asked for that begins and ends.
+    - `on_result(result, code)` as a Python function returns to a frame of code in `report_results_to`.
+    - `on_call(frame, function, first_argument)` before a call of anything else. It returns a Repeat.
+    - `on_return(frame, has_raised)` after such a call, if it asked for that.
+
+    `capture_errors` gets the globals, file, line and text of each frame that an error about capture reaches.
     """
     cdef object listener
-    cdef list blinds, codes
-    cdef dict interests, tapped, foreign
-    cdef set dull_builtins, dull_names, hiding_classes, uses
-    cdef frozenset notable_names
+    cdef list blinds, kept, open_calls
+    cdef dict interests
+    cdef set unreported, result_takers
     cdef Py_ssize_t hidden_depth
     cdef bint is_blinded
-    cdef Py_tracefunc previous
-    cdef object previous_object
-    cdef readonly uint64_t events
+    cdef Py_tracefunc previous_profiler, previous_tracer
+    cdef object previous_profiler_object, previous_tracer_object
+    cdef readonly list capture_errors
     cdef readonly double function_seconds
-    cdef readonly bint was_displaced, was_deaf
+    cdef readonly bint was_displaced
 
-    def __cinit__(self, blinds, set dull_names, frozenset notable_names):
-        """`dull_names` may grow. `notable_names` never count among them."""
-        self.blinds, self.dull_names, self.notable_names = list(blinds), dull_names, notable_names
-        self.interests, self.codes, self.dull_builtins = {}, [], set()
-        self.tapped, self.foreign, self.hiding_classes, self.uses = {}, {}, set(), set()
+    def __cinit__(self, blinds):
+        self.blinds, self.kept, self.open_calls, self.capture_errors = list(blinds), [], [], []
+        self.interests, self.unreported, self.result_takers = {}, set(), set()
 
-    def tap(self, owner, bint hides_state):
-        """Hear of a builtin's calls, or of the uses of a class's instances: of all, if they hide state."""
-        if id(owner) not in self.tapped:
-            self.tapped[id(owner)] = owner
-            if hides_state:
-                self.hiding_classes.add(id(owner))
-            if self.listener is not None:
-                self.was_deaf |= not tap(owner, hides_state)
+    def report_frames_of(self, code):
+        self.kept.append(code)
+        self.interests[id(code)] = Interest.EVERY_FRAME
 
-    def tap_foreign(self, owner):
-        """Hear of all that is handed to a compiled function, or to a class, its methods or its instances."""
-        self.foreign[id(owner)] = owner
-        if self.listener is not None:
-            self.was_deaf |= not tap_foreign(owner)
-
-    def ask_again(self, code):
-        """The listener's interest in it has changed."""
-        self.interests.pop(id(code), None)
+    def report_results_to(self, code):
+        self.kept.append(code)
+        self.result_takers.add(id(code))
 
     def run(self, listener, function, tuple args, dict kwargs, list switches):
-        global watching_threads
         cdef double started = perf_counter()
-        self.listener, self.previous = listener, GK_PROFILER
-        self.previous_object = None if GK_PROFILER_OBJECT == NULL else <object>GK_PROFILER_OBJECT
-        for switch in switches:
-            switch.on()
-        watching_threads += 1
+        cdef list switched = []
+        self.listener = listener
         try:
-            open_taps(is_this_thread_watched, on_use)
-            for owner in self.tapped.values():
-                self.was_deaf |= not tap(owner, id(owner) in self.hiding_classes)
-            for owner in self.foreign.values():
-                self.was_deaf |= not tap_foreign(owner)
-            PyEval_SetProfile(on_event, <PyObject*>self)
-            return function(*args, **kwargs)
-        finally:
-            close_taps()
-            self.was_displaced = GK_PROFILER != on_event or GK_IS_INSIDE_A_HOOK
-            if GK_PROFILER == on_event:
-                PyEval_SetProfile(self.previous, <PyObject*>self.previous_object if self.previous else NULL)
-            watching_threads -= 1
-            self.listener = None  # which refers to this tracer
-            self.function_seconds += perf_counter() - started
             for switch in switches:
+                switch.on()
+                switched.append(switch)
+            self.install()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.uninstall()
+        finally:
+            self.listener = None  # The listener refers to this tracer.
+            self.function_seconds += perf_counter() - started
+            for switch in reversed(switched):
                 switch.off()
 
     def unseen(self, function, /, *args):
-        """Call `function` where no library's hooks see what it reads."""
+        """Call `function` with the libraries' modes disabled, so that no user's hook sees what it reads."""
         cdef list hidden = []
-        if self.is_blinded:  # a blind remembers only one state to go back to
+        if self.is_blinded:  # A switch remembers only one state to go back to.
             return function(*args)
         try:
             self.is_blinded = True
@@ -147,76 +150,188 @@ cdef class Tracer:
             for reveal, token in reversed(hidden):
                 reveal(token)
 
-    cdef object tell(self, method, frame, detail):
+    cdef int install(self) except -1:
+        global watching_threads
+        self.previous_profiler, self.previous_profiler_object = GK_PROFILER, or_none(GK_PROFILER_OBJECT)
+        self.previous_tracer, self.previous_tracer_object = GK_TRACER, or_none(GK_TRACER_OBJECT)
+        if not GK_HAS_MONITORING:
+            PyEval_SetTrace(on_trace_event, <PyObject*>self)
+        elif tool < 0:
+            begin_monitoring()
+        watching_threads += 1
+        PyEval_SetProfile(on_profile_event, <PyObject*>self)
+        return 0
+
+    cdef int uninstall(self) except -1:
+        global watching_threads
+        cdef bint saw_calls = tool >= 0 if GK_HAS_MONITORING else GK_TRACER == on_trace_event
+        self.was_displaced = GK_PROFILER != on_profile_event or GK_IS_INSIDE_A_HOOK or not saw_calls
+        if GK_PROFILER == on_profile_event:
+            PyEval_SetProfile(self.previous_profiler, or_null(self.previous_profiler_object))
+        if GK_TRACER == on_trace_event:
+            PyEval_SetTrace(self.previous_tracer, or_null(self.previous_tracer_object))
+        watching_threads -= 1
+        if tool >= 0 and not watching_threads:
+            end_monitoring()
+        del self.open_calls[:]
+        return 0
+
+    cdef object notify(self, tuple method_and_args):
         cdef double started = perf_counter()
-        answer = self.unseen(method, frame, detail)
-        self.function_seconds -= <double>perf_counter() - started
-        return answer
+        try:
+            return self.unseen(*method_and_args)
+        finally:
+            self.function_seconds -= <double>perf_counter() - started
 
     cdef int enter(self, PyFrameObject* frame) except -1:
         code = GK_CODE(frame)
         interest = self.interests.get(<uintptr_t><void*>code)
         if interest is None:
-            self.codes.append(code)  # so that no other takes its address
-            interest = self.tell(self.listener.first_entry, <object>frame, code)
+            self.kept.append(code)  # No other code may take its address.
+            interest = self.notify((self.listener.on_code, <object>frame, code))
             self.interests[<uintptr_t><void*>code] = interest
         if <int>interest == NOTHING_BELOW or <int>interest == ONLY_ITS_START:
             self.hidden_depth = 1
         if <int>interest == EVERY_FRAME or <int>interest == ONLY_ITS_START:
-            self.tell(self.listener.every_frame, <object>frame, None)
+            self.notify((self.listener.on_frame, <object>frame, None))
         return 0
 
-    cdef int leave(self, PyFrameObject* frame, PyObject* result) except -1:
+    cdef int leave(self, PyFrameObject* frame, object result) except -1:
         code = GK_CODE(frame)
         if <int>self.interests.get(<uintptr_t><void*>code, 0) == EVERY_FRAME:
-            self.tell(self.listener.every_frame, <object>frame, None if result == NULL else <object>result)
+            self.notify((self.listener.on_frame, <object>frame, result))
+        if self.result_takers and result is not None:
+            caller = (<object>frame).f_back
+            if caller is not None and id(caller.f_code) in self.result_takers:
+                self.notify((self.listener.on_result, result, caller.f_code))
         return 0
 
-    cdef int call_builtin(self, PyFrameObject* frame, PyObject* function) except -1:
-        if PyCFunction_Check(function) and GK_DEFINITION(function) not in self.dull_builtins:
-            if not self.tell(self.listener.builtin, <object>frame, <object>function):
-                self.dull_builtins.add(GK_DEFINITION(function))
-        return 0
-
-    cdef int use(self, Access access, object subject, str name) except -1:
-        if self.hidden_depth or (access == Access.LOOKUP and self.is_dull(subject, name)):
+    cdef int begin_call(self, object frame, object function, object first) except -1:
+        if self.hidden_depth or PyFunction_Check(function):
             return 0
-        cdef PyFrameObject* frame = PyEval_GetFrame()
-        if access == Access.CALL:
-            return self.call_builtin(frame, <PyObject*>subject) if id(subject) in self.tapped else 0
-        use = id(GK_CODE(frame)), <int>access, id(subject), name
-        if use not in self.uses or access == Access.HANDOVER:  # which may be of a new container each time
-            self.uses.add(use)
-            self.tell(self.listener.use, <object>frame, (access, subject, name))
+        if PyMethod_Check(function):
+            return self.begin_call(frame, function.__func__, function.__self__)
+        if PyInstanceMethod_Check(function):
+            return self.begin_call(frame, function.__func__, first)
+        key, owner = identify(function)
+        if key in self.unreported or (site := (key, id(frame.f_code), frame.f_lasti)) in self.unreported:
+            return 0
+        if type(function) is MethodDescriptorType and issubclass(type(first), function.__objclass__):
+            function = function.__get__(first, type(first))
+        cdef int repeat = self.notify((self.listener.on_call, frame, function, first))
+        if repeat == WITH_RETURN:
+            self.open_calls.append(frame)
+        elif repeat != ALWAYS:
+            self.kept.append(owner)
+            self.unreported.add(key if repeat == NEVER else site)
         return 0
 
-    cdef bint is_dull(self, object holder, str name) except -1:
-        if name not in self.dull_names or name in self.notable_names:
-            return False
-        return not (issubclass(type(holder), (type, ModuleType)) or id(type(holder)) in self.hiding_classes)
+    cdef int end_call(self, object frame, bint has_raised) except -1:
+        if self.open_calls and self.open_calls[-1] is frame:
+            self.notify((self.listener.on_return, self.open_calls.pop(), has_raised))
+        return 0
+
+    cdef int note_error(self, object frame, object error) except -1:
+        # This runs no Python code, which torch.compile would take for the function's.
+        if isinstance(error, RuntimeError) and "captur" in (text := BaseException.__str__(error)).lower():
+            self.capture_errors.append((frame.f_globals, frame.f_code.co_filename, frame.f_lineno, text))
+        return self.end_call(frame, True)
 
 
-cdef int on_use(Access access, object subject, str name) except -1:
-    cdef Tracer tracer = <Tracer>GK_PROFILER_OBJECT
-    tracer.use(access, subject, name)
-    while tracer.previous == on_event:  # one watch inside another
-        tracer = <Tracer>tracer.previous_object
-        tracer.use(access, subject, name)
-    return 0
+cdef tuple identify(object function):
+    """A key that calls of the same compiled code share, and the object that keeps that key unique."""
+    cls = type(function)
+    if PyCFunction_Check(function):
+        return GK_DEFINITION(function), None
+    if cls is MethodDescriptorType:
+        return GK_METHOD_DEFINITION(function), None
+    if cls is WrapperDescriptorType or cls is MethodWrapperType:
+        return (id(function.__objclass__), function.__name__), None
+    if PyType_Check(function) or "cython_function" in cls.__name__:
+        return id(function), function
+    return -id(cls), cls
 
 
-cdef int on_event(PyObject* owner, PyFrameObject* frame, int event, PyObject* detail) except -1:
+cdef inline object or_none(PyObject* value):
+    return None if value == NULL else <object>value
+
+
+cdef inline PyObject* or_null(object value) noexcept:
+    return NULL if value is None else <PyObject*>value
+
+
+cdef int on_profile_event(PyObject* owner, PyFrameObject* frame, int event, PyObject* detail) except -1:
     cdef Tracer tracer = <Tracer>owner
-    tracer.events += 1
-    count_frame((event == PyTrace_CALL) - (event == PyTrace_RETURN))
-    if tracer.previous != NULL:
-        tracer.previous(<PyObject*>tracer.previous_object, frame, event, detail)
+    if tracer.previous_profiler != NULL:
+        tracer.previous_profiler(<PyObject*>tracer.previous_profiler_object, frame, event, detail)
     if tracer.hidden_depth:
         tracer.hidden_depth += (event == PyTrace_CALL) - (event == PyTrace_RETURN)
     elif event == PyTrace_CALL:
         tracer.enter(frame)
+        gk_report_opcodes(frame, not tracer.hidden_depth)
     elif event == PyTrace_RETURN:
-        tracer.leave(frame, detail)
-    elif event == PyTrace_C_CALL:
-        tracer.call_builtin(frame, detail)
+        gk_report_opcodes(frame, False)
+        tracer.leave(frame, or_none(detail))
+    return 0
+
+
+cdef int on_trace_event(PyObject* owner, PyFrameObject* frame, int event, PyObject* detail) except -1:
+    cdef Tracer tracer = <Tracer>owner
+    cdef PyObject* first = NULL
+    cdef PyObject* function
+    if event == PyTrace_OPCODE:
+        tracer.end_call(<object>frame, False)
+        function = gk_next_call(frame, &first)
+        if function != NULL:
+            tracer.begin_call(<object>frame, <object>function, ABSENT if first == NULL else <object>first)
+        return 0
+    if event == PyTrace_EXCEPTION:
+        tracer.note_error(<object>frame, (<tuple>detail)[1])
+    if tracer.previous_tracer != NULL:
+        return tracer.previous_tracer(<PyObject*>tracer.previous_tracer_object, frame, event, detail)
+    return 0
+
+
+def _on_call(code, offset, function, first):
+    if is_this_thread_watched():
+        first = ABSENT if first is sys.monitoring.MISSING else first
+        (<Tracer>GK_PROFILER_OBJECT).begin_call(<object>PyEval_GetFrame(), function, first)
+
+
+def _on_return(code, offset, function, first):
+    if is_this_thread_watched():
+        (<Tracer>GK_PROFILER_OBJECT).end_call(<object>PyEval_GetFrame(), False)
+
+
+def _on_raise(code, offset, error):
+    if is_this_thread_watched():
+        (<Tracer>GK_PROFILER_OBJECT).note_error(<object>PyEval_GetFrame(), error)
+
+
+cdef dict callbacks():
+    events = sys.monitoring.events
+    return {events.CALL: _on_call, events.C_RETURN: _on_return, events.RAISE: _on_raise}
+
+
+cdef int begin_monitoring() except -1:
+    """Take one of the two tool IDs that Python has not set aside, if either is free."""
+    global tool
+    monitoring = sys.monitoring
+    for number in (3, 4):
+        if tool < 0 and monitoring.get_tool(number) is None:
+            monitoring.use_tool_id(number, "cuda_graphkit")
+            tool = number
+            for event, callback in callbacks().items():
+                monitoring.register_callback(tool, event, callback)
+            monitoring.set_events(tool, monitoring.events.CALL | monitoring.events.RAISE)
+    return 0
+
+
+cdef int end_monitoring() except -1:
+    global tool
+    number, tool = tool, -1
+    sys.monitoring.set_events(number, 0)
+    for event in callbacks():
+        sys.monitoring.register_callback(number, event, None)
+    sys.monitoring.free_tool_id(number)
     return 0

@@ -1,4 +1,4 @@
-"""What the code around a call in progress will do with its result, as far as the bytecode shows."""
+"""What the bytecode shows of a call in progress: its callee, its arguments, and the use of its result."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType, MemberDescriptorType
+from typing import cast
 
 from cuda_graphkit.cache.checks.code import (
     ATTRIBUTE_LOADS,
@@ -42,9 +43,42 @@ def callee(frame: FrameType) -> object:
     return ABSENT
 
 
+def variable(frame: FrameType, name: str) -> object:
+    return frame.f_locals.get(name, frame.f_globals.get(name, ABSENT))
+
+
+def argument_count(frame: FrameType) -> int | None:
+    """None unless all the arguments are positional and written out."""
+    steps, index = _call_in_progress(frame)
+    is_plain = index is not None and steps[index].operation in ("CALL", "CALL_METHOD", "CALL_FUNCTION")
+    return cast(int, steps[index].argument) if index is not None and is_plain else None
+
+
+def argument(frame: FrameType, position: int) -> tuple[object, bool]:
+    """An argument's value if it is a plain name or a literal, or else ABSENT, and whether it is a literal."""
+    (steps, end), count = _call_in_progress(frame), argument_count(frame)
+    if end is None or count is None or not -count <= position < count:
+        return ABSENT, False
+    # Each argument adds one value to the stack, so its steps can be counted back from the call.
+    start = end
+    for _ in range(count - position % count):
+        end, depth = start, 0
+        while depth < 1:
+            start -= 1
+            depth += steps[start].effect
+            if start < 1 or "JUMP" in steps[start - 1].operation or steps[start - 1].operation == "POP_TOP":
+                return ABSENT, False
+    first, *rest = steps[start:end]
+    if first.operation in CONSTANT_LOADS and not rest:
+        return first.argument, True
+    is_name = first.operation.startswith(VARIABLE_LOADS) and all(
+        each.operation == "LOAD_ATTR" for each in rest
+    )
+    return _named_by(steps[start:end], frame) if is_name else ABSENT, False
+
+
 def _named_by(steps: Sequence[Step], frame: FrameType) -> object:
-    name = str(steps[0].argument)
-    value = frame.f_locals.get(name, frame.f_globals.get(name, ABSENT))
+    value = variable(frame, str(steps[0].argument))
     for step in steps[1:]:
         if not step.operation.startswith(ATTRIBUTE_LOADS):
             break
@@ -56,14 +90,6 @@ def _named_by(steps: Sequence[Step], frame: FrameType) -> object:
 def discards_result(frame: FrameType) -> bool:
     steps, index = _call_in_progress(frame)
     return index is not None and steps[index + 1].operation == "POP_TOP"
-
-
-def has_arguments(frame: FrameType) -> bool:
-    """True also where that cannot be told."""
-    steps, index = _call_in_progress(frame)
-    return (
-        index is None or steps[index].operation not in ("CALL", "CALL_METHOD") or steps[index].argument != 0
-    )
 
 
 def only_returns_result(frame: FrameType) -> bool:

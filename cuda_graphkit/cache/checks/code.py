@@ -1,4 +1,4 @@
-"""What a code object mentions, worked out once."""
+"""What a code object's bytecode shows, worked out once."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import dis
 import itertools
 import re
 import weakref
-from collections.abc import Iterator
-from types import CodeType, EllipsisType, NoneType
+from collections.abc import Iterator, Sequence
+from types import CodeType
 from typing import NamedTuple
 
 BINARY_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
@@ -28,16 +28,22 @@ ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_CLASSDEREF")
 CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 BOOKKEEPING = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP", "KW_NAMES", "NOT_TAKEN")
-ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
-DELETIONS = ("DELETE_ATTR", "DELETE_GLOBAL")
-NAMED_STORES = ("STORE_ATTR", "STORE_GLOBAL", *DELETIONS)
-TEXT_TYPES = ("str", "bytes", "bytearray")
-IN_PLACE_OPERATORS = range(13, 26)
-BUFFER_WRITERS = frozenset(
+ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "INPLACE")
+NAMED_STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "DELETE_ATTR", "DELETE_GLOBAL", "DELETE_DEREF")
+MODULO, IN_PLACE_OPERATORS = 6, range(13, 26)  # arguments of BINARY_OP
+# Compiled functions that write to a buffer or a container.
+ITEM_WRITERS = frozenset(
     {"memmove", "memset", "pack_into", "readinto", "reverse", "byteswap", "__setitem__", "setitem"}
     | {"fill", "copyto", "put", "putmask", "sort", "fill_", "zero_", "copy_", "add_", "sub_", "mul_", "neg_"}
 )
-LOCAL_NUMBER = re.compile(r"(^|:)[^a-zA-Z{}:]{0,16}n(}|$)")  # as in "{:8n}"
+CONTAINER_WRITERS = frozenset(
+    {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "move_to_end", "rotate"}
+    | {"pop", "popleft", "popitem", "remove", "discard", "clear", "heappush", "heappop", "insort"}
+)
+CONTAINER_READERS = frozenset({"get", "items", "values", "pop", "popleft", "setdefault", "copy"})
+REFLECTIVE_BUILTINS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
+SHOWING_NAMES = frozenset({"str", "repr", "format", "count", "index"})
+SHOWING_OPERATIONS = ("FORMAT", "CONVERT_VALUE", "CONTAINS_OP", "BINARY_MODULO")
 WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -65,96 +71,109 @@ def _steps(code: CodeType) -> Iterator[Step]:
         line = lines.get(each.offset) or line
         carried += dis.stack_effect(each.opcode, each.arg)
         if each.opname.count("_FAST") == 2:  # two instructions in one
-            for half, name in zip(each.opname.split("_FAST")[:2], each.argval, strict=True):
-                operation, effect = ("STORE_FAST", -1) if half.endswith("STORE") else ("LOAD_FAST", 1)
-                yield Step(each.offset, line, operation, name, effect)
+            effects = [-1 if half.endswith("STORE") else 1 for half in each.opname.split("_FAST")[:2]]
+            for effect, name, extra in zip(effects, each.argval, (carried - sum(effects), 0), strict=True):
+                yield Step(
+                    each.offset, line, "LOAD_FAST" if effect > 0 else "STORE_FAST", name, effect + extra
+                )
             carried = 0
         elif each.opname not in BOOKKEEPING:
-            yield Step(each.offset, line, each.opname, each.argval, carried)
+            argument = each.argval if type(each.argval) in (str, int) else None
+            yield Step(each.offset, line, each.opname, argument, carried)
             carried = 0
 
 
-def _words_in(constant: object) -> Iterator[str]:
+def words_in(constant: object) -> Iterator[str]:
     """A string such as "scale" or "config.scale" may be on its way to getattr, and a sentence is not."""
     if isinstance(constant, str) and " " not in constant:
         yield from WORD.findall(constant)
     elif isinstance(constant, tuple | frozenset):
         for each in constant:
-            yield from _words_in(each)
+            yield from words_in(each)
 
 
-def _count_arguments(steps: list[Step]) -> int:
-    """Of the function that was just loaded, up to where they branch."""
-    count = depth = 0
-    for step in steps:
+def _is_called(steps: Sequence[Step]) -> bool:
+    """Whether what the first step loads is called, rather than passed on as a value."""
+    depth = steps[0].effect
+    for step in steps[1:]:
         depth += step.effect
-        if "JUMP" in step.operation or depth <= 0:
+        if "JUMP" in step.operation:
             break
-        count = depth
-    return count
-
-
-def _is_singleton(step: Step) -> bool:
-    return step.operation in CONSTANT_LOADS and type(step.argument) in (bool, NoneType, EllipsisType)
+        if depth <= 1:
+            return depth == 1 and step.operation.startswith("CALL")
+    return True
 
 
 def _used_whole(steps: list[Step]) -> Whole:
     whole = Whole(set(), set())
     for step, after in itertools.pairwise(steps):
-        if not after.operation.startswith(ATTRIBUTE_LOADS):
-            if step.operation.startswith(VARIABLE_LOADS):
-                whole.variables.add(str(step.argument))
-            elif step.operation.startswith(ATTRIBUTE_LOADS):
-                whole.attributes.add(str(step.argument))
+        takes_one_attribute = after.operation.startswith(ATTRIBUTE_LOADS) and not (
+            after.argument in CONTAINER_READERS or after.argument == "__dict__"
+        )
+        if not takes_one_attribute and step.operation.startswith(VARIABLE_LOADS):
+            whole.variables.add(str(step.argument))
+        elif not takes_one_attribute and step.operation.startswith(ATTRIBUTE_LOADS):
+            whole.attributes.add(str(step.argument))
     return whole
 
 
 class CodeFacts:
-    """The names in one code object. It holds nothing that would keep the code alive."""
+    """The names in one code object, and how it uses them. It holds nothing that would keep the code alive."""
 
     def __init__(self, code: CodeType) -> None:
-        exact_steps = list(_steps(code))
-        steps = [
-            each if type(each.argument) in (str, int) else each._replace(argument=None)
-            for each in exact_steps
-        ]
-        self.steps = steps
+        steps = self.steps = list(_steps(code))
         self.global_names = tuple(
             dict.fromkeys(
                 str(each.argument) for each in steps if each.operation.endswith(("_GLOBAL", "_NAME"))
             )
         )
         self.imports = tuple(self._imports())
-        self.names = frozenset((code.co_name, *code.co_names, *_words_in(code.co_consts)))
+        self.names = frozenset((code.co_name, *code.co_names, *words_in(code.co_consts)))
         self.assigned_names = frozenset(
             str(each.argument) for each in steps if each.operation in NAMED_STORES
         )
-        self.deleted_names = frozenset(str(each.argument) for each in steps if each.operation in DELETIONS)
-        self.may_convert_text = any(
-            _count_arguments(steps[index + 1 :]) > 1
-            for index, each in enumerate(steps)
-            if each.operation == "LOAD_GLOBAL" and each.argument in TEXT_TYPES
-        )
-        self.may_format_by_locale = any(
-            type(each) is str and LOCAL_NUMBER.search(each) for each in code.co_consts
-        ) and ("format" in code.co_names or any(each.operation.startswith("FORMAT") for each in steps))
-        self.may_write_buffers = not BUFFER_WRITERS.isdisjoint(code.co_names) or any(
-            each.operation in ITEM_STORES
-            or each.operation.startswith("INPLACE")
+        self.may_write_buffers = not ITEM_WRITERS.isdisjoint(code.co_names) or any(
+            each.operation.startswith(ITEM_STORES)
             or (each.operation == "BINARY_OP" and each.argument in IN_PLACE_OPERATORS)
             or (each.operation == "STORE_ATTR" and each.argument in ("value", "raw"))
             for each in steps
         )
-        after_is = [step for step, after in itertools.pairwise(exact_steps) if after.operation == "IS_OP"]
-        self.globals_after_is = [str(each.argument) for each in after_is if each.operation == "LOAD_GLOBAL"]
-        self.may_compare_identities = not {"is_", "is_not"}.isdisjoint(code.co_names) or not all(
-            each.operation == "LOAD_GLOBAL" or _is_singleton(each) for each in after_is
+        self.may_write_items = self.may_write_buffers or not CONTAINER_WRITERS.isdisjoint(code.co_names)
+        self.may_compare_or_print = not SHOWING_NAMES.isdisjoint(code.co_names) or any(
+            each.operation.startswith(SHOWING_OPERATIONS)
+            or (each.operation, each.argument)
+            in (("COMPARE_OP", "=="), ("COMPARE_OP", "!="), ("BINARY_OP", MODULO))
+            for each in steps
         )
         self.mentions_streams = any(
             "stream" in name.lower() for name in (code.co_name, *code.co_names, *code.co_varnames)
         )
         self.whole = _used_whole(steps)
         self.whole.variables.update(code.co_varnames[:1] if "super" in code.co_names else ())
+
+        stored = {each.argument for each in steps if each.operation.startswith("STORE")}
+        owners = [
+            step
+            for step, after in itertools.pairwise(steps)
+            if after.argument == "__dict__" and after.operation == "LOAD_ATTR"
+        ]
+        fixed = [
+            each
+            for each in owners
+            if each.operation.startswith(VARIABLE_LOADS) and each.argument not in stored
+        ]
+        # The variables, such as `self`, whose `__dict__` it takes.
+        self.dict_owners = {str(each.argument) for each in fixed}
+        # Whether it reflects on objects that neither a variable nor a call event will identify.
+        self.reflects_blindly = len(fixed) < len(owners) or any(
+            (each.operation == "MATCH_CLASS" and each.argument != 0)
+            or (
+                each.operation == "LOAD_GLOBAL"
+                and each.argument in REFLECTIVE_BUILTINS
+                and not _is_called(steps[index:])
+            )
+            for index, each in enumerate(steps)
+        )
 
     def _imports(self) -> Iterator[str]:
         """Each with a leading dot for every level of a relative import."""

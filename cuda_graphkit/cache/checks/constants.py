@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import datetime
 import types
-import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 
-DEEPEST_CONSTANT = 8
+DEEPEST_CONSTANT, LONGEST_NESTED = 8, 1000
 CONTAINERS = (tuple, frozenset)
-SMALL_INTEGERS = range(-5, 257)  # Python has one object for each
 
 
 def are_scalars(values: Iterable[object]) -> bool:
@@ -24,43 +21,23 @@ def is_constant(value: Any, depth: int = 0) -> bool:
     cls = type(value)
     if cls is tuple or cls is frozenset:
         return are_scalars(value) or (
-            depth < DEEPEST_CONSTANT and all(is_constant(each, depth + 1) for each in value)
+            depth < DEEPEST_CONSTANT
+            and len(value) <= LONGEST_NESTED
+            and all(is_constant(each, depth + 1) for each in value)
         )
-    if cls is dataclasses.Field:  # a model's output classes have hundreds. finders.py has those that are read
+    if cls is dataclasses.Field:  # A model's output classes have hundreds, and nothing changes them.
         return not value.metadata and (value.default is dataclasses.MISSING or type(value.default) in SCALARS)
     if cls is types.BuiltinFunctionType:
         return not holds_state(value.__self__)
     return rule_of(value).canonical is not None
 
 
-def can_have_equals(value: Any) -> bool:
-    """Whether it is a constant that another object could equal."""
-    cls = type(value)
-    if value is None or cls is bool or (cls is tuple and not value):
-        return False
-    return value not in SMALL_INTEGERS if cls is int else is_constant(value)
-
-
-def with_parts(constants: Iterable[Any]) -> Iterator[Any]:
-    for constant in constants:
-        yield constant
-        if type(constant) in CONTAINERS:
-            yield from with_parts(constant)
-
-
 def changeable_in(constant: Any) -> list[Any]:
-    """Such as a time's zone, the classes in ``list[Layer]``, or the class that a method is bound to."""
+    """The parts of a constant that can change all the same, such as the class that a method is bound to."""
     if type(constant) in CONTAINERS and not are_scalars(constant):
         return [*constant]
-    if isinstance(constant, types.GenericAlias | types.UnionType):
-        return [typing.get_origin(constant), *constant.__args__]
-    if type(constant) is types.BuiltinFunctionType and isinstance(constant.__self__, type):
-        return [constant.__self__]
-    if type(constant) is types.MemberDescriptorType:
-        return [constant.__objclass__]
-    if type(constant).__module__ == "numpy.dtypes":
-        return [constant.metadata]
-    return [constant.tzinfo] if isinstance(constant, datetime.datetime | datetime.time) else []
+    is_class_method = type(constant) is types.BuiltinFunctionType and isinstance(constant.__self__, type)
+    return [constant.__self__] if is_class_method else []
 
 
 def holds_state(receiver: object) -> bool:

@@ -38,7 +38,6 @@ def difference(guards: Guards, call: Call) -> str | None:
         Fault.CONTEXT: "the CUDA context changed",
         Fault.SIGNATURE: "the number of arguments or their keywords changed",
         Fault.ALIAS: "two objects that were different ones are now the same",
-        Fault.SAMENESS: "equal values are other objects than before, which `is` could tell",
     }.get(fault, "another thread was checking the same graph")
 
 

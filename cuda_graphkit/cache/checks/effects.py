@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Collection, Iterator, Sequence
+import operator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import compress
-from types import ModuleType
+from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache.checks import facets, host
-from cuda_graphkit.cache.checks.constants import are_equal, with_parts
+from cuda_graphkit.cache.checks.constants import are_equal, is_constant
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
-from cuda_graphkit.cache.checks.found import FoundConstants
 from cuda_graphkit.cache.checks.origins import module_of
+from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.checks.watch import Watch
@@ -41,48 +41,63 @@ class Change(NamedTuple):
         label = member_label if self.record.is_member_table else self.part.facet.label
         return self.record.path if self.is_whole else label(self.record.path, self.keys[0])
 
+    def only(self, chosen: Sequence[bool]) -> Change | None:
+        """The change under the `chosen` keys alone."""
+        keys, values, old = ([*compress(each, chosen)] for each in (self.keys, self.values, self.old_values))
+        return self._replace(keys=keys, values=values, old_values=old) if keys else None
+
+    def signatures(self) -> list[Hashable]:
+        """One for each key, or one for a whole change. They are the same in another run of the call."""
+        keys = [len(self.values) - len(self.old_values)] if self.is_whole else self.keys
+        names = (key.name if isinstance(key, Field) else key if is_constant(key) else None for key in keys)
+        return [(self.record.last_name(), name) for name in names]
+
+    def appended(self) -> Sequence[Any]:
+        """The new items, if that is all that has happened to a list."""
+        is_list = self.is_whole and self.part.facet is facets.LIST_ITEMS
+        has_grown = is_list and all(map(operator.is_, self.old_values, self.values))
+        return self.values[len(self.old_values) :] if has_grown else ()
+
     def can_be_undone(self) -> bool:
-        if self.record.repair is not None:
+        if self.record.is_memo:
             return True
-        if self.record.rule.cls is contextvars.ContextVar:  # only its own token can unset one
+        if self.record.rule.cls is contextvars.ContextVar:  # Only its own token can unset one.
             return self.old_values[0] is not ABSENT
         if self.is_whole:
             return self.part.facet.can_refill
-        return all(key.is_writable for key in self.keys if isinstance(key, Field))
+        return not isinstance(self.part.facet, facets.Fields) or all(key.is_writable for key in self.keys)
 
     def can_be_stored(self) -> bool:
         # A copy from the device may be on its way into a host array.
-        is_plain = self.record.repair is None and not isinstance(self.part.facet, facets.HostContents)
+        is_plain = not self.record.is_memo and not isinstance(self.part.facet, facets.HostContents)
         return is_plain and self.can_be_undone()
 
     def undo(self) -> None:
         holder, facet = self.record.value, self.part.facet
-        if self.record.repair is not None:
-            self.record.repair()
+        if self.record.clear_memo is not None:
+            self.record.clear_memo()
+        elif self.appended():
+            list.__delitem__(holder, slice(len(self.old_values), len(self.values)))
         elif self.is_whole:
             facet.refill(holder, self.part.keys, self.old_values)
         else:
             for key, value in zip(self.keys, self.old_values, strict=True):
                 facet.put(holder, key, value)
-            if isinstance(facet, facets.Namespace):
-                facet.reorder(holder, self.part.order)
+            if isinstance(facet, facets.Namespace | facets.Entries):
+                facet.reorder(holder, self.part.order or self.part.keys)
 
 
-def _are_alike(found: FoundConstants, old: Any, new: Any) -> bool:
-    return old is new or (are_equal(old, new) and not found.have_replaced(old, new))
+def _change_of_keys(record: Record, part: Part, keys: Sequence[Any], values: Sequence[Any]) -> Change | None:
+    """For a dict that has gained, lost or moved keys. Going key by key spares other threads' entries."""
+    old, new = dict(zip(part.keys, part.values, strict=True)), dict(zip(keys, values, strict=True))
+    last = dict.fromkeys(facets.out_of_order(new, old))
+    stores = [(key, ABSENT) for key in old if key not in new or key in last]
+    stores += [(key, value) for key, value in new.items() if key in last or not are_equal(old[key], value)]
+    keys, values = [key for key, _ in stores], [value for _, value in stores]
+    return Change(record, part, keys, values, [old.get(key, ABSENT) for key in keys], False) if keys else None
 
 
-def _are_equal_or_renewed(renewed: dict[int, Any], old: Any, new: Any) -> bool:
-    if old is new or not are_equal(old, new):
-        return old is new
-    pairs = zip(with_parts([old]), with_parts([new]), strict=True)
-    renewed.update({id(now): now for was, now in pairs if now is not was})
-    return True
-
-
-def _change_in(
-    snapshot: Snapshot, record: Record, part: Part, are_stores_alike: Callable[[Any, Any], bool]
-) -> Change | None:
+def _change_in(snapshot: Snapshot, record: Record, part: Part) -> Change | None:
     facet, holder, keys, old = part.facet, record.value, part.keys, part.values
     if part.present is not None and isinstance(facet, facets.Namespace):
         table = facet.table(holder)
@@ -98,36 +113,20 @@ def _change_in(
     is_computed = facet is facets.PROPERTIES or (isinstance(facet, facets.Listed) and not facet.can_refill)
     if is_computed and len(new) == len(old):  # their containers are made anew at each read
         new = [was if type(was) in (list, tuple, dict) else now for was, now in zip(old, new, strict=True)]
-    is_stored = not (is_computed or part.is_trusted)
-    is_exact = is_stored and facet.can_put and snapshot.distinctions.tells_equals_apart
-    are_alike = are_stores_alike if is_stored else are_equal
-    if len(new) == len(old) and (new_keys is keys or all(map(are_alike, keys, new_keys))):
+    if len(new) == len(old) and (new_keys is keys or all(map(are_equal, keys, new_keys))):
         differing = [
             index
             for index, (was, now) in enumerate(zip(old, new, strict=True))
-            if was is not now and (is_exact or not are_alike(was, now))
+            if was is not now and not are_equal(was, now)
         ]
         if not differing:
             return None
         if facet.can_put:
             pick = [[each[index] for index in differing] for each in (keys, new, old)]
             return Change(record, part, pick[0], pick[1], pick[2], False)
+    if isinstance(facet, facets.Entries):
+        return _change_of_keys(record, part, new_keys, new)
     return Change(record, part, new_keys, new, old, True)
-
-
-def _with_moves(record: Record, part: Part, change: Change | None) -> Change | None:
-    """A key that the call has moved to the end is deleted and stored again."""
-    assert isinstance(part.facet, facets.Namespace)
-    table, old = part.facet.table(record.value), dict(zip(part.keys, part.values, strict=True))
-    last = facets.out_of_order(table, part.order)
-    if old.keys().isdisjoint(last):
-        return change
-    stores = dict(zip(change.keys, change.values, strict=True)) if change else {}
-    last = [key for key in last if key in stores or key in old]
-    moves = [(key, ABSENT) for key in last if old.get(key, ABSENT) is not ABSENT]
-    others = [(key, value) for key, value in stores.items() if key not in last]
-    keys, values = zip(*others, *moves, *((key, table[key]) for key in last), strict=True)
-    return Change(record, part, keys, values, [old.get(key, ABSENT) for key in keys], False)
 
 
 def _is_import(key: str, value: object) -> bool:
@@ -141,52 +140,85 @@ def _users_share(change: Change, assigned: Collection[str]) -> Change | None:
         key in assigned and not _is_import(key, value)
         for key, value in zip(change.keys, change.values, strict=True)
     ]
-    keys, values, old = (
-        [*compress(each, is_users)] for each in (change.keys, change.values, change.old_values)
-    )
-    part, forgotten = change.part, set(change.keys).difference(keys)
+    users = change.only(is_users)
+    part, forgotten = change.part, set(change.keys).difference(users.keys if users else ())
     is_kept = [key not in forgotten for key in part.keys]
     part.keys, part.values = [*compress(part.keys, is_kept)], [*compress(part.values, is_kept)]
     if part.present is not None:
         part.present |= forgotten
-    return change._replace(keys=keys, values=values, old_values=old) if keys else None
+    return users
+
+
+def _could_write(reach: Reach, change: Change) -> list[bool]:
+    """For each of the change's signatures, whether the call's code has an instruction that could cause it."""
+    record, facet = change.record, change.part.facet
+    if record.rule.cls is CellType:
+        return [record.path in reach.assigned_names]
+    if isinstance(facet, facets.Namespace) and not record.is_exposed:
+        return [key in reach.assigned_names for key in change.keys]
+    if isinstance(facet, facets.Fields) and not record.is_exposed and record.array is None:
+        return [key.name in reach.assigned_names for key in change.keys]
+    is_container = isinstance(facet, facets.Entries | facets.Items | facets.Members | facets.DequeItems)
+    return [reach.may_write_items or not is_container] * len(change.signatures())
 
 
 class Effects:
-    """The changes since a snapshot was taken.
+    """The changes that a call has made since its snapshot was taken.
 
-    To store a constant that the call has found is a change even over an equal one, unless `by_value` is set.
+    Beside other threads, or after a signal handler has run, a difference need not be the call's. It counts
+    only if the call's code could have made it and, in a capture, if the warm-up made it too. The rest is
+    `foreign`, and is neither undone nor repeated.
     """
 
-    def __init__(self, snapshot: Snapshot, by_value: bool = False) -> None:
-        self.snapshot = snapshot
-        self.renewed: dict[int, Any] = {}  # with `by_value`, the constants that have replaced equal ones
-        are_alike = (
-            partial(_are_equal_or_renewed, self.renewed)
-            if by_value
-            else partial(_are_alike, FoundConstants(snapshot))
-        )
+    def __init__(self, watch: Watch, snapshot: Snapshot | None = None) -> None:
+        snapshot = self.snapshot = snapshot or watch.snapshot
+        self._reach = watch.walk.reach if watch.is_disturbed else None
         self.changes: list[Change] = []
+        self.foreign: list[str] = []  # by their paths
         for record in snapshot.all_records():
             for part in record.parts:
-                change = _change_in(snapshot, record, part, are_alike)
-                if snapshot.distinctions.counts_order(record, part):
-                    change = _with_moves(record, part, change)
+                change = _change_in(snapshot, record, part)
                 if change is not None and part.is_trusted:
-                    change = _users_share(change, snapshot.trust.assigned)
-                if change is not None:
+                    change = _users_share(change, snapshot.users_assignments)
+                if change is not None and (change := self._own_share(change)) is not None:
                     self.changes.append(change)
+        probes, records = snapshot.probes.values(), snapshot.records.values()
         self.moved_on = [
-            probe for probe in snapshot.probes.values() if probe.read(probe.value) != probe.before
+            each for each in probes if each.read(each.value) != each.before and self._is_own(each.path)
         ]
-        self.reclassed = [each for each in snapshot.records.values() if type(each.value) is not each.rule.cls]
+        self.reclassed = [
+            each for each in records if type(each.value) is not each.rule.cls and self._is_own(each.path)
+        ]
         self.reshaped = [
-            record
-            for record in snapshot.arrays
-            if record.words
-            and record.rule.reader
-            and record.rule.reader.words(record.value)[0] != record.words
+            each
+            for each in snapshot.arrays
+            if each.words and each.rule.reader and each.rule.reader.words(each.value)[0] != each.words
+            if self._is_own(each.path)
         ]
+
+    def _is_own(self, path: str) -> bool:
+        is_own = self._reach is None or self._reach.writes is None or path in self._reach.writes
+        self.foreign += [] if is_own else [path]
+        return is_own
+
+    def _own_share(self, change: Change) -> Change | None:
+        if (reach := self._reach) is None or change.record.is_memo:
+            return change
+        is_own = [
+            is_possible and (reach.writes is None or signature in reach.writes)
+            for is_possible, signature in zip(_could_write(reach, change), change.signatures(), strict=True)
+        ]
+        if all(is_own):
+            return change
+        self.foreign.append(change.path())
+        return None if change.is_whole else change.only(is_own)
+
+    def signatures(self) -> set[Hashable]:
+        """What a warm-up leaves in `Reach.writes`."""
+        return {
+            *(each for change in self.changes for each in change.signatures()),
+            *(each.path for each in self.moved_on),
+        }
 
     def can_be_undone(self) -> bool:
         can_restore = all(probe.restore is not None for probe in self.moved_on)
@@ -232,7 +264,7 @@ def _left_in_place(record: Record, part: Part) -> Iterator[Any]:
 def undo_call(watch: Watch, effects: Effects) -> None:
     """As far as that can be done, and for what the user ignores too."""
     watch.tracer.unseen(effects.undo)
-    watch.tracer.unseen(lambda: Effects(watch.vouched).undo())
+    watch.tracer.unseen(lambda: Effects(watch, watch.vouched).undo())
 
 
 def refusal_for_change(watch: Watch, change: Change, kind: Kind, detail: str) -> Refusal:
@@ -248,6 +280,13 @@ def refusal_for_change(watch: Watch, change: Change, kind: Kind, detail: str) ->
 
 def refusals_for(watch: Watch, effects: Effects) -> Iterator[Refusal]:
     """For each effect that a replay could not have."""
+    if (
+        effects.foreign and watch.walk.reach.writes is not None
+    ):  # The graph may have the old value or the new.
+        yield Refusal(
+            Kind.DISTURBED,
+            f"another thread or a signal handler changed `{effects.foreign[0]}` during its capture",
+        )
     for probe in effects.moved_on:
         place = watch.place_of(probe.path.rpartition(".")[2].partition("[")[0])
         if probe.restore is None:

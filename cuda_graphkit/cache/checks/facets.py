@@ -11,7 +11,7 @@ from typing import Any
 
 from cuda_graphkit.cache.checks._layouts import has_own_dict, own_dict
 from cuda_graphkit.cache.reasons import Kind, Refusal
-from cuda_graphkit.interop.base import ArrayInfo
+from cuda_graphkit.interop.base import HOST, ArrayInfo
 
 MOST_HOST_BYTES = 65536
 LONGEST_KEY = 40
@@ -42,7 +42,7 @@ def entry_label(path: str, key: object) -> str:
 def out_of_order(keys: Iterable[Any], before: Iterable[Any]) -> list[Any]:
     """Those of `keys` that have to be put at the end, in turn, to get their order from the one `before`."""
     remaining = iter(before)
-    return list(itertools.dropwhile(lambda key: key in remaining, keys))
+    return list(itertools.dropwhile(lambda key: any(each is key for each in remaining), keys))
 
 
 class Facet:
@@ -133,7 +133,16 @@ class Entries(Facet):
         return list(self.base.keys(holder)), list(self.base.values(holder))
 
     def put(self, holder: Any, key: Any, value: Any) -> None:
-        self.base.__setitem__(holder, key, value)
+        if value is not ABSENT:
+            self.base.__setitem__(holder, key, value)
+        elif self.base.__contains__(holder, key):
+            self.base.__delitem__(holder, key)
+
+    def reorder(self, holder: Any, order: Sequence[Any]) -> None:
+        present = dict(zip(*self.read(holder, ()), strict=True))
+        for key in out_of_order([key for key in order if key in present], present):
+            self.put(holder, key, ABSENT)
+            self.put(holder, key, present[key])
 
     def refill(self, holder: Any, keys: Sequence[Any], values: Sequence[Any]) -> None:
         self.base.clear(holder)
@@ -225,16 +234,6 @@ class Listed(Facet):
         return path + self.names[key] if self.names else f"{path}[{key}]"
 
 
-class Asked(Listed):
-    """State that only a function can tell of. It has no holder."""
-
-    def __init__(self, list_values: Callable[[], Iterable[Any]]) -> None:
-        super().__init__(lambda _: list_values())
-
-    def label(self, path: str, key: Any) -> str:
-        return path
-
-
 class Members(Listed):
     """The members of a set."""
 
@@ -254,22 +253,25 @@ class HostContents(Listed):
     """The layout and the bytes of an array in host memory. No guard may rest on a large one's."""
 
     def __init__(self, describe: Callable[[Any], ArrayInfo]) -> None:
-        super().__init__(self._list, self._restore, (".dtype", ".shape", ".strides", "'s contents"))
+        super().__init__(
+            self._list, self._restore, (".device", ".dtype", ".shape", ".strides", "'s contents")
+        )
         self.describe = describe
 
     def _list(self, array: Any) -> tuple[Any, ...]:
         info = self.describe(array)
         first, end = info.span()
-        contents = ctypes.string_at(first, end - first) if end - first <= MOST_HOST_BYTES else b""
-        return info.dtype, info.shape, info.strides, contents
+        # A guard may find a device array where this one was, as after `module.cuda()`.
+        is_read = info.device == HOST and end - first <= MOST_HOST_BYTES
+        return *self.layout(array), ctypes.string_at(first, end - first) if is_read else b""
 
     def layout(self, array: Any) -> tuple[Any, ...]:
         info = self.describe(array)
-        return info.dtype, info.shape, info.strides, info.device
+        return "host" if info.device == HOST else info.device, info.dtype, info.shape, info.strides
 
     def _restore(self, array: Any, values: Sequence[Any]) -> None:
         first, end = self.describe(array).span()
-        if end - first == len(values[-1]):
+        if self.layout(array) == tuple(values[:-1]) and end - first == len(values[-1]):
             ctypes.memmove(first, values[-1], end - first)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -14,25 +13,18 @@ from typing import Any, NamedTuple
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._ambient import library_bit, where
 from cuda_graphkit.cache.checks._guards import Guards
-from cuda_graphkit.cache.checks._layouts import struct_bytes
 from cuda_graphkit.cache.checks._ops import Flag, Op
 from cuda_graphkit.cache.checks.constants import are_scalars, is_constant
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
 from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
-from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.checks.sameness import Sameness, Sharing
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
-from cuda_graphkit.interop.base import HOST
 
 CONSTANT, ANYTHING = -1, -2  # in an edge, where its register would be
 # A function that sets or reads a generator's state can depend on it without moving it on.
 SEEDING_NAMES = frozenset({"seed", "get_state", "set_state", "getstate", "setstate", "bit_generator"})
-# These look at an iterator without moving it on.
-PEEKING_NAMES = frozenset({"length_hint", "__length_hint__", "__reduce__", "__reduce_ex__"})
-POSITION = facets.Listed(lambda iterator: [struct_bytes(iterator)], names=["'s position"])
 THREAD_NAMES = frozenset({"get_ident", "get_native_id", "current_thread"})
 Label = Callable[[str, Any], str]
 
@@ -92,7 +84,7 @@ class Compiler:
         operands: Sequence[Record] = (),
         pinned: Collection[Record] = (),
     ) -> None:
-        self.watch, self.snapshot, self.distinctions = watch, watch.snapshot, watch.snapshot.distinctions
+        self.watch, self.snapshot = watch, watch.snapshot
         self.moving, self.pinned = set(moving), set(pinned)
         self.operands = {record: position for position, record in enumerate(operands)}
         self.guards: list[tuple[Any, ...]] = []
@@ -104,26 +96,14 @@ class Compiler:
         self.twins: defaultdict[Any, list[int]] = defaultdict(list)
         self.ready: deque[Record] = deque()
         self.put_off: deque[Callable[[], None]] = deque()
-        self._handed_on: list[Record] = []
-        self._unloaded: dict[int, int] = {}  # by their identities, the registers that no edge loads yet
-        self._singled_out = self.distinctions.identified, self._unloaded.keys()
         self._unchecked_class: type | None = None
-        self._first_edge, self._setting_edges = 0, range(0)
+        self._first_edge = 0
         self.guards_generators = not SEEDING_NAMES.isdisjoint(watch.walk.reach.users_names)
-        self.guards_iterators = watch.snapshot.trust.has_heard(PEEKING_NAMES)
         self.guards_identities = watch.walk.reach.takes_identities
         self.arguments: list[str] = []
 
-    def whole_call(
-        self, place: Place, kernel_names: Collection[str] | None, stored: Sequence[Any] | None = None
-    ) -> Guards:
-        """With `kernel_names`, settings are left out that could not have changed those kernels.
-
-        Guards for a replay need `stored`: the objects that its recipe holds.
-        """
-        self._handed_on = [each for each in self.operands if is_constant(each.value)]
-        for record in self._handed_on:
-            self._unloaded[id(record.value)] = self.registers[record] = self._register(record.value)
+    def whole_call(self, place: Place, kernel_names: Collection[str] | None) -> Guards:
+        """With `kernel_names`, settings are left out that could not have changed those kernels."""
         self._take_arguments(None)
         self._compile_settings(kernel_names)
         for record in self.snapshot.all_records():
@@ -131,7 +111,6 @@ class Compiler:
                 self._register_root(record)
         guards = self._finish()
         assert self.operands.keys() <= self.registers.keys(), "the guards do not lead to every operand"
-        guards.sameness = self._sameness(stored)
         guards.checks_place = True
         guards.context, guards.stream, guards.libraries, guards.device = place
         knows_its_thread = not THREAD_NAMES.isdisjoint(self.watch.walk.reach.users_names)
@@ -143,19 +122,6 @@ class Compiler:
         self._take_arguments(names)
         self._add(Op.SETTINGS, self._register(None), Note("", len(self.edges)))
         return self._finish()
-
-    def _sameness(self, stored: Sequence[Any] | None) -> Sharing | None:
-        """A container finds a NaN only by identity, so that needs no `is`."""
-        by_edge = {index: value for index, (_, value, _) in enumerate(self.edges) if value is not None}
-        has_nan = any(type(value) is float and math.isnan(value) for value in by_edge.values())
-        if has_nan or self.distinctions.tells_equals_apart:
-            return Sameness(by_edge, [*self.watch.walk.reach.literals(), *(stored or ())])
-        if stored is None:
-            return None
-        for index in self._setting_edges:  # no call stores there, and their getters make new tuples
-            by_edge.pop(index, None)
-        idle = {at for at in range(len(self.arguments)) if self.edges[at][2] == CONSTANT}
-        return Sharing.among(by_edge, idle)
 
     def _take_arguments(self, only: Collection[str] | None) -> None:
         call = self.watch.call
@@ -185,7 +151,6 @@ class Compiler:
             ):
                 self.edges.append(self._edge(setting.read, value, setting.name))
                 names.append(setting.name)
-        self._setting_edges = range(self._first_edge, len(self.edges))
         note = Note("", self._first_edge, lambda _, name: str(name), names)
         self._add(Op.SETTINGS, self._register(None), note)
 
@@ -202,8 +167,6 @@ class Compiler:
                 Note(path, len(self.edges), expected=record.path),
                 number=self.registers[record],
             )
-        for record in self._handed_on:
-            self._add_operand(record)
         call, snapshot = self.watch.call, self.snapshot
         blinds = [
             blind
@@ -240,11 +203,9 @@ class Compiler:
 
     def _edge(self, key: Any, value: Any, path: str) -> tuple[Any, Any, int]:
         record = self.snapshot.record_of(value)
-        if record is None and id(value) in self.distinctions.identified and value is not None:
-            record = self._root_for_constant(value)
-        elif record is None:
-            return key, value, self._unloaded.pop(id(value), CONSTANT)
-        elif record.is_root:
+        if record is None:
+            return key, value, CONSTANT
+        if record.is_root:
             return key, record.value, CONSTANT
         register = self._register(None)
         if record in self.registers:
@@ -253,11 +214,6 @@ class Compiler:
             self.registers[record] = register
             self.ready.append(record)
         return key, None, register
-
-    def _root_for_constant(self, value: Any) -> Record:
-        record = Record(value, rule_of(value), "the object that it was", None)
-        self.registers[record] = self._register(value)
-        return record
 
     def _add(
         self,
@@ -333,9 +289,8 @@ class Compiler:
         self._add(Op.OPERAND, self.registers[record], note, number=self.operands[record])
 
     def _counts_identity(self, record: Record) -> bool:
-        is_identified = id(record.value) in self.distinctions.identified and record not in self.moving
-        is_plain = record.rule.base is object
-        return record.rule.by_identity or is_identified or (self.guards_identities and is_plain)
+        can_be_made_anew = record.rule.base is tuple or record in self.moving
+        return record.rule.by_identity or (self.guards_identities and not can_be_made_anew)
 
     def _compile_identity(self, record: Record, register: int, note: Note) -> None:
         try:
@@ -351,16 +306,14 @@ class Compiler:
     def _loosened(self, record: Record, part: Part) -> Part:
         if record not in self.moving or not isinstance(part.facet, facets.HostContents):
             return part
-        layout = facets.Listed(part.facet.layout, names=[".dtype", ".shape", ".strides", ".device"])
-        return Part(layout, range(4), [*part.values[:3], HOST])
+        layout = facets.Listed(part.facet.layout, names=part.facet.names[:-1])
+        return Part(layout, part.keys[:-1], part.values[:-1])
 
     def _further_parts(self, record: Record) -> list[Part]:
         parts, value, generator = [], record.value, record.rule.generator
         if generator is not None and self.guards_generators:
             state = facets.Listed(lambda each: [generator.read(each)], names=["'s state"])
             parts.append(Part(state, *state.read(value, ())))
-        if record.rule.is_iterator and self.guards_iterators:
-            parts.append(Part(POSITION, *POSITION.read(value, ())))
         if record in self.pinned:
             describe = record.host_contents().describe
             address = facets.Listed(lambda each: [describe(each).address], names=[".address"])
@@ -385,8 +338,7 @@ class Compiler:
                 Op.LISTED if is_slow else Op.ENTRIES, register, note, first=_in_order if is_slow else None
             )
             return
-        is_plain = isinstance(facet, facets.Items | facets.Listed) and are_scalars(part.values)
-        if is_plain and all(each.isdisjoint(map(id, part.values)) for each in self._singled_out):
+        if isinstance(facet, facets.Items | facets.Listed) and are_scalars(part.values):
             self.edges += zip(itertools.repeat(None), part.values, itertools.repeat(CONSTANT))
         else:
             for key, value in zip(part.keys, part.values, strict=True):
@@ -402,10 +354,10 @@ class Compiler:
 
     def _compile_namespace(self, record: Record, part: Part, facet: facets.Namespace, note: Note) -> None:
         register, known = self.registers[record], None
-        counts_order = self.distinctions.counts_order(record, part)
+        counts_order = record.is_exposed and part.present is not None and not part.is_trusted
         if part.present is not None:
             known = part.present.union(self.snapshot.ignored.keys_of(record.value))
-            if not (record.is_exposed or counts_order or part.is_trusted):
+            if not (record.is_exposed or part.is_trusted):
                 known &= self.snapshot.names
         if facet.runs_python:
             self.edges.append((None, (), CONSTANT))
@@ -413,7 +365,7 @@ class Compiler:
             note = note._replace(keys=[*note.keys, "__dict__"])
             self._add(Op.LISTED, register, note, first=_lister(facet, part.keys, known or frozenset(), names))
         else:
-            flags = Flag.ANY_NAME * (record.is_exposed or counts_order) | Flag.TRUSTED * part.is_trusted
+            flags = Flag.ANY_NAME * record.is_exposed | Flag.TRUSTED * part.is_trusted
             self._add(
                 Op.ATTRIBUTES if isinstance(facet, facets.Attributes) else Op.GLOBALS,
                 register,

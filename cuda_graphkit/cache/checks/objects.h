@@ -27,11 +27,6 @@ static int gk_field_offset(PyObject *getter) {
     if (Py_TYPE(getter) != &PyGetSetDescr_Type) return 0;
     if (PyDescr_TYPE(getter) == &PyCell_Type) return offsetof(PyCellObject, ob_ref);
     const char *name = ((PyGetSetDescrObject *)getter)->d_getset->name;
-    if (PyDescr_TYPE(getter) == &PyType_Type) { /* only heap types are asked */
-        if (!strcmp(name, "__name__")) return offsetof(PyHeapTypeObject, ht_name);
-        if (!strcmp(name, "__qualname__")) return offsetof(PyHeapTypeObject, ht_qualname);
-        return strcmp(name, "__mro__") ? 0 : offsetof(PyTypeObject, tp_mro);
-    }
     if (PyDescr_TYPE(getter) != &PyFunction_Type) return 0;
     if (!strcmp(name, "__name__")) return offsetof(PyFunctionObject, func_name);
     if (!strcmp(name, "__qualname__")) return offsetof(PyFunctionObject, func_qualname);

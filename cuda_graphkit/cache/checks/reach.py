@@ -6,15 +6,16 @@ import builtins
 import enum
 import gc
 import weakref
+from collections.abc import Hashable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from cuda_graphkit.cache.checks import modules, readings
+from cuda_graphkit.cache.checks import modules
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.code import facts_of, nested_in
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace, package_of
-from cuda_graphkit.cache.checks.records import Record
+from cuda_graphkit.cache.checks.records import Exposure, Record
 from cuda_graphkit.cache.checks.rules import far_reaching_names, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.interop.duties import Library
@@ -32,20 +33,21 @@ class Reach:
         self.names: set[str] = set()
         self.users_names: set[str] = set()
         self.takes_identities = False  # the user's code calls id() or hash(), so equal objects are not alike
-        self.may_write_buffers = False
         self.has_drawn = False  # a default generator on the device moved while it ran
         self.rng_offsets: list[int] = []  # that generator's offsets at the warm-up's checkpoints
+        self.may_write_buffers = self.may_write_items = False
+        self.assigned_names: set[str] = set()  # by any of its code
+        self.writes: set[Hashable] | None = None  # what its warm-up changed: see effects.py
+        self.extensions: set[str] = set()  # the names of the unknown compiled functions that it calls
+        self.reflecting: set[int] = set()  # the code whose frames are exposed: see reflection.py
         self.taped: Library | None = None  # whose gradients its results need
         self.breaks: list[Any] = []  # its marked functions' calls
         self.exposing_names: set[str] = set()
-        self.exposed_types: set[type] = set()
-        self.exposed_paths: set[str] = set()
+        self.exposed_types: dict[type, Exposure] = {}
+        self.exposed_paths: dict[str, Exposure] = {}
         self.exposed_globals: dict[int, dict[str, Any]] = {}
         self.folded: dict[int, frozenset[str]] = {}  # the names that are built into compiled codes
         self.hidden_functions: list[weakref.ref[FunctionType]] = []
-
-    def literals(self) -> list[Any]:
-        return [each for code, _ in self.codes.values() for each in code.co_consts]
 
 
 def argument_names(call: Call) -> list[str]:
@@ -61,14 +63,12 @@ class Walk:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.reach = snapshot, Reach()
-        # The standard code that the user's has led to. It is no part of the reach, since a first call's
-        # includes what compiled libraries run to set themselves up, and the next call shows its own in time.
-        self.run_for_user: set[int] = set()
         self._nested: set[int] = set()
+        self._whole_names: set[str] = set()
+        self.may_compare_or_print = False  # of the user's code so far
 
     def start(self, call: Call, earlier: Reach | None) -> None:
         snapshot = self.snapshot
-        snapshot.given += call.values()
         if earlier is not None:
             snapshot.exposed_types |= earlier.exposed_types
             snapshot.exposed_paths |= earlier.exposed_paths
@@ -88,7 +88,9 @@ class Walk:
         for code, namespace in earlier.codes.values():
             self.add_code(code, namespace)
         self.snapshot.add_names(earlier.names)
-        self.reach.users_names |= earlier.users_names
+        self.add_names(frozenset(earlier.users_names), frozenset(), is_users=True)
+        self.reach.writes, self.reach.reflecting = earlier.writes, set(earlier.reflecting)
+        self.reach.assigned_names |= earlier.assigned_names
         for namespace in earlier.exposed_globals.values():
             self.expose_globals(namespace)
         for reference in earlier.hidden_functions:
@@ -113,46 +115,35 @@ class Walk:
             return
         facts = facts_of(code)
         snapshot.packages.add(package_of(namespace.get("__name__")))
-        snapshot.add_names(facts.names)
-        snapshot.distinctions.deleted_names |= facts.deleted_names
-        if origin is Origin.STANDARD:
-            modules.follow_settings(snapshot, code, namespace)
-        else:
+        self.add_names(facts.names, facts.assigned_names, origin is Origin.USER)
+        self.reach.may_write_items |= facts.may_write_items
+        if origin is not Origin.STANDARD:
             snapshot.add_globals(namespace, facts.global_names)
-        if origin is Origin.USER:
-            self.add_users_names(facts.names)
-            snapshot.distinctions.note_users_code(facts, namespace)
-            self.reach.may_write_buffers |= facts.may_write_buffers
-            self._nested.update(map(id, nested_in(code)))
-            self._add_for_user(code, namespace)
-            modules.follow_users_code(snapshot, code, namespace)
-            for reading in readings.for_code(facts):
-                snapshot.add_reading(reading)
         elif "environ" in facts.global_names:
             snapshot.add_globals(namespace, ["environ"])
+        if origin is Origin.USER:
+            self.reach.may_write_buffers |= facts.may_write_buffers
+            self._nested.update(map(id, nested_in(code)))
+            self._whole_names.update(*facts.whole)
+            self.may_compare_or_print |= facts.may_compare_or_print
+            snapshot.add_globals(
+                vars(builtins), [name for name in facts.global_names if name not in namespace]
+            )
+            modules.follow_modules(snapshot, code, namespace)
 
-    def add_users_names(self, names: frozenset[str]) -> None:
-        self.reach.users_names |= names
-        self.snapshot.add_names(far_reaching_names(names))
+    def add_names(self, names: frozenset[str], assigned: frozenset[str], is_users: bool) -> None:
+        self.snapshot.add_names(names)
+        self.reach.assigned_names |= assigned
+        if is_users:
+            self.reach.users_names |= names
+            self.snapshot.users_assignments |= assigned
+            self.snapshot.add_users_names(names)
+            self.snapshot.add_names(far_reaching_names(names))
 
-    def add_run_for_user(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """Once, after `add_code`. Standard code that the user's has called is followed just as far."""
-        if code is not ENUM_LOOKUP:
-            self.run_for_user.add(id(code))
-            facts = facts_of(code)
-            self._add_for_user(code, namespace)
-            # It may assign to one through its module, before other code reads it.
-            assigned = sorted(facts.assigned_names & namespace.keys())
-            self.snapshot.add_globals(namespace, [*facts.global_names, *assigned])
-            modules.add_imports(self.snapshot, facts.imports, namespace.get("__package__"))
-
-    def _add_for_user(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        facts = facts_of(code)
-        self.snapshot.add_globals(
-            vars(builtins), [name for name in facts.global_names if name not in namespace]
-        )
-        self.snapshot.trust.assigned |= facts.assigned_names
-        self.snapshot.add_cues([id(code), *facts.names])
+    def is_used_whole(self, record: Record) -> bool:
+        """Whether the user's code may have done more with the object than take its attributes."""
+        names = self.snapshot.names_of(record)
+        return any(not name.isidentifier() or name in self._whole_names for name in names)
 
     def add_unreached_closure(self, frame: FrameType) -> None:
         """A function can run without the walk having met it, such as a hook that compiled code holds."""
@@ -206,4 +197,4 @@ class Walk:
             for record in list(self.snapshot.records.values()):
                 if record.rule.member_tables:
                     self.snapshot.add_names(["forward"])
-                    self.snapshot.expose(record.value)
+                    self.snapshot.expose(record.value, Exposure.DEEP)

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks.facets import Entries, Facet, HostContents
 from cuda_graphkit.cache.checks.rules import Rule
 from cuda_graphkit.interop.base import ArrayInfo, Region
+
+
+class Exposure(IntEnum):
+    """Which of an object's attributes are guarded."""
+
+    NAMED = 0  # those that some code names
+    ATTRIBUTES = 1  # all of its own
+    DEEP = 2  # all of its own, and all those of whatever it holds
 
 
 class Part:
@@ -40,15 +49,14 @@ class Record:
 
     __slots__ = (
         "array",
-        "is_exposed",
+        "clear_memo",
+        "exposure",
         "is_member_table",
-        "is_memo",
         "is_quick",
         "is_root",
         "parent",
         "parts",
         "path",
-        "repair",
         "rule",
         "value",
         "version",
@@ -59,14 +67,25 @@ class Record:
         self.value, self.rule, self.path, self.parent = value, rule, path, parent
         self.parts: list[Part] = []
         self.is_root = False  # the guards hold it, since no argument leads to it
-        self.is_exposed = False  # all its attributes count, named or not
-        self.is_member_table = self.is_memo = False
-        # For a table that compiled code keeps in step with something else: how to undo a change to it.
-        self.repair: Callable[[], object] | None = None
+        self.exposure = Exposure.NAMED
+        self.is_member_table = False
+        self.clear_memo: Callable[[], object] | None = None  # for the table of an `lru_cache`
         # For an array:
         self.array: ArrayInfo | None = None
         self.words, self.is_quick = b"", False
         self.version: object = None
+
+    @property
+    def is_exposed(self) -> bool:
+        return self.exposure is not Exposure.NAMED
+
+    @property
+    def is_memo(self) -> bool:
+        return self.clear_memo is not None
+
+    def last_name(self) -> str:
+        """The end of its path, such as `config` or `layers[0]`."""
+        return self.path.rpartition(".")[2]
 
     def span(self) -> Region:
         assert self.array is not None

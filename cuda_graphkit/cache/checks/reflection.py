@@ -1,90 +1,138 @@
-"""Follows the attributes that a call uses without naming them in its code, as the taps tell of them."""
+"""Follows the attributes that a call uses without naming them in its code.
+
+Guards cover only the attributes that some code names, so ``getattr(self, f"head{task}")`` or
+``vars(options)`` would go unchecked. Three rules close that gap, and each errs towards checking too much:
+
+1. An object that is given to a reflective builtin counts in all its attributes, unless the name is known.
+2. Where we cannot tell which object that is, as with ``map(getattr, ...)`` or a call of an extension, all
+   that the function uses whole counts in depth, and so does all that is returned to it.
+3. `==` and `repr` read a SimpleNamespace without any event. So if the user's code compares or formats
+   anything, each SimpleNamespace that it uses whole counts in depth.
+"""
 
 from __future__ import annotations
 
-import gc
-import warnings
-from types import FunctionType, MethodType, SimpleNamespace
-from typing import NamedTuple
+import operator
+import re
+from types import CodeType, FrameType, MethodWrapperType, SimpleNamespace, WrapperDescriptorType
+from typing import Any
 
-from cuda_graphkit.cache.checks._taps import OPENING_NAMES, Access
+from cuda_graphkit.cache.checks import call_sites
+from cuda_graphkit.cache.checks._tracer import Repeat, Tracer
+from cuda_graphkit.cache.checks.code import facts_of, words_in
 from cuda_graphkit.cache.checks.constants import is_constant
-from cuda_graphkit.cache.checks.origins import Origin, is_definition, module_of, origin_of
+from cuda_graphkit.cache.checks.facets import ABSENT
+from cuda_graphkit.cache.checks.origins import (
+    Origin,
+    is_definition,
+    is_on_behalf_of_user,
+    origin_of_namespace,
+)
 from cuda_graphkit.cache.checks.reach import Walk
-from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.checks.records import Exposure
 
-# These matter even if some code has named them before.
-NOTABLE_NAMES = OPENING_NAMES | {"__repr__", "__init_subclass__"}
-# With these, a look-up in a library by compiled code may be the user's doing, and not the library's own.
-FETCHING_NAMES = frozenset({"attrgetter", "methodcaller", "format", "format_map"})
+# The position of the attribute's name among the arguments. A method may be called bound or not.
+NAME_POSITIONS = {"getattr": 1, "hasattr": 1, "setattr": 1, "delattr": 1}
+NAME_POSITIONS |= {"__getattribute__": -1, "__setattr__": -2, "__delattr__": -1}
+ALL_ATTRIBUTES = frozenset(
+    {"vars", "dir", "__dir__", "__reduce_ex__", "__reduce__", "__getstate__", "__replace__"}
+)
+OTHERS = frozenset({"format", "format_map", "dump", "dumps", "id", "hash", "globals", "eval", "exec"})
+GETTERS = (operator.attrgetter, operator.methodcaller)
+FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]*})")
 
 
-class Use(NamedTuple):
-    """What a tap has heard, and about the innermost Python code at the time."""
-
-    access: Access
-    subject: object
-    name: str
-    function_name: str
-    origin: Origin
-    is_for_user: bool
+def is_reflective(function: Any, module: str) -> bool:
+    name = function.__name__
+    if name in NAME_POSITIONS or name in ALL_ATTRIBUTES:
+        return module == "builtins" or name.startswith("__")
+    return (name in OTHERS and module in ("builtins", "_pickle")) or any(function is each for each in GETTERS)
 
 
 class Reflection:
-    """Grows one walk by what is heard."""
+    """Applies those rules to one traced call."""
 
-    def __init__(self, walk: Walk) -> None:
-        self.walk, self.snapshot, self.reach = walk, walk.snapshot, walk.reach
-        self.has_consulted_filters = False  # as Python does for a warning, hidden or not
+    def __init__(self, walk: Walk, tracer: Tracer) -> None:
+        self.walk, self.snapshot, self.reach, self.tracer = walk, walk.snapshot, walk.reach, tracer
 
-    def hear(self, use: Use) -> None:
-        base = rule_of(use.subject).base
-        self.has_consulted_filters |= use.subject is warnings and use.name == "filters"
-        if use.access is Access.IDENTITY:
-            # Inside `__hash__` it only serves to find an entry, and equal objects find the same.
-            if use.origin is Origin.USER and (use.name == "id" or use.function_name != "__hash__"):
-                self.reach.takes_identities = True
-                self._identify(use.subject, is_by_value=use.name != "id")
-        elif use.name == "__repr__" and base in (object, FunctionType) and use.is_for_user:
-            self._identify(use.subject)
-        elif use.name in OPENING_NAMES or (use.name == "__repr__" and base is SimpleNamespace):
-            self.open(use.subject, use.origin)
-        elif use.name == "__init_subclass__" and type(use.subject) is super:  # the call makes a class
-            self.snapshot.tap(use.subject.__self__, False)  # type: ignore[attr-defined]
-        if use.access is not Access.IDENTITY and not self._is_librarys_own(use):
-            self._follow(use)
+    def on_frame(self, frame: FrameType) -> None:
+        for name in facts_of(frame.f_code).dict_owners:
+            self._expose_attributes(frame, call_sites.variable(frame, name))
+        if facts_of(frame.f_code).reflects_blindly or id(frame.f_code) in self.reach.reflecting:
+            self.expose_frame(frame)
 
-    def open(self, holder: object, origin: Origin) -> None:
-        """A library's own look at all attributes is among the internals that its adapter vouches for."""
-        if origin is not Origin.LIBRARY:
-            self.snapshot.expose_holder(holder)
-        if origin is Origin.USER:
-            self.snapshot.expose_library(holder)
+    def on_result(self, result: object, code: CodeType) -> None:
+        self.snapshot.expose(result, Exposure.DEEP)
 
-    def _identify(self, value: object, is_by_value: bool = False) -> None:
-        if is_by_value and type(value) in (tuple, frozenset, MethodType):
-            for each in gc.get_referents(value):
-                self._identify(each, is_by_value)
-        elif not (is_by_value and is_constant(value)):
-            record = self.snapshot.record_of(value)  # another object's, if this is a static input
-            self.snapshot.distinctions.identified.add(id(value if record is None else record.value))
+    def on_call(self, frame: FrameType, function: Any, first: object) -> Repeat:
+        """Before a call of a function that `is_reflective`."""
+        name, origin = function.__name__, origin_of_namespace(frame.f_globals)
+        is_bound = type(function) is not WrapperDescriptorType and name.startswith("__")
+        subject = function.__self__ if is_bound or type(function) is MethodWrapperType else first
+        if origin is Origin.OURS:
+            return Repeat.ELSEWHERE
+        if origin is Origin.STANDARD and name not in NAME_POSITIONS and not is_on_behalf_of_user(frame):
+            return Repeat.ALWAYS
+        if name in NAME_POSITIONS:
+            return self._on_attribute(frame, name, subject)
+        if origin is Origin.LIBRARY:  # What a library does with all attributes is its adapter's to declare.
+            return Repeat.ELSEWHERE
+        if name in ALL_ATTRIBUTES:
+            self._expose_attributes(frame, subject)
+        elif name.startswith("format"):
+            self._add_names(
+                frame, FORMATTED_ATTRIBUTE.findall(text if isinstance(text := function.__self__, str) else "")
+            )
+        elif name in ("id", "hash"):
+            # Inside `__hash__`, a hash only serves to find an entry, and equal objects find the same one.
+            is_by_value = name == "hash" and (is_constant(first) or frame.f_code.co_name == "__hash__")
+            self.reach.takes_identities |= origin is Origin.USER and not is_by_value
+        elif name in ("globals", "eval", "exec"):
+            if origin is Origin.USER:
+                self.walk.expose_globals(frame.f_globals)
+        elif function in GETTERS and call_sites.argument_count(frame) == 1:
+            self._add_names(frame, [*words_in(first)])
+        else:
+            self.expose_frame(frame)
+        return Repeat.ALWAYS
 
-    def _is_librarys_own(self, use: Use) -> bool:
-        """A compiled library has no frames, so its look-ups in other libraries seem to be the user's."""
-        if use.access is not Access.LOOKUP or not is_definition(use.subject):
-            return False
-        has_means = self.snapshot.compiled_names or not FETCHING_NAMES.isdisjoint(self.reach.users_names)
-        is_fetched = use.origin is Origin.USER and has_means
-        return not (is_fetched or origin_of(module_of(use.subject)) is Origin.USER)
+    def expose_frame(self, frame: FrameType) -> None:
+        """The second rule."""
+        code, whole = frame.f_code, facts_of(frame.f_code).whole
+        self.reach.reflecting.add(id(code))
+        self.tracer.report_frames_of(code)
+        self.tracer.report_results_to(code)
+        self.snapshot.expose_under(whole.attributes)
+        for name in whole.variables:
+            self.snapshot.expose(call_sites.variable(frame, name), Exposure.DEEP)
 
-    def _follow(self, use: Use) -> None:
-        snapshot, name = self.snapshot, use.name
-        snapshot.add_names([name])
-        if use.access is Access.DELETION:
-            snapshot.distinctions.deleted_names.add(name)
-        if use.origin is Origin.USER and use.access is not Access.LOOKUP:
-            self.walk.add_users_names(frozenset([name]))
-        if use.is_for_user and (use.access is not Access.LOOKUP or is_definition(use.subject)):
-            snapshot.add_cues([name])
-        if use.is_for_user and use.access in (Access.STORE, Access.DELETION):
-            snapshot.trust.assigned.add(name)
+    def expose_namespaces(self) -> None:
+        """The third rule. Neither `==` nor `repr` writes, so it can wait until effects are compared."""
+        for record in [each for each in self.snapshot.records.values() if each.rule.base is SimpleNamespace]:
+            if self.walk.may_compare_or_print and self.walk.is_used_whole(record):
+                self.snapshot.expose(record.value, Exposure.DEEP)
+
+    def _on_attribute(self, frame: FrameType, function: str, subject: object) -> Repeat:
+        is_direct = subject is not ABSENT  # Through a partial, the call's own arguments are others.
+        name, is_literal = (
+            call_sites.argument(frame, NAME_POSITIONS[function]) if is_direct else (None, False)
+        )
+        if type(name) is not str or name == "__dict__" or name in ALL_ATTRIBUTES - {"vars", "dir"}:
+            if type(name) is not str or origin_of_namespace(frame.f_globals) is not Origin.LIBRARY:
+                self._expose_attributes(frame, subject)
+            return Repeat.ALWAYS
+        self._add_names(frame, [name], are_assigned=function.strip("_") in ("setattr", "delattr"))
+        return Repeat.ELSEWHERE if is_literal else Repeat.ALWAYS
+
+    def _add_names(self, frame: FrameType, names: list[str], are_assigned: bool = False) -> None:
+        is_users = origin_of_namespace(frame.f_globals) is Origin.USER
+        self.walk.add_names(frozenset(names), frozenset(names if are_assigned else ()), is_users)
+
+    def _expose_attributes(self, frame: FrameType, subject: object) -> None:
+        if subject is ABSENT:
+            self.expose_frame(frame)
+        elif is_definition(subject) and origin_of_namespace(frame.f_globals) is Origin.USER:
+            self.snapshot.expose_definition(subject)
+        else:  # The class of an object that the call has made may still be state.
+            is_known = self.snapshot.record_of(subject) is not None
+            self.snapshot.expose(subject if is_known else type(subject), Exposure.ATTRIBUTES)

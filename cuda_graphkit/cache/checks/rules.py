@@ -45,19 +45,11 @@ from cuda_graphkit.interop.base import (
 from cuda_graphkit.interop.duties import Library
 
 MOST_REMEMBERED = 4096
-HEAP_TYPE = 1 << 9
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
-# These fields lead far, and libraries mention them freely. Only the user's code counts, by these words too.
-FAR_REACHING = {
-    "__annotations__": ("annotation", "return_annotation", "get_annotations", "get_type_hints"),
-    "__closure__": ("getclosurevars",),
-    "__globals__": ("getclosurevars",),
-    "loggerDict": (),
-    "base": (),
-    "obj": (),
-}
+# These fields lead far, and libraries mention them freely. They count only if the user's code does.
+FAR_REACHING = ("base", "obj")
 MemoisedFunction = type(functools.cache(len))
 
 
@@ -80,7 +72,6 @@ class Rule:
     read_event: Callable[[Any], int] | None = None
     is_stream: bool = False
     is_iterator: bool = False
-    is_foreign: bool = False  # compiled code that may read any attribute of what it is given
     owns_kernels: bool = False
     hides_state: bool = False  # which its methods can read and change, as a running checksum's do
     # Filled in for every type.
@@ -107,8 +98,7 @@ def _by_the_user(field: str) -> str:
 
 def far_reaching_names(users_names: frozenset[str]) -> list[str]:
     """What stands among a snapshot's names for the fields that these ask for."""
-    asked = (name for name, words in FAR_REACHING.items() if not users_names.isdisjoint((name, *words)))
-    return [*map(_by_the_user, asked)]
+    return [_by_the_user(name) for name in FAR_REACHING if name in users_names]
 
 
 def _only_for_the_user(cls: type, *names: str) -> tuple[Field, ...]:
@@ -135,10 +125,6 @@ def _set_variable(variable: contextvars.ContextVar[Any], values: Sequence[Any]) 
     variable.set(values[0])
 
 
-def list_variables(context: contextvars.Context) -> list[Any]:
-    return [*context.keys(), *context.values()]
-
-
 def _referents(value: Any) -> list[Any]:
     return [each for each in gc.get_referents(value) if each is not type(value)]
 
@@ -156,13 +142,10 @@ def _itself(getter: Callable[[Any], object]) -> Listed:
 
 deque = collections.deque
 _BOUND_BUILTIN = Rule(fields=_fields(types.BuiltinFunctionType, "__self__", "__name__"))
-_CLASS_FIELDS = tuple(Field(name, vars(type)[name]) for name in ("__mro__", "__name__", "__qualname__"))
 # Other code can read these of a function that never runs.
 _FUNCTION_FACTS = _named_fields(
     types.FunctionType, "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
 )
-_FUNCTION_FACTS += _only_for_the_user(types.FunctionType, "__annotations__", "__closure__", "__globals__")
-_HAS_ENDED = Field("gi_frame", lambda generator: generator.gi_frame is None, named_by=("gi_frame",))
 _IS_WRITEABLE = Field(
     "flags.writeable", operator.attrgetter("flags.writeable"), named_by=("writeable", "setflags")
 )
@@ -210,10 +193,8 @@ NATIVE_RULES: dict[type, Rule] = {
     _random.Random: Rule(
         by_identity=True, generator=AsGenerator(_random.Random.getstate, _random.Random.setstate)
     ),
-    operator.attrgetter: Rule(canonical=repr, is_foreign=True),
-    operator.methodcaller: Rule(by_identity=True, facets=(Listed(_referents),), is_foreign=True),
-    contextvars.Context: Rule(facets=(Listed(list_variables),)),
-    itertools.count: Rule(by_identity=True, is_iterator=True, facets=(_itself(repr),)),
+    operator.attrgetter: Rule(by_identity=True),
+    operator.methodcaller: Rule(by_identity=True, facets=(Listed(_referents),)),
     itertools.repeat: Rule(by_identity=True, is_iterator=True, facets=(Listed(_referents),)),
     **dict.fromkeys((operator.itemgetter, super), Rule(facets=(Listed(_referents),))),
     **{
@@ -238,7 +219,6 @@ NATIVE_RULES: dict[type, Rule] = {
         Rule(canonical=id),
     ),
 }
-TYPING_FACTS = frozenset({"__bound__", "__constraints__", "__default__", "__value__"})
 # By name, so that their modules need not be imported.
 VALUE_MODULES = frozenset({"decimal", "datetime", "zoneinfo"})
 # Their compiled objects do not change, or are followed in another way.
@@ -291,7 +271,7 @@ def _properties(base: type) -> tuple[Field, ...]:
         name: getter
         for each in reversed(base.__mro__[:-1])
         for name, getter in vars(each).items()
-        if type(getter) in (*C_DESCRIPTORS, property) and (name in TYPING_FACTS or not name.startswith("__"))
+        if type(getter) in (*C_DESCRIPTORS, property) and not name.startswith("__")
     }
     return tuple(Field(name, operator.attrgetter(name), named_by=(name,)) for name in readable)
 
@@ -302,7 +282,6 @@ def _foreign_rule(base: type) -> Rule:
         by_identity=True,
         facets=(Listed(lambda value: [struct_bytes(value)], names=["'s compiled state"]),),
         properties=_properties(base),
-        is_foreign=True,
     )
 
 
@@ -311,7 +290,7 @@ def _standard_rule(base: type) -> Rule:
     package = package_of(base.__module__)
     if package == "numpy":
         is_function = "__call__" in vars(base)
-        return Rule(by_identity=True) if is_function else replace(_foreign_rule(base), is_foreign=False)
+        return Rule(by_identity=True) if is_function else _foreign_rule(base)
     return Rule(
         by_identity=True,
         facets=(Listed(_referents),) if hasattr(base, "__getitem__") else (),
@@ -336,8 +315,7 @@ def _native_rule(value: object, base: type) -> Rule:
     if issubclass(base, tuple):  # struct sequences, such as what a tensor's max() returns
         return NATIVE_RULES[tuple]
     if issubclass(base, BaseException):
-        causes = _named_fields(BaseException, "__cause__", "__context__", "__traceback__")
-        return Rule(fields=(*_fields(BaseException, "args"), *causes), properties=_properties(base))
+        return Rule(fields=_fields(BaseException, "args"), properties=_properties(base))
     if package_of(base.__module__) in VALUE_MODULES:
         is_context = base.__name__ == "Context"  # of decimal's, which can change
         return (
@@ -345,8 +323,6 @@ def _native_rule(value: object, base: type) -> Rule:
         )
     if "__entries" in vars(base):  # an enumeration of pybind11's, whose members are made anew at each use
         return Rule(canonical=operator.index)
-    if base is types.GeneratorType:
-        return Rule(by_identity=True, is_iterator=True, properties=(_HAS_ENDED,))
     if hasattr(base, "__next__") and package_of(base.__module__) not in READING_MODULES:
         return Rule(by_identity=True, is_iterator=True)
     if base.__name__ in (*CYTHON_FUNCTIONS, "builtin_method"):
@@ -413,9 +389,8 @@ def _classify(value: object) -> Rule:
         rule = Rule(fields=_fields(cls, *WRAPPERS[cls]), only_names=frozenset())
     elif issubclass(cls, logging.Logger):
         rule = Rule(by_identity=True)
-    elif cls is logging.Manager:  # its table leads to every logger, and finders.py has the one that counts
-        loggers = _only_for_the_user(cls, "loggerDict")
-        rule = Rule(by_identity=True, fields=loggers, only_names=frozenset({"disable", "_disable"}))
+    elif cls is logging.Manager:  # Its table leads to every logger in the process.
+        rule = Rule(by_identity=True, only_names=frozenset({"disable", "_disable"}))
     elif cls in OPAQUE_TYPES or origin_of(base.__module__) is Origin.OURS:
         rule = Rule(by_identity=True, only_names=frozenset())
     else:
@@ -448,8 +423,3 @@ def is_foreign_class(cls: type) -> bool:
     """Whether it is, or comes from, an extension type that no adapter knows."""
     origins = (origin_of(each.__module__) for each in filter(is_compiled_class, cls.__mro__))
     return next((each for each in origins if each is not Origin.STANDARD), None) is Origin.USER
-
-
-def class_fields(cls: type) -> tuple[Field, ...]:
-    """What can change outside its dict. Its bases decide every look-up, and its name is in every repr."""
-    return _CLASS_FIELDS if vars(type)["__flags__"].__get__(cls) & HEAP_TYPE else ()

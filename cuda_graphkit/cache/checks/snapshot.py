@@ -8,20 +8,20 @@ change it. Reflection exposes an object, and then all its attributes are followe
 from __future__ import annotations
 
 import gc
+import operator
 import os
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
-from cuda_graphkit.cache.checks import facets
+from cuda_graphkit.cache.checks import facets, library_state
 from cuda_graphkit.cache.checks._arrays import info_of
 from cuda_graphkit.cache.checks._layouts import native_base, own_dict, struct_bytes
-from cuda_graphkit.cache.checks.code import IMPLICIT_NAMES
+from cuda_graphkit.cache.checks.code import IMPLICIT_NAMES, words_in
 from cuda_graphkit.cache.checks.constants import are_scalars, changeable_in, is_constant
-from cuda_graphkit.cache.checks.distinctions import Distinctions
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet, HostContents, member_label
 from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.origins import (
@@ -33,21 +33,20 @@ from cuda_graphkit.cache.checks.origins import (
     package_of,
     was_made_for_user,
 )
-from cuda_graphkit.cache.checks.readings import DECIMAL_CONTEXT, Reading, is_decimal
-from cuda_graphkit.cache.checks.records import Part, Probe, Record
+from cuda_graphkit.cache.checks.records import Exposure, Part, Probe, Record
 from cuda_graphkit.cache.checks.rules import (
     SCALARS,
     MemoisedFunction,
     Rule,
-    class_fields,
-    is_foreign_class,
     rule_of,
 )
-from cuda_graphkit.cache.checks.trust import Cue, Held, Trust, is_typings_memo, is_users_business
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
 from cuda_graphkit.interop.base import HOST, Field, Uncacheable
 
-MOST_ITEMS = 4_000_000
+MOST_ITEMS = 1_000_000
+# Data sets and vocabularies are refused long before that, since reading them would delay the first calls.
+MOST_DATA_ITEMS, SMALL_CONTAINER, ITEMS_PER_OBJECT = 100_000, 16, 20
+CONTAINER_TYPES = (dict, list, tuple, set, frozenset, deque)
 LONGEST_PATH = 200
 FUNCTION_FIELDS = tuple(
     Field(name, vars(FunctionType)[name])
@@ -80,33 +79,28 @@ class Snapshot:
 
     def __init__(self, ignored: Ignored, is_lenient: bool = False, most_items: int = MOST_ITEMS) -> None:
         self.ignored, self.is_lenient, self.most_items = ignored, is_lenient, most_items
-        self.given: list[Any] = []  # the arguments, and the constants that marked functions return
-        self.renewed: dict[int, Any] = {}  # the constants that marked functions have stored over equal ones
         self.records: dict[int, Record] = {}
         self.namespaces: dict[int, Record] = {}  # of globals, by the dict's identity
         self.arrays: list[Record] = []  # on the device or the host
         self.on_array: Callable[[Record], object] | None = None  # hears of each before code can change it
-        # Hears of the builtins and classes in reach, and whether instances hide state.
-        self.tap: Callable[[Any, bool], object] = lambda owner, hides_state: None
-        self.tap_foreign: Callable[[Any], object] = lambda owner: None
         self.probes: dict[int, Probe] = {}
-        self.readings: dict[Hashable, Reading] = {}
         self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
         self.substitutes: dict[int, Record] = {}
         self.names: set[str] = set(IMPLICIT_NAMES)
-        self.trust, self.distinctions = Trust(), Distinctions()
+        self.users_names: set[str] = set()
+        self.users_assignments: set[str] = set()  # Any other change in a library is its own bookkeeping.
         self.packages: set[str] = set()
-        self.compiled_names: set[str] = set()  # under which foreign compiled code was found
         self.exposing_names: set[str] = set()
-        self.exposed_types: set[type] = set()
-        self.exposed_paths: set[str] = set()
+        self.exposed_types: dict[type, Exposure] = {}
+        self.exposed_paths: dict[str, Exposure] = {}
         self.functions: defaultdict[int, list[Record]] = defaultdict(list)  # by their code's identity
         self.memoised: set[int] = set()  # the code that runs only to fill a memo
         self.entered: dict[int, CodeType] = {}
         self._waiting: defaultdict[str, list[tuple[Record, Part, Any]]] = defaultdict(list)
         self._found_under: defaultdict[str, list[Any]] = defaultdict(list)
+        self._library_data: defaultdict[str, list[tuple[Record, Any, str]]] = defaultdict(list)
         self._unread: deque[Record] = deque()
-        self._items = 0
+        self._items = self._data_items = 0
 
     def record_of(self, value: object) -> Record | None:
         return self.records.get(id(value)) or self.substitutes.get(id(value))
@@ -124,7 +118,7 @@ class Snapshot:
         if record is not None:
             record.is_root |= is_root
             if is_exposed:
-                self._expose(record)
+                self._expose(record, Exposure.DEEP)
         self._drain()
         return record
 
@@ -141,17 +135,23 @@ class Snapshot:
             self.add(record.parts[0].values[0], "", is_exposed=True)
 
     def add_names(self, names: Iterable[str]) -> None:
+        self._add_names(names)
+        self._drain()
+
+    def _add_names(self, names: Iterable[str]) -> None:
         new = set(names) - self.names
         self.names |= new
         for name in sorted(new & self._waiting.keys()):
             for record, part, key in self._waiting.pop(name):
                 self._follow(record, part, key)
-        self._drain()
 
-    def add_cues(self, cues: Iterable[Cue]) -> None:
-        """Look into what they stand for in the libraries, since that is used for the user."""
-        for held in self.trust.hear(cues):
-            self._link(*held)
+    def add_users_names(self, names: Iterable[str]) -> None:
+        """Follow the libraries' plain data under these names too, because the user's code refers to it."""
+        new = set(names) - self.users_names
+        self.users_names |= new
+        for name in sorted(new & self._library_data.keys()):
+            for holder, value, path in self._library_data.pop(name):
+                self._link(holder, value, path)
         self._drain()
 
     def add_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
@@ -166,7 +166,7 @@ class Snapshot:
         self.add_globals(namespace, [name for name in list(namespace) if not name.startswith("__")])
         record = self.namespaces[id(namespace)]
         if not record.is_exposed:
-            record.is_exposed = True
+            record.exposure = Exposure.ATTRIBUTES
             record.parts[0].list_keys(namespace)
 
     def add_modules(self, names: Iterable[str]) -> None:
@@ -176,19 +176,6 @@ class Snapshot:
             record = self._add_table(sys.modules, "sys.modules", Part(MODULE_ENTRIES, [], []))
             record.parts[0].is_trusted = True
         self._add_keys(record, names)
-
-    def add_reading(self, reading: Reading) -> None:
-        self._take_reading(reading)
-        self._drain()
-
-    def _take_reading(self, reading: Reading) -> None:
-        if reading.key not in self.readings:
-            self.readings[reading.key] = reading
-            facet = facets.Asked(reading.list_values)
-            part = Part(facet, *facet.read(reading, ()))
-            self._add_table(reading, reading.path, part)
-            for each in filter(is_definition, part.values):
-                self._root(each, each.__name__)
 
     def _add_table(self, holder: Any, path: str, part: Part) -> Record:
         record = self.namespaces[id(holder)] = Record(holder, GLOBALS_RULE, path, None)
@@ -212,44 +199,39 @@ class Snapshot:
                 self._open_function(record)
             self._drain()
 
-    def expose(self, value: Any, depth: int = 3) -> None:
-        """Follow every attribute of `value` and of what it holds. It may be new, and hold what is not."""
+    def expose(self, value: Any, exposure: Exposure, depth: int = 3) -> None:
+        """Follow every attribute of `value`. If the call has made it, it may still hold older objects."""
         if (record := self.record_of(value)) is not None:
-            self._expose(record)
+            self.exposed_paths[record.path] = max(exposure, record.exposure)
+            self._expose(record, exposure, is_reflected=True)
             self._drain()
-        elif depth and id(value) not in self.unvisited and _may_hold_data(value):
+        elif (
+            exposure is Exposure.DEEP and depth and id(value) not in self.unvisited and _may_hold_data(value)
+        ):
             for each in gc.get_referents(value):
-                self.expose(each, depth - 1)
+                self.expose(each, exposure, depth - 1)
 
-    def expose_holder(self, value: Any) -> None:
-        """The call has its dict in hand. Of a function that is all that counts, since its fields lead far."""
-        if (record := self.record_of(value)) is None:
-            return
-        if record.rule.cls is not FunctionType:
-            self.exposed_paths.add(record.path)
-            self.expose(value)
-        elif not record.is_exposed:
-            record.is_exposed = True
-            for key in [*record.parts[-1].waiting]:
-                self._follow(record, record.parts[-1], key)
-            self._drain()
-
-    def expose_library(self, namespace: Any) -> None:
-        """All that a library's module or class holds counts, since the user's code lists it."""
-        record = self.record_of(namespace)
+    def expose_definition(self, definition: Any) -> None:
+        """The user's code reflects on this module or class, so all its entries count, even in a library."""
+        record = self.record_of(definition)
         if record is not None and record.parts and record.parts[-1].is_trusted and not record.is_exposed:
-            record.is_exposed, part = True, record.parts[-1]
-            self.add_cues(part.waiting)
-            for key in [key for key in part.waiting if self._exposes(record, key)]:
-                self._follow(record, part, key)
+            record.exposure = Exposure.ATTRIBUTES
             self._hold_unnamed(record)
-            self._drain()
+        self.expose(definition, Exposure.ATTRIBUTES)
 
     def expose_under(self, names: Iterable[str]) -> None:
+        """Expose in depth whatever is found in an attribute with one of these names, now or later."""
         for name in set(names) - self.exposing_names:
             self.exposing_names.add(name)
-            for value in self._found_under.pop(name, ()):
-                self.expose(value)
+            for value in [*self._found_under.get(name, ())]:
+                self.expose(value, Exposure.DEEP)
+
+    def names_of(self, record: Record) -> set[str]:
+        """Those under which the walk has found it."""
+        others = (
+            name for name, values in self._found_under.items() if any(each is record.value for each in values)
+        )
+        return {record.last_name(), *filter(None, others)}  # A cell's field has no name.
 
     def add_probe(self, value: Any, path: str) -> None:
         rule = rule_of(value)
@@ -289,25 +271,11 @@ class Snapshot:
         return record
 
     def _note_constant(self, value: Any, path: str) -> None:
-        if is_decimal(value):
-            self._take_reading(DECIMAL_CONTEXT)
         for each in changeable_in(value):
             self._root(each, each.__name__ if is_definition(each) else f"a part of {path}")
-        if not callable(value):
-            if origin_of(package := rule_of(value).package) is Origin.STANDARD:
-                self.packages.add(package)  # a NumPy scalar heeds NumPy's settings
-            return
-        module = module_of(value)
-        self.packages.add(package_of(module))
-        if origin_of(module) is Origin.STANDARD:
-            self.tap(value, False)
-        is_users = isinstance(module, str) and origin_of(module) is Origin.USER
-        if is_users or rule_of(value).is_foreign:
-            self.compiled_names.add(path.rpartition(".")[2])
-        if is_users:
-            self.tap_foreign(value)
-        if is_users and (home := self._root(sys.modules.get(str(module)), str(module))) is not None:
-            self._expose(home)  # compiled code reads its globals unseen
+        package = package_of(module_of(value)) if callable(value) else rule_of(value).package
+        if callable(value) or origin_of(package) is Origin.STANDARD:  # A NumPy scalar heeds NumPy's settings.
+            self.packages.add(package)
 
     def _drain(self) -> None:
         while self._unread:
@@ -320,31 +288,32 @@ class Snapshot:
                 if not self.is_lenient:
                     raise Refused(_unreadable(record.path, error)) from error
 
-    def _count(self, items: int, path: str) -> None:
+    def _count(self, items: int, path: str, data_items: int = 0) -> None:
         self._items += items
-        if self._items > self.most_items:
+        self._data_items += data_items
+        if self._items > self.most_items or self._data_items > MOST_DATA_ITEMS:
             self._unread.clear()
             raise Refused(
                 Refusal(
                     Kind.TOO_LARGE,
-                    f"it reaches over {self.most_items:,} items to compare, among them `{path}`",
-                    remedy="Name large containers in `ignore=` if they have no bearing on the work",
+                    f"it reaches more data than is worth comparing before each replay, in `{path}`",
+                    remedy="Pass the items that it needs as arguments, or name the container in `ignore=`",
                 )
             )
 
     def _read(self, record: Record) -> None:
         value, rule = record.value, record.rule
         self._count(1, record.path)
-        self.tap(rule.cls, rule.hides_state)
         if is_definition(value):
             self._read_definition(record)
             return
         self.packages.add(rule.package)
         self.names.add(rule.cls.__name__)
         if rule.cls is not FunctionType:
-            record.is_exposed |= rule.cls in self.exposed_types or record.path in self.exposed_paths
+            known = self.exposed_types.get(rule.cls), self.exposed_paths.get(record.path)
+            record.exposure = max([record.exposure, *filter(None, known)])
         if rule.only_names != frozenset():
-            self._read_classes(rule.cls, record.is_exposed)
+            self._read_classes(rule.cls, record.exposure)
         if rule.reader is not None:
             self._read_array(record)
         for facet in rule.facets:
@@ -359,16 +328,14 @@ class Snapshot:
         value, rule = record.value, record.rule
         if rule.generator is not None or rule.is_iterator:
             self.add_probe(value, record.path)
-        if issubclass(rule.cls, BuiltinFunctionType) and rule_of(value.__self__).hides_state:
-            self.tap(value, False)
-        if rule.is_foreign:
-            self.compiled_names.add(record.path.rpartition(".")[2])
+        if rule.cls in (operator.attrgetter, operator.methodcaller):
+            self._add_names(words_in(tuple(gc.get_referents(value))))
         if rule.cls is FunctionType:
             self.packages.add(package_of(module_of(value)))
             self.functions[id(value.__code__)].append(record)
             if id(value.__code__) in self.entered:
                 self._open_function(record)
-        elif rule.cls is MemoisedFunction and not is_typings_memo(value):
+        elif rule.cls is MemoisedFunction and module_of(value.__wrapped__) != "typing":
             self._read_memo(record)
 
     def _read_array(self, record: Record) -> None:
@@ -396,15 +363,17 @@ class Snapshot:
             record.array = facet.describe(value)
             self._add_array(record)
         elif isinstance(facet, facets.Entries) and self.ignored.keys_of(value):
-            record.is_exposed = True
+            record.exposure = max(record.exposure, Exposure.ATTRIBUTES)
             self._read_namespace(record, SOME_ENTRIES)
             return
-        if isinstance(facet, facets.Entries | facets.Items):
-            self._count(facet.base.__len__(value), record.path)
+        is_container = issubclass(record.rule.base, CONTAINER_TYPES)
+        size = record.rule.base.__len__(value) if is_container else 0  # type: ignore[attr-defined]
+        data_items = size if size > SMALL_CONTAINER and not record.is_member_table else 0
+        self._count(size, record.path, data_items)
         part = Part(facet, *facet.read(value, ()))
         record.parts.append(part)
-        if isinstance(facet, facets.Listed):
-            self._count(len(part.values), record.path)
+        if data_items and not all(map(are_scalars, (part.keys, part.values))):
+            self._count(0, record.path, data_items * ITEMS_PER_OBJECT)
         if isinstance(facet, facets.Entries) and not are_scalars(part.keys):
             for key in part.keys:
                 self._link(record, key, f"a key of {record.path}")
@@ -416,8 +385,8 @@ class Snapshot:
 
     def _link(self, record: Record, value: Any, path: str) -> Record | None:
         child = self._visit(value, path, record)
-        if child is not None and record.is_exposed:
-            self._expose(child)
+        if child is not None and record.exposure is Exposure.DEEP:
+            self._expose(child, Exposure.DEEP)
         return child
 
     def _read_fields(self, record: Record, facet: Facet, fields: tuple[Field, ...]) -> None:
@@ -499,7 +468,7 @@ class Snapshot:
         name = key.name if isinstance(key, Field) else key
         is_trusted = part.is_trusted and part.facet is not MODULE_ENTRIES
         path = self._path_of(record, part, key, name)
-        if is_trusted and not self._looks_into(name, Held(record, value, path)):
+        if is_trusted and not self._looks_into(record, name, value, path):
             self.unvisited[id(value)] = value
             return
         if name in record.rule.member_tables:
@@ -508,7 +477,7 @@ class Snapshot:
             return
         child = self._link(record, value, path)
         if child is not None and name in self.exposing_names:
-            self._expose(child)
+            self._expose(child, Exposure.DEEP)
         elif child is not None:
             self._found_under[name].append(value)
 
@@ -520,16 +489,16 @@ class Snapshot:
         is_wrapping = name in ("__func__", "__wrapped__", "_function", "_cached")
         return record.path if is_wrapping else part.facet.label(record.path, key)
 
-    def _looks_into(self, name: str, held: Held) -> bool:
-        if held.value is os.environ:
-            self._read_environment()
+    def _looks_into(self, holder: Record, name: str, value: Any, path: str) -> bool:
+        """For a value in a library's namespace, which otherwise counts only as the object that it is."""
+        if value is os.environ:
+            self._root(vars(os.environ)["_data"], "os.environ")
             return False
-        return is_users_business(held.holder, name, held.value) or self.trust.offer(name, held)
-
-    def _read_environment(self) -> None:
-        table, before = vars(os.environ)["_data"], dict(os.environ)
-        if (record := self._root(table, "os.environ")) is not None and record.repair is None:
-            record.repair = lambda: (os.environ.clear(), os.environ.update(before))  # type: ignore[func-returns-value]
+        if library_state.is_users(holder.value, name, value):
+            return True
+        if library_state.is_plain_data(name, value) and name not in self.users_names:
+            self._library_data[name].append((holder, value, path))
+        return library_state.is_plain_data(name, value) and name in self.users_names
 
     def _read_definition(self, record: Record) -> None:
         value = record.value
@@ -539,36 +508,28 @@ class Snapshot:
         if is_class and origin is Origin.STANDARD and was_made_for_user(value):
             origin = Origin.USER
         self.packages.add(package_of(module))
-        if module == "decimal":
-            self._take_reading(DECIMAL_CONTEXT)
-        if origin is not Origin.USER:
-            record.is_exposed = False
-        elif is_class:
-            self.tap(value, False)
+        known = self.exposed_paths.get(record.path, Exposure.NAMED)
+        record.exposure = max(record.exposure, known) if origin is Origin.USER else Exposure.NAMED
         if is_class:
-            self._read_classes(value, record.is_exposed)
-            if origin is Origin.USER and is_foreign_class(value):
-                self.tap_foreign(value)
+            self._read_classes(value, record.exposure)
             if origin is Origin.OURS or native_base(value) is value:
                 return
-            if origin is not Origin.STANDARD:
-                record.parts.append(Part(facets.FIELDS, *facets.FIELDS.read(value, class_fields(value))))
         elif module == "numpy.random":
             self._root(sys.modules["numpy.random.mtrand"]._rand, "np.random")
         if origin is not Origin.OURS:
-            self._read_classes(type(value), False)
+            self._read_classes(type(value), Exposure.NAMED)
             assert record.rule.namespace is not None
             self._read_namespace(record, record.rule.namespace, origin is not Origin.USER)
             if record.is_exposed:
                 self._hold_unnamed(record)
 
-    def _read_classes(self, cls: type, is_exposed: bool) -> None:
+    def _read_classes(self, cls: type, exposure: Exposure) -> None:
         known = self.records.get(id(cls))
-        if known is not None and known.parts and known.is_exposed >= is_exposed:
+        if known is not None and known.parts and known.exposure >= exposure:
             return
         for each in cls.__mro__[:-1]:
-            if (record := self._root(each, each.__name__)) is not None and is_exposed:
-                self._expose(record)
+            if (record := self._root(each, each.__name__)) is not None:
+                self._expose(record, exposure)
 
     def _open_function(self, record: Record) -> None:
         function, part = record.value, record.parts[0]
@@ -595,32 +556,34 @@ class Snapshot:
         if memo.cache_info().maxsize is not None:
             self.unvisited.update({id(link): link for link in table.values()})
         if (cached := self._root(table, f"the cache of {record.path}")) is not None:
-            cached.repair, cached.is_memo = memo.cache_clear, True
+            cached.clear_memo = memo.cache_clear
 
-    def _expose(self, first: Record) -> None:
+    def _expose(self, first: Record, exposure: Exposure, is_reflected: bool = False) -> None:
+        """A function's fields lead far, so it is exposed only if it `is_reflected` on, and only its dict."""
         pending = [first]
         while pending:
             record = pending.pop()
-            if (
-                record.is_exposed
-                or record.rule.cls is FunctionType
-                or any(part.is_trusted for part in record.parts)
-            ):
+            rule, is_function = record.rule, record.rule.cls is FunctionType
+            if record.exposure >= exposure or any(part.is_trusted for part in record.parts):
                 continue
-            record.is_exposed = True
-            rule = record.rule
-            if (
-                (rule.namespace or rule.fields)
-                and rule.only_names is None
-                and not is_definition(record.value)
-            ):
+            if is_function and not (is_reflected and record is first):
+                continue
+            record.exposure = exposure
+            if rule.cls is MemoisedFunction and exposure is Exposure.DEEP:
+                pending += filter(None, map(self.record_of, gc.get_referents(record.value)))
+            has_attributes = (rule.namespace or rule.fields) and rule.only_names is None
+            if has_attributes and not is_definition(record.value):
                 if rule.base is not rule.cls and record.array is None:
-                    self.exposed_types.add(rule.cls)
-                self._read_classes(rule.cls, True)
-            for part in record.parts:
+                    self.exposed_types[rule.cls] = max(exposure, self.exposed_types.get(rule.cls, exposure))
+                self._read_classes(rule.cls, exposure)
+            for part in record.parts[-1:] if is_function else record.parts:
                 for key in [key for key in part.waiting if self._exposes(record, key)]:
                     self._follow(record, part, key)
-                if not is_definition(record.value) and not are_scalars(part.values):
+                if (
+                    exposure is Exposure.DEEP
+                    and not is_definition(record.value)
+                    and not are_scalars(part.values)
+                ):
                     pending += filter(None, map(self.record_of, part.values))
             if record.parts and is_definition(record.value):
                 self._hold_unnamed(record)

@@ -32,9 +32,9 @@ def snapshot_of_ignored(ignored: Ignored) -> Snapshot:
 
 
 def covers_builtin(ignored: Ignored, vouched: Snapshot, builtin: Any) -> bool:
-    return any(
-        id(each) in ignored.objects or id(each) in vouched.records for each in (builtin, builtin.__self__)
-    )
+    """Whether the compiled function is ignored, or the object or the module that it belongs to."""
+    owners = builtin, getattr(builtin, "__self__", None)
+    return any(id(each) in ignored.objects or id(each) in vouched.records for each in owners)
 
 
 def covers_frame(ignored: Ignored, vouched: Snapshot, frame: FrameType) -> bool:

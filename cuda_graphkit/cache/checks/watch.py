@@ -5,26 +5,28 @@ from __future__ import annotations
 import gc
 import inspect
 import io
-import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CodeType, FrameType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    MethodWrapperType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._interrupts import resume_collector, without_collector
-from cuda_graphkit.cache.checks import host, readings, vouching
+from cuda_graphkit.cache.checks import host, threads, vouching
 from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._taps import OPENING_NAMES, Access
-from cuda_graphkit.cache.checks._tracer import Interest, Tracer
+from cuda_graphkit.cache.checks._tracer import Interest, Repeat, Tracer
 from cuda_graphkit.cache.checks.code import facts_of
-from cuda_graphkit.cache.checks.finders import FIELD_TABLE, Finders, is_finder
-from cuda_graphkit.cache.checks.foreign import Handovers, is_foreign_builtin
+from cuda_graphkit.cache.checks.extensions import ExtensionListener, is_extension, name_of_extension
+from cuda_graphkit.cache.checks.facets import ABSENT
 from cuda_graphkit.cache.checks.ignoring import Ignored
-from cuda_graphkit.cache.checks.imports import Imports
-from cuda_graphkit.cache.checks.locks import LockUse
 from cuda_graphkit.cache.checks.origins import (
     Origin,
     is_on_behalf_of_user,
@@ -35,7 +37,7 @@ from cuda_graphkit.cache.checks.origins import (
 from cuda_graphkit.cache.checks.pinned import wait_for_downloads
 from cuda_graphkit.cache.checks.reach import Reach, Walk
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.reflection import NOTABLE_NAMES, Reflection, Use
+from cuda_graphkit.cache.checks.reflection import GETTERS, Reflection, is_reflective
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -43,12 +45,18 @@ from cuda_graphkit.interop.base import Setting, Switch
 from cuda_graphkit.interop.duties import Library
 
 ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
-READING_GLOBALS = frozenset({"globals", "eval", "exec"})
-TOO_MANY_KINDS = Refusal(
-    Kind.TOO_LARGE,
-    "it reaches over 40 kinds of compiled object that find their attributes in their own ways, "
-    "or over 300 compiled operators of one form",
-    remedy="Name some in `ignore=` if they have no bearing on the work",
+# These standard functions find state by a name, so no walk leads to it. It is their `self` or their result.
+FINDERS = frozenset(
+    {
+        ("logging", "isEnabledFor"),
+        ("logging", "getLogger"),
+        ("importlib", "import_module"),
+        ("threading", "current_thread"),
+    }
+)
+# If the graphed function is itself compiled, this frame makes its call look like any other of the user's.
+call_for_user = eval(
+    "lambda function, /, *args, **kwargs: function(*args, **kwargs)", {"__name__": "__main__"}
 )
 
 
@@ -84,16 +92,14 @@ class Watch:
         self.hidden_code: set[int] = set()  # by identity
         self.switches: list[Switch] = []  # for the next run
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
+        self.extension_listener: ExtensionListener | None = None
+        # Whether another thread or a signal handler may have changed the snapshot's objects.
+        self.is_disturbed = not threads.is_alone()
+        self._handler_codes = threads.signal_handler_codes()
         self._entered_from: dict[int, str] = {}
-        self._locks, self._imports, self._finders = LockUse(), Imports(), Finders(self.snapshot)
-        self._reflection = Reflection(self.walk)
         self._caller: FrameType | None = None
-        blinds = [blind for library in self.libraries for blind in library.blinds()]
-        self.tracer = Tracer(blinds, self.snapshot.names, NOTABLE_NAMES)
-        self.snapshot.tap = self.tracer.tap
-        self._handovers = Handovers(self.snapshot, self.tracer)
-        self.tracer.tap(io.open, False)  # compiled code, such as np.fromfile, finds these by itself
-        self.tracer.tap(io.FileIO, True)
+        self.tracer = Tracer(blind for library in self.libraries for blind in library.blinds())
+        self._reflection = Reflection(self.walk, self.tracer)
         self.tracer.unseen(self._carefully, self._prepare, earlier)
 
     def _prepare(self, earlier: Reach | None) -> None:
@@ -116,12 +122,15 @@ class Watch:
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._caller = sys._getframe()
+        if is_extension(function):
+            function, args = call_for_user, (function, *args)
         try:
             self.switches += [each for library in self.libraries for each in library.switches_for_watching()]
             # Finalisers would count as part of the call.
             return without_collector(self.tracer.run, self, function, args, kwargs, self.switches)
         finally:
             self._caller, self.switches = None, []
+            self.is_disturbed = self.is_disturbed or not threads.is_alone()
 
     def involves(self, library: Library) -> bool:
         return not self.snapshot.packages.isdisjoint(library.packages)
@@ -132,19 +141,21 @@ class Watch:
     def asks_about_capture(self) -> bool:
         return any(map(ASKS_ABOUT_CAPTURE.search, self.walk.reach.users_names))
 
+    def expose_namespaces(self) -> None:
+        self.tracer.unseen(self._carefully, self._reflection.expose_namespaces)
+
     def conclude(self) -> None:
         """Add the refusals that only the whole run can show."""
         self.refusals[:0] = self.surrounding_objections()
         for library in filter(self.involves, self.libraries):
             if objection := library.objection_to_names(self.walk.reach.users_names):
                 self.refusals.append(Refusal.of(Kind.IRREVERSIBLE, objection))
-        self.refusals += filter(None, [self._locks.refusal_for_kept()])
-        self._carefully(self._imports.conclude, self.snapshot, self.refusals)
-        shown = itertools.starmap(readings.has_shown_a_warning, self.walk.reach.codes.values())
-        if self._reflection.has_consulted_filters or any(shown):  # other filters could show it, or raise it
-            self._carefully(self.snapshot.add_reading, readings.WARNING_FILTERS)
-        if FIELD_TABLE in self.walk.reach.users_names:
-            self._carefully(self._finders.add_all_fields)
+        self.expose_namespaces()
+        for record in filter(host.is_readable_file, self.snapshot.records.values()):
+            if self.walk.is_used_whole(record):
+                self.refusals.append(
+                    host.outside(f"reading `{record.path}`").at(self.place_of(record.last_name()))
+                )
         for name in sorted(self.walk.reach.users_names & host.FRAME_TABLES):
             self.refusals.append(host.reads_frames(name, self.place_of(name)))
         if "datetime64" in self.walk.reach.users_names:
@@ -154,8 +165,6 @@ class Watch:
             self.refusals.append(
                 Refusal(Kind.SURROUNDINGS, "a profiler or a debugger kept it from being watched")
             )
-        if self.tracer.was_deaf:
-            self.refusals.append(TOO_MANY_KINDS)
         if self.asks_about_capture():
             # Such code leaves its reads out of a capture.
             self.refusals = [each for each in self.refusals if each.kind is not Kind.HOST_READ]
@@ -171,20 +180,31 @@ class Watch:
                     places.setdefault(assigns, where)
         return places.get(True) or places.get(False, "")
 
-    # What the tracer calls.
+    # The tracer calls the next five methods.
 
-    def first_entry(self, frame: FrameType, code: CodeType) -> Interest:
-        interest: Interest | None = self._carefully(self._first_entry, frame, code)
+    def on_code(self, frame: FrameType, code: CodeType) -> Interest:
+        interest: Interest | None = self._carefully(self._on_code, frame, code)
         return interest or Interest.ONCE
 
-    def every_frame(self, frame: FrameType, result: object) -> None:
-        self._carefully(self._every_frame, frame, result)
+    def on_frame(self, frame: FrameType, result: object) -> None:
+        self._carefully(self._on_frame, frame, result)
 
-    def builtin(self, frame: FrameType, function: Any) -> bool:
-        return bool(self._carefully(self._builtin, frame, function))
+    def on_result(self, result: object, code: CodeType) -> None:
+        self._carefully(self._reflection.on_result, result, code)
 
-    def use(self, frame: FrameType, use: tuple[Access, object, str]) -> None:
-        self._carefully(self._use, frame, use)
+    def on_call(self, frame: FrameType, function: Any, first: object) -> Repeat:
+        given = function
+        while type(function) is partial:
+            function, first = function.func, ABSENT
+        repeat: Repeat = self._carefully(self._on_call, frame, function, first) or Repeat.NEVER
+        if repeat is Repeat.WITH_RETURN and self.extension_listener is not None:
+            self.extension_listener.before(name_of_extension(function), self.users_line(frame))
+        # All partials share one key in the tracer, and the next may wrap another function.
+        return repeat if function is given else max(repeat, Repeat.ALWAYS)
+
+    def on_return(self, frame: FrameType, has_raised: bool) -> None:
+        if self.extension_listener is not None:
+            self.extension_listener.after(has_raised)
 
     def _carefully(self, method: Callable[..., Any], *args: Any) -> Any:
         """The user's function is running, and must not hear of our troubles."""
@@ -197,9 +217,12 @@ class Watch:
         self.is_complete = False
         return None
 
-    def _first_entry(self, frame: FrameType, code: CodeType) -> Interest:
+    def _on_code(self, frame: FrameType, code: CodeType) -> Interest:
         namespace = frame.f_globals
         origin = origin_of_namespace(namespace)
+        if id(code) in self._handler_codes:
+            self.is_disturbed = True
+            return Interest.NOTHING_BELOW
         if id(code) in self.hidden_code or host.is_collectors(code):
             return Interest.NOTHING_BELOW
         if origin is Origin.STANDARD and code.co_name in (host.IMPORTING, host.WARNING):
@@ -228,32 +251,25 @@ class Watch:
         if origin is Origin.USER:
             self.walk.add_unreached_closure(frame)
         facts = facts_of(code)
-        is_notable = origin is Origin.STANDARD and (
-            not self._follow_standard_code(frame)
-            or host.refusal_for_code(code, namespace) is not None
-            or is_finder(code, namespace)
+        is_standard = origin is Origin.STANDARD
+        is_notable = is_standard and (
+            host.refusal_for_code(code, namespace) is not None
+            or (namespace.get("__name__"), code.co_name) in FINDERS
         )
         loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
         self.has_loaded_kernels |= loads_kernels
-        meets_compiled = self._handovers.wants_frames_like(frame)
+        reflects = facts.reflects_blindly or facts.dict_owners or id(code) in self.walk.reach.reflecting
         return (
             Interest.EVERY_FRAME
-            if meets_compiled or is_notable or loads_kernels or shows_streams
+            if reflects or is_notable or loads_kernels or shows_streams
             else Interest.ONCE
         )
 
-    def _follow_standard_code(self, frame: FrameType) -> bool:
-        """False if it is trusted this time, since the user's code may yet call it too."""
-        if id(frame.f_code) not in self.walk.run_for_user:
-            if not is_on_behalf_of_user(frame) or host.follows_a_death(frame) or self._is_excused(frame):
-                return False
-            self.walk.add_run_for_user(frame.f_code, frame.f_globals)
-        return True
-
-    def _every_frame(self, frame: FrameType, result: object) -> None:
-        code = frame.f_code
-        self._handovers.see_frame(frame, result)
-        if origin_of_namespace(frame.f_globals) is not Origin.STANDARD:
+    def _on_frame(self, frame: FrameType, result: object) -> None:
+        code, origin = frame.f_code, origin_of_namespace(frame.f_globals)
+        if is_for_user := is_on_behalf_of_user(frame):
+            self._reflection.on_frame(frame)
+        if origin is not Origin.STANDARD:
             values = [*frame.f_locals.values(), result]
             self.kernel_owners += [each for each in values if rule_of(each).owns_kernels]
             if self.on_stream is not None:
@@ -262,74 +278,60 @@ class Watch:
                 for each in values:
                     if rule_of(each).is_stream:
                         self.on_stream(each)
-        elif is_on_behalf_of_user(frame):
-            if refusal := host.refusal_for_code(code, frame.f_globals):
-                self._refuse(refusal, frame)
-            elif id(code) in self.walk.reach.codes:
-                self._follow_standard_code(frame)
-                self._finders.hear(frame, result)
-            elif code.co_name == host.IMPORTING and not self._is_excused(frame):
-                self._imports.note(frame.f_locals["name"], self.users_line(frame))
+        elif is_for_user and (refusal := host.refusal_for_code(code, frame.f_globals)):
+            self._refuse(refusal, frame)
+        elif is_for_user and (frame.f_globals.get("__name__"), code.co_name) in FINDERS:
+            self.snapshot.add(frame.f_locals.get("self", result), f"{code.co_name}()", is_root=True)
 
-    def _builtin(self, frame: FrameType, function: Any) -> bool:
-        name = function.__name__
-        if reading := readings.for_builtin(function, host.module_name(function)):
-            is_news = reading.key not in self.snapshot.readings and is_on_behalf_of_user(frame)
-            if is_news and not (self._vouches_for(function) or self._is_excused(frame)):
-                self.snapshot.add_reading(reading)
-        if name in OPENING_NAMES:
-            if (origin := origin_of_namespace(frame.f_globals)) is not Origin.OURS:
-                self._reflection.open(function.__self__, origin)
-        elif name in READING_GLOBALS and host.module_name(function) == "builtins":
-            if origin_of_namespace(frame.f_globals) is Origin.USER:
-                self.walk.expose_globals(frame.f_globals)
-        elif host.is_lock(function.__self__):
-            is_checked = is_on_behalf_of_user(frame) and not self._vouches_for(function)
-            if is_checked and (refusal := self._locks.note(frame, function)):
-                self._refuse(refusal, frame)
-        elif reading is None and host.is_noteworthy(function):
-            if function.__self__ is gc and is_on_behalf_of_user(frame):
-                resume_collector()
-            refusal = host.refusal_for_builtin(function, self.snapshot)
-            if refusal and is_on_behalf_of_user(frame) and not self._vouches_for(function):
-                self.snapshot.add_probe(function.__self__, "random")
-                self._refuse(refusal, frame)
-        elif any(library.is_noteworthy(function) for library in self.libraries):
-            if origin_of_namespace(frame.f_globals) is not Origin.OURS:
-                self.builtin_names.add(name)
+    def _on_call(self, frame: FrameType, function: Any, first: object) -> Repeat:
+        origin, cls = origin_of_namespace(frame.f_globals), type(function)
+        is_builtin = issubclass(cls, BuiltinFunctionType)
+        is_slot_or_getter = cls in (WrapperDescriptorType, MethodWrapperType) or any(
+            function is each for each in GETTERS
+        )
+        if (is_builtin or is_slot_or_getter) and is_reflective(
+            function, host.module_name(function) if is_builtin else ""
+        ):
+            return self._reflection.on_call(frame, function, first)
+        if is_builtin and host.is_noteworthy(function):
+            if is_on_behalf_of_user(frame) and not self._vouches_for(function):
+                self._on_standard_builtin(frame, function)
+        elif is_builtin and any(library.is_noteworthy(function) for library in self.libraries):
+            if origin is not Origin.OURS:
+                self.builtin_names.add(function.__name__)
                 self._ask_adapters(frame, function)
-        elif is_foreign_builtin(function):  # a bound one is new at each use
-            self._handovers.tap(function)
-        else:
-            return reading is not None
-        return True
+        elif function is io.FileIO:
+            if is_on_behalf_of_user(frame):
+                self._refuse(host.outside("`FileIO()`"), frame)
+        elif (is_unknown := is_extension(function)) or any(
+            each.may_enqueue(function) for each in self.libraries
+        ):
+            if is_on_behalf_of_user(frame) and not (self._vouches_for(function) or self._is_excused(frame)):
+                self._ask_adapters(frame, function)
+                self.walk.reach.extensions.add(name_of_extension(function))
+                if is_unknown:
+                    self._reflection.expose_frame(frame)
+                return Repeat.WITH_RETURN
+        else:  # The tracer knows a callable object only by its class.
+            return Repeat.NEVER if is_builtin or issubclass(cls, type) else Repeat.ELSEWHERE
+        return Repeat.ALWAYS
+
+    def _on_standard_builtin(self, frame: FrameType, function: Any) -> None:
+        if function.__self__ is gc:
+            resume_collector()
+        if refusal := host.refusal_for_builtin(function, frame.f_globals, self.snapshot):
+            self.snapshot.add_probe(function.__self__, "random")
+            self._refuse(refusal, frame)
 
     def _ask_adapters(self, frame: FrameType, called: Any) -> None:
-        is_users_call = type(called) is not CodeType and origin_of_namespace(frame.f_globals) is Origin.USER
+        is_users_call = (
+            isinstance(called, BuiltinFunctionType) and origin_of_namespace(frame.f_globals) is Origin.USER
+        )
         for library in self.libraries:
             if (objection := library.objection_to_call(called, frame)) is not None:
                 self._refuse(Refusal.of(Kind.IRREVERSIBLE, objection), frame)
             elif is_users_call and (operation := library.host_read(called)):
                 self.refusals.append(host.host_read(operation, self.users_line(frame)))
-
-    def _use(self, frame: FrameType, use: tuple[Access, object, str]) -> None:
-        access, subject, name = use
-        is_root = frame is self._caller  # the function itself is compiled
-        origin = Origin.USER if is_root else origin_of_namespace(frame.f_globals)
-        if origin is Origin.OURS:
-            return
-        if access is Access.HANDOVER:
-            if origin is not Origin.LIBRARY:
-                self._handovers.hear(subject)
-            return
-        is_for_user = is_root or is_on_behalf_of_user(frame)
-        self._reflection.hear(Use(access, subject, name, frame.f_code.co_name, origin, is_for_user))
-        if not is_for_user:
-            return
-        if method := host.hidden_method(subject, name):  # compiled code may call it
-            self._builtin(frame, method)
-        elif name == "__repr__" and host.is_lock(subject) and self.snapshot.record_of(subject):
-            self._refuse(host.outside("a lock's repr"), frame)
 
     def frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._caller:

@@ -104,7 +104,7 @@ class Rehearsal:
             self._result = around(self._run) if around else self._run(call)
         except Exception as error:
             self.error = error
-        self._effects = watch.tracer.unseen(Effects, watch.snapshot)
+        self._effects = watch.tracer.unseen(Effects, watch)
         # What rules out `undo`. A mere `obstacle`, like a line of output, would only happen again.
         self.hard_obstacle = self._find_hard_obstacle() or self._differentiate(call)
         watch.conclude()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.capture.warm_up import Lesson
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.policy.check_cost import CheckCost
 from cuda_graphkit.cache.policy.placement import Choice, Placement
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
@@ -17,7 +18,7 @@ from cuda_graphkit.cache.table._states import Variant
 MOST_ALIKE = 8
 MOST_PATIENCE = 4096
 # A failure of these kinds says nothing about the function.
-ACCIDENTS = (Kind.DRIVER, Kind.OUT_OF_MEMORY, Kind.RAISED, Kind.FREED)
+ACCIDENTS = (Kind.DRIVER, Kind.DISTURBED, Kind.OUT_OF_MEMORY, Kind.RAISED, Kind.FREED)
 
 _serials = itertools.count()
 
@@ -53,6 +54,7 @@ class Candidate:
         )
         self.serial, self.placement = next(_serials), Placement(lesson.arrays, lesson.fixed_memory)
         self.stopwatch: Stopwatch | None = None
+        self.check_cost = CheckCost()
         self._captured: dict[int, tuple[weakref.ref[Variant], frozenset[int]]] = {}  # by address key
         self.setbacks: int = earlier.setbacks if earlier else 0
         self.wait = 0

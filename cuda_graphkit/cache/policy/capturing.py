@@ -41,6 +41,7 @@ log = logging.getLogger("cuda_graphkit")
 
 # Once may be a library that sets itself up.
 SURVIVALS_OF_A_HABIT = 2
+IRREVERSIBLE_PROBE = Refusal(Kind.IRREVERSIBLE, "under capture it did something that its warm-up did not")
 
 
 def _bar(
@@ -87,6 +88,7 @@ class Outcome:
     refusal: Refusal | None = None
     error: BaseException | None = None
     variant: Variant | None = None
+    function_seconds: float = 0.0
 
     def take_error(self) -> BaseException | None:
         """Left here, it would form a cycle with the frame that raises it."""
@@ -157,7 +159,10 @@ class Capturer:
             if not capture_lock.acquire(blocking=False):
                 return Outcome(Ending.POSTPONED)
             try:
-                outcome = collecting_afterwards(self._attempt, job, interrupts)
+                is_probe_due = not (job.reach.breaks or job.reach.extensions <= job.state.history.launchers)
+                probed = collecting_afterwards(self._attempt, job, interrupts, True) if is_probe_due else None
+                outcome = probed or collecting_afterwards(self._attempt, job, interrupts, False)
+                assert outcome is not None
             finally:
                 capture_lock.release()
             release_queue.sweep()
@@ -169,13 +174,18 @@ class Capturer:
                 log.warning("could not make room on the device", exc_info=True)
         return outcome
 
-    def _attempt(self, job: Job, interrupts: InterruptsDeferred) -> Outcome:
+    def _attempt(self, job: Job, interrupts: InterruptsDeferred, is_probe: bool) -> Outcome | None:
         attempt = None
         try:
-            attempt = Attempt(job.call, self.options, self.ignored, job.reach, job.input_plan)
+            attempt = Attempt(
+                job.call, self.options, self.ignored, job.reach, InputPlan() if is_probe else job.input_plan
+            )
+            attempt.is_probe, attempt.launchers = is_probe, job.state.history.launchers
             with attempt.lock as is_free, interop.on_stream(attempt.lock.stream):
                 if not is_free:
                     return Outcome(Ending.POSTPONED)
+                if is_probe:
+                    return self._probe(job, attempt, interrupts)
                 outcome = self._capture_and_launch(job, attempt, interrupts)
                 if attempt.has_launched or outcome.ending is Ending.READY:
                     self._protect_survivors(job, attempt)
@@ -197,6 +207,20 @@ class Capturer:
             return Outcome(
                 Ending.UNDONE if can_rerun else Ending.STRANDED, None, Refusal.for_error(error), cause
             )
+
+    def _probe(self, job: Job, attempt: Attempt, interrupts: InterruptsDeferred) -> Outcome | None:
+        """None if all its extensions launch kernels. The call is then still to be captured."""
+        attempt.record(interrupts, Pool(), {}, is_first=False)
+        if attempt.has_launched:
+            refusal = (
+                attempt.extension_refusal if attempt.raised is None else Refusal(Kind.RAISED, "it raised")
+            )
+            return Outcome(Ending.RAN_ONCE, attempt.result, refusal, attempt.raised)
+        if not attempt.can_be_undone():
+            raise Refused(IRREVERSIBLE_PROBE)
+        attempt.undo()
+        job.state.history.launchers = frozenset(attempt.launchers)
+        return None
 
     def _capture_and_launch(self, job: Job, attempt: Attempt, interrupts: InterruptsDeferred) -> Outcome:
         residents, history, audited = self.residents, job.state.history, job.audited
@@ -220,7 +244,6 @@ class Capturer:
         attempt.record(interrupts, pool, reserves, is_first=not history.has_captured)
         attempt.resources.name_graphs(_name_of(job.call))
         has_new_reads = self._note_host_reads(job, attempt, has_failed=False)
-        history.was_unguarded = not attempt.guard.has_held
         if audited is not None and attempt.raised is None:
             history.note = compare_captures(
                 job.call.key, audited.program.holder.resources, attempt.resources, job.change
@@ -249,7 +272,9 @@ class Capturer:
         residents.table.updates += is_update
         self._install(job, attempt, variant)
         history.has_captured |= not has_new_reads  # whose contents may never come again
-        return Outcome(ending, result, variant=variant)
+        return Outcome(
+            ending, result, variant=variant, function_seconds=attempt.watch.tracer.function_seconds
+        )
 
     def _pool_for(self, job: Job, attempt: Attempt) -> Pool:
         if self.options.outputs == "borrow" or job.state.history.survivals >= SURVIVALS_OF_A_HABIT:

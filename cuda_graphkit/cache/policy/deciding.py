@@ -133,8 +133,25 @@ class Decider:
         table.fruitless = 0
         if candidate is None or is_unsure:
             return Next.WARM_UP
+        if (step := self._weigh_check(miss, candidate)) is not None:
+            return step
         history.misses, history.is_hopeless = 0, False  # even if another thread's capture is in the way
         return Next.CAPTURE
+
+    def _weigh_check(self, miss: Miss, candidate: Candidate) -> Next | None:
+        """None if replays would be worth their check. A call with a generation has none to pay for."""
+        if miss.call.generation or candidate.lesson.guards is None:
+            return None
+        candidate.check_cost.measure(candidate.lesson.guards, miss.call)
+        if not candidate.check_cost.is_in_doubt():
+            return None
+        if candidate.stopwatch is None:
+            return Next.TIME
+        if refusal := candidate.check_cost.refusal(candidate.stopwatch.host_seconds):
+            candidate.postpone(refusal)
+            candidate.stopwatch = None
+            return Next.REFUSE
+        return None
 
     def _place(self, miss: Miss, candidate: Candidate) -> Next | None:
         """Choose the arrays to feed. None if the others have been at these addresses before."""
@@ -245,7 +262,12 @@ class Decider:
             miss.history.in_place_paths,
         )
 
-    def note_capture(self, miss: Miss, candidate: Candidate, variant: Variant) -> None:
+    def note_capture(self, miss: Miss, candidate: Candidate, variant: Variant, seconds: float) -> None:
+        """`seconds` is the function's time under capture, which no first call's set-up has inflated."""
+        candidate.check_cost.traced_seconds = seconds
+        if candidate.check_cost.is_in_doubt() and candidate.stopwatch is None:
+            self.residents.drop(variant)  # It is captured again if a timed call shows that it pays.
+            return
         miss.state.backoff, miss.recurrence.warm_ups, miss.recurrence.streak = Backoff(), 0, 0
         candidate.refusal, candidate.setbacks, candidate.is_speculative = None, 0, True
         self.novelties = max(0, self.novelties - NOVELTIES_PER_CAPTURE)

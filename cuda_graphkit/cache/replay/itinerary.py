@@ -24,7 +24,7 @@ from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._program import UNAVAILABLE, NotLaunched, Program
 from cuda_graphkit.cache.replay._slots import Finisher, Mismatch, call_marked
-from cuda_graphkit.cache.replay.returned import Kinship, Returned
+from cuda_graphkit.cache.replay.returned import Returned
 from cuda_graphkit.errors import CaptureError
 
 
@@ -86,13 +86,12 @@ class Stop:
     layouts: list[tuple[int, ArrayReader, bytes | None]]
     made: list[int]  # the mutable objects among what it is given
     returned: Returned
-    kinship: Kinship | None
     touched: list[Touched] = field(default_factory=list)
     modes: list[Callable[[], AbstractContextManager[object]]] = field(default_factory=list)
 
     def run(self, operands: Sequence[Any], outputs: list[Any]) -> None:
         """Adds what crosses from the function to `outputs`. Raises Mismatch if the call cannot go on."""
-        if self.touched or self.made or self.kinship:
+        if self.touched or self.made:
             self._run_with_care(operands, outputs)
         else:
             call_marked(self, self.finisher.fill(operands, outputs), outputs)
@@ -100,11 +99,9 @@ class Stop:
     def _run_with_care(self, operands: Sequence[Any], outputs: list[Any]) -> None:
         old = [each.read(operands) for each in self.touched]
         slots = self.finisher.fill(operands, outputs)
-        before, given_count = self._state(operands, slots), len(outputs)
+        before = self._state(operands, slots)
         try:
             call_marked(self, slots, outputs)
-            if self.kinship:
-                self.kinship.confirm(outputs[given_count:], slots)
             if not are_the_same(before, self._state(operands, slots)):
                 raise Mismatch("but changed an object that the rest of the call made or set")
         except BaseException:

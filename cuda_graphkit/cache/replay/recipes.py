@@ -15,10 +15,9 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 
 from cuda_graphkit.cache.checks import facets
-from cuda_graphkit.cache.checks.constants import is_constant, with_parts
+from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.effects import Change
 from cuda_graphkit.cache.checks.facets import ABSENT, Facet
-from cuda_graphkit.cache.checks.found import FoundConstants
 from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import Rule, rule_of
@@ -49,7 +48,6 @@ class Recipe:
         self.finisher: Finisher | None = None
         self.constant_result: Any = None
         self.template: list[Any] = []
-        self._found = FoundConstants(snapshot)
         self._operand_slots: list[tuple[int, int]] = []
         self._views: list[Step] = []
         self._steps: list[Step] = []
@@ -64,7 +62,9 @@ class Recipe:
     def stores(self, change: Change) -> None:
         record, facet = change.record, change.part.facet
         holder = self._slot(record.value) if record.is_root else self.slot_of(record.value)
-        if change.is_whole:
+        if appended := change.appended():
+            self._steps.append(partial(_extend, holder, [self.slot_of(each, 1) for each in appended]))
+        elif change.is_whole:
             self._refill(holder, facet, change.keys, change.values, 0)
         else:
             self._put(holder, facet, change.keys, change.values, 0)
@@ -103,11 +103,6 @@ class Recipe:
             return slot
         if (record := self.snapshot.record_of(value)) is not None:
             return self._slot_of_record(record)
-        if (renewed := self.snapshot.renewed) and any(id(each) in renewed for each in with_parts([value])):
-            # Under capture that function does not run, so the call would find the older object.
-            raise Uncacheable("a value that a marked function has just stored", "Read it after the call")
-        if value in self._found:
-            return self._slot_of_constant(value)
         if self._stays_itself(value):
             if self.arrays.is_graphs_address(value):
                 raise Uncacheable("an address that only the graph has", "Use the array itself")
@@ -134,21 +129,12 @@ class Recipe:
                 self._operand_slots.append((slot, self.operands.position_of(record)))
         return self._record_slots[record]
 
-    def _slot_of_constant(self, constant: Any) -> int:
-        slot, place = self._slot_for(constant), self._found.place_of(constant)
-        if place is None:
-            self._operand_slots.append((slot, self.operands.position_of_constant(constant)))
-        else:
-            container, index = self.slot_of(place[0]), place[1]
-            self._steps.append(partial(_take_item, slot, container, index))
-        return slot
-
     def _stays_itself(self, value: Any) -> bool:
         is_known = id(value) in self.snapshot.unvisited or id(value) in self.vouched.records
         return (
             is_known
             or value is ABSENT
-            or (is_constant(value) and not self._found.are_inside(value))
+            or is_constant(value)
             or is_definition(value)
             or issubclass(type(value), Enum)
         )
@@ -257,10 +243,6 @@ def _call(slot: int, make: Callable[..., Any], items: list[int], slots: list[Any
     slots[slot] = make(*[slots[item] for item in items])
 
 
-def _take_item(slot: int, container: int, index: int, slots: list[Any]) -> None:
-    slots[slot] = tuple(slots[container])[index]
-
-
 def _view(slot: int, view: Callable[[Any], Any], base: int, slots: list[Any]) -> None:
     slots[slot] = view(slots[base])
 
@@ -288,6 +270,10 @@ def _construct(
 
 def _put(put: Callable[..., None], holder: int, key: int, value: int, slots: list[Any]) -> None:
     put(slots[holder], slots[key], slots[value])
+
+
+def _extend(holder: int, items: list[int], slots: list[Any]) -> None:
+    list.extend(slots[holder], [slots[item] for item in items])
 
 
 def _refill(

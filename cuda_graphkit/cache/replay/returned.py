@@ -5,10 +5,10 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from cuda_graphkit.cache.checks._arrays import ArrayReader
-from cuda_graphkit.cache.checks.constants import are_equal, can_have_equals, is_constant, with_parts
+from cuda_graphkit.cache.checks.constants import are_equal, is_constant
 from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.replay._slots import Mismatch
 from cuda_graphkit.cache.replay.arrays import describe
@@ -30,7 +30,7 @@ def text_of(value: Any) -> str:
 
 
 class Returned:
-    """The form of one value. `passed` are the arrays and constants among the function's arguments."""
+    """The form of one value. `passed` are the arrays among the function's arguments."""
 
     def placeholder(self, passed: Sequence[Any], new: Callable[[Returned], Any]) -> Any:
         return new(self)
@@ -38,10 +38,6 @@ class Returned:
     def collect(self, value: Any, passed: Sequence[Any], found: list[Any]) -> None:
         """Add what `placeholder` asks `new` for to `found`, in the same order. Raises Mismatch."""
         found.append(value)
-
-    def constants(self, passed: Sequence[Any]) -> list[Any]:
-        """Those that `placeholder` asks `new` for."""
-        return []
 
 
 @dataclass
@@ -65,24 +61,16 @@ class Frozen(Returned):
     """A host value, which the rest of the call is captured for."""
 
     value: Any
-    source: int | None = None  # if it is one of those that were passed
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Frozen) and are_equal(self.value, other.value)
 
     def placeholder(self, passed: Sequence[Any], new: Callable[[Returned], Any]) -> Any:
-        return new(self) if can_have_equals(self.value) else self.value
-
-    def constants(self, passed: Sequence[Any]) -> list[Any]:
-        if not can_have_equals(self.value):
-            return []
-        return [self.value if self.source is None else passed[self.source]]
+        return self.value
 
     def collect(self, value: Any, passed: Sequence[Any], found: list[Any]) -> None:
         if value is not self.value and not are_equal(self.value, value):
             raise Mismatch(f"{text_of(value)} instead of {text_of(self.value)}")
-        if can_have_equals(value):
-            found.append(value)
 
 
 @dataclass
@@ -145,33 +133,12 @@ class Container(Returned):
         for form, each in zip(self.items, value if self.keys is None else value.values(), strict=True):
             form.collect(each, passed, found)
 
-    def constants(self, passed: Sequence[Any]) -> list[Any]:
-        return [constant for each in self.items for constant in each.constants(passed)]
-
-
-def identities_among(values: Sequence[Any]) -> list[int]:
-    """For each, the position where that object first is."""
-    first: dict[int, int] = {}
-    return [first.setdefault(id(each), at) for at, each in enumerate(values)]
-
-
-class Kinship(NamedTuple):
-    """Which of the returned constants, and of the call's equal ones in `slots`, were one object."""
-
-    slots: list[int]
-    identities: list[int]
-
-    def confirm(self, collected: Sequence[Any], slots: Sequence[Any]) -> None:
-        values = [*with_parts(filter(is_constant, collected)), *(slots[each] for each in self.slots)]
-        if identities_among(values) != self.identities:
-            raise Mismatch("an equal value in another object, which the call's `is` could tell")
-
 
 def form_of(value: Any, passed: Sequence[Any], depth: int = 0) -> Returned:
     """Raises Uncacheable, with a detail that says what the value is."""
     cls = type(value)
     if is_constant(value):
-        return Frozen(value, _position_of(value, passed))
+        return Frozen(value)
     if rule_of(value).reader is not None:
         return _form_of_array(value, passed)
     is_sequence = cls in (tuple, list) or (isinstance(value, tuple) and hasattr(cls, "__match_args__"))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.checks._arrays import ArrayReader
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.replay.ordering import Ordering
 from cuda_graphkit.interop.base import ArrayInfo
@@ -103,21 +102,13 @@ class Operands:
     def __init__(self, first: Sequence[Record] = ()) -> None:
         self._positions = {record: position for position, record in enumerate(first)}
         self._crossings: dict[Record, int] = {}
-        self._constants: dict[int, Record] = {}
 
     def add_crossing(self, record: Record) -> None:
         """See itinerary.py."""
         self._crossings[record] = -1 - len(self._crossings)
 
-    def add_constant(self, record: Record) -> Record:
-        """The first record of a constant is the one that counts."""
-        return self._constants.setdefault(id(record.value), record)
-
     def position_of(self, record: Record) -> int:
         return self._crossings.get(record) or self._positions.setdefault(record, len(self._positions))
-
-    def position_of_constant(self, constant: Any) -> int:
-        return self.position_of(self.add_constant(Record(constant, rule_of(constant), "", None)))
 
     def records(self) -> list[Record]:
         return list(self._positions)

@@ -31,13 +31,14 @@ class History:
     latest: Guards | None = None
     latest_at = 0
     misses = 0
-    has_captured = was_unguarded = is_hopeless = False
+    has_captured = is_hopeless = False
     warned: frozenset[Kind] = frozenset()
     # What earlier calls have taught about this key's arrays.
     arguments_move = False
     compared_paths: frozenset[str] = frozenset()  # the host arrays that it reads
     in_place_paths: frozenset[str] = frozenset()  # those of them that no static input can serve for
     barred: Mapping[int, Refusal] = MappingProxyType({})  # by the hash of a call's structure
+    launchers: frozenset[str] = frozenset()  # the extensions' functions that a probe has seen launch
     survivals = 0  # the captures whose temporaries outlived them
 
     def __init__(self) -> None:
@@ -52,10 +53,6 @@ class History:
             if each
         ]
         lines = lines or ["the first call was the warm-up"]
-        if self.was_unguarded:
-            lines.append(
-                "it was captured without the guard, so work sent to another stream would go unnoticed"
-            )
         return "\n".join(lines)
 
     def why_it_never_replays(self) -> Refusal:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType, FrameType
@@ -15,13 +16,13 @@ from cuda_graphkit.interop import ranks
 from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import (
     ASKS_ABOUT_MEMORY,
+    USES_BARE_EVENTS,
     ArrayInfo,
     AsArray,
     AsEvent,
     Blank,
     CaptureRequest,
     DeviceMemory,
-    Enqueuer,
     Handles,
     Region,
     Rule,
@@ -30,7 +31,6 @@ from cuda_graphkit.interop.base import (
     Synchronizer,
     Uncacheable,
 )
-from cuda_graphkit.interop.cupy.enqueuers import enqueuers
 from cuda_graphkit.interop.cupy.scope import HOST_SEEDED, CupyScope
 from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_staging, pointer_to
 from cuda_graphkit.interop.duties import Library, Scope
@@ -43,6 +43,14 @@ CALLS_BACK = Uncacheable(
     "it has a stream call a Python function, which CuPy cannot repeat", "Do that outside the function"
 )
 NCCL_METHODS = frozenset({"allReduce", "allGather", "reduceScatter", "bcast", "broadcast", "groupStart"})
+# CuPy's thin wrappers of the runtime and the driver take streams and events as bare integers.
+ENQUEUES = re.compile(r"mem(cpy|set)|\w*[lL]aunch|streamAddCallback|eventRecord|streamWaitEvent")
+ENQUEUERS = {
+    id(function)
+    for module in (cupy.cuda.runtime, cupy.cuda.driver)
+    for name, function in vars(module).items()
+    if ENQUEUES.match(name) and callable(function)
+}
 MEMORY_QUERIES = frozenset({"memGetInfo", "used_bytes", "free_bytes", "total_bytes"})
 
 
@@ -77,8 +85,8 @@ class Adapter(Library):
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         return operator.attrgetter("ptr") if issubclass(cls, STREAM_TYPES) else None
 
-    def enqueuers(self) -> Mapping[Any, Enqueuer]:
-        return enqueuers()
+    def may_enqueue(self, function: Any) -> bool:
+        return id(function) in ENQUEUERS
 
     def rule(self, cls: type) -> Rule | None:
         if issubclass(cls, cupy.ndarray):
@@ -90,6 +98,8 @@ class Adapter(Library):
         return builtin.__name__ in MEMORY_QUERIES
 
     def objection_to_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
+        if self.may_enqueue(called) and "event" in called.__name__.lower():
+            return USES_BARE_EVENTS
         if getattr(called, "__name__", None) in MEMORY_QUERIES:
             return None if str(frame.f_globals.get("__name__")).startswith("cupy") else ASKS_ABOUT_MEMORY
         module = str(frame.f_globals.get("__name__")) if type(called) is CodeType else ""

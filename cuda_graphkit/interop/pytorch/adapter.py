@@ -58,6 +58,11 @@ class Adapter(TorchAutograd, TorchWatching, TorchSubmodules, Library):
     def capture_token(self, obj: Any) -> object:
         return obj.pool()
 
+    def may_enqueue(self, function: Any) -> bool:
+        """An operator outside PyTorch's own namespaces comes from an extension."""
+        is_operator = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        return is_operator and not function.__module__.endswith((".aten", ".prims", ".profiler"))
+
     def stream_reader(self, cls: type) -> Callable[[Any], Any] | None:
         if issubclass(cls, torch.cuda.Stream):
             return operator.attrgetter("cuda_stream")

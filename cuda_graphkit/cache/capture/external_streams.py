@@ -1,15 +1,13 @@
-"""Finds the streams and events that outlive a call, and so can tie it to work outside."""
+"""Finds the caller's streams and events, which a replay must wait for and record."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import elapsed_milliseconds
-from cuda_graphkit.cache.checks.integers import held_integers
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
@@ -29,10 +27,6 @@ def _among_operands(read: Callable[[Any], int], position: int) -> Finder:
     return lambda operands: read(operands[position])
 
 
-def _constant(handle: int) -> Finder:
-    return lambda _: handle
-
-
 def _was_recorded_under_capture(event: int) -> bool:
     """The driver refuses all use of such an event until it is recorded again."""
     return calls.bindings().cuEventQuery(event)[0] not in (0, calls.NOT_READY)
@@ -46,13 +40,11 @@ def _has_timing(event: int) -> bool:
     return True
 
 
-class Junctions:
-    """Objects count if the call can reach them, and bare handles if it holds them and has used them."""
+class ExternalStreams:
+    """The stream and event objects that one call reaches."""
 
     def __init__(self, watch: Watch) -> None:
         self.watch = watch
-        self._used_streams: set[int] = set()
-        self._used_events: list[Any] = []
         self._recorded: set[int] = set()
         self._has_timed = False
 
@@ -60,18 +52,14 @@ class Junctions:
         found = {}
         for each in self.watch.snapshot.records.values():
             if each.rule.is_stream:
-                with suppress(RuntimeError, ValueError):  # a closed one
+                with suppress(RuntimeError, ValueError):  # It has been closed.
                     found[stream_handle(each.value)] = each
         return found
-
-    def hear(self, stream: int, event: object = None) -> None:
-        self._used_streams.add(stream)
-        self._used_events += [event] * (event is not None)
 
     def mend_events(self, launch_stream: int) -> None:
         """After the capture, also if it has failed: make the events that it has recorded usable again."""
         readers = self._event_readers()
-        handles = {*(read(each.value) for each, read in readers.items()), *self._bare_events()} - {0}
+        handles = {read(each.value) for each, read in readers.items()} - {0}
         with calls.relaxed_capture_mode():
             self._recorded = set(filter(_was_recorded_under_capture, handles))
             for each in self._recorded:
@@ -84,10 +72,9 @@ class Junctions:
             raise Refused(TIMES_ITSELF)
         own, named = {0, launch_stream, captured_stream}, self.named_streams()
         streams = [
-            *(_among_operands(stream_handle, operands.position_of(named[at])) for at in named.keys() - own),
-            *(_constant(each) for each in self._used_streams - own - named.keys() if each in self._held),
+            _among_operands(stream_handle, operands.position_of(named[at])) for at in named.keys() - own
         ]
-        events = [(each, _constant(each)) for each in self._bare_events()] + [
+        events = [
             (read(each.value), _among_operands(read, operands.position_of(each)))
             for each, read in self._event_readers().items()
         ]
@@ -95,15 +82,6 @@ class Junctions:
         is_needed = streams or events
         return Ordering(launch_stream, streams, [find for _, find in events], recorded) if is_needed else None
 
-    @functools.cached_property
-    def _held(self) -> set[int]:
-        return held_integers(self.watch.call, self.watch.snapshot)
-
-    def _bare_events(self) -> set[int]:
-        return {each for each in self._used_events if type(each) is int and each in self._held}
-
     def _event_readers(self) -> dict[Record, Callable[[Any], int]]:
-        """A handle's object may outlive its event, so it is read only if the call has used it."""
-        snapshot = self.watch.snapshot
-        owners = {each: each.rule.read_event for each in snapshot.records.values() if each.rule.read_event}
-        return owners | dict.fromkeys(filter(None, map(snapshot.record_of, self._used_events)), int)
+        records = self.watch.snapshot.records.values()
+        return {each: each.rule.read_event for each in records if each.rule.read_event}
