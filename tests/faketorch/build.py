@@ -49,10 +49,11 @@ def build_placeholders(site, out):
 
     versions = out / "versions.map"
     versions.write_text("".join(f"{tag} {{}};\n" for tag in sorted({tag for _, tag in imports if tag})))
-    empty = [
-        link(out / name, "-xc", os.devnull, f"-Wl,--version-script={versions}")
-        for name in sorted(files - {library.name for library in SIMULATED + real})
-    ]
+    empty = []
+    for name in sorted(files - {library.name for library in SIMULATED + real}):
+        # cuda.core takes whichever NVRTC is loaded, so that of CUDA 12 must lead to the real one.
+        behind = [out / "libnvrtc.so.13", "-Wl,-rpath,$ORIGIN"] if "nvrtc" in name else []
+        empty.append(link(out / name, *behind, "-xc", os.devnull, f"-Wl,--version-script={versions}"))
     names = {name for name, _ in imports if not name.startswith("nvrtc")} - defined - {"cudnnGetVersion"}
     source = out / "placeholders.c"
     source.write_text("#include <stdio.h>\n" + CUDNN_VERSION + "".join(map(FAILING.format, sorted(names))))

@@ -383,6 +383,7 @@ def test_a_second_derivative_of_a_replay():
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.other_kernels("the call runs again to give a graph of its backward pass")
 def test_a_gradient_penalty_that_begins_after_replays(is_checkpointed):
     def program(wrap):
         layers = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 1)).cuda()

@@ -10,6 +10,7 @@ from support import child_environment, gpu_library, run_python
 from cuda_graphkit.profiling.report import report_of_files
 
 gpu_library("transformers")
+pytestmark = pytest.mark.gpu("PyTorch's profiler and Nsight")
 PROGRAMS = Path(__file__).with_name("framework_programs.py")
 
 

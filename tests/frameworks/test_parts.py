@@ -1,18 +1,28 @@
 """Models that cannot replay whole, and marked functions among PyTorch's modes."""
 
 import copy
+import math
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import faketorch
 import pytest
 from support import gpu_library, replays
 
 import cuda_graphkit as gk
+from cuda_graphkit.cache.features import submodules
 
 torch = gpu_library("torch")
 from torch import nn  # noqa: E402
 from training_support import like_eager, randn  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def simulated_replays_pay(monkeypatch):
+    """Where kernels take no time, the noise of the host would decide which parts are kept."""
+    if faketorch.IS_ACTIVE:
+        monkeypatch.setattr(submodules, "MOST_SHARE_OF_EAGER_TIME", math.inf)
 
 
 def tower(depth=12):
@@ -99,6 +109,7 @@ def test_the_model_is_left_as_it_was():
 
 @pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
 @torch.no_grad()
+@pytest.mark.gpu("the time that a large kernel takes")
 def test_a_part_that_does_not_pay_is_dropped():
     class Heavy(nn.Module):
         def forward(self, x):
@@ -166,6 +177,7 @@ def test_a_training_step_that_logs_and_steps_its_scheduler():
     assert texts == [] and replays(cached) >= 5
 
 
+@pytest.mark.other_kernels("autocast converts the weights again after the marked function")
 def test_a_marked_function_runs_in_the_modes_around_it():
     def program(wrap):
         linear, modes = nn.Linear(8, 8).cuda(), []

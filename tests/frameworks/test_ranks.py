@@ -13,4 +13,4 @@ def test_two_ranks_that_see_different_shapes_stay_in_step(tmp_path):
     program = pathlib.Path(__file__).with_name("ranks_program.py")
     with ThreadPoolExecutor(2) as pool:
         for done in pool.map(lambda rank: run_python(program, rank, tmp_path / "store"), range(2)):
-            assert done.stdout == "in step\n", done.stderr[-3000:]
+            assert done.stdout.endswith("in step\n"), done.stderr[-3000:]  # Gloo may print first
