@@ -175,7 +175,7 @@ class Rehearsal:
             self._gradients = eagerly(call, lambda *_: self.watch.run(padding.gradients, arguments, {}))
         except Exception as error:
             return Refusal(Kind.UNPADDABLE, f"its gradients could not be computed ({first_line(error)})")
-        self._effects = self.watch.tracer.unseen(Effects, self.watch.snapshot)
+        self._effects = self.watch.tracer.unseen(Effects, self.watch)
         return self._find_hard_obstacle()
 
     def _outputs(self) -> Iterator[tuple[str, Any]]:
