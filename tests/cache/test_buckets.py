@@ -5,6 +5,7 @@ import dataclasses
 import os
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -231,6 +232,27 @@ def test_a_host_array_whose_memory_the_call_frees(is_ignored):
 
     cached = gk.graphed(step, buckets=ROWS, ignore=[log] * is_ignored)
     assert cached(np.ones(3)).tolist() == [2] * 3 and len(log) == 9 << 17
+
+
+@pytest.mark.parametrize("turn", [0, 1])
+def test_a_comparison_does_not_undo_another_threads_write(turn):
+    progress, turns = np.zeros(1), Tally()
+
+    def let_the_neighbour_write():
+        if os.read(turns.reader, 1)[0] == turn:
+            pool.submit(progress.__iadd__, 1).result()
+
+    def step(x):
+        let_the_neighbour_write()
+        return x * len(progress)
+
+    for each in range(4):
+        turns.append(each)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        cached = gk.graphed(step, buckets=ROWS, ignore=[let_the_neighbour_write])
+        assert cached(np.ones(3)).tolist() == [1] * 3
+    assert progress.tolist() == [1]
 
 
 def test_a_call_that_fails_only_when_it_is_padded():

@@ -9,6 +9,7 @@ import sysconfig
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from changes import Plain
 from cuda.bindings import driver
@@ -85,6 +86,27 @@ def test_it_runs_once_among_arrays_that_move(stream, extension):
         return [step(x) or first(x) for x in inputs]
 
     assert replays(against_eager(program, stream=stream)[0]) == 0
+
+
+def test_buckets_do_not_run_it_twice_for_a_comparison(stream, extension):
+    def program(wrap):
+        reset(extension)
+        step = wrap(lambda x: x + extension.draw(), buckets={"axes": "n", "n": [8]})
+        return [step(np.ones(size)).tolist() for size in (5, 3, 3, 3, 2)]
+
+    against_eager(program, stream=stream)
+
+
+def test_buckets_pad_once_it_has_been_seen_to_launch(stream, extension):
+    out, handle = Vector([0]), int(stream.handle)
+    cached = gk.graphed(
+        lambda x: extension.fill(out.address, 7, handle), stream=stream, buckets={"axes": "n", "n": [8]}
+    )
+    cached.capture_buckets(np.ones(2))
+    before = replays(cached)
+    for size in (4, 5, 7):
+        cached(np.ones(size))
+    assert replays(cached) - before == 3
 
 
 def test_it_can_be_ignored(stream, extension):

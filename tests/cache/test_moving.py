@@ -274,6 +274,16 @@ def test_a_named_number_that_a_kernel_takes_by_value_is_refused(stream, start, f
     assert first(x) == start
 
 
+def test_a_named_number_that_a_call_does_not_use(stream):
+    def step(x, t, is_forced, stream):
+        enqueue("negate", stream, x, t, np.int32(1)) if is_forced else bump(x, stream)
+
+    cached, x = gk.graphed(step, stream=stream, copy_inputs="t"), filled(stream, 0)
+    assert [cached(x, t + 0.5, False) or first(x) for t in range(4)] == [1, 2, 3, 4]
+    assert [cached(x, t + 0.5, True) or first(x) for t in range(3)] == [-0.5, -1.5, -2.5]
+    assert replays(cached) == 3
+
+
 def test_a_named_number_that_a_kernel_would_get_rounded_is_refused(stream):
     def step(out, t, stream):
         enqueue("negate", stream, out, t, np.int32(1))

@@ -226,7 +226,7 @@ class Numbers:
 
     def _rehearse(self, numbers: NumberCall, with_arrays: Call) -> Rehearsal:
         most_bytes = math.inf if numbers.raw_kernels else MOST_BACKED_UP_BYTES
-        return Rehearsal(numbers.call, self.misses.ignored, lambda run: run(with_arrays), most_bytes)
+        return Rehearsal(numbers.call, self.misses, lambda run: run(with_arrays), most_bytes)
 
     def _choose_types(self, numbers: NumberCall) -> Rehearsal | None:
         """Choose the types for this kind of call, or return a run that has to stand as the real call."""
@@ -241,44 +241,52 @@ class Numbers:
             if numbers.raw_kernels:
                 self._warn(numbers, f"and it is unknown whether a kernel takes that by value: {obstacle}")
             return first
-        first.undo()
+        first.undo(restores_contested=True)
         if not numbers.raw_kernels:
             self._compare_with_plain_call(numbers, first)
             return None
         numbers.refuse_by_value_parameters()
         numbers.refuse_rounding()
-        if first.error is None:
+        if first.error is None and not all(numbers.raw_kernels):  # declarations leave no doubt
             self._refuse_unread_arrays(numbers, with_arrays, first)
         self._types[numbers.kind] = numbers.candidates()[0]
         return None
 
     def _refuse_unread_arrays(self, numbers: NumberCall, with_arrays: Call, first: Rehearsal) -> None:
-        """Raise AuditError unless another value at each number's address changes what the kernels do.
+        """Raise AuditError for an array that is handed to a kernel, and whose value has no effect.
 
         The plain call cannot be tried, since a kernel that takes a pointer would dereference the number.
         """
-        for index, name in enumerate(numbers.positions.values()):
+        for index, (position, name) in enumerate(numbers.positions.items()):
             values = [*numbers.numbers]
             # NaN shows even beside zeros, and the next lower integer is the least likely to be out of bounds.
             is_integer = isinstance(values[index], int)
             values[index] = abs(values[index] - 1) if is_integer else math.nan
             numbers.refill(with_arrays, values)
             changed = self._rehearse(numbers, with_arrays)
-            changed.undo()
-            if first.difference(changed, 0 if is_integer else None) is None:
+            changed.undo(bool(first.contested))
+            is_unread = first.difference(changed, 0 if is_integer else None) is None
+            if is_unread and self._is_handed_on(numbers, with_arrays, position, first):
                 cause = "another value in its array changes nothing, so a kernel seems to take it by value"
                 raise numbers.error(name, cause)
 
+    def _is_handed_on(self, numbers: NumberCall, with_arrays: Call, position: int, first: Rehearsal) -> bool:
+        """Whether a launch gets this array, as its TypeError for an object that is no array shows."""
+        values = [object() if at == position else each for at, each in enumerate(with_arrays.values())]
+        trial = self._rehearse(numbers, with_arrays.with_values(values, 0))
+        trial.undo(bool(first.contested))
+        return isinstance(trial.error, TypeError)
+
     def _compare_with_plain_call(self, numbers: NumberCall, first: Rehearsal) -> None:
-        plain = Rehearsal(numbers.call, self.misses.ignored)
-        plain.undo()
+        plain = Rehearsal(numbers.call, self.misses)
+        plain.undo(bool(first.contested))
         candidates = numbers.candidates()
         runs = {candidates[0]: first}
         for tolerance in (NEARLY_EXACT, None):
             for types in candidates:
                 if types not in runs:
                     runs[types] = self._rehearse(numbers, numbers.with_arrays(types))
-                    runs[types].undo()
+                    runs[types].undo(bool(first.contested))
                 # A function that fails on plain numbers was written for the arrays.
                 if not (runs[types].error if plain.error else plain.difference(runs[types], tolerance)):
                     self._types[numbers.kind] = types

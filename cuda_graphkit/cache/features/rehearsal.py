@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,11 +19,11 @@ from cuda_graphkit.cache.checks._arrays import describe_buffer
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._tracer import is_inside_a_cached_call
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
-from cuda_graphkit.cache.checks.ignoring import Ignored
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.features import closeness
 from cuda_graphkit.cache.features.trees import leaves, padding_of, span_of
+from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.errors import GraphKitError
@@ -38,6 +39,7 @@ MOST_OBSTACLES = 3
 LARGEST_IGNORED = 1 << 20
 # These keep a call from being replayed, but not from being run again.
 HARMLESS = (Kind.HOST_READ, Kind.HOST_SOURCE, Kind.SURROUNDINGS)
+CUDA_FUNCTION = re.compile(r"cu(da)?[A-Z]")
 IRREVERSIBLE = Refusal(Kind.IRREVERSIBLE, "it changes state in a way that cannot be undone")
 TOO_LARGE = Refusal(Kind.TOO_LARGE, "its arrays are too large to be backed up")
 COMMUNICATES = Refusal(
@@ -82,7 +84,7 @@ class Rehearsal:
     def __init__(
         self,
         call: Call,
-        ignored: Ignored,
+        misses: MissHandler,
         around: Callable[[Run], Any] | None = None,
         most_bytes: float = math.inf,
     ) -> None:
@@ -93,9 +95,10 @@ class Rehearsal:
         self._values: dict[str, Any] = {}  # the results, and what the call stored on objects
         self._gradients: dict[str, Any] = {}
         self._writes: dict[int, Write] = {}  # by the array's identity
+        self._launchers = misses.state_of(call).history.launchers
         self._result: Any = None
         self.error: Exception | None = None
-        self.watch = watch = Watch(call, ignored, True, on_array=self._back_up)
+        self.watch = watch = Watch(call, misses.ignored, True, on_array=self._back_up)
         watch.read_surroundings()
         for record in watch.vouched.arrays:
             if record.span()[1] - record.span()[0] <= LARGEST_IGNORED:
@@ -109,10 +112,18 @@ class Rehearsal:
         self.hard_obstacle = self._find_hard_obstacle() or self._differentiate(call)
         watch.conclude()
         lasting = next((each for each in watch.refusals if each.kind not in HARMLESS), None)
+        self.contested = [] if self.hard_obstacle else self._find_contested(call)
+        if self.contested and lasting is None:
+            detail = f"`{self.contested[0].path}` changed during it, perhaps by another thread"
+            lasting = Refusal(Kind.DISTURBED, detail)
         self.obstacle = self.hard_obstacle or lasting
 
     def _run(self, call: Call) -> Any:
         return eagerly(call, self.watch.run)
+
+    def extensions(self) -> frozenset[str]:
+        """The compiled functions that the run called and that could use up host state, such as a video."""
+        return frozenset(each for each in self.watch.walk.reach.extensions if not CUDA_FUNCTION.match(each))
 
     def outcome(self) -> Any:
         """Return the run's result, or raise its exception."""
@@ -150,6 +161,8 @@ class Rehearsal:
             return watch.refusals[-1]
         if ranks.may_communicate(watch.snapshot.names):
             return COMMUNICATES
+        if self.error is None and (unknown := self.extensions() - self._launchers):
+            return Refusal(Kind.IRREVERSIBLE, f"`{min(unknown)}` is compiled code that may work on the host")
         # An operation in place adds to an array's autograd history, which its old bytes would not undo.
         has_rewritten_history = any(
             library.has_history(each.value) and library.version(each.value) != each.version
@@ -160,6 +173,19 @@ class Rehearsal:
         if is_changed_for_good or watch.tracer.was_displaced or not self._effects.can_be_undone():
             return IRREVERSIBLE
         return refusal_for_settings(watch)
+
+    def _find_contested(self, call: Call) -> list[Record]:
+        """The changed arrays that another thread could have written: all but the call's own arguments."""
+        if not self.watch.is_disturbed:
+            return []
+        values = call.values()
+        objects = [id(each) for each in values if not isinstance(each, tuple | list | dict)]
+        own = set(map(id, leaves("", values, objects).values()))
+        return [
+            record
+            for record, before in self._backups.items()
+            if id(record.value) not in own and self._read(record.span(), bool(record.words)) != before
+        ]
 
     def _differentiate(self, call: Call) -> Refusal | None:
         """Run a backward pass from the results that need one. It is watched, for the effects of hooks."""
@@ -194,8 +220,11 @@ class Rehearsal:
             return padding.copy(leaf)
         return leaf if (span := span_of(leaf)) is None else self._read(span, True)
 
-    def undo(self) -> None:
+    def undo(self, restores_contested: bool = False) -> None:
         """Record what the run did, for `difference`, and restore the arrays, objects and generators."""
+        for record in () if restores_contested else self.contested:
+            del self._backups[record]
+            self._effects.changes = [each for each in self._effects.changes if each.record is not record]
         try:
             self._values = {path: self._copy_of(leaf) for path, leaf in self._outputs()}
         finally:

@@ -33,6 +33,7 @@ class Buckets:
         self.spec, self.misses = spec, misses
         self._states: dict[Hashable, KnownStates] = {}  # by the kind of padded call
         self._obstacles: dict[Hashable, int] = {}  # by key: the calls in a row that could not be compared
+        self._extensions: dict[Hashable, frozenset[str]] = {}  # by key: the compiled code that those called
 
     def run(self, call: Call, run: Run) -> Any:
         """Make the call through `run`, padded to its bucket if that gives the same result."""
@@ -48,6 +49,7 @@ class Buckets:
         if verification is None or not verification.covers(padded, can_read=partial(can_rehearse, call)):
             is_futile = (
                 self._obstacles.get(call.key, 0) >= MOST_OBSTACLES
+                or self._awaits_a_probe(call)
                 or (known is not None and not known.is_worth_a_comparison())
                 or (verification is not None and verification.would_be_inconclusive(padded))
             )
@@ -57,6 +59,10 @@ class Buckets:
         if not verification.has_checked_shapes(padded):
             return self._check_shapes(padded, verification)
         return padded.run(run)
+
+    def _awaits_a_probe(self, call: Call) -> bool:
+        """Whether the call uses an extension that no capture has yet seen launch kernels."""
+        return not self._extensions.get(call.key, frozenset()) <= self.misses.state_of(call).history.launchers
 
     def _check_shapes(self, padded: PaddedCall, verification: Verification) -> Any:
         """Run the first call of a new size unpadded, to see that cutting would give its results' shapes."""
@@ -68,19 +74,20 @@ class Buckets:
         return result
 
     def _compare_and_run(self, call: Call, verification: Verification | None, run: Run) -> Any:
-        if max(len(self._states), len(self._obstacles)) >= MOST_REMEMBERED:
-            self._states, self._obstacles = {}, {}
-        ignored, trial = self.misses.ignored, PaddedCall(call, self.spec)
-        plain = Rehearsal(call, ignored)
+        if max(len(self._states), len(self._obstacles), len(self._extensions)) >= MOST_REMEMBERED:
+            self._states, self._obstacles, self._extensions = {}, {}, {}
+        trial = PaddedCall(call, self.spec)
+        plain = Rehearsal(call, self.misses)
         if plain.obstacle or plain.error:
             self.misses.table.eager += 1
-            if plain.obstacle and not plain.error:
+            self._extensions[call.key] = plain.extensions()
+            if plain.obstacle and not (plain.error or self._awaits_a_probe(call)):
                 self._note_obstacle(call, plain.obstacle)
             return plain.outcome()
         plain.undo()
         if verification is None:
             try:
-                verification = Verification(trial.padded_call, ignored, plain.watch.walk.finish())
+                verification = Verification(trial.padded_call, self.misses.ignored, plain.watch.walk.finish())
             except Exception as error:
                 self._note_obstacle(call, Refusal.for_error(error))
                 return run(call)
@@ -90,8 +97,10 @@ class Buckets:
             return run(call)
 
         blank_arguments = trial.blank_arguments()
-        larger = Rehearsal(call, ignored, partial(trial.run, note_shapes=verification.note_shapes))
+        larger = Rehearsal(call, self.misses, partial(trial.run, note_shapes=verification.note_shapes))
         larger.undo()
+        if larger.contested:
+            return run(call)
         if difference := plain.difference(larger, self.spec.tolerance):
             verification.revoke()
             sizes = f"{trial.sizes} to {trial.bucket}"
@@ -146,10 +155,10 @@ class Buckets:
 
     def _capture_one(self, example: Call, sizes: dict[str, int], make_call: Run) -> None:
         table = self.misses.table
-        before = table.captures + table.checked_replays
         for _ in range(MOST_CALLS_FOR_A_BUCKET):
+            before, is_unpadded = table.captures + table.checked_replays, self._awaits_a_probe(example)
             make_call(self._resized(example, sizes))
-            if table.captures + table.checked_replays > before:
+            if table.captures + table.checked_replays > before and not is_unpadded:
                 return
         reason = self.misses.state_of(example).history.explain()
         raise CaptureError(f"{example.key!r} was not captured for the sizes {sizes}: {reason}.")
