@@ -382,6 +382,7 @@ def test_a_second_derivative_of_a_replay():
         assert torch.autograd.grad(curvature.sum(), x)[0].tolist() == [6, 6]
 
 
+@pytest.mark.gpu("values")
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 @pytest.mark.other_kernels("the call runs again to give a graph of its backward pass")
 def test_a_gradient_penalty_that_begins_after_replays(is_checkpointed):
@@ -401,6 +402,7 @@ def test_a_gradient_penalty_that_begins_after_replays(is_checkpointed):
     assert cached.stats.checked_replays >= 10
 
 
+@pytest.mark.gpu("values")
 @pytest.mark.parametrize("name", ["GPT2", "Llama"])
 def test_a_language_model_that_returns_its_cache_has_eagers_gradients(name):
     transformers = pytest.importorskip("transformers")

@@ -62,6 +62,21 @@ def test_checkpoints_draw_their_masks_again(monkeypatch, measures_offsets, is_re
         trains_replayed(program)
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_that_has_a_parameter_in_its_closure(is_reentrant):
+    def program(wrap):
+        linear = nn.Linear(8, 8).cuda()
+
+        @wrap
+        def net(x, weight):
+            bias = linear.bias
+            return checkpoint(lambda x: (x @ weight + bias).tanh(), x, use_reentrant=is_reentrant)
+
+        yield from loop(linear, lambda _: net(randn(4, 8, requires_grad=True), linear.weight).sum())
+
+    trains_replayed(program)
+
+
 def test_activations_that_are_kept_on_the_host():
     def program(wrap):
         model = wrap(mlp())

@@ -58,7 +58,9 @@ class Model(nn.Module):
 
 @pytest.mark.parametrize("what", ["module", "method", "function"])
 @pytest.mark.parametrize("trains", [False, True])
-def test_the_largest_parts_that_can_replay_do(trains, what):
+def test_the_largest_parts_that_can_replay_do(monkeypatch, trains, what):
+    # On a GPU that other processes use too, any call can be the slower one.
+    monkeypatch.setattr("cuda_graphkit.cache.features.submodules.MOST_SHARE_OF_EAGER_TIME", float("inf"))
     models = []
 
     def program(wrap):

@@ -12,7 +12,9 @@ from support import gpu_library
 torch = gpu_library("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
+from cuda_graphkit.interop.base import Uncacheable  # noqa: E402
 from cuda_graphkit.interop.pytorch.adapter import Adapter  # noqa: E402
+from cuda_graphkit.interop.pytorch.autograd.tape import SAVING_HOOK_METHODS  # noqa: E402
 
 
 class HostContext:
@@ -26,6 +28,9 @@ class HostContext:
 
     def position_of(self, proxy):
         return self.positions[id(proxy)]
+
+    def path_of(self, value):
+        return None
 
     def cache_backward(self, backward):
         def counted(*args):
@@ -47,19 +52,19 @@ class HostContext:
         return function(*args)
 
 
-def replayed(function, inputs):
+def replayed(function, inputs, builtins=()):
     """Return the function's results, with the history that a replay gives them, and the tape's context."""
     tape = Adapter().tape(())
     proxies = [tape.proxy(each, each) for each in inputs]
     with ExitStack() as stack:
         tape.record(stack)
         results = function(*proxies)
-    tape.runs_user_code(results, ())
+    tape.runs_user_code(results, builtins)
     attach = tape.finish(results, context := HostContext(proxies))
     return attach([each.detach() for each in results], inputs), context
 
 
-def like_eager(function, count, use, dtype=torch.bfloat16, tolerance=0):
+def like_eager(function, count, use, dtype=torch.bfloat16, tolerance=0, builtins=()):
     """`use(results, inputs)` returns what it has seen. Returns how often the tape has run."""
 
     def seen(call):
@@ -69,7 +74,7 @@ def like_eager(function, count, use, dtype=torch.bfloat16, tolerance=0):
         return [*(use(results, inputs) or ()), *(each.grad for each in inputs)], context
 
     wanted, _ = seen(lambda inputs: (function(*inputs), None))
-    found, context = seen(lambda inputs: replayed(function, inputs))
+    found, context = seen(lambda inputs: replayed(function, inputs, builtins))
     assert [each is None for each in found] == [each is None for each in wanted]
     torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance)
     return context.runs
@@ -168,23 +173,39 @@ class NeedsItsGradient(torch.autograd.Function):
 
 def test_no_node_runs_on_an_undefined_gradient():
     def tied(x, weight):
-        key = x @ weight
-        return key, NeedsItsGradient.apply(key) @ weight
+        key = NeedsItsGradient.apply(x @ weight)
+        return key, key @ weight
 
     assert like_eager(tied, 2, lambda results, _: results[1].sum().backward()) == 1
 
 
-def test_a_reentrant_checkpoint_between_results():
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_user_code_runs_once_though_a_result_is_observed_and_used(is_reentrant):
+    calls = []
+
     def function(x, weight):
-        hidden = x @ weight
-        return hidden, checkpoint(lambda hidden: (hidden @ weight).tanh(), hidden, use_reentrant=True)
+        def block(x):
+            calls.append(None)
+            return (x @ weight).tanh()
+
+        return (hidden := checkpoint(block, x, use_reentrant=is_reentrant)), hidden.sin()
 
     def use(results, _):
+        calls.clear()
         results[0].retain_grad()
-        results[1].sum().backward()
-        return [results[0].grad]
+        loss_of(results, [0, 1]).backward()
+        return [results[0].grad, len(calls)]
 
-    assert like_eager(function, 2, use) == 1
+    like_eager(function, 2, use, builtins=SAVING_HOOK_METHODS)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_user_code_between_results_is_refused(is_reentrant):
+    def function(x):
+        return (hidden := x.sin()), checkpoint(torch.tanh, hidden, use_reentrant=is_reentrant)
+
+    with pytest.raises(Uncacheable, match="computed from another"):
+        replayed(function, [torch.randn(4, requires_grad=True)])
 
 
 def test_a_backward_pass_frees_only_what_it_has_used():

@@ -93,24 +93,17 @@ class TapeBackward:
     def _differentiate(
         self, gradients: Sequence[Any], indices: Sequence[int], replaced: int, accumulates: bool
     ) -> Any:
-        roots, found = self.edges[: len(gradients)], dict[int, Any]()
+        roots = self.edges[: len(gradients)]
         with ExitStack() as stack:
-
-            def add_hook(index: int, hook: Callable[..., Any], *args: Any) -> None:
-                edge = roots[index]
-                stack.enter_context(edge.node.register_prehook(partial(hook, edge.output_nr, *args)))
-
             for index in members(replaced):
-                add_hook(index, _replace, gradients[index])
+                hook = partial(_replace, roots[index].output_nr, gradients[index])
+                stack.enter_context(roots[index].node.register_prehook(hook))
             if not accumulates:
                 return run_engine(roots, gradients, [self.edges[index] for index in indices])
-            for index in (each for each in indices if each < len(roots)):
-                add_hook(index, _record, found, index)
             for leaf in self.leaves.values():
                 stack.callback(setattr, leaf, "grad", None)
             run_engine(roots, gradients, None)
-            found.update((index, leaf.grad) for index, leaf in self.leaves.items())
-            return [found.get(index) for index in indices]
+            return [self.leaves[index].grad for index in indices]
 
     def lasting(self, gradient: Any) -> Any:
         """Clone a gradient that a custom function computed in its forward pass, in the graph's memory."""
@@ -120,7 +113,3 @@ class TapeBackward:
 
 def _replace(output: int, gradient: Any, arriving: tuple[Any, ...]) -> tuple[Any, ...]:
     return *arriving[:output], gradient, *arriving[output + 1 :]
-
-
-def _record(output: int, found: dict[int, Any], index: int, arriving: tuple[Any, ...]) -> None:
-    found[index] = arriving[output]

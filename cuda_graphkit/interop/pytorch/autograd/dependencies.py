@@ -59,6 +59,15 @@ class Dependencies:
         """Return the other results that were computed from those of one producer."""
         return self.of_node[self.producers[index]] & ~(1 << index)
 
+    def between_results(self) -> list[Any]:
+        """Return the nodes that pass a gradient from one result on to another."""
+        leading, between = set(self.producers), []
+        for node in reversed(self.of_node):
+            if any(each in leading for each, _ in edges_of(node)):
+                leading.add(node)
+                between.append(node)
+        return between
+
     def earliest(self, results: int) -> int:
         """Return those of `results` that were not computed from another of them."""
         later = 0

@@ -68,8 +68,10 @@ class EngineRun:
     visited: int = 0  # the producers whose nodes have run
     with_gradients: int = 0  # those of them that had any gradient
     groups_to_come: int = 0
-    is_stale: bool = False  # a gradient has arrived since the tape last ran
-    found: dict[int, Any] = field(default_factory=dict)  # by edge, from that run of the tape
+    # Whether a gradient has arrived since the tape last computed these.
+    inputs_are_stale: bool = False
+    results_are_stale: bool = False
+    found: dict[int, Any] = field(default_factory=dict)  # by edge, as the tape last computed them
     second_order: dict[int, Any] = field(default_factory=dict)  # by edge, to be added to those
     passed_on: dict[int, tuple[Any, int]] = field(default_factory=dict)  # by result, each with its version
     tokens: Sequence[Any] = ()  # of the input nodes, under create_graph=True
@@ -117,7 +119,8 @@ class GradientFlow:
         for result, gradient in zip(producer.outputs, gradients, strict=True):
             passed, version = run.passed_on.pop(result, (None, 0))
             if gradient is not passed or (passed is not None and passed._version != version):
-                run.gradients[result], run.is_stale = gradient, True
+                run.gradients[result] = gradient
+                run.inputs_are_stale = run.results_are_stale = True
                 run.replaced |= (passed is not None) << result
                 run.with_gradients |= 1 << index
 
@@ -126,7 +129,7 @@ class GradientFlow:
         run, outputs = self._current_run(), self._producers[index].outputs
         if index not in run.observed:
             return None
-        self._run_tape_if_stale(run)
+        self._run_tape(run, for_inputs=False)
         found = [run.found.pop(result, None) for result in outputs]
         for result, gradient in zip(outputs, found, strict=True):
             if gradient is not None:
@@ -136,7 +139,7 @@ class GradientFlow:
     def leave_at_inputs(self, index: int, _: object) -> Sequence[Any]:
         """The backward pass of an input node."""
         run, edges = self._current_run(), self._groups[index].edges
-        self._run_tape_if_stale(run)
+        self._run_tape(run, for_inputs=True)
         # A parameter can take over its gradient without a copy only if nothing else refers to that.
         found = [run.found.pop(edge, None) for edge in edges]
         if run.second_order:
@@ -150,18 +153,24 @@ class GradientFlow:
                 self.call.free(run.visited)
         return found
 
-    def _run_tape_if_stale(self, run: EngineRun) -> None:
-        if not run.is_stale:
+    def _run_tape(self, run: EngineRun, for_inputs: bool) -> None:
+        """Compute the gradients of the inputs, or of the observed results, unless they are up to date."""
+        if not (run.inputs_are_stale if for_inputs else run.results_are_stale):
             return
-        call, tape, wanted = self.call, self.call.tape, 0
-        observed = [self._producers[index] for index in run.observed]
-        targets = [each.results for each in run.wanted_groups] + [each.later_results for each in observed]
+        call, tape, wanted, targets = self.call, self.call.tape, 0, []
+        # One run usually serves for both. But it may have to be repeated, which the user's code must not be.
+        if for_inputs or not tape.runs_user_code:
+            run.inputs_are_stale = False
+            for group in run.wanted_groups:
+                wanted |= group.edge_set
+                targets.append(group.results)
+        if not for_inputs:
+            run.results_are_stale = False
+            for producer in (self._producers[index] for index in run.observed):
+                wanted |= sum(1 << result for result in producer.outputs)
+                targets.append(producer.later_results)
         call.check(run.with_gradients, targets)
-        for group in run.wanted_groups:
-            wanted |= group.edge_set
-        for result in (each for producer in observed for each in producer.outputs):
-            wanted |= 1 << result
-        accumulates = bool(tape.backward.leaves) and not run.is_partial
+        accumulates = for_inputs and bool(tape.backward.leaves) and not run.is_partial
         args = call.arrays, tape.held, wanted, run.replaced, accumulates
         if torch.is_grad_enabled():
             tape.give_up(SECOND_ORDER)
@@ -169,7 +178,7 @@ class GradientFlow:
             found = first.of(lambda gradients: tape.backward(gradients, *args), run.gradients)
         else:
             found = call.run(tape.cached_backward, tape.backward, tuple(run.gradients), *args)
-        run.found, run.is_stale = dict(zip(members(wanted), found, strict=True)), False
+        run.found.update(zip(members(wanted), found, strict=True))
 
     def groups_behind(self, results: int) -> list[int]:
         """Return the input groups that `results` lead to."""

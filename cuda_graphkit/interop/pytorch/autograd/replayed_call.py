@@ -45,6 +45,7 @@ class FinishedTape:
     backward: TapeBackward
     cached_backward: Callable[..., Any]
     result_count: int
+    runs_user_code: bool
     groups: list[SavedGroup]
     checked: list[int]  # those of all the groups
     memory: ActivationMemory

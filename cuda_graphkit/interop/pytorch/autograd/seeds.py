@@ -36,17 +36,15 @@ def _could_be_seed(tensor: Any) -> bool:
 
 
 def _describe(describe: Callable[[Any], Any], numbers: set[int], tensor: Any) -> Any:
-    if not _could_be_seed(tensor):
-        return describe(tensor)
     numbers.add(latest_node_number())
-    return None
+    return None if _could_be_seed(tensor) else describe(tensor)
 
 
 class AttentionSeeds:
     """Finds the seeds that are saved during one capture."""
 
     def __init__(self) -> None:
-        self._in_checkpoints: set[int] = set()  # the numbers of the nodes whose seeds a checkpoint has taken
+        self.in_checkpoints: set[int] = set()  # the numbers of the nodes whose tensors a checkpoint has taken
 
     def record(self, stack: ExitStack) -> None:
         intercept(stack, torch.utils.checkpoint, "_CheckpointFrame", self._make_frame)
@@ -54,7 +52,7 @@ class AttentionSeeds:
     def _make_frame(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Exempt seeds from a checkpoint's test that its second run saves the same kinds of tensor."""
         frame = make(*args, **kwargs)
-        frame.metadata_fn = partial(_describe, frame.metadata_fn, self._in_checkpoints)
+        frame.metadata_fn = partial(_describe, frame.metadata_fn, self.in_checkpoints)
         return frame
 
     def mark(self, nodes: Iterable[Any], saved: Sequence[Saved]) -> None:
@@ -69,7 +67,7 @@ class AttentionSeeds:
             if isinstance(node, BackwardCFunction) and len(seeds) + _seeds_in_attributes(node) >= 2:
                 raise Uncacheable(*OUT_OF_REACH)
             # A checkpoint makes its seeds anew, in the backward pass.
-            if node.name() in ATTENTION and node._sequence_nr() not in self._in_checkpoints:
+            if node.name() in ATTENTION and node._sequence_nr() not in self.in_checkpoints:
                 has_dropout = node._saved_dropout_p > 0
                 if has_dropout and len(seeds) < 2:
                     raise Uncacheable(*OUT_OF_REACH)

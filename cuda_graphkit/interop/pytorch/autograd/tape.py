@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -95,6 +97,7 @@ class TorchTape(Tape):
         self._check_proxies(results, context)
         dependencies = Dependencies(edges, self._proxies)
         self._check_nodes(dependencies, edges, context)
+        self._add_inputs_of_reentrant_checkpoints(dependencies, context)
         self._seeds.mark(dependencies.of_node, self._saved.in_order)
         self._saved.locate(self._tensors, context)
 
@@ -104,6 +107,7 @@ class TorchTape(Tape):
             backward,
             context.cache_backward(backward),
             len(results),
+            self._runs_user_code,
             groups,
             sorted({index for group in groups for index in group.checked}),
             context.memory,
@@ -131,6 +135,15 @@ class TorchTape(Tape):
             if leaf is not None and context.memory.holds(leaf.data_ptr()) and context.path_of(leaf) is None:
                 self._proxies[node] = self._leaves[node] = leaf
                 self._own_leaves.add(node)
+
+    def _add_inputs_of_reentrant_checkpoints(self, dependencies: Dependencies, context: TapeContext) -> None:
+        """Such a checkpoint gives gradients to the proxies in its closure, though it has no edge to them."""
+        nodes = {id(proxy): node for node, proxy in self._proxies.items()}
+        for checkpoint, dependents in dependencies.of_node.items():
+            for each in _held_by(checkpoint.run_function, context) if checkpoint.name() == REENTRANT else ():
+                if id(each) in nodes:
+                    edge = nodes[id(each)], 0
+                    dependencies.of_input[edge] = dependencies.of_input.get(edge, 0) | dependents
 
     def _backward(
         self, dependencies: Dependencies, results: Sequence[Any], context: TapeContext
@@ -225,11 +238,15 @@ class TorchTape(Tape):
         # DistributedDataParallel's hooks are compiled code, which a capture would run without a trace.
         if REENTRANT in names and _is_distributed():
             raise Uncacheable("it has a reentrant checkpoint", "Pass use_reentrant=False")
-        # A hook on such a result would run twice: before its gate, and again if the caller adds a gradient.
-        if self._has_hooks and any(map(dependencies.later_results, range(len(dependencies.producers)))):
-            raise Uncacheable(
-                "its results depend on one another, and its backward pass has hooks", FEWER_RESULTS
+        # These nodes run twice if the caller observes the earlier result's gradient. A hook could be on any.
+        if any(
+            self._has_hooks or _is_custom_function(node) or node._sequence_nr() in self._seeds.in_checkpoints
+            for node in dependencies.between_results()
+        ):
+            detail = (
+                "one result is computed from another, with hooks, a custom function or a checkpoint between"
             )
+            raise Uncacheable(detail, FEWER_RESULTS)
 
     def _release_the_users_memory(self) -> None:
         """Empty the leaves, which the tape keeps alive. Hooks and custom functions may still read them."""
@@ -238,6 +255,22 @@ class TorchTape(Tape):
             if not self._runs_user_code:
                 leaf.data = leaf.new_empty(0)
         self._proxies, self._leaves, self._gradients, self._own_leaves = {}, {}, [], set()
+
+
+def _held_by(function: Any, context: TapeContext) -> Iterable[Any]:
+    """Return what `function` reaches through objects that the call has made. Older ones hold no proxy now."""
+    found, pending = dict[int, Any](), [function]
+    while pending:
+        if id(each := pending.pop()) in found:
+            continue
+        found[id(each)] = each
+        if type(each) is FunctionType:
+            pending += each.__closure__, each.__defaults__, each.__kwdefaults__
+        elif isinstance(each, tuple) or not (
+            isinstance(each, type | ModuleType | torch.Tensor) or context.path_of(each) is not None
+        ):
+            pending += gc.get_referents(each)
+    return found.values()
 
 
 def _producers(
