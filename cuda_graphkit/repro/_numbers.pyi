@@ -5,6 +5,7 @@ from cuda_graphkit.document.model import Tensor
 NAN: int
 INF: int
 MINUS_INF: int
+LARGE: int
 
 def differences(
     expected: memoryview, found: memoryview, tensor: Tensor, rtol: float, atol: float

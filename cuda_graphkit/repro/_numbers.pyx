@@ -29,12 +29,13 @@ cdef enum:
     A_NAN = 1
     AN_INF = 2
     A_MINUS_INF = 4  # only `scan_tensor` returns this. What is to be repaired has AN_INF for both signs.
+    A_LARGE = 8  # of 2 or more in magnitude. Only `make_finite` takes this.
     MARK = 2  # a bit of a NaN's payload, in its upper 16 bits
     NEIGHBOURS = 64  # on each side
     ENOUGH_NEIGHBOURS = 32
 
 # The bits of what the scans below return and take.
-NAN, INF, MINUS_INF = A_NAN, AN_INF, A_MINUS_INF
+NAN, INF, MINUS_INF, LARGE = A_NAN, AN_INF, A_MINUS_INF, A_LARGE
 
 
 cdef double decode(const unsigned char* data, size_t size, Float* kind) noexcept:
@@ -142,8 +143,10 @@ def scan_tensor(const unsigned char[::1] before, unsigned char[::1] after, tenso
     cdef uint64_t one = <uint64_t>walk.kind.bias << walk.kind.mantissa_bits
     cdef int kind, kinds = 0
     cdef double number
+    cdef unsigned char top
     while walk.kind.specials and after.shape[0]:
-        number = walk.number(&after[0])
+        top = after[walk.at + walk.size - 1]
+        number = walk.number(&after[0]) if top & 0x7C == 0x7C or top == 0x80 else 0  # decoding is slow
         if not math.isfinite(number):
             kind = A_NAN if math.isnan(number) else AN_INF
             if before is None or walk.number(&before[0]) != number:
@@ -161,6 +164,8 @@ def scan_tensor(const unsigned char[::1] before, unsigned char[::1] after, tenso
 cdef inline int kind_of(uint16_t half) noexcept:
     """What a half stands for, if it is the top of a number as GPUs and libraries write them."""
     cdef uint16_t bits = half & 0x7FFF
+    if bits < 0x7C00:
+        return 0
     if half | MARK == 0x7FFF or bits | MARK in (0x7FC2, 0x7E02, 0x7FFA):
         return A_NAN
     return AN_INF if bits in (0x7F80, 0x7C00, 0x7FF0) else 0
@@ -168,6 +173,11 @@ cdef inline int kind_of(uint16_t half) noexcept:
 
 cdef inline bint is_small_integer(const uint16_t* word) noexcept:
     return (word[0] != 0 or word[1] != 0) and (word[1] < 0x400 or word[1] == 0xFFFF)
+
+
+cdef inline bint is_in_integer(const uint16_t* halves, Py_ssize_t at) noexcept:
+    """Whether the 32- or 64-bit word around a half looks like an index or a pointer."""
+    return is_small_integer(halves + (at & ~1)) or is_small_integer(halves + (at | 3) - 1)
 
 
 cdef struct Neighbours:
@@ -190,7 +200,7 @@ cdef Neighbours neighbours_of(
         if old != NULL and memcmp(old + (other & ~3), new + (other & ~3), 8) == 0:
             continue
         if kind_of(new[other | 1]) == 0:
-            integers += is_small_integer(new + (other & ~1)) or is_small_integer(new + (other | 3) - 1)
+            integers += is_in_integer(new, other)
         if new[other] and not kind_of(new[other]):
             samples += 1
             exponents[new[other] >> 10 & 31] += 1
@@ -251,12 +261,14 @@ def mark_nans(unsigned char[::1] memory):
 
 
 def make_finite(unsigned char[::1] memory, int kinds):
-    """Turn all that may be of these kinds into numbers near 1. A mantissa may be changed a little too."""
+    """Turn all that may be of these kinds into numbers below 2. A mantissa may be changed a little too."""
     cdef uint16_t* halves = <uint16_t*>&memory[0]
     cdef Py_ssize_t at, count = len(memory) // 8 * 4
     cdef bint changed = False
     for at in range(count):
-        if kind_of(halves[at]) & kinds and not neighbours_of(NULL, halves, count, at).are_integers:
+        if (kind_of(halves[at]) & kinds and not neighbours_of(NULL, halves, count, at).are_integers) or (
+            kinds & A_LARGE and not is_in_integer(halves, at)
+        ):
             halves[at], changed = halves[at] & 0xBFFF, True
     return changed
 

@@ -17,6 +17,7 @@ from cuda_graphkit.repro._machine import Machine
 from cuda_graphkit.repro._memory import download, read_chunks, upload
 from cuda_graphkit.repro._numbers import (
     INF,
+    LARGE,
     MINUS_INF,
     NAN,
     make_finite,
@@ -200,10 +201,13 @@ def find_culprit(rerun: Rerun, look_for_nans: bool) -> Culprit:
         try:
             cure = search.first_cure()
             overflows = 0 < cure <= search.stop and search.is_cured(cure, INF)
+            # A mask is negative, and is written however small the numbers are.
+            is_negative = overflows and isinstance(symptom, Symptom) and symptom.kind == MINUS_INF
+            is_mask = is_negative and not search.is_cured(cure - 1, NAN | INF | LARGE)
         except CudaError:  # a word that was made finite was no number
             if not isinstance(symptom, int):
                 raise
-            cure, overflows = symptom + 1, False
+            cure, overflows, is_mask = symptom + 1, False, False
 
     if isinstance(symptom, Symptom) and not 0 < cure <= search.stop:
         raise ReproError(
@@ -214,7 +218,9 @@ def find_culprit(rerun: Rerun, look_for_nans: bool) -> Culprit:
     if not overflows:
         cause = "" if cure else " It comes from a NaN or an infinity that was there before the execution."
         return Culprit(source, f"The first node that yields a NaN is {name}.{cause}")
-    if isinstance(symptom, Symptom) and symptom.kind == MINUS_INF:
-        return Culprit(source, f"There is no NaN, but {symptom}, from {name}. It overflows, or masks values.")
+    if is_mask:
+        raise ReproError(
+            f"No node yields a NaN or overflows. There is {symptom}, which {name} writes as a mask does."
+        )
     result = f"a NaN in {title(rerun.flat[symptom])}" if isinstance(symptom, int) else symptom
     return Culprit(source, f"The node that overflows is {name}. Its infinity leads to {result}.")

@@ -77,6 +77,9 @@ def test_attention_forward_and_backward(tmp_path, name):
             assert tensor.ragged_offset is (tensors["offsets"] if "ragged" in name else None)
         text = succeeds("run", archive, "--execution", execution.number, *options)
         assert f"{len(tensors)} {verdict}" in text and "changed no byte" not in text
+    # The statistics of padded rows are negative infinities.
+    status, text = repro("shrink", archive, "--execution", 1, "--nan", "-o", tmp_path / "small.zip")
+    assert status == 2 and "No node yields a NaN" in text
 
 
 @pytest.mark.gpu("values")

@@ -32,9 +32,11 @@ def test_negative_infinities_that_the_first_dump_has_count_last(tmp_path):
     text = succeeds("extract", recording, "--nan", "-o", first)
     assert "Execution 7 is the first dump with a negative infinity in tensor 1 (out)" in text
     text = succeeds("shrink", first, "--nan", "-o", tmp_path / "small.zip")
-    assert "from node 2 (square in culprit). It overflows, or masks values" in text
+    assert "overflows is node 2 (square in culprit). Its infinity leads to a negative infinity" in text
     text = succeeds("extract", recording, "--execution", 1, "--nan", "-o", first)
     assert "a negative infinity in tensor 2 (mask)" in text
+    status, text = repro("shrink", first, "--nan", "-o", tmp_path / "small.zip")
+    assert status == 2 and "No node yields a NaN or overflows" in text and "as a mask does" in text
 
 
 def test_an_infinity_from_an_earlier_execution_is_said_to_be_one(tmp_path):
