@@ -5,6 +5,7 @@ import ctypes
 import hashlib
 import os
 import signal
+import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,6 +87,27 @@ def test_a_history_in_a_deque(stream):
         return list(map(first, held))
 
     assert replays(against_eager(program)[0]) == 6
+
+
+@pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
+@pytest.mark.parametrize("options", [{}, {"check": "graph"}, {"copy_inputs": "state"}])
+@pytest.mark.parametrize("make_lock", [threading.Lock, threading.RLock, threading.Condition])
+def test_a_call_that_takes_a_lock_leaves_no_static_input_in_shared_objects(stream, make_lock, options):
+    lock, state, seen = make_lock(), types.SimpleNamespace(), []
+
+    def look():
+        seen.append(state.x is inputs[len(seen)])
+
+    def step(state, stream):
+        look()
+        with lock:
+            bump(state.x, stream)
+
+    inputs = [filled(stream, 0) for _ in range(8)]
+    cached = gk.graphed(step, stream=stream, ignore=[look, seen], **options)
+    for state.x in inputs:
+        cached(state)
+    assert seen == [True] * 8 and list(map(first, inputs)) == [1] * 8
 
 
 def test_threads_that_share_a_stream_and_so_a_pool(stream):
