@@ -85,9 +85,7 @@ class TapeCapture:
     def _hold_referenced_objects(self) -> None:
         """Guard by identity the objects that the tape refers to, since it would not see equal ones."""
         if self.static_inputs.host.unread():
-            detail = (
-                "its backward pass has hooks or custom functions, which could read a host array that is fed"
-            )
+            detail = "its backward pass has hooks or custom functions, which could read a copied host array"
             raise Refused(Refusal(Kind.MISPLACED, detail))
         held = dict.fromkeys(each for record in self._referenced for each in self._changeable_in(record))
         for record in held:
