@@ -7,18 +7,14 @@ from backend import ROOT
 
 PACKAGE = ROOT / "cuda_graphkit"
 # Each may import only itself and those after it.
-CACHE_LAYERS = """__init__ api features _dispatch miss policy capture table replay memory checks
+CACHE_LAYERS = """__init__ api _dispatch miss fallback features policy capture table replay memory checks
     options bucket_spec marked reasons""".split()  # noqa: SIM905
-# These features take part in the miss path, so each ranks with the layer that it joins.
+# These features wrap whole calls, so they lie above the miss path. The others take part in it.
 FEATURE_LAYERS = {
-    "features.autograd": "capture",
-    "features.overlap.dependencies": "capture",
-    "features.overlap.lanes": "capture",
-    "features.overlap.rewrite": "capture",
-    "features.overlap.state": "policy",
-    "features.overlap.trial": "policy",
-    "features.submodules": "policy",
-    "features.child_caches": "policy",
+    **dict.fromkeys(
+        ("features.arguments", "features.buckets", "features.numbers", "features.rehearsal"), "api"
+    ),
+    "features.overlap.trial": "_dispatch",
 }
 FOLDERS = "cli repro profiling cache graph interop document _cupti _driver".split()  # noqa: SIM905
 IMPORT = re.compile(

@@ -18,6 +18,7 @@ _R_co = TypeVar("_R_co", covariant=True)
 @disjoint_base
 class Dispatcher:
     _table: Table
+    _overlap_trial: Any
     _misses: MissHandler
     _preparer: Any
     _named: frozenset[str]

@@ -68,7 +68,7 @@ cdef object NO_MATCH = object()
 cdef class Dispatcher:
     """The compiled half of a GraphCache: its table, and `run`."""
     cdef readonly Table _table
-    cdef public object _misses, _preparer
+    cdef public object _misses, _overlap_trial, _preparer
     cdef public frozenset _named
     cdef public bint _pads
     cdef public bint _enabled
@@ -215,7 +215,7 @@ cdef inline object replay(
     refusal, result = None, NO_MATCH
     if variant.is_on_trial and variant.program.fits(operands):
         call = make_call(key, function, arguments)
-        result = cache._misses.overlap_trial.run_call(call, state, variant, operands, is_bypass)
+        result = cache._overlap_trial.run_call(call, state, variant, operands, is_bypass)
         result = NO_MATCH if result is NOT_RUN else result
     try:
         if result is not NO_MATCH:

@@ -17,6 +17,7 @@ from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.rules import WRAPPERS
 from cuda_graphkit.cache.features.arguments import ArgumentPreparer
 from cuda_graphkit.cache.features.overlap.state import describe_trials
+from cuda_graphkit.cache.features.overlap.trial import OverlapTrial
 from cuda_graphkit.cache.memory.resources import release_queue
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.options import Keywords, Options, ignored, objects, parameter_names
@@ -81,7 +82,7 @@ class GraphCache(Dispatcher):
         Capture every Nth replay afresh, and raise AuditError if the graph differs.
     guard
         Make work that goes to the wrong stream fail the capture. That briefly forbids the default stream
-        to all threads, so None turns it on only where the other Python threads can be held still.
+        to all threads, so None turns it on only while no other Python thread could be hurt.
     ignore
         Objects, and (object, name) pairs, that have no bearing on the work. They are not compared, and a
         replay does not change them.
@@ -114,11 +115,15 @@ class GraphCache(Dispatcher):
         options = Options(
             max_entries, max_bytes, check, strict, outputs, fed, kept, audit, guard, unseen, buckets, overlap
         )
-        self._misses = MissHandler(self._table, options, _ChildCache)
+        self._misses = self._make_miss_handler(options)
+        self._overlap_trial = OverlapTrial(self._misses) if overlap else None
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
         self._audit_period = audit
         self._named, self._pads = fed, options.bucket_spec is not None
         self._preparer = ArgumentPreparer(self) if fed or self._pads else None
+
+    def _make_miss_handler(self, options: Options) -> MissHandler:
+        return MissHandler(self._table, options, _ChildCache, is_child=False, has_pure_calls=False)
 
     @property
     def stats(self) -> CacheStats:
@@ -166,7 +171,7 @@ class GraphCache(Dispatcher):
         when it drops their entry. A change to an executable's nodes holds for later replays.
         """
         state = self._table.states.get(key)
-        owned = [variant.program.holder.resources for variant in (state.variants() if state else [])]
+        owned = [variant.resources for variant in (state.variants() if state else [])]
         own = [pair for resources in owned if resources.has_its_code() for pair in resources.lend()]
         others = self._misses.child_caches.keys_under([key])
         return own + [pair for cache, child_key in others for pair in cache.graphs(child_key)]
@@ -200,11 +205,16 @@ class GraphCache(Dispatcher):
 class _ChildCache(GraphCache):
     """A cache for another's backward passes or submodules. It implements the protocol ChildCache."""
 
-    __slots__ = ()
+    __slots__ = ("_has_pure_calls",)
 
     def __init__(self, has_pure_calls: bool, /, **options: Any) -> None:
+        self._has_pure_calls = has_pure_calls
         super().__init__(**options)
-        self._misses.tries_submodules, self._misses.capturer.has_pure_calls = False, has_pure_calls
+
+    def _make_miss_handler(self, options: Options) -> MissHandler:
+        return MissHandler(
+            self._table, options, _ChildCache, is_child=True, has_pure_calls=self._has_pure_calls
+        )
 
     def eager_calls(self) -> int:
         return self._table.eager
@@ -219,7 +229,7 @@ class _ChildCache(GraphCache):
         return self._table.states.get(key)
 
     def mute(self, key: Hashable, function: Callable[..., Any]) -> None:
-        self._misses.state_of(Call.of(key, function, (), {}, None)).history.warned = frozenset(Kind)
+        self._misses.decider.state_of(Call.of(key, function, (), {}, None)).history.warned = frozenset(Kind)
 
     def forget(self, key: Hashable) -> None:
         self._misses.forget([key])

@@ -1,98 +1,143 @@
-"""Runs a call that is not a hit, exactly once: eagerly, as a warm-up, or by capturing and launching it."""
+"""The life of a call that is not a hit, from top to bottom: warm-up, capture, and the first replay.
+
+Whichever way a call goes, it has its effects exactly once. Later replays never come here: _dispatch.pyx
+checks the entry's guards, and runs the same program.
+"""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._driver.api import refuse_forked_child
+from cuda_graphkit._interrupts import InterruptsDeferred
+from cuda_graphkit.cache.capture import failures
+from cuda_graphkit.cache.capture.capture import Capture, MakeFeature, take_snapshot
+from cuda_graphkit.cache.capture.plan import Plan
+from cuda_graphkit.cache.capture.static_inputs import InputPlan
 from cuda_graphkit.cache.capture.warm_up import WarmUp
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks._keys import hashes
 from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.checks.ignoring import Ignored
-from cuda_graphkit.cache.checks.origins import place_of_definition
-from cuda_graphkit.cache.features.child_caches import ChildCaches
-from cuda_graphkit.cache.features.overlap.trial import OverlapTrial
-from cuda_graphkit.cache.features.submodules import SubmoduleFallback
+from cuda_graphkit.cache.checks.reach import Reach
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.fallback import Fallback
+from cuda_graphkit.cache.features.audit import Audit
+from cuda_graphkit.cache.features.autograd.capture import TapeCapture
+from cuda_graphkit.cache.features.autograd.warm_up import GradientCheck
+from cuda_graphkit.cache.features.breaks.capture import Segmenter
+from cuda_graphkit.cache.features.breaks.warm_up import BreakLearner
+from cuda_graphkit.cache.features.child_caches import ChildCaches, name_of_graphs
+from cuda_graphkit.cache.features.extensions import ExtensionCheck, run_probe
+from cuda_graphkit.cache.features.overlap.state import enter_trial
+from cuda_graphkit.cache.memory import budget
 from cuda_graphkit.cache.memory.garbage import collecting_afterwards
+from cuda_graphkit.cache.memory.pools import Pool
+from cuda_graphkit.cache.memory.resources import capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
-from cuda_graphkit.cache.policy.backoff import Backoff
-from cuda_graphkit.cache.policy.capturing import Capturer, Ending, Job, Outcome, job_like, launch_variant
 from cuda_graphkit.cache.policy.deciding import Decider, Miss, Next
-from cuda_graphkit.cache.policy.residents import Residents
+from cuda_graphkit.cache.policy.pool_choice import choose_pool, review_pool
+from cuda_graphkit.cache.policy.residents import SHORTAGE, Residents
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
-from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay._program import FREED, UNAVAILABLE, NotLaunched
-from cuda_graphkit.cache.replay._stream_lock import eagerly
+from cuda_graphkit.cache.replay._stream_lock import StreamLock
 from cuda_graphkit.cache.table._states import KeyState, Table, Variant
-from cuda_graphkit.cache.table.history import History
-from cuda_graphkit.errors import CaptureError
+from cuda_graphkit.errors import AuditError, CaptureError
 from cuda_graphkit.graph._stream import stream_handle
 
 log = logging.getLogger("cuda_graphkit")
 
-# Lazy initialisation and a rotation of buffers also change state, for a few calls.
-WARM_UPS_OF_A_DRIFT = 5
+
+@dataclass(frozen=True)
+class CaptureJob:
+    """What to capture a call with, and what to do with its entry."""
+
+    reach: Reach
+    input_plan: InputPlan
+    owners: Sequence[object]  # the objects that the call was also given before
+    features: Sequence[MakeFeature] = ()  # besides those that the warm-up calls for
+    replaces: Variant | None = None
+    is_installed: bool = True
+
+    @classmethod
+    def like(cls, entry: Variant, miss: Miss, **fields: Any) -> CaptureJob:
+        """Make the job for another capture of a call that `entry` matches."""
+        moving = ((entry.guards and entry.guards.operands_for(miss.call)) or ())[: entry.origin.moving]
+        replaced = [each for position, each in enumerate(moving) if position in entry.origin.replaced]
+        plan = InputPlan(moving, replaced, None, miss.history.in_place_paths if entry.guards else None)
+        return cls(entry.origin.reach, plan, entry.live_owners(), **fields)
+
+
+@dataclass
+class Outcome:
+    """How a capture ended. With neither an entry nor a refusal, another thread was in the way."""
+
+    entry: Variant | None = None
+    refusal: Refusal | None = None
+    has_run: bool = False  # Otherwise the call still has to be run.
+    result: Any = None
+    error: BaseException | None = None  # to raise if the call has run, and otherwise the refusal's cause
+    is_in_doubt: bool = False  # The capture ended with an exception that may be the function's own.
+    function_seconds: float = 0.0
+
+    def take_error(self) -> BaseException | None:
+        """Left here, it would form a cycle with the frame that raises it."""
+        error, self.error = self.error, None
+        return error
 
 
 class MissHandler:
-    """One cache's slow path. It owns the decider and the residents."""
+    """One cache's slow path. `make_cache` makes its child caches, whose calls may be pure: see Steps."""
 
-    def __init__(self, table: Table, options: Options, spawn: Callable[..., Any]) -> None:
-        self.table, self.options, self.ignored = table, options, Ignored(options.ignore)
-        self.residents = Residents(table, options)
-        self.tries_submodules = not options.strict
-        self.child_caches = ChildCaches(options, spawn)
-        self.capturer = Capturer(self.residents, options, self.ignored, self.child_caches)
+    def __init__(
+        self,
+        table: Table,
+        options: Options,
+        make_cache: Callable[..., Any],
+        is_child: bool,
+        has_pure_calls: bool,
+    ) -> None:
+        self.table, self.options, self.has_pure_calls = table, options, has_pure_calls
+        self.ignored, self.residents = Ignored(options.ignore), Residents(table, options)
+        self.child_caches = ChildCaches(options, make_cache)
         self.decider = Decider(self.residents, options, self.ignored)
-        self.overlap_trial = OverlapTrial(self.residents, self.capturer, self.decider)
+        self.fallback = Fallback(
+            table, options.strict, None if is_child or options.strict else self.child_caches
+        )
 
     def handle(self, call: Call, state: KeyState | None) -> Any:
         if call.stream is not None:
             stream_handle(call.stream)
-        miss = Miss(call, state or self._new_state(call))
+        miss = Miss(call, state or self.decider.state_of(call))
         if self.options.copy_inputs:
-            self._check_named_inputs(miss)
+            self._check_copy_inputs(miss)
         refusal = None
         try:
             step = self.decider.decide(miss)
         except Exception as error:
             step, refusal = Next.REFUSE, Refusal.for_error(error)
-        self._complain(miss, miss.complaint)
+        miss.history.warn_of_copy_inputs(call.key, miss.complaint)
         if step is Next.WARM_UP:
-            # A snapshot's many short-lived records would set off full collections.
             return collecting_afterwards(self._warm_up, miss)
         if step is Next.CAPTURE:
-            return self._capture(miss)
+            return self._capture_candidate(miss)
         if step is Next.PASS:
-            return self._run_eagerly(call)
+            return self.fallback.run(miss)
         if step is Next.TIME:
             return self._time(miss)
         refuse_forked_child()
         miss.backoff.strike()
         self.decider.rest_if_due(miss)
-        return self._fall_back(miss, refusal or miss.known_refusal())
+        return self.fallback.refuse(miss, refusal or miss.known_refusal())
 
-    def state_of(self, call: Call) -> KeyState:
-        return self.table.states.get(call.key) or self._new_state(call)
-
-    def _new_state(self, call: Call) -> KeyState:
-        if not callable(call.function):
-            raise TypeError(f"run() takes a key and then a function, not a {type(call.function).__name__}.")
-        states = self.table.states
-        if len(states) >= self.decider.most_remembered:
-            with self.residents.lock:
-                idle = [key for key, state in list(states.items()) if not (state.groups or state.submodules)]
-                for key in idle[: len(idle) // 2]:
-                    self.table.remove(key)
-        state = KeyState(History())
-        state.backoff = Backoff()
-        return states.setdefault(call.key, state)
-
-    def _check_named_inputs(self, miss: Miss) -> None:
+    def _check_copy_inputs(self, miss: Miss) -> None:
         names, convention = self.options.copy_inputs, convention_of(miss.call.function)
         convention.check_names("copy_inputs", names, miss.call.key)
         named = sum(1 << index for index, name in enumerate(convention.positional[:64]) if name in names)
@@ -101,212 +146,290 @@ class MissHandler:
     def _time(self, miss: Miss) -> Any:
         assert miss.candidate is not None
         stopwatch = Stopwatch(miss.stream)
-        result = self._run_eagerly(miss.call)
+        result = self.fallback.run(miss)
         stopwatch.stop()
         miss.candidate.stopwatch = stopwatch
         return result
 
-    def _run_eagerly(self, call: Call) -> Any:
-        self.table.eager += 1
-        state = self.table.states.get(call.key)
-        result = eagerly(call, state and state.submodules)
-        if (
-            state is not None
-            and (history := state.history).is_hopeless
-            and not (history.has_captured or history.warned)
-        ):
-            self._warn_of_no_replay(call, history)
-        return result
-
-    def _warn_of_no_replay(self, call: Call, history: History) -> None:
-        refusal = history.why_it_never_replays().at(place_of_definition(call.function))
-        if refusal.kind is not Kind.RAISED:
-            self._warn(call, history, refusal)
-
-    def _warn(self, call: Call, history: History, refusal: Refusal) -> None:
-        """From now on, a model falls back to its parts."""
-        state = self.table.states.get(call.key)
-        if (
-            state is not None
-            and state.submodules is None
-            and refusal.kind.spares_submodules
-            and self.tries_submodules
-        ):
-            owners = (
-                each for each in interop.libraries() if each.model_of(call.function, call.args) is not None
-            )
-            state.submodules = next(
-                (SubmoduleFallback(call.key, each, self.child_caches) for each in owners), None
-            )
-        history.warn_once(call.key, refusal)
-
-    def _note_failure(self, miss: Miss, refusal: Refusal) -> Refusal:
-        refusal = miss.history.refusal = refusal.at(place_of_definition(miss.call.function))
-        miss.state.unbind()
-        candidate = miss.candidate
-        self.table.failures += self.options.strict or candidate is None or not candidate.is_reported
-        if candidate is not None:
-            candidate.is_reported = True
-        return refusal
-
-    def _fall_back(self, miss: Miss, refusal: Refusal, cause: BaseException | None = None) -> Any:
-        if refusal.kind is Kind.RAISED:
-            return self._run_eagerly(miss.call)
-        refusal = self._note_failure(miss, refusal)
-        if self.options.strict:
-            raise CaptureError(f"{miss.call.key!r} cannot run as a graph: {refusal}.") from cause
-        # An exception here is the function's own, and then there is nothing to warn about.
-        self.table.eager += 1
-        result = eagerly(miss.call, miss.state.submodules)
-        self._warn(miss.call, miss.history, refusal)
-        return result
+    # 1. The warm-up runs the call eagerly under a tracer, and leaves a candidate.
 
     def _warm_up(self, miss: Miss) -> Any:
-        started = perf_counter()
+        started, bar = (
+            perf_counter(),
+            self.residents.barrier(miss.call.key, miss.hashes.structure, evicts=False),
+        )
         warm_up = WarmUp(miss.call, self.options, self.ignored, miss.history.compared_paths)
         self.table.eager += 1
         miss.state.rests_until_a_return = True
         try:
-            result = warm_up.run()
+            result = warm_up.run([BreakLearner, partial(GradientCheck, bar)])
         except Exception as error:
             miss.history.refusal = Refusal(Kind.RAISED, f"its warm-up ended with {type(error).__name__}")
             miss.backoff.strike()
             raise
         miss.state.rests_until_a_return = False
-        self.decider.learn(miss, lesson := warm_up.lesson(result))
-        warm_up.call_on_backward(self.capturer.barring(miss.call.key, miss.hashes, evicts=False))
+        lesson = warm_up.lesson(result)
+        refusal = self.decider.learn(miss, lesson)
         miss.backoff.note_look(
             perf_counter() - started - warm_up.function_seconds(), warm_up.function_seconds()
         )
-        self._judge(miss)
-        self._complain(miss, lesson.complaint)
+        if refusal is not None and not self.options.strict:
+            self.fallback.report(miss, refusal)
+        miss.history.warn_of_copy_inputs(miss.call.key, lesson.complaint)
         return result
 
-    def _complain(self, miss: Miss, complaint: str | None) -> None:
-        if complaint:
-            miss.history.warn_once(miss.call.key, Refusal(Kind.UNCOPYABLE, f"has in copy_inputs {complaint}"))
+    # 2. A call that matches a candidate is captured. If that fails it is undone, and runs eagerly.
 
-    def _judge(self, miss: Miss) -> None:
-        """Say so once warm-ups of one call keep ending the same way."""
-        assert miss.candidate is not None
-        recurrence, lesson = miss.recurrence, miss.candidate.lesson
-        recurrence.warm_ups += 1
-        if recurrence.warm_ups > 1 or lesson.refusal or lesson.drift:
-            miss.backoff.strike()
-        recurrence.refusals = recurrence.refusals + 1 if lesson.refusal else 0
-        recurrence.drifts = recurrence.drifts + 1 if lesson.drift else 0
-        refusal = lesson.refusal or lesson.drift
-        if refusal and (recurrence.refusals > 1 or recurrence.drifts >= WARM_UPS_OF_A_DRIFT):
-            recurrence.verdict = lesson
-            if not self.options.strict:
-                self._warn(miss.call, miss.history, self._note_failure(miss, refusal))
-
-    def _capture(self, miss: Miss) -> Any:
-        candidate, choice, history = miss.candidate, miss.choice, miss.history
+    def _capture_candidate(self, miss: Miss) -> Any:
+        candidate, history = miss.candidate, miss.history
         assert candidate is not None
         started, paths = perf_counter(), (history.compared_paths, history.in_place_paths)
-        owners = [
-            each for owner in (choice.weight_set.owners if choice else ()) if (each := owner()) is not None
-        ]
-        job = Job(
-            miss.call, miss.state, miss.hashes, candidate.lesson.reach, self.decider.input_plan(miss), owners
+        outcome = self.capture(
+            miss, CaptureJob(candidate.lesson.reach, self.decider.input_plan(miss), miss.owners())
         )
-        outcome, miss.arrays = self.capturer.capture(job), ()
-        del job
-        is_outdated = (history.compared_paths, history.in_place_paths) != paths
-        if is_outdated:  # its guards take these host arrays' contents to have no bearing
-            with self.residents.lock:
-                self.decider.candidates.remove(candidate)
-        if outcome.variant is not None:
-            self.decider.note_capture(miss, candidate, outcome.variant, outcome.function_seconds)
-        elif outcome.refusal is not None:
-            was_host_arrays = outcome.refusal.kind is Kind.MISPLACED and is_outdated
-            can_be_avoided = was_host_arrays or (choice and candidate.placement.learn(outcome.refusal))
-            if can_be_avoided and outcome.ending is Ending.UNDONE:
-                return self._run_eagerly(miss.call)
-            candidate.postpone(outcome.refusal)
-            candidate.is_reported = False
-            miss.backoff.note_look(perf_counter() - started, 0)
-            miss.backoff.strike()
-        return self._conclude(miss, outcome)
+        miss.arrays = ()
+        if is_outdated := (history.compared_paths, history.in_place_paths) != paths:
+            self.decider.forget(
+                candidate
+            )  # Its guards leave out the contents of some host arrays that matter.
+        if outcome.entry is not None:
+            self.decider.note_capture(miss, candidate, outcome.entry, outcome.function_seconds)
+        elif (refusal := outcome.refusal) is not None:
+            was_host_arrays = refusal.kind is Kind.MISPLACED and is_outdated
+            can_be_avoided = was_host_arrays or (miss.choice and candidate.placement.learn(refusal))
+            if can_be_avoided and not outcome.has_run:
+                return self.fallback.run(miss)
+            self.decider.note_failed_capture(miss, candidate, refusal, perf_counter() - started)
+        return self.conclude(miss, outcome)
 
-    def _conclude(self, miss: Miss, outcome: Outcome) -> Any:
-        call, refusal = miss.call, outcome.refusal
-        if outcome.ending is Ending.READY:
-            return self._launch_ready(miss, outcome)
+    def capture(self, miss: Miss, job: CaptureJob) -> Outcome:
+        with InterruptsDeferred() as interrupts:
+            # Waiting could deadlock with whatever the other thread's function is waiting for.
+            if not capture_lock.acquire(blocking=False):
+                return Outcome()
+            try:
+                is_probe_due = not (job.reach.breaks or job.reach.extensions <= miss.history.launchers)
+                probed = is_probe_due and collecting_afterwards(self._attempt, miss, job, interrupts, True)
+                outcome = probed or collecting_afterwards(self._attempt, miss, job, interrupts, False)
+                assert outcome is not None
+            finally:
+                capture_lock.release()
+            release_queue.sweep()
+            self.residents.relieve_pressure(outcome.refusal)
+        return outcome
+
+    def _attempt(
+        self, miss: Miss, job: CaptureJob, interrupts: InterruptsDeferred, is_probe: bool
+    ) -> Outcome | None:
+        """None after a probe that has passed, since the call is then still to be captured."""
+        capture = None
+        try:
+            watch, lock = take_snapshot(miss.call, self.options, self.ignored, job.reach)
+            with lock as is_free, interop.on_stream(lock.stream):
+                if not is_free:
+                    return Outcome()
+                if is_probe:
+                    capture = Capture(
+                        watch, lock, self.options, Pool(), InputPlan(), self._features(miss, None), {}
+                    )
+                    refusal = run_probe(capture, interrupts, miss.history)
+                    return Outcome(None, refusal, True, capture.result, capture.raised) if refusal else None
+                capture, replaced = self._prepare(miss, job, watch, lock)
+                del watch
+                capture.run(interrupts)
+                outcome = self._keep_if_possible(miss, job, Plan(capture), replaced)
+                if capture.has_launched or outcome.entry is not None:
+                    review_pool(capture, miss.history)
+                return outcome
+        except BaseException as error:
+            if job.replaces is not None:
+                self.residents.drop(job.replaces)
+            if capture is not None and capture.has_launched:
+                raise
+            can_rerun = capture is None or capture.can_be_undone()
+            if capture is not None:
+                capture.undo()
+                self._note_host_reads(miss, capture, has_failed=True)
+            if isinstance(error, AuditError) or not isinstance(error, Exception):
+                raise
+            return self._failure(miss, error, can_rerun)
+
+    def _prepare(
+        self, miss: Miss, job: CaptureJob, watch: Watch, lock: StreamLock
+    ) -> tuple[Capture, Variant | None]:
+        """Return the capture, and the entry that it replaces."""
+        options, history, replaced = self.options, miss.history, job.replaces
+        if options.max_bytes is None and (shortage := budget.refusal_to_capture()):
+            raise Refused(shortage)
+        pool = choose_pool(lock, options, history, job.reach)
+        pool.has_budget = options.max_bytes is None
+        if options.check == "graph" and replaced is None:
+            replaced = next(iter(miss.state.groups.get(miss.hashes.structure, ())), None)
+            if replaced is not None:
+                self.residents.drop(replaced)
+                if replaced.program.lock is lock and replaced.resources.pool.is_open:
+                    pool = replaced.resources.pool
+        if job.reach.taped is not None:
+            job.reach.taped.release_idle_memory()
+        # Until one capture has succeeded, nothing shows that the function keeps to the captured stream.
+        inputs = replace(job.input_plan, named=options.copy_inputs, is_filled=not history.has_captured)
+        reserves, history.reserves = history.reserves, {}
+        return Capture(watch, lock, options, pool, inputs, self._features(miss, job), reserves), replaced
+
+    def _features(self, miss: Miss, job: CaptureJob | None) -> list[MakeFeature]:
+        """Without a `job`, those of a probe."""
+        bar = self.residents.barrier(miss.call.key, miss.hashes.structure, evicts=True)
+        features: list[MakeFeature] = [
+            partial(ExtensionCheck, miss.history.launchers, job is None),
+            partial(Segmenter, bar),
+        ]
+        if job is not None and job.reach.taped is not None:
+            features.append(
+                partial(TapeCapture, partial(self.child_caches.cache_backward, miss.call.key), bar)
+            )
+        return [*features, *(job.features if job else ())]
+
+    def _note_host_reads(self, miss: Miss, capture: Capture, has_failed: bool) -> bool:
+        """Return whether the call has read a host array whose contents were not compared so far."""
+        history, host = miss.history, capture.static_inputs.host
+        history.in_place_paths |= host.paths_to_use_in_place(has_failed)
+        paths = (host.paths_read() | history.in_place_paths) - history.compared_paths
+        history.compared_paths |= paths
+        return bool(paths)
+
+    def _failure(self, miss: Miss, error: Exception, can_rerun: bool) -> Outcome:
+        refusal, cause = Refusal.for_error(error), error.__cause__ or error
+        if (
+            can_rerun
+        ):  # The cause's traceback holds the capture's temporaries, whose room an eager run may need.
+            return Outcome(refusal=refusal, error=cause if self.options.strict else None)
+        text = f"{miss.call.key!r} was not captured, and its changes on the host cannot be undone: {refusal}."
+        stranded = CaptureError(text)
+        stranded.__cause__ = cause
+        return Outcome(refusal=refusal, has_run=True, error=stranded)
+
+    # 3. The graph becomes an entry, whose first launch is a replay like any other.
+
+    def _keep_if_possible(self, miss: Miss, job: CaptureJob, plan: Plan, replaced: Variant | None) -> Outcome:
+        capture, resources, residents = plan.capture, plan.resources, self.residents
+        resources.name_graphs(name_of_graphs(miss.call))
+        has_new_reads = self._note_host_reads(miss, capture, has_failed=False)
+        if (
+            resources.pool.has_budget
+            and capture.raised is None
+            and (refusal := budget.refusal_to_keep(resources))
+        ):
+            resources.pool.close(SHORTAGE)  # That gives back what this capture has added to it.
+        else:
+            refusal = plan.refusal_to_keep(residents.byte_limit())
+        if replaced is not None:
+            residents.drop(replaced)
+        if refusal is not None:
+            return self._without_keeping(plan, refusal)
+
+        evicted = residents.make_room(resources.footprint) if job.is_installed else []
+        donors = (
+            each.resources for each in (replaced, *evicted) if each and each.program.lock is capture.lock
+        )
+        is_update = plan.instantiate(next(donors, None))
+        capture.steps.is_pure = self.has_pure_calls
+        entry = plan.build()
+        # A program that runs the user's code is launched by `conclude`, once the locks have been released.
+        has_run = not capture.needs_replay()
+        result = plan.launch(entry) if has_run else capture.operand_values()
+        self.table.captures += 1
+        self.table.updates += is_update
+        entry.structure, entry.location = miss.hashes.structure, hashes(miss.call)[2]
+        if job.is_installed:
+            self._install(miss, job, plan, entry)
+        miss.history.has_captured |= not has_new_reads  # Those contents may never come again.
+        return Outcome(entry, None, has_run, result, function_seconds=plan.watch.tracer.function_seconds)
+
+    def _install(self, miss: Miss, job: CaptureJob, plan: Plan, entry: Variant) -> None:
+        call = miss.call
+        entry.replays = job.replaces.replays + 1 if job.replaces else 0
+        if self.options.overlap:
+            enter_trial(entry, miss.history, job.replaces)
+        self.residents.install(
+            call.key, miss.state, entry, plan.owners_to_outlive(job.owners) if entry.guards else ()
+        )
+        miss.history.refusal = None
+        if call.generation and entry.is_bindable:
+            objects = [each.value for each in plan.watch.snapshot.records.values()], call
+            miss.state.bind(call.generation, entry, plan.capture.operand_values(), objects)
+        log.debug("%r captured, with %d bytes of temporaries", call.key, entry.resources.footprint.size())
+
+    def _without_keeping(self, plan: Plan, refusal: Refusal) -> Outcome:
+        capture, can_launch = plan.capture, plan.can_launch_once()
+        raised, capture.raised = capture.raised, None
+        if can_launch:  # The work before an exception runs, as it would have eagerly.
+            return Outcome(None, refusal, True, plan.launch_once(), raised)
+        if not capture.can_be_undone():
+            raise Refused(refusal) from raised
+        capture.undo()
+        return Outcome(
+            None, failures.refusal_for_exception(raised) if raised else refusal, is_in_doubt=bool(raised)
+        )
+
+    def conclude(self, miss: Miss, outcome: Outcome) -> Any:
+        """Return the call's result, after running whatever the capture has left to do."""
+        call, entry, refusal = miss.call, outcome.entry, outcome.refusal
+        if entry is not None and not outcome.has_run:
+            try:
+                return entry.launch(outcome.result, call, entry.guards)
+            except NotLaunched as failure:
+                refusal = None if failure.refusal is UNAVAILABLE else failure.refusal
+            self.residents.drop(entry)
         if refusal is None:
-            return outcome.result if outcome.ending is Ending.KEPT else self._run_eagerly(call)
+            return outcome.result if outcome.has_run else self.fallback.run(miss)
         log.debug("%r was not captured: %s", call.key, refusal)
-        if outcome.ending is Ending.UNDONE:
-            return self._fall_back(miss, refusal, outcome.take_error())
-        if outcome.ending is Ending.IN_DOUBT:
-            # Only if an eager run does not raise was it the capture's doing.
-            result = self._run_eagerly(call)
-            self._warn(call, miss.history, self._note_failure(miss, refusal))
-            return result
-        if refusal.kind is Kind.RAISED:
+        if not (outcome.has_run or outcome.is_in_doubt):
+            return self.fallback.refuse(miss, refusal, outcome.take_error())
+        if outcome.is_in_doubt:  # Only if an eager run does not raise was the exception the capture's doing.
+            outcome.result = self.fallback.run(miss)
+        elif refusal.kind is Kind.RAISED:
             miss.history.refusal = refusal
             raise outcome.take_error() or AssertionError
-        refusal = self._note_failure(miss, refusal)
-        if outcome.ending is Ending.STRANDED:
-            raise CaptureError(
-                f"{call.key!r} was not captured, and its changes on the host cannot be undone: {refusal}."
-            ) from outcome.take_error()
-        if self.options.strict:
-            raise CaptureError(f"{call.key!r} ran once, but cannot be replayed: {refusal}.")
-        self._warn(call, miss.history, refusal)
+        elif outcome.error is not None or self.options.strict:
+            refusal = self.fallback.count_failure(miss, refusal)
+            raise outcome.take_error() or CaptureError(
+                f"{call.key!r} ran once, but cannot be replayed: {refusal}."
+            )
+        self.fallback.report(miss, refusal)
         return outcome.result
 
-    def _launch_ready(self, miss: Miss, outcome: Outcome) -> Any:
-        variant, operands = outcome.variant, outcome.result
-        assert variant is not None
-        try:
-            return launch_variant(variant, operands, miss.call, variant.guards)
-        except NotLaunched as failure:
-            refusal = failure.refusal
-        self.residents.drop(variant)
-        return self._run_eagerly(miss.call) if refusal is UNAVAILABLE else self._fall_back(miss, refusal)
+    # The hit path comes here when an entry cannot simply be replayed.
 
-    def not_launched(self, call: Call, state: KeyState, variant: Variant, refusal: Refusal | None) -> Any:
-        """A variant matched, and its program could not run."""
+    def not_launched(self, call: Call, state: KeyState, entry: Variant, refusal: Refusal | None) -> Any:
         refuse_forked_child()
         if refusal is None or refusal is UNAVAILABLE:
-            return self._run_eagerly(call)
+            return self.fallback.run(Miss(call, state))
         if refusal.kind is Kind.FREED:
-            with self.residents.lock:  # the library has to set itself up again, in a warm-up
-                self.residents.lose(variant, refusal.detail)
+            with self.residents.lock:  # The library has to set itself up again, in a warm-up.
+                self.residents.lose(entry, refusal.detail)
                 self.decider.candidates.forget({state.history.serial})
             return self.handle(call, state)
         if refusal.kind is not Kind.INPUT:
-            self.residents.drop(variant)
-        return self._fall_back(Miss(call, state), refusal)
+            self.residents.drop(entry)
+        return self.fallback.refuse(Miss(call, state), refusal)
 
-    def audit(self, call: Call, state: KeyState, variant: Variant, is_bypass: bool) -> Any:
-        if not variant.program.holder.resources.has_its_code():
-            return self.not_launched(call, state, variant, FREED)
+    def audit(self, call: Call, state: KeyState, entry: Variant, is_bypass: bool) -> Any:
+        if not entry.resources.has_its_code():
+            return self.not_launched(call, state, entry, FREED)
         miss = Miss(call, state)
         if not self.decider.identify(miss):
-            return self._run_eagerly(call)
-        job = job_like(variant, call, state, miss.hashes)
-        job.audited = variant
-        if variant.program.holder.resources.as_captured:
-            job.overlap_pass = variant.trial.new_pass(variant)
-        outcome = self.capturer.capture(job)
-        if outcome.variant is not None:
+            return self.fallback.run(miss)
+        features: list[MakeFeature] = [Audit(entry, call, miss.history).join]
+        if entry.resources.as_captured:
+            features.append(entry.trial.new_pass(entry).join)
+        outcome = self.capture(miss, CaptureJob.like(entry, miss, features=features, replaces=entry))
+        if outcome.entry is not None:
             self.table.audits += 1
             self.table.bypassed_replays += is_bypass
             self.table.checked_replays += not is_bypass
-        return self._conclude(miss, outcome)
+        return self.conclude(miss, outcome)
 
     def forget(self, keys: list[Hashable]) -> None:
-        for cache, subkey in list(self.child_caches.keys_under(set(keys))):
-            cache.forget(subkey)
-        with self.residents.lock:
-            states = [state for key in keys if (state := self.table.states.get(key))]
-            self.decider.candidates.forget({state.history.serial for state in states})
-            for state in states:
-                for variant in state.variants():
-                    self.residents.drop(variant)
-            for key in keys:
-                self.table.remove(key)
-            self.residents.admission.wasted = self.decider.novelties = self.table.fruitless = 0
+        for cache, child_key in list(self.child_caches.keys_under(set(keys))):
+            cache.forget(child_key)
+        self.decider.forget_keys(keys)

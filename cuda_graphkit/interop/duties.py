@@ -320,7 +320,7 @@ class Library(Allocating, Differentiating, Watching, Composing):
         return None
 
     def may_enqueue(self, function: Any) -> bool:
-        """Whether this callable of the library's has to be checked like an extension: see capture/probe.py.
+        """Whether this callable of the library's is checked like an extension: see features/extensions.py.
 
         That holds for one that runs other people's compiled code, or takes its stream as a bare handle.
         """

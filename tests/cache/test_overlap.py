@@ -105,7 +105,7 @@ def test_a_loser_is_dropped_and_not_tried_again(stream, monkeypatch):
     assert "not used, since the overlapped graph was not clearly faster" in cached.explain()
     assert len({edge.source for edge in edges(cached)}) == 2
     (variant,) = cached.cache._misses.residents.admission.variants
-    variant.program.holder.resources.evict("its pool has closed")
+    variant.resources.evict("its pool has closed")
     for _ in range(5):
         cached(*first, stream=stream)
     assert (cached.stats.captures, cached.stats.entries) == (3, 1) and "not used" in cached.explain()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.checks.effects import Effects, refusal_for_change, refusals_for
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.watch import Watch
-from cuda_graphkit.cache.features.autograd.capture import TapeCapture
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import NewArrays
 from cuda_graphkit.cache.replay.recipes import Recipe
@@ -60,8 +60,8 @@ def write_recipe(
     result: Any,
     operands: Operands,
     arrays: NewArrays,
+    features: Sequence[Feature],
     borrows: bool = False,
-    tape_capture: TapeCapture | None = None,
 ) -> Recipe:
     """Raises Refused for a result or a stored value that cannot be made again."""
     recipe = Recipe(watch.snapshot, watch.vouched, operands, arrays)
@@ -75,8 +75,8 @@ def write_recipe(
     arrays.borrows, arrays.stored = borrows, len(arrays.described)
     try:
         recipe.returns(result)
-        if tape_capture is not None:
-            recipe.attaches(*tape_capture.finish(recipe.with_history))
+        for feature in features:
+            feature.on_recipe(recipe)
         recipe.finish()
     except Uncacheable as objection:
         detail = f"it returns {objection.detail}"

@@ -61,6 +61,8 @@ class Recording:
         """From inside the function: end the capture, so that the rest of the call runs eagerly."""
         self._end()
         self._redirections.close()
+        self.streams.external.mend_events(self.streams.launch)
+        self.streams.leave()
         self.has_stopped = True
 
     def node_count(self) -> int | None:

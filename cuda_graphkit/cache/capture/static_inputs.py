@@ -41,6 +41,8 @@ class InputPlan:
     replaced: Sequence[Any] = ()
     allowance: int | None = None  # the most bytes to copy for the replaced arrays
     in_place_paths: Collection[str] | None = None  # the host arrays to use in place. None means all
+    named: Collection[str] = ()  # the parameters in ``copy_inputs``
+    is_filled: bool = False  # Work that escapes the capture really runs, and has to find the contents there.
 
 
 class Group(NamedTuple):
@@ -65,13 +67,10 @@ class StaticInputs:
     Call `settle` after the capture, and then `plan` for the steps of a replay.
     """
 
-    def __init__(
-        self, watch: Watch, input_plan: InputPlan, names: Collection[str], pieces: ArenaAllocator, stream: int
-    ) -> None:
-        """`names` are the parameters in ``copy_inputs``."""
+    def __init__(self, watch: Watch, input_plan: InputPlan, pieces: ArenaAllocator, stream: int) -> None:
         self.snapshot, self.pieces, self._allowance = watch.snapshot, pieces, input_plan.allowance
         analysis, record_of = InputAnalysis(watch), watch.snapshot.record_of
-        named = set(analysis.named_arrays(names))
+        named = set(analysis.named_arrays(input_plan.named))
         wanted = {*named, *map(record_of, input_plan.moving)}
         moving = analysis.copyable([each for each in self.snapshot.arrays if each in wanted], named)
         self._held_addresses = analysis.held_addresses if moving else Regions()
@@ -94,6 +93,11 @@ class StaticInputs:
         self.placeholders: list[DeviceMemory] = []  # the buffers for what marked functions return
         on_host = {each.record: each.array for each in self.host.inputs}
         self.substitution = Substitution(analysis, self.arrays | on_host)
+        self.is_filled = input_plan.is_filled
+        if self.is_filled and self._groups:
+            _copy_and_wait(
+                ((each.static_address, each.address, each.extent.span()) for each in self._groups), stream
+            )
 
     def _make_group(self, records: list[Record], stream: int) -> Group:
         spans = [each.span() for each in records]
@@ -111,12 +115,6 @@ class StaticInputs:
             self.versions[record] = library.version(static)
         extent = extent_of([each.array for each in records if each.array])
         return Group(records, first, memory.address + first - origin, extent, memory)
-
-    def fill(self, stream: int) -> None:
-        """Copy the arrays into the static inputs, because work that escapes the capture really runs."""
-        if self._groups:
-            copies = ((each.static_address, each.address, each.extent.span()) for each in self._groups)
-            _copy_and_wait(copies, stream)
 
     def write_back(self, stream: int) -> None:
         """Copy the static inputs to the arrays, once work that escaped to any stream has finished."""

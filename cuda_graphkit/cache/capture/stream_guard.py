@@ -16,7 +16,7 @@ class StreamGuard:
 
     While it is open the driver refuses all work on the default stream, in every thread. So unless the user
     has `chosen`, it spans the capture only when no other thread could be hurt. Beside other threads,
-    streams.py refuses calls that name the default stream, and probe.py opens it for single extension calls.
+    streams.py refuses calls that name the default stream, and ExtensionCheck opens it for single calls.
     """
 
     def __init__(self, chosen: bool | None) -> None:

@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any
 
 from cuda_graphkit.cache.capture import findings
-from cuda_graphkit.cache.capture.breaks import BreakLearner, listen
+from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.capture.input_analysis import InputAnalysis, InputInfo
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
@@ -27,7 +26,7 @@ from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.cache.replay.arrays import NewArrays
 from cuda_graphkit.cache.replay.steps import Operands
-from cuda_graphkit.interop.base import Region, Uncacheable
+from cuda_graphkit.interop.base import Region
 
 
 @dataclass
@@ -62,26 +61,23 @@ class WarmUp:
         self.call, self.options, self.compared_paths = call, options, compared_paths
         self.watch: Watch | None = None
         self._failure: Refusal | None = None
-        self._with_history: list[Any] = []
+        self._features: list[Feature] = []
         try:
             watch = Watch(call, ignored, options.check == "graph", earlier)
             watch.read_surroundings()
-            hooks = (hook for library in watch.libraries for hook in library.saving_hooks())
-            watch.hidden_code = {id(each.__code__) for each in hooks if type(each) is FunctionType}
             self.watch = watch
         except Exception as error:
             self._failure = Refusal.for_error(error)
 
-    def run(self) -> Any:
+    def run(self, features: Sequence[Callable[[WarmUp], Feature]]) -> Any:
         if self.watch is None:
             return eagerly(self.call)
-        listen(self.watch, BreakLearner(self.watch).hear)
+        self._features = [make(self) for make in features]
         libraries = self.watch.libraries
         offsets = [each.generator_offset() for each in libraries]
         with ExitStack() as stack:
-            self.watch.walk.reach.rng_offsets = []
-            for library in libraries:
-                library.note_saved_rng_offsets(stack, self.watch.walk.reach.rng_offsets)
+            for feature in self._features:
+                feature.during(stack)
             result = eagerly(self.call, self.watch.run)
         self.watch.walk.reach.has_drawn |= offsets != [each.generator_offset() for each in libraries]
         return result
@@ -102,16 +98,6 @@ class WarmUp:
         lesson.fixed_memory = [each.span() for each in set(on_device).difference(loose)]
         lesson.refusal = analysis.refusal_for_large_ones(on_host) or lesson.refusal
         lesson.guards = Compiler(watch, [*loose, *on_host], loose).whole_call(place_of(watch), None)
-
-    def call_on_backward(self, bar: Callable[[Refusal], object]) -> None:
-        """After `lesson`: if the caller goes on to do with the gradients what a replay would not allow."""
-
-        def hear(objection: Uncacheable | None) -> None:
-            if objection is not None:
-                bar(Refusal.of(Kind.HISTORY, objection))
-
-        if self.watch is not None and (library := self.watch.walk.reach.taped) is not None:
-            self.watch.tracer.unseen(library.call_on_backward, self._with_history, hear)
 
     def function_seconds(self) -> float:
         return self.watch.tracer.function_seconds if self.watch else 0.0
@@ -166,49 +152,14 @@ class WarmUp:
     ) -> list[Any]:
         """Add to `refusals`, and return the arrays that will have given way to new ones by the next call."""
         arrays = NewArrays(watch.snapshot)
-        arrays.allows_history, unstorable = True, []
+        arrays.allows_history = True
         try:
-            self._with_history = findings.write_recipe(
-                watch, effects, result, Operands(), arrays
-            ).with_history
+            findings.write_recipe(watch, effects, result, Operands(), arrays, self._features)
         except Refused as refused:
-            unstorable.append(refused.refusal)
-        if watch.walk.reach.breaks and (self._with_history or self.options.check == "graph"):
-            other = (
-                "its result needs autograd"
-                if self._with_history
-                else "check='graph' cannot see what that changes"
-            )
-            detail = f"it calls the marked function `{watch.walk.reach.breaks[0].name}`, and {other}"
-            unstorable.append(Refusal(Kind.BREAK, detail, remedy="Graph the code on either side of it"))
-        if self._with_history:
-            unstorable += self._plan_for_gradients(watch)
-        refusals += [*unstorable, *findings.objections_to_inputs(watch)]
+            refusals.append(refused.refusal)
+        refusals += findings.objections_to_inputs(watch)
         displaced = findings.displaced_records(watch, effects) if arrays.stored else []
         return [record.value for record in displaced if record.words]
-
-    def _plan_for_gradients(self, watch: Watch) -> list[Refusal]:
-        library, reach = rule_of(self._with_history[0]).library, watch.walk.reach
-        assert library is not None
-        reach.taped = library
-        if objection := library.objection_to_taping(watch.snapshot.names):
-            return [Refusal.of(Kind.UNSTORABLE, objection)]
-        if self.options.check == "graph":
-            return [Refusal(Kind.UNSTORABLE, "its result needs autograd", remedy="Use the default `check`")]
-        if library.saving_hooks() and watch.asks_about_capture():
-            detail = (
-                "it takes another path under capture, so a checkpoint's two runs could save other tensors"
-            )
-            return [Refusal(Kind.UNSTORABLE, detail, remedy="Put the checkpoint inside the function")]
-        if reach.takes_identities:
-            name = "id" if "id" in reach.users_names else "hash"
-            detail = (
-                f"its result needs autograd, and it calls {name}(), which tells a parameter from its proxy"
-            )
-            return [
-                Refusal(Kind.UNSTORABLE, detail, watch.place_of(name), "Run backward inside the function")
-            ]
-        return []
 
 
 def _likeliest(changes: list[Change], description: str) -> Change:

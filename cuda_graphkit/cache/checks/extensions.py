@@ -1,7 +1,7 @@
 """Recognises calls of compiled code that no adapter knows.
 
 Such code may launch kernels, which a graph repeats, or work on the host, which it does not. Only a capture
-can tell the two apart: see capture/probe.py.
+can tell the two apart: see features/extensions.py.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ from cuda_graphkit.cache.checks.rules import CYTHON_FUNCTIONS, is_foreign_class
 class ExtensionListener(Protocol):
     """Is called around each such call during a capture. Either method may raise, to stop the capture."""
 
-    def before(self, name: str, place: str) -> None: ...
+    def before_call(self, name: str, place: str) -> None: ...
 
-    def after(self, has_raised: bool) -> None: ...
+    def after_call(self, has_raised: bool) -> None: ...
 
 
 def is_extension(function: Any) -> bool:

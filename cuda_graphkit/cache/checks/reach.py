@@ -91,6 +91,7 @@ class Walk:
         self.add_names(frozenset(earlier.users_names), frozenset(), is_users=True)
         self.reach.writes, self.reach.reflecting = earlier.writes, set(earlier.reflecting)
         self.reach.assigned_names |= earlier.assigned_names
+        self.reach.breaks = earlier.breaks
         for namespace in earlier.exposed_globals.values():
             self.expose_globals(namespace)
         for reference in earlier.hidden_functions:

@@ -40,6 +40,7 @@ from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.reflection import GETTERS, Reflection, is_reflective
 from cuda_graphkit.cache.checks.rules import SCALARS, rule_of
 from cuda_graphkit.cache.checks.snapshot import Snapshot
+from cuda_graphkit.cache.marked import watched
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.interop.base import Setting, Switch
 from cuda_graphkit.interop.duties import Library
@@ -92,6 +93,7 @@ class Watch:
         self.hidden_code: set[int] = set()  # by identity
         self.switches: list[Switch] = []  # for the next run
         self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
+        self.on_marked_call: Callable[..., Any] | None = None  # takes the place of marked functions
         self.extension_listener: ExtensionListener | None = None
         # Whether another thread or a signal handler may have changed the snapshot's objects.
         self.is_disturbed = not threads.is_alone()
@@ -124,12 +126,17 @@ class Watch:
         self._caller = sys._getframe()
         if is_extension(function):
             function, args = call_for_user, (function, *args)
+        if self.on_marked_call is not None:
+            self.hidden_code.add(id(self.on_marked_call.__code__))
+            put = partial(setattr, watched, "listener")
+            self.switches.append(Switch(partial(put, self.on_marked_call), partial(put, watched.listener)))
         try:
             self.switches += [each for library in self.libraries for each in library.switches_for_watching()]
             # Finalisers would count as part of the call.
             return without_collector(self.tracer.run, self, function, args, kwargs, self.switches)
         finally:
             self._caller, self.switches = None, []
+            self.on_marked_call = self.extension_listener = self.on_stream = None  # These lead back here.
             self.is_disturbed = self.is_disturbed or not threads.is_alone()
 
     def involves(self, library: Library) -> bool:
@@ -198,13 +205,13 @@ class Watch:
             function, first = function.func, ABSENT
         repeat: Repeat = self._carefully(self._on_call, frame, function, first) or Repeat.NEVER
         if repeat is Repeat.WITH_RETURN and self.extension_listener is not None:
-            self.extension_listener.before(name_of_extension(function), self.users_line(frame))
+            self.extension_listener.before_call(name_of_extension(function), self.users_line(frame))
         # All partials share one key in the tracer, and the next may wrap another function.
         return repeat if function is given else max(repeat, Repeat.ALWAYS)
 
     def on_return(self, frame: FrameType, has_raised: bool) -> None:
         if self.extension_listener is not None:
-            self.extension_listener.after(has_raised)
+            self.extension_listener.after_call(has_raised)
 
     def _carefully(self, method: Callable[..., Any], *args: Any) -> Any:
         """The user's function is running, and must not hear of our troubles."""

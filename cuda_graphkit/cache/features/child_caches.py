@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
+from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.table._states import KeyState
 
@@ -22,6 +23,14 @@ class ChildKey:
 
     def __repr__(self) -> str:
         return f"{self.name} of {self.parent!r}"
+
+
+def name_of_graphs(call: Call) -> str:
+    """What reports call the graphs of this call."""
+    if isinstance(call.key, ChildKey):
+        return repr(call.key)
+    function = call.function.func if isinstance(call.function, partial) else call.function
+    return str(getattr(function, "__qualname__", type(function).__name__)).rpartition("<locals>.")[2]
 
 
 class ChildCache(Protocol):

@@ -300,4 +300,4 @@ class Numbers:
     def _warn(self, numbers: NumberCall, text: str) -> None:
         names = ", ".join(f"`{name}`" for name in numbers.positions.values())
         refusal = Refusal(Kind.UNCOPYABLE, f"has in copy_inputs the number {names}, {text}")
-        self.misses.state_of(numbers.call).history.warn_once(numbers.call.key, refusal)
+        self.misses.decider.state_of(numbers.call).history.warn_once(numbers.call.key, refusal)

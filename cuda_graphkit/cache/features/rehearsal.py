@@ -95,7 +95,7 @@ class Rehearsal:
         self._values: dict[str, Any] = {}  # the results, and what the call stored on objects
         self._gradients: dict[str, Any] = {}
         self._writes: dict[int, Write] = {}  # by the array's identity
-        self._launchers = misses.state_of(call).history.launchers
+        self._launchers = misses.decider.state_of(call).history.launchers
         self._result: Any = None
         self.error: Exception | None = None
         self.watch = watch = Watch(call, misses.ignored, True, on_array=self._back_up)

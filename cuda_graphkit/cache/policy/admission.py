@@ -20,7 +20,7 @@ MOST_PATIENCE = 256
 
 
 def footprint_of(variant: Variant) -> Regions:
-    return variant.program.holder.resources.footprint
+    return variant.resources.footprint
 
 
 class Admission:

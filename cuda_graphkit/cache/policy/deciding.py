@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from time import perf_counter
 from typing import Any
 
 from cuda_graphkit._driver.api import refuse_forked_child
-from cuda_graphkit.cache.capture.breaks import refusal_for_variation
 from cuda_graphkit.cache.capture.static_inputs import InputPlan
 from cuda_graphkit.cache.capture.warm_up import Lesson, WarmUp, owners_of
 from cuda_graphkit.cache.checks._ambient import where
@@ -36,6 +36,8 @@ FEWEST_REMEMBERED = 1024
 WATCHED_NOVELTIES = 16
 NOVELTIES_PER_CAPTURE = 2
 MISSES_BEFORE_A_WARNING = 128
+# Lazy initialisation and a rotation of buffers also change state, for a few calls.
+WARM_UPS_OF_A_DRIFT = 5
 
 
 class Next(Enum):
@@ -63,6 +65,11 @@ class Miss:
         self.call, self.state, self.history = call, state, state.history
         self.backoff: Backoff = state.backoff
 
+    def owners(self) -> list[object]:
+        """The objects that earlier calls with these arrays were given too."""
+        references = self.choice.weight_set.owners if self.choice else ()
+        return [each for owner in references if (each := owner()) is not None]
+
     def known_refusal(self) -> Refusal:
         assert self.candidate is not None and self.candidate.refusal is not None
         return self.candidate.refusal
@@ -80,6 +87,36 @@ class Decider:
             self.residents.admission.note_unused_warm_up,
         )
         self.novelties = 0
+
+    def state_of(self, call: Call) -> KeyState:
+        states = self.table.states
+        if (state := states.get(call.key)) is not None:
+            return state
+        if not callable(call.function):
+            raise TypeError(f"run() takes a key and then a function, not a {type(call.function).__name__}.")
+        if len(states) >= self.most_remembered:
+            with self.residents.lock:
+                idle = [key for key, state in list(states.items()) if not (state.groups or state.submodules)]
+                for key in idle[: len(idle) // 2]:
+                    self.table.remove(key)
+        state = KeyState(History())
+        state.backoff = Backoff()
+        return states.setdefault(call.key, state)
+
+    def forget(self, candidate: Candidate) -> None:
+        with self.residents.lock:
+            self.candidates.remove(candidate)
+
+    def forget_keys(self, keys: Sequence[Hashable]) -> None:
+        with self.residents.lock:
+            states = [state for key in keys if (state := self.table.states.get(key))]
+            self.candidates.forget({state.history.serial for state in states})
+            for state in states:
+                for variant in state.variants():
+                    self.residents.drop(variant)
+            for key in keys:
+                self.table.remove(key)
+            self.residents.admission.wasted = self.novelties = self.table.fruitless = 0
 
     def identify(self, miss: Miss) -> bool:
         """False if the call is part of somebody's own capture."""
@@ -218,12 +255,14 @@ class Decider:
         miss.history.is_hopeless |= bool(rest) or miss.history.misses >= MISSES_BEFORE_A_WARNING
         return bool(rest)
 
-    def learn(self, miss: Miss, lesson: Lesson) -> None:
+    def learn(self, miss: Miss, lesson: Lesson) -> Refusal | None:
+        """Make a candidate of a warm-up. Return a refusal once warm-ups of one call keep ending with it."""
         earlier, history = miss.candidate, miss.history
         if any(each.is_relied_on() for each in lesson.reach.breaks) and not lesson.refusal:
             lesson.is_tentative = earlier is None
             if earlier is not None:
-                lesson.refusal = refusal_for_variation(earlier.lesson.reach.breaks, lesson.reach.breaks)
+                pairs = zip(lesson.reach.breaks, earlier.lesson.reach.breaks, strict=False)
+                lesson.refusal = next(filter(None, (now.refusal_if_unlike(was) for now, was in pairs)), None)
         candidate = miss.candidate = Candidate(miss.hashes, lesson, earlier)
         candidate.is_speculative = not miss.recurrence.streak
         with self.residents.lock:
@@ -237,6 +276,17 @@ class Decider:
         history.refusal = refusal and refusal.at(place_of_definition(miss.call.function))
         history.latest, history.latest_at = lesson.guards, self.table.clock
         log.debug("%r warmed up: %s", miss.call.key, refusal or "it can be captured")
+
+        recurrence = miss.recurrence
+        recurrence.warm_ups += 1
+        if recurrence.warm_ups > 1 or refusal:
+            miss.backoff.strike()
+        recurrence.refusals = recurrence.refusals + 1 if lesson.refusal else 0
+        recurrence.drifts = recurrence.drifts + 1 if lesson.drift else 0
+        if refusal and (recurrence.refusals > 1 or recurrence.drifts >= WARM_UPS_OF_A_DRIFT):
+            recurrence.verdict = lesson
+            return refusal
+        return None
 
     def _pass_verdict(self, miss: Miss) -> None:
         """A strict cache raises before the call runs, and goes on doing so for as long as its state stays."""
@@ -275,3 +325,9 @@ class Decider:
             if (superseded := candidate.variant_at(miss.choice)) is not None:
                 self.residents.drop(superseded)
             candidate.note_capture(miss.choice, variant)
+
+    def note_failed_capture(self, miss: Miss, candidate: Candidate, refusal: Refusal, seconds: float) -> None:
+        candidate.postpone(refusal)
+        candidate.is_reported = False
+        miss.backoff.note_look(seconds, 0)
+        miss.backoff.strike()

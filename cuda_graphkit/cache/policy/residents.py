@@ -6,7 +6,7 @@ import logging
 import sys
 import threading
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 
 from cuda_graphkit import interop
@@ -16,6 +16,7 @@ from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.memory.resources import capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.admission import Admission, footprint_of
+from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.table._states import KeyState, Table, Variant
 
 log = logging.getLogger("cuda_graphkit")
@@ -64,7 +65,7 @@ class Residents:
             if not is_finalizing():
                 evict("an object that its graph was captured with has been collected", is_waste=True)
 
-        variant.program.holder.resources.evict = evict
+        variant.resources.evict = evict
         for library in interop.libraries():
             library.call_on_shortage(give_back_memory)
         variant.key, variant.watchers = key, []
@@ -100,7 +101,27 @@ class Residents:
                     state.history.latest, state.history.latest_at = variant.guards, variant.last_used
                 state.remove(variant)
 
-    def relieve_pressure(self, is_urgent: bool) -> None:
+    def barrier(self, key: Hashable, structure: int, evicts: bool) -> Callable[[Refusal | None], None]:
+        """Return a function that keeps calls of this structure eager from then on, given a refusal."""
+        owner = weakref.ref(self)
+
+        def bar(refusal: Refusal | None) -> None:
+            if (residents := owner()) is not None and (state := residents.table.states.get(key)) is not None:
+                if refusal is not None:
+                    state.history.barred = {**state.history.barred, structure: refusal}
+                for variant in state.groups.get(structure, ()) if evicts else ():
+                    residents.lose(variant, "its graph was evicted after an error", is_waste=False)
+
+        return bar
+
+    def relieve_pressure(self, refusal: Refusal | None) -> None:
+        """Call this after each capture, with its refusal if it has failed."""
+        try:
+            self._relieve_pressure(refusal is not None and refusal.kind is Kind.OUT_OF_MEMORY)
+        except Exception:  # The call has had its effect, or will have it eagerly.
+            log.warning("could not make room on the device", exc_info=True)
+
+    def _relieve_pressure(self, is_urgent: bool) -> None:
         """Evict until all caches together hold no more than is left for the user's own arrays."""
         caches = sorted(_all_residents, key=lambda each: each is not self)
         held = bytes_in_pools()
@@ -118,7 +139,7 @@ class Residents:
 
     def evict_all_that_hold_memory(self) -> None:
         for variant in list(self.admission.variants):
-            if variant.program.holder.resources.temporaries.size():
+            if variant.resources.temporaries.size():
                 self.lose(variant, SHORTAGE)
 
     def _evict_bytes(self, wanted: int, spares: bool) -> int:

@@ -102,10 +102,16 @@ class Operands:
     def __init__(self, first: Sequence[Record] = ()) -> None:
         self._positions = {record: position for position, record in enumerate(first)}
         self._crossings: dict[Record, int] = {}
+        self._crossed: list[Record] = []
 
-    def add_crossing(self, record: Record) -> None:
-        """See itinerary.py."""
+    def add_crossing(self, record: Record, has_memory: bool) -> None:
+        """Number a value that passes between segments: see features/breaks/replay.py."""
         self._crossings[record] = -1 - len(self._crossings)
+        self._crossed += [record] if has_memory else []
+
+    def crossed(self) -> list[Record]:
+        """The arrays among those values."""
+        return list(self._crossed)
 
     def position_of(self, record: Record) -> int:
         return self._crossings.get(record) or self._positions.setdefault(record, len(self._positions))

@@ -7,7 +7,7 @@ from cuda_graphkit.cache.replay._program cimport Program
 
 @cython.final
 cdef class Variant:
-    cdef readonly Program program
+    cdef public Program program
     cdef readonly Guards guards, bypass_guards
     cdef readonly object origin
     cdef public object key, watchers, itinerary, trial

@@ -2,9 +2,10 @@ import weakref
 from collections.abc import Hashable
 from typing import Any, final
 
+from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.replay._program import Program
-from cuda_graphkit.cache.replay.itinerary import Itinerary
 from cuda_graphkit.cache.table.history import History
 from cuda_graphkit.cache.table.origin import Origin
 
@@ -12,7 +13,8 @@ from cuda_graphkit.cache.table.origin import Origin
 class Variant:
     key: Hashable
     watchers: list[weakref.ref[Any]]
-    itinerary: Itinerary | None
+    program: Program
+    itinerary: Any
     structure: int
     location: int
     last_used: int
@@ -26,13 +28,15 @@ class Variant:
         cls, program: Program, guards: Guards | None, bypass_guards: Guards | None, origin: Origin
     ) -> Variant: ...
     @property
-    def program(self) -> Program: ...
-    @property
     def guards(self) -> Guards | None: ...
     @property
     def bypass_guards(self) -> Guards | None: ...
     @property
     def origin(self) -> Origin: ...
+    @property
+    def resources(self) -> GraphResources: ...
+    def launch(self, operands: tuple[Any, ...], call: Call, guards: Guards | None) -> Any: ...
+    def live_owners(self) -> list[object]: ...
 
 @final
 class KeyState:

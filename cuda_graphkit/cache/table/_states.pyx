@@ -21,6 +21,20 @@ cdef class Variant:
     def __cinit__(self, Program program not None, Guards guards, Guards bypass_guards, origin):
         self.program, self.guards, self.bypass_guards, self.origin = program, guards, bypass_guards, origin
 
+    @property
+    def resources(self):
+        return self.program.holder.resources
+
+    def launch(self, tuple operands, call, Guards guards):
+        """Replay on these operands, or raise NotLaunched. `guards` are checked again after each eager step."""
+        if self.itinerary is None:
+            return self.program.launch(operands)
+        return self.itinerary.run(self.program, operands, call, guards)
+
+    def live_owners(self):
+        """The objects whose collection evicts this entry."""
+        return [each for each in [watcher() for watcher in self.watchers] if each is not None]
+
 
 @cython.final
 cdef class KeyState:

@@ -64,6 +64,10 @@ class History:
         remedy = "Name changing numbers in copy_inputs, pad shapes with buckets, keep large arrays in place"
         return Refusal(Kind.NEVER_REPEATS, detail, remedy=remedy)
 
+    def warn_of_copy_inputs(self, key: object, complaint: str | None) -> None:
+        if complaint:
+            self.warn_once(key, Refusal(Kind.UNCOPYABLE, f"has in copy_inputs {complaint}"))
+
     def warn_once(self, key: object, refusal: Refusal) -> None:
         if refusal.kind in self.warned:
             return

@@ -3,59 +3,78 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+from cuda_graphkit import interop
+from cuda_graphkit.cache.capture.capture import Capture
+from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.capture.input_analysis import InputAnalysis
-from cuda_graphkit.cache.capture.static_inputs import StaticInputs
 from cuda_graphkit.cache.capture.substitution import share_attributes
 from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.features.autograd.saved_activations import SavedActivations
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import describe, storage_of
-from cuda_graphkit.interop.autograd import ActivationMemory, AttachHistory, Source
-from cuda_graphkit.interop.base import Uncacheable
+from cuda_graphkit.cache.replay.recipes import Recipe
+from cuda_graphkit.interop.autograd import ActivationMemory, Source
+from cuda_graphkit.interop.base import ArrayInfo, Region, Uncacheable
+from cuda_graphkit.interop.duties import Library
 
 
-class TapeCapture:
+class TapeCapture(Feature):
     """Substitutes proxies for the arrays that need gradients, and is the tape's TapeContext.
 
-    `cache_backward` takes the backward pass and whether it is pure. `bar` makes calls like this one eager.
+    `cache_backward` takes a stream, the backward pass and whether it is pure. `bar` makes calls like this one
+    eager. The tape outlives the capture and keeps this object's functions, so none may refer to the capture.
     """
+
+    needs_replay = True  # The captured run's results lead back to proxies.
 
     def __init__(
         self,
-        watch: Watch,
-        static_inputs: StaticInputs,
-        activations: SavedActivations,
-        cache_backward: Callable[[Callable[..., Any], bool], Callable[..., Any]],
-        bar: Callable[[Refusal], None],
+        cache_backward: Callable[..., Callable[..., Any]],
+        bar: Callable[[Refusal], object],
+        capture: Capture,
     ) -> None:
+        watch, static_inputs, stream = capture.watch, capture.static_inputs, capture.streams.captured
+        library = watch.walk.reach.taped
+        assert library is not None
         self.watch, self.snapshot, self.static_inputs = watch, watch.snapshot, static_inputs
-        self.activations, self._cache_backward, library = activations, cache_backward, activations.library
+        activations = self.activations = SavedActivations(
+            capture.lock, capture.holder, library, capture.place.context
+        )
+        # A node runs on the stream that it was made on, so that is where the backward pass is captured too.
+        self._cache_backward = partial(cache_backward, stream if stream == capture.place.stream else None)
+        self._survivor_listeners = capture.survivor_listeners
+        capture.steps.preconditions.append(capture.resources.pool.save_pending_activations)
+        capture.uses_stream_of(library)
         self.memory: ActivationMemory = activations
-        # The tape keeps this function, so it must not refer to the capture.
-        self.give_up: Callable[[Uncacheable], None] = lambda why: bar(Refusal.of(Kind.HISTORY, why))
+        self.give_up: Callable[[Uncacheable], Any] = lambda why: bar(Refusal.of(Kind.HISTORY, why))
         self.tape, self.runs_user_code = library.tape(watch.walk.reach.rng_offsets), False
         self.held: tuple[Any, ...] = ()
         self._positions: dict[Record, int] = {}
         self._counts: dict[Record, int] = {}
         self._referenced: list[Record] = []
-        analysis, static_arrays = InputAnalysis(watch), static_inputs.arrays
+        with interop.on_stream(stream):
+            self._arrays = watch.tracer.unseen(self._substitute_proxies, library)
+
+    def _substitute_proxies(self, library: Library) -> list[tuple[Region, ArrayInfo, Record]]:
+        """Return the storage and the layout of each array, as the captured function will find it."""
+        static_inputs, analysis = self.static_inputs, InputAnalysis(self.watch)
+        static_arrays = static_inputs.arrays
         own = [each for each in self.snapshot.arrays if each.words and each.rule.library is library]
         seen = {each: static_arrays.get(each, each.value) for each in own}
-        self._arrays = [(storage_of(array), describe(array), each) for each, array in seen.items()]
         for record in own:
             if library.needs_gradient(record.value) and analysis.can_be_replaced(record):
                 proxy = self.tape.proxy(record.value, static_arrays.get(record, record.value))
                 static_inputs.substitution.add(record, share_attributes(record, proxy))
+        return [(storage_of(array), describe(array), each) for each, array in seen.items()]
 
-    def record(self, stack: ExitStack) -> None:
-        """Record the tape until `stack` closes."""
-        self.tape.record(stack)
+    def during(self, stack: ExitStack) -> None:
+        self.watch.tracer.unseen(self.tape.record, stack)
         self._counts = self._reference_counts()
         stack.callback(self._note_references)
 
@@ -70,15 +89,17 @@ class TapeCapture:
         now = self._reference_counts()
         self._referenced = [each for each, count in self._counts.items() if now[each] > count]
 
-    def finish(self, results: Sequence[Any]) -> tuple[AttachHistory, list[Record]]:
-        """Return the function that gives a replay's results their history, and the arrays that it takes."""
+    def on_recipe(self, recipe: Recipe) -> None:
+        """Add the step that gives a replay's results their history."""
+        results = recipe.with_history
         self.runs_user_code = self.tape.runs_user_code(results, self.watch.builtin_names)
         try:
             if self.runs_user_code:
                 self._hold_referenced_objects()
+                self._survivor_listeners.append(partial(setattr, self.activations, "kept_by_user_code"))
             else:
                 self.activations.kept_by_user_code = []
-            return self.tape.finish(results, self), list(self._positions)
+            recipe.attaches(self.tape.finish(results, self), list(self._positions))
         except Uncacheable as objection:
             raise Refused(Refusal.of(Kind.UNSTORABLE, objection)) from None
 

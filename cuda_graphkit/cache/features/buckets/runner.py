@@ -62,7 +62,10 @@ class Buckets:
 
     def _awaits_a_probe(self, call: Call) -> bool:
         """Whether the call uses an extension that no capture has yet seen launch kernels."""
-        return not self._extensions.get(call.key, frozenset()) <= self.misses.state_of(call).history.launchers
+        return (
+            not self._extensions.get(call.key, frozenset())
+            <= self.misses.decider.state_of(call).history.launchers
+        )
 
     def _check_shapes(self, padded: PaddedCall, verification: Verification) -> Any:
         """Run the first call of a new size unpadded, to see that cutting would give its results' shapes."""
@@ -122,7 +125,7 @@ class Buckets:
             self._warn(call, Refusal(Kind.UNPADDABLE, detail, obstacle.place, obstacle.remedy))
 
     def _warn(self, call: Call, refusal: Refusal) -> None:
-        self.misses.state_of(call).history.warn_once(call.key, refusal)
+        self.misses.decider.state_of(call).history.warn_once(call.key, refusal)
 
     def capture_all(self, example: Call, make_call: Run) -> None:
         """Capture every bucket, the largest first, so that the others fit in its memory."""
@@ -160,5 +163,5 @@ class Buckets:
             make_call(self._resized(example, sizes))
             if table.captures + table.checked_replays > before and not is_unpadded:
                 return
-        reason = self.misses.state_of(example).history.explain()
+        reason = self.misses.decider.state_of(example).history.explain()
         raise CaptureError(f"{example.key!r} was not captured for the sizes {sizes}: {reason}.")

@@ -6,14 +6,16 @@ that no known operator accounts for is a barrier: it waits for all earlier nodes
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import buffer_id
-from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.capture.capture import Capture
+from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.features.overlap.dependencies import Access, depth_of, true_dependencies
 from cuda_graphkit.cache.features.overlap.lanes import in_lanes
 from cuda_graphkit.cache.memory.regions import Regions
@@ -46,13 +48,14 @@ def _kernels_of(graphs: Sequence[Graph]) -> Counter[object]:
     return Counter(each[:3] for each in kernels if isinstance(each, KernelParams))
 
 
-class OverlapPass:
+class OverlapPass(Feature):
     """Logs the operators of one capture, and then rewrites its graphs.
 
     `serial` is an earlier capture of the same call. Up to `spare_bytes` of freed memory are kept from reuse,
     since an operator that reuses a block has to wait for all that used it before.
     """
 
+    needs_replay = True  # Under its operator log, a library may choose other kernels than eager.
     log: OperatorLog
 
     def __init__(self, serial: GraphResources, spare_bytes: int) -> None:
@@ -61,8 +64,9 @@ class OverlapPass:
         self.barriers: Counter[str] = Counter()
         self._serial = serial
 
-    def prepare(self, watch: Watch, resources: GraphResources, stream: int) -> None:
+    def join(self, capture: Capture) -> OverlapPass:
         """Create the log before the capture begins. Raise Refused if no edge could be removed anyway."""
+        watch, resources, stream = capture.watch, capture.resources, capture.streams.captured
         nodes = [node for graph in self._serial.graphs for node in graph.nodes]
         if len(nodes) > MOST_NODES:
             raise _refusal(f"it has over {MOST_NODES:,} nodes")
@@ -82,25 +86,25 @@ class OverlapPass:
         )
         if log is None:
             raise _refusal("its libraries do not say what memory their kernels use, so all are barriers")
-        self.log = log
+        self.log, self._watch, self._resources = log, weakref.ref(watch), resources
+        return self
 
-    def record(
-        self, stack: ExitStack, watch: Watch, on_marked_call: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        """Log operators until `stack` closes.
-
-        `on_marked_call` handles the calls of marked functions. Return it wrapped so that the log is paused.
-        """
+    def during(self, stack: ExitStack) -> None:
+        """Log operators, but for those that planning an eager step runs."""
+        watch = self._watch()
+        assert watch is not None and watch.on_marked_call is not None
+        on_marked_call = watch.on_marked_call
         self.log.record(stack, lambda function: watch.hidden_code.add(id(function.__code__)))
 
         def while_paused(*args: Any) -> Any:
             with self.log.paused():
                 return on_marked_call(*args)
 
-        return while_paused
+        watch.on_marked_call = while_paused
 
-    def apply(self, resources: GraphResources) -> None:
-        """Rewrite each segment's graph. `resources` keeps copies of them as captured, for audits."""
+    def after(self) -> None:
+        """Rewrite each segment's graph. Its resources keep copies of them as captured, for audits."""
+        resources = self._resources
         if _kernels_of(resources.graphs) != _kernels_of(self._serial.graphs):
             raise _refusal("the library chooses other kernels while its operators are watched")
         operators, offset, depths = self.log.operators(), 0, []

@@ -113,13 +113,13 @@ class TrialState:
     def new_pass(self, earlier: Variant) -> OverlapPass:
         """The pass for another capture of the call that `earlier` replays."""
         spare_bytes = int(self.findings.shares[0] * self.findings.serial_bytes)
-        return OverlapPass(earlier.program.holder.resources, spare_bytes)
+        return OverlapPass(earlier.resources, spare_bytes)
 
     def add_candidate(self, candidate: Variant, overlap_pass: OverlapPass, has_room: bool) -> None:
         """Begin timing a new overlapped graph, unless it is too deep or too large to be worth it."""
         findings, (before, after) = self.findings, overlap_pass.depths
         findings.depths, findings.barriers = overlap_pass.depths, overlap_pass.barriers
-        has_room &= not findings.has_overfilled(candidate.program.holder.resources.pool)
+        has_room &= not findings.has_overfilled(candidate.resources.pool)
         if after > MOST_DEPTH * before:
             self.lose("too few of its nodes are independent")
         elif has_room and footprint_of(candidate).size() <= MOST_MEMORY * findings.serial_bytes:
@@ -161,6 +161,12 @@ class TrialState:
     def explain(self) -> str:
         standing = {Phase.WON: "in use", Phase.LOST: f"not used, since {self.findings.why_lost}"}
         return "; ".join([standing.get(self.phase, "being tried"), *self.findings.describe()])
+
+
+def enter_trial(entry: Variant, history: History, replaced: Variant | None) -> None:
+    """Put a new entry on trial. One from an audit takes over the trial of the one that it replaces."""
+    entry.trial = replaced.trial if replaced else TrialState(entry, history)
+    entry.is_on_trial = entry.trial.is_open()
 
 
 def describe_trials(state: KeyState) -> list[str]:

@@ -10,22 +10,12 @@ from typing import Any
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.features.overlap.state import Phase, TrialState
+from cuda_graphkit.cache.miss import CaptureJob, MissHandler, Outcome
 from cuda_graphkit.cache.policy.admission import footprint_of
-from cuda_graphkit.cache.policy.capturing import (
-    Capturer,
-    Ending,
-    Outcome,
-    job_like,
-    launch_variant,
-    watched_by,
-)
-from cuda_graphkit.cache.policy.deciding import Decider, Miss
-from cuda_graphkit.cache.policy.residents import Residents
+from cuda_graphkit.cache.policy.deciding import Miss
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
-from cuda_graphkit.cache.reasons import Kind
 from cuda_graphkit.cache.replay._program import NotLaunched
 from cuda_graphkit.cache.table._states import KeyState, Variant
-from cuda_graphkit.errors import CaptureError
 from cuda_graphkit.graph._stream import is_being_captured
 
 NOT_RUN = object()
@@ -44,8 +34,8 @@ class OverlapTrial:
     NOT_RUN if the caller still has to replay the serial graph.
     """
 
-    def __init__(self, residents: Residents, capturer: Capturer, decider: Decider) -> None:
-        self.residents, self.capturer, self.decider = residents, capturer, decider
+    def __init__(self, misses: MissHandler) -> None:
+        self.misses, self.residents, self.decider = misses, misses.residents, misses.decider
 
     def run_call(
         self, call: Call, state: KeyState, serial: Variant, operands: tuple[Any, ...], is_bypass: bool
@@ -66,35 +56,29 @@ class OverlapTrial:
 
     def _capture_candidate(self, call: Call, state: KeyState, serial: Variant) -> Any:
         miss, trial, residents = Miss(call, state), serial.trial, self.residents
-        if not serial.program.holder.resources.has_its_code() or not self.decider.identify(miss):
+        if not serial.resources.has_its_code() or not self.decider.identify(miss):
             return NOT_RUN
-        job = job_like(serial, call, state, miss.hashes)
-        job.serial, job.overlap_pass = serial, trial.new_pass(serial)
-        outcome = self.capturer.capture(job)
-        if (candidate := outcome.variant) is None:
-            return self._conclude_without_candidate(call, trial, outcome)
+        overlap_pass = trial.new_pass(serial)
+        job = CaptureJob.like(serial, miss, features=[overlap_pass.join], is_installed=False)
+        outcome = self.misses.capture(miss, job)
+        if (candidate := outcome.entry) is None:
+            return self._conclude_without_candidate(trial, outcome)
+        if (pool := candidate.resources.pool) is serial.resources.pool and pool.is_open:
+            trial.findings.note_candidate(candidate.resources)
+            if trial.findings.has_overfilled(pool):
+                pool.close("its graph was evicted, to free an overlapped graph's memory")
         has_room = residents.admission.bytes_with(footprint_of(candidate)) <= residents.byte_limit()
-        trial.add_candidate(candidate, job.overlap_pass, has_room)
-        candidate.program.holder.resources.evict = partial(
-            _evict_candidate, weakref.ref(trial), weakref.ref(candidate)
-        )
-        if outcome.ending is Ending.KEPT:
-            return outcome.result
+        trial.add_candidate(candidate, overlap_pass, has_room)
+        candidate.resources.evict = partial(_evict_candidate, weakref.ref(trial), weakref.ref(candidate))
         return self._launch_candidate(call, trial, candidate, outcome.result, candidate.guards)
 
-    def _conclude_without_candidate(self, call: Call, trial: TrialState, outcome: Outcome) -> Any:
+    def _conclude_without_candidate(self, trial: TrialState, outcome: Outcome) -> Any:
         if (refusal := outcome.refusal) is None:  # it was postponed
             return NOT_RUN
         trial.lose(refusal.detail)
-        if outcome.ending is Ending.STRANDED:
-            raise CaptureError(
-                f"{call.key!r} was not captured, and its changes on the host cannot be undone: {refusal}."
-            ) from outcome.take_error()
-        if outcome.ending is not Ending.RAN_ONCE:
-            return NOT_RUN
-        if refusal.kind is Kind.RAISED:
+        if outcome.has_run:  # Its changes could not be undone.
             raise outcome.take_error() or AssertionError
-        return outcome.result
+        return NOT_RUN
 
     def _run_timed(self, call: Call, serial: Variant, operands: tuple[Any, ...], is_bypass: bool) -> Any:
         trial, result = serial.trial, NOT_RUN
@@ -107,7 +91,7 @@ class OverlapTrial:
         else:
             stopwatch = Stopwatch(serial.program.lock.stream)
             with suppress(NotLaunched):  # the caller's replay will meet the same obstacle, and handle it
-                result = launch_variant(serial, operands, call, None if is_bypass else serial.guards)
+                result = serial.launch(operands, call, None if is_bypass else serial.guards)
         if result is not NOT_RUN and trial.needs_samples():
             stopwatch.stop()
             trial.add_sample(stopwatch)
@@ -123,7 +107,7 @@ class OverlapTrial:
     ) -> Any:
         if operands is not None:
             with suppress(NotLaunched):
-                return launch_variant(candidate, operands, call, guards)
+                return candidate.launch(operands, call, guards)
         trial.lose("the overlapped graph did not fit a later call")
         return NOT_RUN
 
@@ -131,5 +115,5 @@ class OverlapTrial:
         winner.trial, winner.replays = serial.trial, serial.replays + 1
         with self.residents.lock:
             if serial in self.residents.admission.variants:
-                self.residents.install(serial.key, state, winner, watched_by(serial))
+                self.residents.install(serial.key, state, winner, serial.live_owners())
                 self.residents.drop(serial)

@@ -20,11 +20,11 @@ from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.checks.constants import are_equal
 from cuda_graphkit.cache.checks.differences import difference
 from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.features.breaks.returned import Returned
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._program import UNAVAILABLE, NotLaunched, Program
 from cuda_graphkit.cache.replay._slots import Finisher, Mismatch, call_marked
-from cuda_graphkit.cache.replay.returned import Returned
 from cuda_graphkit.errors import CaptureError
 
 

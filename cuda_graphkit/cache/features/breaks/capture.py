@@ -4,33 +4,36 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from types import CellType, FrameType
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.capture.breaks import Break, BreakRecipe, changed_modes, passed_values
+from cuda_graphkit.cache.capture.capture import Capture
+from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.capture.input_analysis import extent_of
-from cuda_graphkit.cache.capture.static_inputs import StaticInputs
 from cuda_graphkit.cache.checks.constants import is_constant
 from cuda_graphkit.cache.checks.effects import Change, Effects
 from cuda_graphkit.cache.checks.facets import ABSENT, Entries
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.features.breaks.replay import Itinerary, Stop, Touched, are_the_same, contents_of
+from cuda_graphkit.cache.features.breaks.returned import Array, Returned
+from cuda_graphkit.cache.features.breaks.warm_up import Break, BreakRecipe, changed_modes, passed_values
 from cuda_graphkit.cache.marked import eager, name_of
 from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay import copy_kernel
+from cuda_graphkit.cache.replay._program import Program
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
-from cuda_graphkit.cache.replay.itinerary import Stop, Touched, are_the_same, contents_of
-from cuda_graphkit.cache.replay.returned import Array, Returned
-from cuda_graphkit.cache.replay.steps import Extent, InputStep, Operands, OutputStep, Steps
+from cuda_graphkit.cache.replay.steps import Extent, InputStep, OutputStep, Steps
+from cuda_graphkit.cache.table._states import Variant
 from cuda_graphkit.document.model import RESUMES, STOPS
 from cuda_graphkit.graph._annotations import Mark, annotations_of
 from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.interop.base import ArrayInfo, Uncacheable
-from cuda_graphkit.interop.duties import Library
 
 # A larger array is fed only to the segments that have its address.
 ALWAYS_FED = 64 << 10
@@ -60,30 +63,29 @@ def _keep_outputs(operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
     return outputs
 
 
-class Segmenter:
-    """Holds the arrays that cross, so that no later temporary takes their memory."""
+class Segmenter(Feature):
+    """Ends a segment at each marked function. `give_up` is called after an error in one of the replays.
 
-    cut: Callable[[], None]
+    It holds the arrays that cross between segments, so that no later temporary takes their memory.
+    """
 
-    def __init__(
-        self, watch: Watch, breaks: Sequence[Break], static_inputs: StaticInputs, streams: tuple[int, int]
-    ) -> None:
-        self.watch, self.breaks, self.static_inputs = watch, breaks, static_inputs
-        self.captured_stream, self.stream = streams
-        self.operands = Operands(list(static_inputs.arrays))
+    def __init__(self, give_up: Callable[[Refusal | None], object], capture: Capture) -> None:
+        self.capture, self.watch, self.static_inputs = capture, capture.watch, capture.static_inputs
+        self.breaks: Sequence[Break] = capture.watch.walk.reach.breaks
+        self.needs_replay, self._give_up = bool(self.breaks), give_up
+        self.operands, self.stream = capture.operands, capture.place.stream
         self.stops: list[Stop] = []
         self.crossings: list[Crossing] = []
-        self.libraries: set[Library] = set()
-        self.refusal: Refusal | None = None
         self._outputs: list[list[OutputStep]] = []
         self._changes: list[list[Change]] = []
-        self.given: list[Any] = []
+        self._contents: list[Contents] = []  # of each segment
+        self._given: list[Any] = []
         self._unchanging: list[tuple[str, Callable[[], list[Any]], list[Any]]] = []
 
-    def crossed(self) -> list[Record]:
-        return [each.record for each in self.crossings if each.extent is not None]
+    def during(self, stack: ExitStack) -> None:
+        self.watch.on_marked_call = self.on_marked_call
 
-    def hear(
+    def on_marked_call(
         self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
     ) -> Any:
         name, watch = name_of(marked), self.watch
@@ -92,24 +94,24 @@ class Segmenter:
                 raise Uncacheable(
                     "a call that the warm-up did not make", "Call it at the same places every time"
                 )
-            if not all(each.is_on_stream(self.captured_stream) for each in watch.libraries):
+            if not all(each.is_on_stream(self.capture.streams.captured) for each in watch.libraries):
                 raise Uncacheable("another current stream", "Call it outside that stream's block")
             modes = changed_modes(watch)
             result = watch.tracer.unseen(self._plan_stop, marked, args, kwargs)
             self.stops[-1].modes = modes
-            self.cut()
+            self.capture.cut()
             return result
         except Uncacheable as objection:
             detail = f"the marked function `{name}` would be given {objection.detail}"
-            self.refusal = Refusal(Kind.BREAK, detail, watch.users_line(frame), objection.remedy)
+            refusal = Refusal(Kind.BREAK, detail, watch.users_line(frame), objection.remedy)
         except Exception as error:
-            self.refusal = Refusal.for_error(error)
-        raise Refused(self.refusal)
+            refusal = Refusal.for_error(error)
+        self.capture.fail(refusal)
 
     def _plan_stop(self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         watch, static_inputs, learned = self.watch, self.static_inputs, self.breaks[len(self.stops)]
         returned, passed = learned.returned, passed_values(args, kwargs)
-        arrays = NewArrays(watch.snapshot, self.stream, None, static_inputs.arrays, self.crossed())
+        arrays = NewArrays(watch.snapshot, self.stream, None, static_inputs.arrays, self.operands.crossed())
         with static_inputs.substitution.lifted():
             changes = Effects(watch).changes
         plan = BreakRecipe(watch, changes, self.operands, arrays)
@@ -145,8 +147,9 @@ class Segmenter:
         self._note_unchanging(partial(contents_of, containers))
         self._outputs.append(arrays.outputs)
         self._changes.append(changes)
-        self.libraries |= arrays.libraries
-        self.given += [array for array, _ in arrays.copied]
+        for library in arrays.libraries:
+            self.capture.uses_stream_of(library)
+        self._given += [array for array, _ in arrays.copied]
         for output, (array, is_twin) in zip(arrays.outputs, arrays.samples, strict=True):
             self._cross_given(output, array, is_twin and not arrays.has_history(array))
         return returned.placeholder(passed, self._cross_returned)
@@ -175,14 +178,14 @@ class Segmenter:
         record = Record(value, rule_of(value), f"an array of `{self.stops[-1].name}`", None)
         record.array = info
         self.crossings.append(Crossing(record, extent, len(self.stops) - 1, is_returned))
-        self.operands.add_crossing(record)
+        self.operands.add_crossing(record, has_memory=extent is not None)
         if (reader := record.rule.reader) is not None and (library := record.rule.library) is not None:
             self._note_unchanging(lambda: [reader.words(value)[0], library.flags(value)])
         return record
 
     def _cross_given(self, output: OutputStep, array: Any, is_itself: bool) -> None:
         first, end = output.address, output.address + output.size
-        if any(each.span()[0] < end and first < each.span()[1] for each in self.crossed()):
+        if any(each.span()[0] < end and first < each.span()[1] for each in self.operands.crossed()):
             raise Uncacheable("an array that overlaps one that was passed before", "Pass the whole array")
         info = ArrayInfo(first, (output.size,), (1,), "uint8", 1, describe(array).device)
         extent = Extent(1, output.size, 0, WIDEST_UNIT) if output.size else None
@@ -203,8 +206,17 @@ class Segmenter:
         self.watch.snapshot.substitutes[id(value)] = record
         return value
 
-    def check(self, final: Effects) -> None:
-        """After the capture. Raises Refused if a replay could not do as the function did."""
+    def after(self) -> None:
+        if not self.breaks:
+            return
+        final, resources = self.capture.effects(), self.capture.resources
+        self._contents = [Contents(graph, copy_kernel.NAME) for graph in resources.graphs]
+        if any(each.allocations for each in self._contents):
+            detail = "it has marked functions and stream-ordered allocations"
+            raise Refused(Refusal(Kind.BREAK, detail, remedy="Allocate from the device"))
+        resources.kept += [
+            each for each in self._given if describe(each).address not in resources.temporaries
+        ]
         if len(self.stops) != len(self.breaks):
             raise Refused(Refusal(Kind.BREAK, "under capture it left out a marked function"))
         if any(each.rewinds_generators(self.watch.builtin_names) for each in self.watch.libraries):
@@ -220,7 +232,14 @@ class Segmenter:
             pairs = zip(stop.touched, changes, strict=True)
             stop.touched = [each for touched, change in pairs for each in _by_fate(touched, change, final)]
 
-    def split(self, whole: Steps, contents: Sequence[Contents], resources: GraphResources) -> list[Steps]:
+    def on_entry(self, entry: Variant) -> None:
+        if self.stops:
+            capture = self.capture
+            steps = self._split(capture.steps, self._contents, capture.resources)
+            entry.program, *later = (Program(capture.lock, capture.holder, each) for each in steps)
+            entry.itinerary = Itinerary(self.stops, later, capture.resources.pool, self._give_up)
+
+    def _split(self, whole: Steps, contents: Sequence[Contents], resources: GraphResources) -> list[Steps]:
         """The steps of each segment, from those that the call would have as one graph."""
         count, found = len(self.operands.records()), []
         shadows = {

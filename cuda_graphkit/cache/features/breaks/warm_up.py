@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from functools import partial
 from types import FrameType, MethodType
 from typing import Any
 
+from cuda_graphkit.cache.capture.feature import Feature
+from cuda_graphkit.cache.capture.warm_up import WarmUp
 from cuda_graphkit.cache.checks import call_sites
 from cuda_graphkit.cache.checks.effects import Change, Effects
 from cuda_graphkit.cache.checks.origins import INSTALLED_FOLDERS, Origin, origin_of_namespace
 from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.checks.rules import WRAPPERS, rule_of
 from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.features.breaks.replay import are_the_same, contents_of
+from cuda_graphkit.cache.features.breaks.returned import Discarded, Frozen, Returned, Unseen, form_of
 from cuda_graphkit.cache.marked import eager, name_of, watched
 from cuda_graphkit.cache.memory.regions import Regions
-from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
-from cuda_graphkit.cache.replay.itinerary import are_the_same, contents_of
 from cuda_graphkit.cache.replay.recipes import Recipe
-from cuda_graphkit.cache.replay.returned import Discarded, Frozen, Returned, Unseen, form_of
 from cuda_graphkit.cache.replay.steps import Operands
-from cuda_graphkit.interop.base import Region, Switch, Uncacheable
+from cuda_graphkit.interop.base import Region, Uncacheable
 
 # A replay calls whatever function the mark has then, so nothing of it is compared.
 WRAPPERS[eager] = ()
@@ -40,22 +41,11 @@ class Break:
     def is_relied_on(self) -> bool:
         return self.returned not in (Discarded(), Unseen(), Frozen(None))
 
-
-def refusal_for_variation(earlier: Sequence[Break], later: Sequence[Break]) -> Refusal | None:
-    for was, now in zip(earlier, later, strict=False):
-        if was != now:
-            detail = f"the marked function `{now.name}` returns a host value or a shape that changes"
-            return Refusal(
-                Kind.BREAK, detail, remedy="Return a device array of one shape, or only pass the value on"
-            )
-    return None
-
-
-def listen(watch: Watch, listener: Callable[..., Any]) -> None:
-    """During its next run. Nothing that `listener` runs is watched, and no interrupt can leave it there."""
-    watch.hidden_code.add(id(listener.__code__))
-    put = partial(setattr, watched, "listener")
-    watch.switches.append(Switch(partial(put, listener), partial(put, watched.listener)))
+    def refusal_if_unlike(self, earlier: Break) -> Refusal | None:
+        """Compare with the same call in an earlier warm-up."""
+        detail = f"the marked function `{self.name}` returns a host value or a shape that changes"
+        remedy = "Return a device array of one shape, or only pass the value on"
+        return None if self == earlier else Refusal(Kind.BREAK, detail, remedy=remedy)
 
 
 def passed_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -97,13 +87,28 @@ def changed_modes(watch: Watch) -> list[Callable[[], AbstractContextManager[obje
     return [library.present_modes() for library in {library for library, _ in changed}]
 
 
-class BreakLearner:
+class BreakLearner(Feature):
     """Fills the reach's `breaks`, and the watch's refusals."""
 
-    def __init__(self, watch: Watch) -> None:
-        self.watch, self.unseen = watch, watch.tracer.unseen
+    def __init__(self, warm_up: WarmUp) -> None:
+        assert warm_up.watch is not None
+        self.watch, self.options, self.unseen = warm_up.watch, warm_up.options, warm_up.watch.tracer.unseen
 
-    def hear(
+    def during(self, stack: ExitStack) -> None:
+        self.watch.on_marked_call = self.on_marked_call
+
+    def on_recipe(self, recipe: Recipe) -> None:
+        breaks = self.watch.walk.reach.breaks
+        if breaks and (recipe.with_history or self.options.check == "graph"):
+            other = (
+                "its result needs autograd"
+                if recipe.with_history
+                else "check='graph' cannot see what that changes"
+            )
+            detail = f"it calls the marked function `{breaks[0].name}`, and {other}"
+            raise Refused(Refusal(Kind.BREAK, detail, remedy="Graph the code on either side of it"))
+
+    def on_marked_call(
         self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
     ) -> Any:
         listener, watched.listener = watched.listener, None

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 from cuda_graphkit._driver.api import buffer_id
+from cuda_graphkit.cache.capture.capture import Capture
+from cuda_graphkit.cache.capture.feature import Feature
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks.differences import difference
 from cuda_graphkit.cache.memory.resources import GraphResources
+from cuda_graphkit.cache.table._states import Variant
+from cuda_graphkit.cache.table.history import History
 from cuda_graphkit.errors import AuditError
 from cuda_graphkit.graph import Graph
 
@@ -17,7 +23,23 @@ def _are_on_the_stack(*words: int) -> bool:
     return all(word in STACK_ADDRESSES and not buffer_id(word) for word in words)
 
 
-def compare_captures(key: object, cached: GraphResources, fresh: GraphResources, change: str | None) -> str:
+class Audit(Feature):
+    """Compares one capture with the `entry` that the call has matched, and notes the result in `history`."""
+
+    def __init__(self, entry: Variant, call: Call, history: History) -> None:
+        self._cached, self._key, self._history = entry.resources, call.key, history
+        self._change = entry.guards and difference(entry.guards, call)
+        self._fresh = self._cached
+
+    def join(self, capture: Capture) -> Audit:
+        self._fresh = capture.resources
+        return self
+
+    def after(self) -> None:
+        self._history.note = _compare_captures(self._key, self._cached, self._fresh, self._change)
+
+
+def _compare_captures(key: object, cached: GraphResources, fresh: GraphResources, change: str | None) -> str:
     """Raise AuditError if the graphs differ. Otherwise say what could not be compared.
 
     `change` is what the guards find different, which only a false generation can have got past.

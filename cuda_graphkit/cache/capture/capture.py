@@ -1,0 +1,225 @@
+"""One run of a call under stream capture, which can be undone until its graph is launched."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn
+
+from cuda_graphkit import interop
+from cuda_graphkit._driver import calls
+from cuda_graphkit._interrupts import InterruptsDeferred
+from cuda_graphkit.cache.capture import failures, findings
+from cuda_graphkit.cache.capture.feature import Feature
+from cuda_graphkit.cache.capture.recording import Recording
+from cuda_graphkit.cache.capture.static_inputs import InputPlan, StaticInputs
+from cuda_graphkit.cache.capture.streams import Streams
+from cuda_graphkit.cache.checks._ambient import library_bit
+from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks.effects import Effects, undo_call
+from cuda_graphkit.cache.checks.guards import place_of
+from cuda_graphkit.cache.checks.ignoring import Ignored
+from cuda_graphkit.cache.checks.reach import Reach
+from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.memory.arena import ArenaAllocator
+from cuda_graphkit.cache.memory.pools import Pool
+from cuda_graphkit.cache.memory.resources import GraphResources, ResourceOwner
+from cuda_graphkit.cache.memory.streams import SideStream
+from cuda_graphkit.cache.options import Options
+from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
+from cuda_graphkit.cache.replay import copy_kernel
+from cuda_graphkit.cache.replay._copies import add_idle_node
+from cuda_graphkit.cache.replay._program import NotLaunched, Program
+from cuda_graphkit.cache.replay._stream_lock import StreamLock, lock_for
+from cuda_graphkit.cache.replay.steps import Operands, Steps
+from cuda_graphkit.errors import CudaError
+from cuda_graphkit.interop.base import CaptureRequest, Region
+from cuda_graphkit.interop.duties import Library
+
+MakeFeature = Callable[["Capture"], Feature]
+
+
+def take_snapshot(call: Call, options: Options, ignored: Ignored, reach: Reach) -> tuple[Watch, StreamLock]:
+    """Read all the state that the warm-up reached, and find the lock of the call's stream. Raises Refused."""
+    watch = Watch(call, ignored, options.check == "graph", reach)
+    watch.read_surroundings()
+    inputs: list[Refusal] = watch.tracer.unseen(list, findings.objections_to_inputs(watch))
+    if refusals := [*watch.refusals, *watch.surrounding_objections(), *inputs]:
+        raise Refused(refusals[0])
+    place = place_of(watch)
+    lock = lock_for(place.context, place.stream)
+    if lock.side_stream is None:
+        with calls.relaxed_capture_mode():
+            lock.side_stream = SideStream(place.context)
+    return watch, lock
+
+
+class Capture:
+    """Owns the snapshot, the static inputs and, until a program takes them over, the graph's resources.
+
+    Throughout, the caller holds the capture lock and the stream's `lock`, defers interrupts, and pauses the
+    collector, since a finaliser that frees device memory would invalidate the capture. `reserves` are the
+    bytes with which each library is to start the pool.
+    """
+
+    def __init__(
+        self,
+        watch: Watch,
+        lock: StreamLock,
+        options: Options,
+        pool: Pool,
+        input_plan: InputPlan,
+        features: Sequence[MakeFeature],
+        reserves: Mapping[Library, int],
+    ) -> None:
+        assert lock.side_stream is not None
+        self.watch, self.lock, self.options, self.place = watch, lock, options, place_of(watch)
+        self.resources = GraphResources(lock.side_stream, pool)
+        self.holder = ResourceOwner(self.resources)
+        self.streams = Streams(watch, self.place.stream, lock.side_stream.handle, options.guard)
+        self.steps = Steps()
+        self.result: Any = None
+        self.raised: Exception | None = None
+        self.has_run = self.has_launched = False
+        # Each is given the memory of the capture's arrays that something still holds afterwards.
+        self.survivor_listeners: list[Callable[[list[Region]], object]] = []
+        self._arena, self._reserves = ArenaAllocator(pool.arena), dict(reserves)
+        self._effects: Effects | None = None
+        self._failure: Refusal | None = None
+
+        with calls.relaxed_capture_mode():
+            pool.save_pending_activations()
+            self.static_inputs = watch.tracer.unseen(
+                StaticInputs, watch, input_plan, self._arena, self.place.stream
+            )
+            self.operands = Operands(list(self.static_inputs.arrays))
+            self.features = [make(self) for make in features]
+            self._open_scopes(pool)
+        pool.members.add(self.resources)
+        # A graph that is launched only once is better off updating its predecessor's executable.
+        copies = (self.static_inputs.is_certain() or watch.walk.reach.breaks) and options.check == "arguments"
+        self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if copies else 0
+        self.recording = Recording(self.streams, self.resources, self._begin_segment)
+
+    def _open_scopes(self, pool: Pool) -> None:
+        watch = self.watch
+        generators = [each.value for each in watch.snapshot.probes.values()]
+        facts = watch.snapshot.names, watch.walk.reach.has_drawn, generators, self.options.guard is True
+        for library in interop.libraries():
+            request = CaptureRequest(self.streams.captured, watch.involves(library), *facts)
+            if scope := library.scope(request, pool.latest_scope(library)):
+                self.resources.scopes[library] = scope
+
+    def run(self, interrupts: InterruptsDeferred) -> None:
+        """Set `result` or `raised`. Raises Refused if the capture has failed."""
+        try:
+            self.result, self.raised = self.recording.run(lambda: self._call_function(interrupts))
+        finally:
+            self.resources.pool.note_growth(self.resources)
+        if self.has_launched:
+            return
+        if refusal := self._failure or failures.refusal_for_caught(self.watch.tracer, self.raised):
+            raise Refused(refusal)
+
+    def _call_function(self, interrupts: InterruptsDeferred) -> Any:
+        watch, call, substitution = self.watch, self.watch.call, self.static_inputs.substitution
+        with ExitStack() as stack:
+            stack.callback(watch.tracer.unseen, substitution.take_away)
+            watch.tracer.unseen(substitution.put_in_place)
+            args = tuple(map(substitution.instead_of, call.args))
+            kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
+            self.static_inputs.host.track(stack, watch.libraries, watch.snapshot.names)
+            for feature in self.features:
+                feature.during(stack)
+            self.has_run = True
+            result = interrupts.allow(watch.run, call.function, args, call.with_stream(kwargs))
+        self._add_copy_node()
+        return result
+
+    def fail(self, refusal: Refusal) -> NoReturn:
+        """From inside the function: fail the capture, even if the function catches this exception."""
+        self._failure = refusal
+        raise Refused(refusal)
+
+    def cut(self) -> None:
+        """From inside the function: end one segment, and begin the next."""
+        self._add_copy_node()
+        self.recording.cut()
+
+    def _begin_segment(self) -> None:
+        for library in self._reserves.keys() & self.resources.scopes.keys():
+            self.resources.scopes[library].reserve(self._reserves.pop(library))
+        self._add_copy_node()
+
+    def _add_copy_node(self) -> None:
+        """A replay points the first and the last node of a graph at the arrays to copy in and out."""
+        if self._copy_kernel:
+            with suppress(CudaError):  # The function has broken the capture, whose end will say so.
+                add_idle_node(self.streams.captured, self._copy_kernel)
+
+    def effects(self) -> Effects:
+        if self._effects is None:
+            self._effects = self.watch.tracer.unseen(Effects, self.watch)
+        return self._effects
+
+    def needs_replay(self) -> bool:
+        return any(feature.needs_replay for feature in self.features)
+
+    def can_be_undone(self) -> bool:
+        if not self.has_run:
+            return True
+        has_reached_outside = any(each.kind is Kind.IRREVERSIBLE for each in self.watch.refusals)
+        return not has_reached_outside and self.effects().can_be_undone()
+
+    def undo(self) -> None:
+        if self.has_run and not self.has_launched:
+            undo_call(self.watch, self.effects())
+            self.has_run = False
+
+    def uses_stream_of(self, library: Library) -> None:
+        """A replay will allocate or enqueue through `library`, whose current stream may be another."""
+        is_followed = self.watch.call.stream is None and self.place.libraries & library_bit(library)
+        self.steps.switches_stream |= library.has_current_stream and not is_followed
+
+    def add_preparations(self) -> None:
+        """Add to `steps` what the libraries need done before each segment, such as moving a generator on."""
+        for library, scope in self.resources.scopes.items():
+            for segment, prepare in scope.preparation().items():
+                self.steps.before_segment.setdefault(segment, []).append(prepare)
+                self.uses_stream_of(library)
+        self.steps.before_launch = self.steps.before_segment.get(0, [])
+
+    def operand_values(self) -> tuple[Any, ...]:
+        return tuple(record.value for record in self.operands.records())
+
+    def launch(self, program: Program) -> Any:
+        self.has_launched = True
+        try:
+            return program.launch_first(self.operand_values())
+        except NotLaunched:
+            self.has_launched = False
+            raise
+
+    def has_survivors(self) -> bool:
+        """Whether something still holds an array that lies where the pool's other graphs write.
+
+        We have to let go of the call's arrays to find out, so nothing else can be asked afterwards.
+        """
+        scopes = self.resources.scopes.values()
+        self.result = self.raised = self._effects = None
+        del self.watch, self.static_inputs, self.operands, self.features, self.streams, self.recording
+
+        def are_any_left() -> bool:
+            return any([bool(self._arena.regions_in_use()), *(scope.has_survivors() for scope in scopes)])
+
+        if has_survivors := are_any_left():
+            gc.collect(0)  # All that the capture made is young, since the collector has been paused.
+            has_survivors = are_any_left()
+        in_use = [
+            *self._arena.regions_in_use(),
+            *(each for scope in scopes for each in scope.regions_in_use()),
+        ]
+        for listener in self.survivor_listeners:
+            listener(in_use)
+        return has_survivors
