@@ -4,11 +4,15 @@ import signal
 
 import faketorch
 import pytest
-from backend import SimulatedDriver, has_gpu
+from backend import ROOT, SimulatedDriver, has_gpu
 from hypothesis import HealthCheck, settings
 
 SIMULATED = SimulatedDriver() if "FAKECUDA_VERSION" in os.environ or not has_gpu() else None
 pytest_plugins = ["faketorch.plugin"] if faketorch.IS_ACTIVE else []
+
+# Hundreds of tests start a Python, and where bytecode is turned off each would compile the package again.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    os.environ.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / "build" / "bytecode"))
 
 # A shell's background job ignores interrupts, and some tests wait for one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
