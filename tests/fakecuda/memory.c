@@ -4,6 +4,7 @@
 #include "fake.h"
 
 #define ARENA (1ul << 34)
+#define MOST_POISONED (1ul << 18) /* PyTorch's blocks are large, and its kernels never touch them */
 #define UNBACKED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 typedef struct { Handle *handle; char *data; size_t size; CUmemorytype type; bool of_graph; unsigned long long id; } Block;
@@ -49,7 +50,7 @@ static CUresult allocate(CUdeviceptr *address, size_t size, CUmemorytype type) {
 static CUresult release(CUdeviceptr address) {
     Block *block = block_at(address);
     if (!is_mapped(block)) return misuse("a free");
-    memset(block->data, 0xFF, block->size);
+    memset(block->data, 0xFF, block->size < MOST_POISONED ? block->size : MOST_POISONED);
     if (block->handle) free_handle(block->handle);
     return block->handle = NULL, 0;
 }

@@ -23,7 +23,7 @@ static void log_buffer(CUdeviceptr address) {
 /* PyTorch leaves the unused parts of its structs uninitialised, where an earlier operator's pointers would pass for
  * this one's. Every operator asks for the current device before it builds them, and that call clears the stack. */
 void clear_stack(void) {
-    char below[1 << 15];
+    char below[1 << 18]; /* a kernel's arguments can take 32 KiB, and are copied from frame to frame */
     if (log_file) explicit_bzero(below, sizeof below);
 }
 

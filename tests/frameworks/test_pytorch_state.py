@@ -420,6 +420,7 @@ def test_a_patched_operator():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this release has no torch.jit.trace")
 def test_a_traced_module_gets_another_parameter():
     def program(wrap):
         x = numbers(4)
