@@ -31,7 +31,9 @@ from cuda_graphkit.interop.base import (
 from cuda_graphkit.interop.duties import Library, Scope
 from cuda_graphkit.interop.versions import NUMBA
 
-DEFAULT_STREAMS = (0, 1)
+DEFAULT_STREAMS = (0, 1, 2)  # the null stream, and the handles of the legacy and the per-thread one
+# The driver's synchronous functions that Numba calls. Each has a form that takes a stream.
+TRANSFERS = ("cuMemcpyHtoD", "cuMemcpyDtoD", "cuMemcpyDtoH", "cuMemsetD8")
 
 
 def _describe(array: Any) -> ArrayInfo:
@@ -67,8 +69,9 @@ class NumbaScope(Scope):
         # Numba frees in batches, at moments of its own choosing.
         stack.enter_context(cuda.defer_cleanup())
         intercept(stack, cuda.current_context(), "memalloc", self._allocate)
-        intercept(stack, cuda.cudadrv.driver, "device_to_device", self._copy)
-        intercept(stack, cuda.cudadrv.driver, "host_to_device", self._copy)
+        for name in TRANSFERS:
+            intercept(stack, cuda.cudadrv.driver.driver, name, partial(self._transfer, name))
+            intercept(stack, cuda.cudadrv.driver.driver, f"{name}Async", partial(self._transfer_async, name))
         intercept(stack, cuda.dispatcher, "launch", self._launch)
 
     def _allocate(self, memalloc: Callable[[int], Any], size: int) -> Any:
@@ -84,8 +87,16 @@ class NumbaScope(Scope):
     def has_survivors(self) -> bool:
         return not all(map(_is_idle, self._reused))
 
-    def _copy(self, copy: Callable[..., None], target: Any, source: Any, size: int, stream: Any = 0) -> None:
-        copy(target, source, size, stream=stream or cuda.external_stream(self.stream))
+    def _transfer(self, name: str, original: Callable[..., None], *args: Any) -> None:
+        getattr(cuda.cudadrv.driver.driver, f"{name}Async")(*args, 0)
+
+    def _transfer_async(self, name: str, original: Callable[..., None], *args: Any) -> None:
+        *operands, stream = args
+        if int(stream) in DEFAULT_STREAMS:
+            if name == "cuMemcpyDtoH":  # the caller would read the host's memory before the graph has run
+                raise RuntimeError("Numba cannot copy to the host on the default stream during a capture")
+            stream = self.stream
+        original(*operands, stream)
 
     def _launch(self, launch: Callable[..., None], stream: Any, config: Any, kernel: Any, *args: Any) -> None:
         self.kernels.add(kernel)

@@ -129,7 +129,7 @@ NUMBA = Requirements(
     _in(
         "numba.cuda",
         """
-        dispatcher.launch cudadrv.driver.device_to_device(stream) cudadrv.driver.host_to_device(stream)
+        dispatcher.launch cudadrv.driver.driver
         cudadrv.driver.Event cudadrv.driver.Context.memalloc cudadrv.driver.MemoryPointer.device_pointer_value
         cudadrv.driver.MemoryPointer.view defer_cleanup from_cuda_array_interface(sync)
         """,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cuda.core import Stream
 from kernels import enqueue
-from support import against_eager, gpu_library, replays, settle, until_replayed
+from support import against_eager, beside, gpu_library, replays, settle, until_replayed
 
 import cuda_graphkit as gk
 from cuda_graphkit._driver.calls import memory_type
@@ -457,3 +457,32 @@ def test_another_thread_synchronises_the_device_during_a_capture(synchronize):
         results = [cached(x)[0].tolist() for _ in range(4)]
     assert [each.result() for each in futures] == [None]
     assert results == [[2] * 4] * 4 and replays(cached) == 2
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda x, y, host: y.data.memset(0, y.nbytes),
+        lambda x, y, host: y.data.copy_from_device(x.data, y.nbytes),
+        lambda x, y, host: y.data.copy_from(x.data, y.nbytes),
+        lambda x, y, host: y.data.copy_from_host(host.ctypes.data, y.nbytes),
+        lambda x, y, host: x.data.copy_to_host(host.ctypes.data, y.nbytes),
+        lambda x, y, host: y.set(host),
+        lambda x, y, host: x.get(out=host),
+        lambda x, y, host: cupy.cuda.runtime.memset(y.data.ptr, 0, y.nbytes),
+    ],
+)
+def test_synchronous_transfers_are_not_lost_beside_another_thread(work):
+    def program(wrap):
+        def step(x, y, host):
+            x += 1
+            work(x, y, host)
+
+        cached, x, y, host = wrap(step), cupy.ones(4), cupy.ones(4), np.zeros(4)
+        for _ in range(6):
+            y.fill(-1)
+            cached(x, y, host)
+            yield x.tolist(), y.tolist(), host.tolist()
+
+    with beside("idle"):
+        against_eager(lambda wrap: list(program(wrap)))

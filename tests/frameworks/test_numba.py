@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import gpu_library, replays, until_replayed
+from support import against_eager, beside, gpu_library, replays, until_replayed
 
 import cuda_graphkit as gk
 
@@ -85,3 +85,32 @@ def test_a_named_number():
     for t in range(5):
         cached(x, t + 0.1)
     assert x[0] == pytest.approx(10.5, abs=1e-12) and replays(cached) == 3
+
+
+@pytest.mark.parametrize("neighbour", [None, "idle"])
+@pytest.mark.parametrize(
+    ("work", "is_replayed"),
+    [
+        (lambda x, y: cuda.cudadrv.driver.device_memset(y, 0, y.nbytes), True),
+        (lambda x, y: y.gpu_data.memset(0), True),
+        (lambda x, y: y.copy_to_device(x), True),
+        (lambda x, y: y.copy_to_device(x, stream=cuda.external_stream(0)), True),
+        (lambda x, y: scale[1, 32](y, y, x[0]), False),
+        (lambda x, y: scale[1, 32](y, y, float(x.copy_to_host().sum())), False),
+    ],
+)
+def test_transfers_on_the_default_stream_are_not_lost(work, is_replayed, neighbour):
+    def program(wrap):
+        def step(x, y):
+            scale[1, 32](x, x, 2.0)
+            work(x, y)
+
+        cached, x, y = wrap(step), cuda.to_device(np.ones(32)), cuda.to_device(np.ones(32))
+        for _ in range(6):
+            y.copy_to_device(np.ones(32))
+            cached(x, y)
+            yield x[0], y[0]
+
+    with beside(neighbour):
+        cached, _ = against_eager(lambda wrap: list(program(wrap)))
+    assert bool(replays(cached)) == is_replayed, cached.explain()
