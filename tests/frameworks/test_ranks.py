@@ -12,5 +12,6 @@ pytest.importorskip("torch")
 def test_two_ranks_that_see_different_shapes_stay_in_step(tmp_path):
     program = pathlib.Path(__file__).with_name("ranks_program.py")
     with ThreadPoolExecutor(2) as pool:
-        for done in pool.map(lambda rank: run_python(program, rank, tmp_path / "store"), range(2)):
-            assert done.stdout.endswith("in step\n"), done.stderr[-3000:]  # Gloo may print first
+        ranks = list(pool.map(lambda rank: run_python(program, rank, tmp_path / "store"), range(2)))
+    errors = "\n".join(each.stderr[-3000:] for each in ranks)  # one rank's failure breaks the other
+    assert all(each.stdout.endswith("in step\n") for each in ranks), errors
