@@ -30,6 +30,12 @@ def has_other_ranks() -> bool:
     return any(name in sys.modules for name in COMMUNICATING_MODULES)
 
 
+def has_native_threads() -> bool:
+    """Whether a process group may be using the GPU from threads that Python does not list, as Gloo does."""
+    group = sys.modules.get("torch.distributed")
+    return has_other_ranks() or (group is not None and group.is_available() and group.is_initialized())
+
+
 def may_communicate(code_names: Iterable[str]) -> bool:
     """Whether code that mentions these names may have run a collective. It errs towards True."""
     return has_other_ranks() and any(map(COMMUNICATING_NAMES.search, code_names))

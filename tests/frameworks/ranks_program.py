@@ -6,6 +6,7 @@ import warnings
 from datetime import timedelta
 
 import torch
+from cuda.bindings import driver
 from torch import distributed, nn
 
 import cuda_graphkit as gk
@@ -72,6 +73,19 @@ asks = gk.graphed(lambda x: x * distributed.get_world_size() + distributed.get_r
 for _ in range(4):
     asks(ones)
 assert asks.stats.checked_replays == 2, asks.explain()
+
+
+def use_the_default_stream():
+    """Gloo's threads do this whenever they free a buffer, and end the process if it fails."""
+    assert not driver.cuStreamIsCapturing(0)[0]
+
+
+beside_gloo = gk.graphed(
+    lambda x: (x * 2, use_the_default_stream()), ignore=[use_the_default_stream], strict=True
+)
+for _ in range(3):
+    beside_gloo(ones)
+assert beside_gloo.stats.checked_replays == 1
 
 # DistributedDataParallel stays outside the graphs, and the modules inside it replay.
 layers = [each for _ in range(4) for each in (nn.Linear(4, 4), nn.Tanh())]

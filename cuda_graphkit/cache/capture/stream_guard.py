@@ -9,6 +9,7 @@ from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.checks import threads
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM, is_being_captured
+from cuda_graphkit.interop import ranks
 
 
 class StreamGuard:
@@ -20,7 +21,9 @@ class StreamGuard:
     """
 
     def __init__(self, chosen: bool | None) -> None:
-        self.spans_capture = threads.is_alone() if chosen is None else chosen
+        self.spans_capture = (
+            threads.is_alone() and not ranks.has_native_threads() if chosen is None else chosen
+        )
         self.is_beside_threads = chosen is None and not self.spans_capture
         self.has_caught = False
         self._decoy = 0
