@@ -28,8 +28,8 @@ cdef enum:
     MOST_AXES = 65
     A_NAN = 1
     AN_INF = 2
-    A_MINUS_INF = 4  # only `scan_tensor` returns this. What is to be repaired has AN_INF for both signs.
-    A_LARGE = 8  # of 2 or more in magnitude. Only `make_finite` takes this.
+    A_MINUS_INF = 4
+    A_LARGE = 8  # finite, and of 2 or more in magnitude
     MARK = 2  # a bit of a NaN's payload, in its upper 16 bits
     NEIGHBOURS = 64  # on each side
     ENOUGH_NEIGHBOURS = 32
@@ -146,11 +146,14 @@ def scan_tensor(const unsigned char[::1] before, unsigned char[::1] after, tenso
     cdef unsigned char top
     while walk.kind.specials and after.shape[0]:
         top = after[walk.at + walk.size - 1]
-        number = walk.number(&after[0]) if top & 0x7C == 0x7C or top == 0x80 else 0  # decoding is slow
-        if not math.isfinite(number):
-            kind = A_NAN if math.isnan(number) else AN_INF
+        if repair & A_LARGE or top & 0x7C == 0x7C or top == 0x80:  # decoding is slow
+            number = walk.number(&after[0])
+            if math.isfinite(number):
+                kind = repair & A_LARGE if math.fabs(number) >= 2 else 0
+            else:
+                kind = A_NAN if math.isnan(number) else AN_INF if number > 0 else A_MINUS_INF
             if before is None or walk.number(&before[0]) != number:
-                kinds |= A_MINUS_INF if number < 0 else kind
+                kinds |= kind
             if kind & repair:
                 memcpy(&after[walk.at], &one, walk.size)
         if not walk.advance():
@@ -168,7 +171,9 @@ cdef inline int kind_of(uint16_t half) noexcept:
         return 0
     if half | MARK == 0x7FFF or bits | MARK in (0x7FC2, 0x7E02, 0x7FFA):
         return A_NAN
-    return AN_INF if bits in (0x7F80, 0x7C00, 0x7FF0) else 0
+    if bits in (0x7F80, 0x7C00, 0x7FF0):
+        return AN_INF if half == bits else A_MINUS_INF
+    return 0
 
 
 cdef inline bint is_small_integer(const uint16_t* word) noexcept:
@@ -240,12 +245,10 @@ def new_non_finite(const unsigned char[::1] before, const unsigned char[::1] aft
     cdef const uint16_t* old = <const uint16_t*>&before[0]
     cdef const uint16_t* new = <const uint16_t*>&after[0]
     cdef Py_ssize_t at, count = min(len(before), len(after)) // 8 * 4
-    cdef int kind, kinds = 0
+    cdef int kinds = 0
     for at in range(count):
-        if old[at] != new[at]:
-            kind = kind_of(new[at]) & ~kinds
-            if kind == A_NAN or (kind and new[at] < 0x8000):
-                kinds |= sure_kind(old, new, count, at)
+        if old[at] != new[at] and kind_of(new[at]) & (A_NAN | AN_INF) & ~kinds:
+            kinds |= sure_kind(old, new, count, at)
     return kinds
 
 
@@ -266,9 +269,7 @@ def make_finite(unsigned char[::1] memory, int kinds):
     cdef Py_ssize_t at, count = len(memory) // 8 * 4
     cdef bint changed = False
     for at in range(count):
-        if (kind_of(halves[at]) & kinds and not neighbours_of(NULL, halves, count, at).are_integers) or (
-            kinds & A_LARGE and not is_in_integer(halves, at)
-        ):
+        if kind_of(halves[at]) & kinds and not neighbours_of(NULL, halves, count, at).are_integers:
             halves[at], changed = halves[at] & 0xBFFF, True
     return changed
 

@@ -30,6 +30,7 @@ from cuda_graphkit.repro.format import CHUNK, Allocation
 from cuda_graphkit.repro.steps import title
 
 KINDS = {NAN: "a NaN", INF: "an infinity", MINUS_INF: "a negative infinity"}  # the gravest first
+NON_FINITE = NAN | INF | MINUS_INF
 
 # Gives the bytes of an allocation from one address up to another, before or after a run.
 Reader = Callable[[Allocation, int, int], bytes | bytearray]
@@ -49,14 +50,17 @@ class Symptom(NamedTuple):
 
 
 def _symptoms(
-    rerun: Rerun, before: Reader, after: Reader, changed: list[tuple[Allocation, int]]
+    rerun: Rerun, before: Reader, after: Reader, changed: list[tuple[Allocation, int]], is_trial: bool = False
 ) -> list[Symptom]:
-    """Find where a run left a NaN or a new infinity. `changed` has the chunks to look at, by address."""
+    """Find where a run left a NaN or a new infinity. `changed` has the chunks to look at, by address.
+
+    In a trial, `before` is from part of the way through, so every infinity in a declared tensor counts.
+    """
     found = []
     for tensor, index in rerun.tensors:
         place = rerun.dump.memory[index], *tensor.span()
         if place[0].after is not None and is_walkable(tensor):
-            old = None if place[0].before is None else before(*place)
+            old = None if is_trial or place[0].before is None else before(*place)
             found.append((scan_tensor(old, bytearray(after(*place)), tensor, 0), tensor_title(tensor)))
     # With no tensor declared, only untyped memory can show an overflow.
     wanted = NAN if rerun.tensors else NAN | INF
@@ -152,7 +156,15 @@ class Search:
             return self.stop + 1
         return 0 if self.is_cured(0) else bisect.bisect_left(range(self.stop), True, 1, key=self.is_cured)
 
-    def is_cured(self, position: int, kinds: int = NAN | INF) -> bool:
+    def is_mask(self, cure: int) -> bool:
+        """Whether a negative infinity is written as such, however small the declared tensors' numbers are.
+
+        Untyped memory is not made small, since a kernel can hang on a descriptor that was changed.
+        """
+        is_negative = isinstance(self._symptom, Symptom) and self._symptom.kind == MINUS_INF
+        return is_negative and not self.is_cured(cure, INF) and not self.is_cured(0, NON_FINITE | LARGE)
+
+    def is_cured(self, position: int, kinds: int = NON_FINITE) -> bool:
         machine = self._machine
         for address, chunk in self._start.items():
             upload(address, chunk)
@@ -174,6 +186,7 @@ class Search:
                 for each in machine.regions
                 for offset in range(0, each.size, CHUNK)
             ],
+            is_trial=True,
         )
 
 
@@ -200,10 +213,8 @@ def find_culprit(rerun: Rerun, look_for_nans: bool) -> Culprit:
         search = Search(rerun, machine, start, symptom)
         try:
             cure = search.first_cure()
-            overflows = 0 < cure <= search.stop and search.is_cured(cure, INF)
-            # A mask is negative, and is written however small the numbers are.
-            is_negative = overflows and isinstance(symptom, Symptom) and symptom.kind == MINUS_INF
-            is_mask = is_negative and not search.is_cured(cure - 1, NAN | INF | LARGE)
+            overflows = 0 < cure <= search.stop and search.is_cured(cure, INF | MINUS_INF)
+            is_mask = overflows and search.is_mask(cure)
         except CudaError:  # a word that was made finite was no number
             if not isinstance(symptom, int):
                 raise

@@ -261,6 +261,17 @@ def diverging(stream):
     stream.sync()
 
 
+def negative_overflow(stream):
+    x, out = Vector([1e30] * 16), Vector([0] * 16)
+    with gk.capture(stream) as graph:
+        scale(out, x, -1e30, stream)
+        add(out, 1, stream)
+    for array in (x, out):
+        graph.tensor(array)
+    graph.instantiate().launch(stream)
+    stream.sync()
+
+
 class Bytes:
     """A vector's memory as an array of bytes."""
 

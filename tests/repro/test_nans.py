@@ -51,3 +51,8 @@ def test_sound_dumps_have_no_first_nan(tmp_path):
     recording = recorded(tmp_path, "diverging", "--dump", "1-6", args=(0, "none"))
     status, text = repro("extract", recording, "--nan", "-o", tmp_path / "no.zip")
     assert status == 2 and "No dump has a NaN" in text
+
+
+def test_a_negative_overflow_is_no_mask(tmp_path):
+    text = succeeds("shrink", recorded(tmp_path, "negative_overflow"), "--nan", "-o", tmp_path / "small.zip")
+    assert "overflows is node 0 (scale)" in text

@@ -111,7 +111,12 @@ def test_a_marked_nan_is_still_one_and_can_be_made_finite(dtype):
     fresh, values = bytes(memory), np.frombuffer(memory, dtype)
     assert mark_nans(memory) and new_non_finite(memory, fresh) == NAN
     assert np.isnan(values).nonzero()[0].tolist() == [2, 3]
-    assert make_finite(memory, INF) and values[6] == -1 and np.isnan(values[2])
+    assert (
+        not make_finite(memory, INF)
+        and make_finite(memory, MINUS_INF)
+        and values[6] == -1
+        and np.isnan(values[2])
+    )
     assert make_finite(memory, NAN) and np.isfinite(values).all()
 
 
@@ -131,4 +136,4 @@ def test_fp8_is_read_by_its_type(dtype, bad, kind, one):
     tensor, data = Tensor(Tid(1), dtype, 1, (2,), (2,), 0), bytearray([1, bad, bad])
     assert scan_tensor(bytes(3), data, tensor, 0) == kind
     assert scan_tensor(bytes(data), data, tensor, 0) == kind & NAN
-    assert scan_tensor(None, data, tensor, NAN | INF) == kind and data == bytes([1, bad, one])
+    assert scan_tensor(None, data, tensor, NAN | INF | MINUS_INF) == kind and data == bytes([1, bad, one])
