@@ -380,6 +380,10 @@ cdef class Graphed:
         """Return the Graph and the GraphExec of each of its segments, oldest first. They are borrowed."""
         return self.cache.graphs(self.key)
 
+    def guards(self):
+        """List what is checked before a replay, for each of its entries."""
+        return self.cache.guards(self.key)
+
     def documents(self):
         """Export each of its graphs, oldest first, as a GraphDocument."""
         return self.cache.documents(self.key)

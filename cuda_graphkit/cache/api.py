@@ -14,6 +14,7 @@ from cuda_graphkit import interop
 from cuda_graphkit.cache._dispatch import Dispatcher, Graphed
 from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.checks.convention import convention_of
+from cuda_graphkit.cache.checks.listing import GuardInfo
 from cuda_graphkit.cache.checks.rules import WRAPPERS
 from cuda_graphkit.cache.features.arguments import ArgumentPreparer
 from cuda_graphkit.cache.features.overlap.state import describe_trials
@@ -175,6 +176,12 @@ class GraphCache(Dispatcher):
         own = [pair for resources in owned if resources.has_its_code() for pair in resources.lend()]
         others = self._misses.child_caches.keys_under([key])
         return own + [pair for cache, child_key in others for pair in cache.graphs(child_key)]
+
+    def guards(self, key: Hashable) -> list[list[GuardInfo]]:
+        """List what is checked before a replay, for each entry under `key`, oldest first."""
+        state = self._table.states.get(key)
+        compiled = (variant.guards for variant in (state.variants() if state else []))
+        return [[] if each is None else list(each.listing.describe()) for each in compiled]
 
     def documents(self, key: Hashable) -> list[GraphDocument]:
         """Export each of ``graphs(key)``, with its inputs and results as tensors."""

@@ -366,3 +366,20 @@ def test_no_entry_stays_whose_check_takes_longer_than_the_call(stream):
     assert (x.read(), cached.stats.entries) == ([20], 0)
     bypassing = gk.graphed(lambda: add(x, len(rows) > 0, stream), stream=stream)
     assert len(until_replayed(bypassing, lambda: bypassing(generation=1))) == 3
+
+
+def test_the_guards_can_be_listed_with_their_sources(stream):
+    class Model:
+        def __init__(self):
+            self.x, self.options, self.unused = Vector([0]), {"gains": [2.5]}, 1
+
+        def step(self, times):
+            add(self.x, self.options["gains"][0] * times, stream)
+
+    cached = gk.graphed(Model().step, stream=stream)
+    until_replayed(cached, lambda: cached(3))
+    (guards,) = cached.guards()
+    lines = [str(each) for each in guards]
+    assert {"ARGUMENTS times: 3", "SEQUENCE_ITEMS self.options['gains'][0]: 2.5"} <= set(lines)
+    assert ("ARRAY_MATCH", "self.x") in [each[:2] for each in guards]
+    assert not any("unused" in each for each in lines)

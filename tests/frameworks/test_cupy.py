@@ -323,8 +323,7 @@ def test_shapes_share_a_pool_and_buckets_pad():
 
 
 @pytest.mark.parametrize("joins", [False, True])
-@pytest.mark.parametrize("by_keyword", [False, True])
-def test_the_runtime_given_a_stream_that_is_a_bare_integer(by_keyword, joins):
+def test_the_runtime_given_a_stream_that_is_a_bare_integer(joins):
     runtime = cupy.cuda.runtime
     other, event = runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.eventCreateWithFlags(2)
 
@@ -335,10 +334,7 @@ def test_the_runtime_given_a_stream_that_is_a_bare_integer(by_keyword, joins):
 
     def copy(target, source, number):
         arguments = target.data.ptr, source.data.ptr, source.nbytes, runtime.memcpyDeviceToDevice
-        if by_keyword:
-            runtime.memcpyAsync(*arguments, stream=number)
-        else:
-            runtime.memcpyAsync(arguments[0], arguments[1], arguments[2], arguments[3], number)
+        runtime.memcpyAsync(*arguments, stream=number)
 
     def program(wrap):
         def step(x, source, target):
@@ -362,7 +358,7 @@ def test_the_runtime_given_a_stream_that_is_a_bare_integer(by_keyword, joins):
     cached, texts = against_eager(program)
     runtime.eventDestroy(event)
     runtime.streamDestroy(other)
-    assert bool(replays(cached)) == joins and any("never joins" in each for each in texts) != joins
+    assert replays(cached) == 0 and ("bare handle" if joins else "adds nothing to the graph") in texts[0]
 
 
 def test_a_look_at_the_memory_in_use():

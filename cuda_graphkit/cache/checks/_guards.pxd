@@ -3,7 +3,7 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, uint64_t, uintptr_t
 
 from cuda_graphkit.cache.checks._call cimport Arguments
-from cuda_graphkit.cache.checks._ops cimport Edge, Guard
+from cuda_graphkit.cache.checks._kinds cimport Edge, Guard
 from cuda_graphkit.cache.checks._shortcuts cimport Shortcuts
 
 
@@ -28,12 +28,12 @@ cdef class Guards:
     cdef Guard* guards
     cdef Edge* edges
     cdef PyObject** registers
-    cdef int32_t* twins_of
+    cdef int32_t* group_of
     cdef Shortcuts shortcuts
     cdef Py_ssize_t guard_count, edge_count, register_count, argument_count, operand_count
-    cdef tuple keywords, twins, operands
-    cdef list owned, held, undecided, everything
-    cdef set unsettled_twins
+    cdef tuple keywords, must_not_alias, operands
+    cdef list roots, held, undecided, everything
+    cdef set reloaded_groups
     cdef frozenset names
     cdef object blinds
     cdef bint is_busy, is_diagnosing
@@ -44,7 +44,7 @@ cdef class Guards:
     cdef readonly Fault fault
     cdef Py_ssize_t failed_guard, failed_edge
     cdef object found
-    cdef public object notes
+    cdef readonly object listing
 
     cdef tuple check(self, object function, Arguments* arguments, list everything)
     cdef bint is_in_place(self, Arguments* arguments) except -1

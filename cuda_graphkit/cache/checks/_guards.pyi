@@ -5,6 +5,7 @@ from typing import Any, final
 from typing_extensions import Self
 
 from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.checks.listing import Listing
 from cuda_graphkit.interop.base import Blind
 
 class Fault(IntEnum):
@@ -31,16 +32,15 @@ class Guards:
     stream: int
     device: int
     fault: Fault
-    notes: Any
+    listing: Listing
     def __new__(
         cls,
-        guards: list[Any],
-        edges: list[Any],
+        listing: Listing,
         roots: list[Any],
         argument_count: int,
         keywords: tuple[str, ...],
         operand_count: int,
-        twins: tuple[list[int], ...],
+        must_not_alias: tuple[list[int], ...],
         names: frozenset[str],
         blinds: Sequence[Blind] | None,
     ) -> Self: ...

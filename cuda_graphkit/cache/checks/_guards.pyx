@@ -26,7 +26,7 @@ from cuda_graphkit._driver.api cimport CUstream
 from cuda_graphkit.cache.checks._ambient cimport current_context, current_stream
 from cuda_graphkit.cache.checks._arrays cimport MOST_WORDS, ArrayReader
 from cuda_graphkit.cache.checks._call cimport Arguments, Call, PyTuple_GET_ITEM, is_ours
-from cuda_graphkit.cache.checks._ops cimport Edge, Flag, Guard, Op
+from cuda_graphkit.cache.checks._kinds cimport Edge, Flag, Guard, GuardKind
 from cuda_graphkit.cache.checks._shortcuts cimport (
     Shortcuts,
     count_words,
@@ -42,6 +42,7 @@ import time
 
 from cuda_graphkit.cache.checks.constants import are_equal
 from cuda_graphkit.cache.checks.facets import ABSENT as PYTHON_ABSENT
+from cuda_graphkit.cache.checks.listing import CONSTANT
 
 
 cdef extern from "cache/checks/objects.h":
@@ -71,50 +72,57 @@ cdef object absent = PYTHON_ABSENT
 cdef PyObject* ABSENT = <PyObject*>absent
 
 
+cdef void compile_guard(Guard* compiled, guard):
+    """Fills a zeroed struct. Its pointers are borrowed from the listing, which outlives it."""
+    cls, getter, reader, words = guard.cls, guard.getter, guard.reader, guard.words
+    reference, known_keys, key_order = guard.reference, guard.known_keys, guard.key_order
+    compiled.kind, compiled.flags, compiled.register = guard.kind, guard.flags, guard.register
+    compiled.first_edge, compiled.edge_count = guard.edges.start, len(guard.edges)
+    compiled.target, compiled.size = guard.target, -1
+    if cls is not None:
+        compiled.cls = <PyTypeObject*>cls
+    compiled.getter, compiled.reader = <PyObject*>getter, <PyObject*>reader
+    compiled.words, compiled.reference = <PyObject*>words, <PyObject*>reference
+    compiled.known_keys, compiled.key_order = <PyObject*>known_keys, <PyObject*>key_order
+
+
 @cython.final
 cdef class Guards:
-    """Built from plain lists by guards.py, which also keeps the `notes` that explain a failure.
+    """The compiled form of a Listing.
 
-    A guard is (op, flags, register, class, edge count, number, first, second), and an edge is
-    (key, constant, register). The first edges take the callable and its arguments.
+    `roots` are the registers' first contents. The objects in each group of `must_not_alias` registers were
+    different ones in the capture, and still have to be. `names` are those that the call's code mentions.
     """
 
     def __cinit__(
-        self, list guards, list edges, list roots, Py_ssize_t argument_count, tuple keywords,
-        Py_ssize_t operand_count, tuple twins, frozenset names, blinds,
+        self, listing, list roots, Py_ssize_t argument_count, tuple keywords,
+        Py_ssize_t operand_count, tuple must_not_alias, frozenset names, blinds,
     ):
-        cdef Py_ssize_t index, first_edge = 1 + argument_count + len(keywords)
+        cdef list guards = listing.guards, edges = listing.edges
+        self.listing = listing
+        cdef Py_ssize_t index
         self.guard_count, self.edge_count, self.register_count = len(guards), len(edges), len(roots)
         self.guards = <Guard*>PyMem_Calloc(self.guard_count, sizeof(Guard))
         self.edges = <Edge*>PyMem_Calloc(self.edge_count, sizeof(Edge))
         self.registers = <PyObject**>PyMem_Calloc(self.register_count + 1, sizeof(PyObject*))
-        self.twins_of = <int32_t*>PyMem_Calloc(self.register_count + 1, sizeof(int32_t))
-        if NULL in (<void*>self.guards, <void*>self.edges, <void*>self.registers, <void*>self.twins_of):
+        self.group_of = <int32_t*>PyMem_Calloc(self.register_count + 1, sizeof(int32_t))
+        if NULL in (<void*>self.guards, <void*>self.edges, <void*>self.registers, <void*>self.group_of):
             raise MemoryError
         self.argument_count, self.keywords, self.operand_count = argument_count, keywords, operand_count
-        self.twins, self.names, self.blinds = twins, names, blinds
-        self.owned, self.held, self.undecided, self.unsettled_twins = list(roots), [], [], set()
+        self.must_not_alias, self.names, self.blinds = must_not_alias, names, blinds
+        self.roots, self.held, self.undecided, self.reloaded_groups = list(roots), [], [], set()
 
-        for index, fields in enumerate(guards):
-            op, flags, register, cls, edge_count, number, first, second = fields
-            self.guards[index] = Guard(
-                op, flags, False, register, edge_count, first_edge, NULL, number, -1,
-                <PyObject*>first, <PyObject*>second,
-            )
-            if cls is not None:
-                self.guards[index].cls = <PyTypeObject*><void*>cls
-            first_edge += edge_count
-            self.owned += [each for each in (cls, first, second) if each is not None]
+        for index, guard in enumerate(guards):
+            compile_guard(self.guards + index, guard)
         for index, (key, constant, register) in enumerate(edges):
-            self.edges[index] = Edge(<PyObject*>key, NULL, register, 0)
-            if register == -1:
+            self.edges[index].key, self.edges[index].register = <PyObject*>key, register
+            if register == CONSTANT:
                 self.edges[index].constant = <PyObject*>constant
-            self.owned += [each for each in (key, constant) if each is not None]
         for index in range(self.register_count):
             self.registers[index] = NULL if roots[index] is None else <PyObject*>roots[index]
-        for index, group in enumerate(twins):
+        for index, group in enumerate(must_not_alias):
             for register in group:
-                self.twins_of[register] = index + 1
+                self.group_of[register] = index + 1
         sizes = []
         for index in range(self.guard_count):
             size = count_words(self.guards + index, self.edges)
@@ -126,7 +134,7 @@ cdef class Guards:
         PyMem_Free(self.guards)
         PyMem_Free(self.edges)
         PyMem_Free(self.registers)
-        PyMem_Free(self.twins_of)
+        PyMem_Free(self.group_of)
 
     def operands_for(self, Call call):
         cdef Arguments arguments
@@ -170,7 +178,7 @@ cdef class Guards:
             holds = (
                 take_arguments(self, function, arguments)
                 and (run(self) if self.blinds is None else run_unseen(self))
-                and (not (self.undecided or self.unsettled_twins) or settle(self))
+                and (not (self.undecided or self.reloaded_groups) or settle(self))
                 and (not self.checks_place or self.is_in_place(arguments))
             )
         except Exception as error:  # from another library, about a value that is not what it was
@@ -210,8 +218,8 @@ cdef inline bint take(Guards self, Edge* edge, PyObject* value) except -1:
     if edge.register >= 0 and self.registers[edge.register] != value:
         self.registers[edge.register] = value
         forget_register(self.shortcuts, edge.register)
-        if self.twins_of[edge.register]:
-            self.unsettled_twins.add(self.twins_of[edge.register] - 1)
+        if self.group_of[edge.register]:
+            self.reloaded_groups.add(self.group_of[edge.register] - 1)
     return True
 
 
@@ -289,7 +297,7 @@ cdef bint run(Guards self, Py_ssize_t start=0, Py_ssize_t stop=-1) except -1:
                 return fail(self, CLASS, index, -1, value)
             if keeps_everything:
                 self.everything.append(<object>value)
-        if guard.op != Op.TYPE and not run_one(self, guard, value):
+        if guard.kind != GuardKind.TYPE_MATCH and not run_one(self, guard, value):
             return False
         if guard.has_shortcut:
             if not note_words(guard, self.edges, self.registers, value, words_of(self.shortcuts, index)):
@@ -300,42 +308,42 @@ cdef bint run(Guards self, Py_ssize_t start=0, Py_ssize_t stop=-1) except -1:
 cdef inline bint run_one(Guards self, Guard* guard, PyObject* value) except -1:
     cdef PyObject** table
     cdef Py_ssize_t index
-    if guard.op == Op.ENTRIES:
-        return guard.number and GK_VERSION(value) == guard.number or take_entries(self, guard, value)
-    if guard.op == Op.ATTRIBUTES:
+    if guard.kind == GuardKind.DICT_ITEMS:
+        return guard.version and GK_VERSION(value) == guard.version or take_entries(self, guard, value)
+    if guard.kind == GuardKind.ATTRIBUTES:
         table = _PyObject_GetDictPtr(value)
         if table == NULL or table[0] == NULL:
             return guard.edge_count == 0 or fail(self, VALUE, -1, guard.first_edge, ABSENT)
-        return guard.number and GK_VERSION(table[0]) == guard.number or take_names(self, guard, table[0])
-    if guard.op == Op.ARRAY:
+        return guard.version and GK_VERSION(table[0]) == guard.version or take_names(self, guard, table[0])
+    if guard.kind == GuardKind.ARRAY_MATCH:
         return check_array(self, guard, value)
-    if guard.op == Op.FIELDS:
+    if guard.kind == GuardKind.FIELDS:
         return take_fields(self, guard, value)
-    if guard.op == Op.GLOBALS:
-        return guard.number and GK_VERSION(value) == guard.number or take_names(self, guard, value)
-    if guard.op == Op.ITEMS:
+    if guard.kind == GuardKind.GLOBALS:
+        return guard.version and GK_VERSION(value) == guard.version or take_names(self, guard, value)
+    if guard.kind == GuardKind.SEQUENCE_ITEMS:
         return take_items(self, guard, value)
-    if guard.op == Op.MEMBERS:
+    if guard.kind == GuardKind.SET_MEMBERS:
         return take_members(self, guard, value)
-    if guard.op == Op.OPERAND:
+    if guard.kind == GuardKind.OPERAND:
         Py_INCREF(<object>value)
-        PyTuple_SET_ITEM(self.operands, guard.number, <object>value)
+        PyTuple_SET_ITEM(self.operands, guard.target, <object>value)
         return True
-    if guard.op == Op.SAME:
-        return value == self.registers[guard.number] or fail(self, ALIAS, guard - self.guards, -1, ABSENT)
-    if guard.op == Op.IDENTITY:
-        is_itself = gk_referent(guard.first) == value
+    if guard.kind == GuardKind.ALIAS_MATCH:
+        return value == self.registers[guard.target] or fail(self, ALIAS, guard - self.guards, -1, ABSENT)
+    if guard.kind == GuardKind.ID_MATCH:
+        is_itself = gk_referent(guard.reference) == value
         return is_itself or fail(self, OBJECT, guard - self.guards, -1, value)
-    if guard.op == Op.HOLD:
+    if guard.kind == GuardKind.HOLD:
         self.held.append(<object>value)
         return True
     self.failed_guard = guard - self.guards
-    if guard.op == Op.SETTINGS:
+    if guard.kind == GuardKind.SETTINGS:
         for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
             if not take_new(self, self.edges + index, gk_read_setting(self.edges[index].key)):
                 return False
         return True
-    listed = list((<object>guard.first)(<object>value))
+    listed = list((<object>guard.getter)(<object>value))
     self.held.append(listed)
     return take_items(self, guard, <PyObject*>listed)
 
@@ -366,7 +374,7 @@ cdef bint take_entries(Guards self, Guard* guard, PyObject* table) except -1:
     cdef Edge* edge = self.edges + guard.first_edge
     cdef PyObject* key
     cdef PyObject* value
-    guard.number = 0
+    guard.version = 0
     if 2 * PyDict_GET_SIZE(table) != guard.edge_count:
         return fail(self, SIZE, guard - self.guards, -1, table)
     while guard.edge_count and PyDict_Next(table, &position, &key, &value):
@@ -374,19 +382,15 @@ cdef bint take_entries(Guards self, Guard* guard, PyObject* table) except -1:
             return False
         edge += 2
     if len(self.undecided) == undecided:
-        guard.number = GK_VERSION(table)
+        guard.version = GK_VERSION(table)
     return True
 
 
 cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
-    """`first` is the set of the keys that it is known to have, or None if new ones do not count.
-
-    `second` lists them in order, if that counts.
-    """
     cdef Py_ssize_t index, position = 0, present = 0, undecided = len(self.undecided)
     cdef PyObject* key
     cdef PyObject* value
-    guard.number = 0
+    guard.version = 0
     for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
         value = PyDict_GetItem(table, self.edges[index].key)
         present += value != NULL
@@ -396,17 +400,17 @@ cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
             return False
     cdef Py_ssize_t size = PyDict_GET_SIZE(table)
     cdef bint has_known_keys = size == present or (guard.flags & Flag.TRUSTED and size == guard.size)
-    if guard.first != <PyObject*>None and not has_known_keys:
+    if guard.known_keys != <PyObject*>None and not has_known_keys:
         while PyDict_Next(table, &position, &key, &value):
             counts = guard.flags & Flag.ANY_NAME or PySet_Contains(<PyObject*>self.names, key)
-            if counts and not PySet_Contains(guard.first, key):
+            if counts and not PySet_Contains(guard.known_keys, key):
                 found = <object>key, <object>value
                 return fail(self, NEW_NAME, guard - self.guards, -1, <PyObject*>found)
         guard.size = size
-    if guard.second != <PyObject*>None and not has_in_order(table, <tuple>guard.second):
+    if guard.key_order != <PyObject*>None and not has_in_order(table, <tuple>guard.key_order):
         return fail(self, ORDER, guard - self.guards, -1, ABSENT)
     if len(self.undecided) == undecided:
-        guard.number = GK_VERSION(table)
+        guard.version = GK_VERSION(table)
     return True
 
 
@@ -440,12 +444,12 @@ cdef inline bint check_array(Guards self, Guard* guard, PyObject* array) except 
     cdef Py_ssize_t count, skipped = sizeof(uint64_t) if guard.flags & Flag.ANY_ADDRESS else 0
     self.failed_guard = guard - self.guards
     if guard.flags & Flag.QUICK:
-        count = (<ArrayReader>guard.first).read_quickly(<object>array, words)
+        count = (<ArrayReader>guard.reader).read_quickly(<object>array, words)
     else:
-        count = (<ArrayReader>guard.first).read(<object>array, words)
+        count = (<ArrayReader>guard.reader).read(<object>array, words)
     cdef Py_ssize_t size = count * sizeof(uint64_t)
-    cdef char* expected = PyBytes_AS_STRING(<object>guard.second)
-    if size == PyBytes_GET_SIZE(<object>guard.second):
+    cdef char* expected = PyBytes_AS_STRING(<object>guard.words)
+    if size == PyBytes_GET_SIZE(<object>guard.words):
         if memcmp(<char*>words + skipped, expected + skipped, size - skipped) == 0:
             return True
     return fail(self, OBJECT, guard - self.guards, -1, array)
@@ -457,9 +461,9 @@ cdef bint settle(Guards self) except -1:
         if not are_equal(<object>self.edges[<Py_ssize_t>index].constant, value):
             return fail(self, VALUE, -1, index, <PyObject*>value)
     # Objects that were different ones must still be, or `a is b` and a write to one would go another way.
-    for index in list(self.unsettled_twins):
-        group = self.twins[index]
+    for index in list(self.reloaded_groups):
+        group = self.must_not_alias[index]
         if len({<uintptr_t>self.registers[<Py_ssize_t>register] for register in group}) != len(group):
             return fail(self, ALIAS, -1, -1, ABSENT)
-        self.unsettled_twins.discard(index)
+        self.reloaded_groups.discard(index)
     return True

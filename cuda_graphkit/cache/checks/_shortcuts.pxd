@@ -2,7 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, uint64_t
 
-from cuda_graphkit.cache.checks._ops cimport Edge, Guard
+from cuda_graphkit.cache.checks._kinds cimport Edge, Guard
 
 
 cdef struct Word:

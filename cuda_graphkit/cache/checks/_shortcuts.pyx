@@ -11,7 +11,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, uint64_t
 
-from cuda_graphkit.cache.checks._ops cimport Edge, Guard, Op
+from cuda_graphkit.cache.checks._kinds cimport Edge, Guard, GuardKind
 
 
 cdef extern from "cache/checks/objects.h":
@@ -63,19 +63,19 @@ cdef class Shortcuts:
 cdef Py_ssize_t count_words(Guard* guard, Edge* edges) noexcept:
     """As many as `note_words` writes, or 0 for a guard that always has to run."""
     cdef Py_ssize_t index, of_class = guard.cls != NULL
-    if guard.op == Op.ITEMS:
+    if guard.kind == GuardKind.SEQUENCE_ITEMS:
         return of_class + 2 + guard.edge_count if guard.edge_count <= MOST_SHORTCUT_ITEMS else 0
-    if guard.op == Op.FIELDS:
+    if guard.kind == GuardKind.FIELDS:
         for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
             edges[index].offset = gk_field_offset(edges[index].key)
             if edges[index].offset == 0:
                 return 0
         return of_class + guard.edge_count
-    if guard.op == Op.ATTRIBUTES or guard.op == Op.SAME:
+    if guard.kind == GuardKind.ATTRIBUTES or guard.kind == GuardKind.ALIAS_MATCH:
         return of_class + 2
-    if guard.op == Op.ENTRIES or guard.op == Op.GLOBALS:
+    if guard.kind == GuardKind.DICT_ITEMS or guard.kind == GuardKind.GLOBALS:
         return of_class + 1
-    return of_class if guard.op == Op.TYPE else 0
+    return of_class if guard.kind == GuardKind.TYPE_MATCH else 0
 
 
 cdef bint note_words(Guard* guard, Edge* edges, PyObject** registers, PyObject* value, Word* word) noexcept:
@@ -83,20 +83,20 @@ cdef bint note_words(Guard* guard, Edge* edges, PyObject** registers, PyObject* 
     cdef PyObject** table
     if guard.cls != NULL:
         word = expect(word, GK_TYPE_AT(value))
-    if guard.op == Op.ENTRIES or guard.op == Op.GLOBALS:
+    if guard.kind == GuardKind.DICT_ITEMS or guard.kind == GuardKind.GLOBALS:
         expect(word, GK_VERSION_AT(value))
-        return guard.number != 0
-    if guard.op == Op.ATTRIBUTES:
+        return guard.version != 0
+    if guard.kind == GuardKind.ATTRIBUTES:
         table = _PyObject_GetDictPtr(value)
         if table == NULL:
             return False
         expect(expect(word, table), <void*>table if table[0] == NULL else GK_VERSION_AT(table[0]))
-        return table[0] == NULL or guard.number != 0
-    if guard.op == Op.SAME:
-        expect(expect(word, registers + guard.register), registers + guard.number)
-    elif guard.op == Op.ITEMS:
+        return table[0] == NULL or guard.version != 0
+    if guard.kind == GuardKind.ALIAS_MATCH:
+        expect(expect(word, registers + guard.register), registers + guard.target)
+    elif guard.kind == GuardKind.SEQUENCE_ITEMS:
         return note_pointers(guard, edges, value, expect(expect(word, GK_SIZE_AT(value)), GK_ITEMS_AT(value)))
-    return guard.op != Op.FIELDS or note_pointers(guard, edges, value, word)
+    return guard.kind != GuardKind.FIELDS or note_pointers(guard, edges, value, word)
 
 
 cdef bint note_pointers(Guard* guard, Edge* edges, PyObject* holder, Word* word) noexcept:
@@ -104,7 +104,7 @@ cdef bint note_pointers(Guard* guard, Edge* edges, PyObject* holder, Word* word)
     cdef PyObject** slot
     cdef Py_ssize_t index
     for index in range(guard.edge_count):
-        if guard.op == Op.ITEMS:
+        if guard.kind == GuardKind.SEQUENCE_ITEMS:
             slot = PySequence_Fast_ITEMS(holder) + index
         else:
             slot = <PyObject**>(<char*>holder + edge[index].offset)

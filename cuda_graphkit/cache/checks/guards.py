@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import weakref
 from collections import defaultdict, deque
@@ -13,20 +12,20 @@ from typing import Any, NamedTuple
 from cuda_graphkit.cache.checks import facets
 from cuda_graphkit.cache.checks._ambient import library_bit, where
 from cuda_graphkit.cache.checks._guards import Guards
-from cuda_graphkit.cache.checks._ops import Flag, Op
+from cuda_graphkit.cache.checks._kinds import Flag, GuardKind
 from cuda_graphkit.cache.checks.constants import are_scalars, is_constant
 from cuda_graphkit.cache.checks.facets import ABSENT, member_label
+from cuda_graphkit.cache.checks.listing import ANYTHING, CONSTANT, Edge, Guard, Listing
 from cuda_graphkit.cache.checks.origins import is_definition
 from cuda_graphkit.cache.checks.reach import argument_names
 from cuda_graphkit.cache.checks.records import Part, Record
 from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
 
-CONSTANT, ANYTHING = -1, -2  # in an edge, where its register would be
 # A function that sets or reads a generator's state can depend on it without moving it on.
 SEEDING_NAMES = frozenset({"seed", "get_state", "set_state", "getstate", "setstate", "bit_generator"})
 THREAD_NAMES = frozenset({"get_ident", "get_native_id", "current_thread"})
-Label = Callable[[str, Any], str]
+SAME_OBJECT = "the object that it was"
 
 
 class Place(NamedTuple):
@@ -43,24 +42,6 @@ def place_of(watch: Watch) -> Place:
     libraries = sum(library_bit(library) for library in {each.rule.library for each in arrays} if library)
     device = max((each.array.device for each in arrays if each.array), default=-1)
     return Place(*where(watch.call.stream, libraries, max(device, -1)), libraries, max(device, -1))
-
-
-class Note(NamedTuple):
-    """What explains a guard's failure. It holds none of the user's objects."""
-
-    path: str
-    first_edge: int
-    label: Label | None = None
-    keys: Sequence[Any] = ()  # one for each edge, or a function's names for them
-    expected: Any = None
-
-
-class Notes(NamedTuple):
-    """The notes of all guards, and what their edges expect."""
-
-    guards: list[Note]
-    constants: list[Any]
-    arguments: list[str]
 
 
 def _key_label(path: str, key: Any) -> str:
@@ -87,13 +68,12 @@ class Compiler:
         self.watch, self.snapshot = watch, watch.snapshot
         self.moving, self.pinned = set(moving), set(pinned)
         self.operands = {record: position for position, record in enumerate(operands)}
-        self.guards: list[tuple[Any, ...]] = []
-        self.edges: list[tuple[Any, Any, int]] = []
-        self.notes: list[Note] = []
+        self.guards: list[Guard] = []
+        self.edges: list[Edge] = []
         self.roots: list[Any] = []
         self.registers: dict[Record, int] = {}
         self.aliases: list[tuple[int, Record, str]] = []
-        self.twins: defaultdict[Any, list[int]] = defaultdict(list)
+        self.must_not_alias: defaultdict[Any, list[int]] = defaultdict(list)
         self.ready: deque[Record] = deque()
         self.put_off: deque[Callable[[], None]] = deque()
         self._unchecked_class: type | None = None
@@ -120,7 +100,7 @@ class Compiler:
     def some_arguments(self, names: Collection[str]) -> Guards:
         """For a bypass, which still has to find the arrays that it copies."""
         self._take_arguments(names)
-        self._add(Op.SETTINGS, self._register(None), Note("", len(self.edges)))
+        self._add(GuardKind.SETTINGS, self._register(None), "")
         return self._finish()
 
     def _take_arguments(self, only: Collection[str] | None) -> None:
@@ -128,7 +108,7 @@ class Compiler:
         self.arguments = ["the function", *argument_names(call)]
         values = call.function, *call.values()
         self.edges += [
-            self._edge(None, value, name) if only is None or name in only else (None, None, ANYTHING)
+            self._edge(None, value, name) if only is None or name in only else Edge(None, None, ANYTHING)
             for name, value in zip(self.arguments, values, strict=True)
         ]
         self._first_edge = len(self.edges)
@@ -151,8 +131,7 @@ class Compiler:
             ):
                 self.edges.append(self._edge(setting.read, value, setting.name))
                 names.append(setting.name)
-        note = Note("", self._first_edge, lambda _, name: str(name), names)
-        self._add(Op.SETTINGS, self._register(None), note)
+        self._add(GuardKind.SETTINGS, self._register(None), "", label=lambda _, name: str(name), keys=names)
 
     def _finish(self) -> Guards:
         while self.ready or self.put_off:
@@ -162,10 +141,7 @@ class Compiler:
                 self.put_off.popleft()()
         for register, record, path in self.aliases:
             self._add(
-                Op.SAME,
-                register,
-                Note(path, len(self.edges), expected=record.path),
-                number=self.registers[record],
+                GuardKind.ALIAS_MATCH, register, path, target=self.registers[record], other_source=record.path
             )
         call, snapshot = self.watch.call, self.snapshot
         blinds = [
@@ -177,20 +153,17 @@ class Compiler:
             and self.watch.involves(library)
             for blind in library.blinds()
         ]
-        twins = tuple(group for group in self.twins.values() if len(group) > 1)
-        guards = Guards(
-            self.guards,
-            self.edges,
+        must_not_alias = tuple(group for group in self.must_not_alias.values() if len(group) > 1)
+        return Guards(
+            Listing(self.guards, self.edges, self.arguments),
             self.roots,
             len(call.args),
             tuple(call.kwargs),
             len(self.operands),
-            twins,
+            must_not_alias,
             frozenset(snapshot.names),
             blinds or None,
         )
-        guards.notes = Notes(self.notes, [constant for _, constant, _ in self.edges], self.arguments)
-        return guards
 
     def _register(self, root: Any) -> int:
         self.roots.append(root)
@@ -201,73 +174,44 @@ class Compiler:
             self.registers[record] = self._register(record.value)
             self.ready.append(record)
 
-    def _edge(self, key: Any, value: Any, path: str) -> tuple[Any, Any, int]:
+    def _edge(self, key: Any, value: Any, path: str) -> Edge:
         record = self.snapshot.record_of(value)
         if record is None:
-            return key, value, CONSTANT
+            return Edge(key, value, CONSTANT)
         if record.is_root:
-            return key, record.value, CONSTANT
+            return Edge(key, record.value, CONSTANT)
         register = self._register(None)
         if record in self.registers:
             self.aliases.append((register, record, path))
         else:
             self.registers[record] = register
             self.ready.append(record)
-        return key, None, register
+        return Edge(key, None, register)
 
-    def _add(
-        self,
-        op: Op,
-        register: int,
-        note: Note,
-        flags: int = 0,
-        number: int = 0,
-        first: Any = None,
-        second: Any = None,
-    ) -> None:
-        """The guard gets the edges that were added since the last one."""
+    def _add(self, kind: GuardKind, register: int, source: str, **fields: Any) -> None:
+        """The guard takes the edges that were added since the last one, and any class that awaits a check."""
         cls, self._unchecked_class = self._unchecked_class, None
-        self.guards.append(
-            (op, flags, register, cls, len(self.edges) - self._first_edge, number, first, second)
-        )
-        self.notes.append(note if note.expected or cls is None else Note(*note[:-1], cls))
-        self._first_edge = len(self.edges)
+        edges, self._first_edge = range(self._first_edge, len(self.edges)), len(self.edges)
+        self.guards.append(Guard(kind, register, source, cls, edges, **fields))
 
     def _compile(self, record: Record) -> None:
         rule, register = record.rule, self.registers[record]
-        note = Note(record.path, len(self.edges))
         # A root is held, so its class needs a check only if it can be given another.
         is_fixed = rule.by_identity and not (record.parts and is_definition(record.value))
         self._unchecked_class = None if record.is_root and is_fixed else rule.cls
         if not record.is_root and self._counts_identity(record):
-            self._compile_identity(record, register, note)
+            self._compile_identity(record, register)
         if rule.base is not tuple and not rule.is_stream and not rule.by_identity:
-            size = (
-                record.array.shape
-                if record.array
-                else len(record.parts[0].values)
-                if rule.facets and record.parts
-                else 0
-            )
-            self.twins[id(rule.cls), size].append(register)
+            # Objects of different classes or sizes cannot be one, so the groups stay small.
+            length = len(record.parts[0].values) if rule.facets and record.parts else 0
+            self.must_not_alias[id(rule.cls), record.array.shape if record.array else length].append(register)
 
+        # Guards that can run Python code come after all the others: see _guards.pyx.
         slow: list[Callable[[], None]] = []
-        if record.words:
-            is_empty = rule.library is not None and record.is_empty()
-            flags = Flag.QUICK * record.is_quick | Flag.ANY_ADDRESS * (is_empty or record in self.moving)
-
-            def compile_array() -> None:
-                self._add(
-                    Op.ARRAY,
-                    register,
-                    Note(record.path, len(self.edges), expected=(rule.reader, record.words)),
-                    flags,
-                    0,
-                    rule.reader,
-                    record.words,
-                )
-
-            compile_array() if record.is_quick else slow.append(compile_array)
+        if record.words and record.is_quick:
+            self._compile_array(record)
+        elif record.words:
+            slow.append(partial(self._compile_array, record))
         for part in [*map(partial(self._loosened, record), record.parts), *self._further_parts(record)]:
             is_ordered = part.facet is facets.ORDERED_ENTRIES and len(part.keys) > 1
             is_slow = part.facet.runs_python or is_ordered
@@ -277,30 +221,39 @@ class Compiler:
             else:
                 self._compile_part(record, part, False)
         if slow:
-            self._add(Op.HOLD, register, Note(record.path, len(self.edges)))
+            self._add(GuardKind.HOLD, register, record.path)
             self.put_off += slow
         if record in self.operands:
-            self._add_operand(record)
+            self._add(GuardKind.OPERAND, register, record.path, target=self.operands[record])
         if self._unchecked_class is not None:
-            self._add(Op.TYPE, register, Note(record.path, len(self.edges)))
+            self._add(GuardKind.TYPE_MATCH, register, record.path)
 
-    def _add_operand(self, record: Record) -> None:
-        note = Note(record.path, len(self.edges))
-        self._add(Op.OPERAND, self.registers[record], note, number=self.operands[record])
+    def _compile_array(self, record: Record) -> None:
+        may_move = record in self.moving or (record.rule.library is not None and record.is_empty())
+        flags = Flag.QUICK * record.is_quick | Flag.ANY_ADDRESS * may_move
+        fields = {"flags": flags, "reader": record.rule.reader, "words": record.words}
+        self._add(GuardKind.ARRAY_MATCH, self.registers[record], record.path, **fields)
 
     def _counts_identity(self, record: Record) -> bool:
         can_be_made_anew = record.rule.base is tuple or record in self.moving
         return record.rule.by_identity or (self.guards_identities and not can_be_made_anew)
 
-    def _compile_identity(self, record: Record, register: int, note: Note) -> None:
+    def _compile_identity(self, record: Record, register: int) -> None:
         try:
-            self._add(Op.IDENTITY, register, note, first=weakref.ref(record.value))
-        except TypeError:
             self._add(
-                Op.SAME,
+                GuardKind.ID_MATCH,
                 register,
-                note._replace(expected="the object that it was"),
-                number=self._register(record.value),
+                record.path,
+                reference=weakref.ref(record.value),
+                other_source=SAME_OBJECT,
+            )
+        except TypeError:  # It takes no weak reference, so a register holds it.
+            self._add(
+                GuardKind.ALIAS_MATCH,
+                register,
+                record.path,
+                target=self._register(record.value),
+                other_source=SAME_OBJECT,
             )
 
     def _loosened(self, record: Record, part: Part) -> Part:
@@ -321,59 +274,57 @@ class Compiler:
         return parts
 
     def _compile_part(self, record: Record, part: Part, is_slow: bool) -> None:
-        facet, register, path, start = part.facet, self.registers[record], record.path, len(self.edges)
+        facet, path = part.facet, record.path
+        add = partial(self._add, register=self.registers[record], source=path)
         if isinstance(facet, facets.Entries):
             for key, value in zip(part.keys, part.values, strict=True):
-                self.edges += (
-                    self._edge(None, key, f"a key of {path}"),
-                    self._edge(None, value, facet.label(path, key)),
-                )
+                self.edges.append(self._edge(None, key, f"a key of {path}"))
+                self.edges.append(self._edge(None, value, facet.label(path, key)))
             keys = [
                 (key if is_constant(key) else ..., is_value)
                 for key in part.keys
                 for is_value in (False, True)
             ]
-            note = Note(path, start, _member_label if record.is_member_table else _key_label, keys)
-            self._add(
-                Op.LISTED if is_slow else Op.ENTRIES, register, note, first=_in_order if is_slow else None
-            )
+            kind, getter = (GuardKind.LISTED_VALUES, _in_order) if is_slow else (GuardKind.DICT_ITEMS, None)
+            add(kind, label=_member_label if record.is_member_table else _key_label, keys=keys, getter=getter)
             return
         if isinstance(facet, facets.Items | facets.Listed) and are_scalars(part.values):
-            self.edges += zip(itertools.repeat(None), part.values, itertools.repeat(CONSTANT))
+            self.edges += (Edge(None, value, CONSTANT) for value in part.values)
         else:
             for key, value in zip(part.keys, part.values, strict=True):
-                getter = key.getter if isinstance(facet, facets.Fields) else key
-                self.edges.append(self._edge(getter, value, facet.label(path, key)))
-        note = Note(path, start, facet.label, part.keys)
+                lookup = key.getter if isinstance(facet, facets.Fields) else key
+                self.edges.append(self._edge(lookup, value, facet.label(path, key)))
+        add = partial(add, label=facet.label, keys=part.keys)
         if isinstance(facet, facets.Namespace):
-            self._compile_namespace(record, part, facet, note)
+            self._compile_namespace(record, part, facet, add)
         elif isinstance(facet, facets.Listed):
-            self._add(Op.LISTED if facet.runs_python else Op.MEMBERS, register, note, first=facet.getter)
-        elif part.keys or isinstance(facet, facets.Items):
-            self._add(Op.FIELDS if isinstance(facet, facets.Fields) else Op.ITEMS, register, note)
+            add(GuardKind.LISTED_VALUES if facet.runs_python else GuardKind.SET_MEMBERS, getter=facet.getter)
+        elif isinstance(facet, facets.Items):
+            add(GuardKind.SEQUENCE_ITEMS)
+        elif part.keys:
+            add(GuardKind.FIELDS)
 
-    def _compile_namespace(self, record: Record, part: Part, facet: facets.Namespace, note: Note) -> None:
-        register, known = self.registers[record], None
-        counts_order = record.is_exposed and part.present is not None and not part.is_trusted
+    def _compile_namespace(
+        self, record: Record, part: Part, facet: facets.Namespace, add: Callable[..., None]
+    ) -> None:
+        known = None
         if part.present is not None:
             known = part.present.union(self.snapshot.ignored.keys_of(record.value))
             if not (record.is_exposed or part.is_trusted):
                 known &= self.snapshot.names
         if facet.runs_python:
-            self.edges.append((None, (), CONSTANT))
+            self.edges.append(Edge(None, (), CONSTANT))
             names = None if record.is_exposed else frozenset(self.snapshot.names)
-            note = note._replace(keys=[*note.keys, "__dict__"])
-            self._add(Op.LISTED, register, note, first=_lister(facet, part.keys, known or frozenset(), names))
-        else:
-            flags = Flag.ANY_NAME * record.is_exposed | Flag.TRUSTED * part.is_trusted
-            self._add(
-                Op.ATTRIBUTES if isinstance(facet, facets.Attributes) else Op.GLOBALS,
-                register,
-                note,
-                flags,
-                first=known,
-                second=self._order_of(record, part) if counts_order else None,
-            )
+            getter = _lister(facet, part.keys, known or frozenset(), names)
+            add(GuardKind.LISTED_VALUES, keys=[*part.keys, "__dict__"], getter=getter)
+            return
+        counts_order = record.is_exposed and part.present is not None and not part.is_trusted
+        add(
+            GuardKind.ATTRIBUTES if isinstance(facet, facets.Attributes) else GuardKind.GLOBALS,
+            flags=Flag.ANY_NAME * record.is_exposed | Flag.TRUSTED * part.is_trusted,
+            known_keys=known,
+            key_order=self._order_of(record, part) if counts_order else None,
+        )
 
     def _order_of(self, record: Record, part: Part) -> tuple[str, ...] | None:
         ignored = self.snapshot.ignored.keys_of(record.value)

@@ -43,6 +43,9 @@ class HostTensor(torch.Tensor):  # type: ignore[misc]
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs) if uploads is None else uploads.call(function, args, kwargs)
 
+    def __repr__(self) -> str:
+        return repr(_plain(self))
+
 
 def _plain(tensor: HostTensor) -> Any:
     with torch._C.DisableTorchFunctionSubclass():

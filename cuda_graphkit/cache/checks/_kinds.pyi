@@ -1,18 +1,18 @@
 from enum import IntEnum
 
-class Op(IntEnum):
-    TYPE = 0
+class GuardKind(IntEnum):
+    TYPE_MATCH = 0
     SETTINGS = 1
-    ENTRIES = 2
-    ITEMS = 3
-    MEMBERS = 4
+    DICT_ITEMS = 2
+    SEQUENCE_ITEMS = 3
+    SET_MEMBERS = 4
     GLOBALS = 5
     ATTRIBUTES = 6
     FIELDS = 7
-    LISTED = 8
-    ARRAY = 9
-    IDENTITY = 10
-    SAME = 11
+    LISTED_VALUES = 8
+    ARRAY_MATCH = 9
+    ID_MATCH = 10
+    ALIAS_MATCH = 11
     HOLD = 12
     OPERAND = 13
 
