@@ -363,6 +363,8 @@ def test_pytorchs_own_capture(x):
     graph = gk.wrap(theirs)
     paths = [tuple(label.name for label in node.labels) for node in graph.to_document().nodes]
     assert list(dict.fromkeys(paths)) == [(), *(("Sequential", str(index)) for index in range(4))]
+    if not hasattr(theirs, "raw_cuda_graph_exec"):
+        pytest.skip("this release does not show its executable")
     theirs.instantiate()
     x += 1
     exe = gk.wrap(theirs, executable=True)

@@ -14,8 +14,17 @@ from types import (
 
 cdef extern from "Python.h":
     """
+    /* A compiled metaclass may replace the slots of a class statement's type, as PyTorch 2.8 does for
+       tensors. Such a type still takes its C name from its `__name__`, where any other has a copy. */
+    static int is_named_by_python(PyTypeObject *type) {
+        return PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) && PyType_IS_GC(type)
+            && type->tp_name == PyUnicode_AsUTF8(((PyHeapTypeObject *)type)->ht_name);
+    }
+
     static int is_laid_out_by_python(PyTypeObject *type, PyTypeObject *sample) {
-        if (type->tp_dealloc != sample->tp_dealloc || type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) return 0;
+        if (type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) return 0;
+        if (type->tp_dealloc != sample->tp_dealloc)
+            return !PyType_CheckExact(type) && is_named_by_python(type);
         return type->tp_traverse == sample->tp_traverse || type->tp_basicsize == type->tp_base->tp_basicsize;
     }
 
