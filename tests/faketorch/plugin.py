@@ -5,10 +5,13 @@ without values is marked `gpu("values")`, and is skipped.
 """
 
 import functools
+import math
 
 import pytest
 import torch
 
+from cuda_graphkit.cache.features import submodules
+from cuda_graphkit.cache.policy import check_cost
 from faketorch import oracle
 from faketorch.controls import reads
 
@@ -43,6 +46,9 @@ def without_a_gpu(request, fake):
     with pytest.MonkeyPatch.context() as patch, reads(0):
         for owner, name in (torch, "equal"), (torch, "allclose"), (torch.testing, "assert_close"):
             patch.setattr(owner, name, ignoring_values(getattr(owner, name)))
+        # Where kernels take no time, the noise of the host would decide what is worth replaying.
+        patch.setattr(check_cost, "NEGLIGIBLE_SECONDS", math.inf)
+        patch.setattr(submodules, "MOST_SHARE_OF_EAGER_TIME", math.inf)
         if request.node.get_closest_marker("other_kernels"):
             patch.setattr(oracle, "difference", lambda *_: None)
         yield

@@ -1,28 +1,18 @@
 """Models that cannot replay whole, and marked functions among PyTorch's modes."""
 
 import copy
-import math
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import faketorch
 import pytest
 from support import gpu_library, replays
 
 import cuda_graphkit as gk
-from cuda_graphkit.cache.features import submodules
 
 torch = gpu_library("torch")
 from torch import nn  # noqa: E402
 from training_support import like_eager, randn  # noqa: E402
-
-
-@pytest.fixture(autouse=True)
-def simulated_replays_pay(monkeypatch):
-    """Where kernels take no time, the noise of the host would decide which parts are kept."""
-    if faketorch.IS_ACTIVE:
-        monkeypatch.setattr(submodules, "MOST_SHARE_OF_EAGER_TIME", math.inf)
 
 
 def tower(depth=12):
