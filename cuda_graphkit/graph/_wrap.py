@@ -56,7 +56,10 @@ def wrap(
             handles.executable, owner=owner, take_ownership=take_ownership, graph=source
         )
     if handles.graph:
-        raise ValueError(f"This {type(foreign).__name__} holds no executable. Instantiate it first.")
+        raise ValueError(
+            f"This {type(foreign).__name__} holds no executable. Instantiate it first. "
+            "PyTorch before 2.9 does not show its own, so there call instantiate() on the wrapped graph."
+        )
     raise ClosedError(
         f"This {type(foreign).__name__} holds no graph. Wrap it after capture and before close."
     )
