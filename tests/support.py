@@ -96,6 +96,9 @@ def child_environment():
 
 
 def run_python(*args, env=None, code=None):
+    if code and "backward" in code:
+        # Recent PyTorch aborts if Python exits while autograd's thread still waits to free the last pass.
+        code = textwrap.dedent(code) + "\nimport time; time.sleep(0.2)"
     return subprocess.run(
         [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)],
         env={**child_environment(), **(env or {})},
