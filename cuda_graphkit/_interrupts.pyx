@@ -116,7 +116,7 @@ cdef class InterruptsDeferred:
         self.pending.append(number)
 
     def allow(self, function, /, *args):
-        """Call `function`, which can be interrupted as usual. Earlier signals still wait for the block's end."""
+        """Call `function`, which can be interrupted as usual. Earlier signals wait for the block to end."""
         self.is_open = True
         try:
             return function(*args)

@@ -7,8 +7,8 @@ from backend import ROOT
 
 PACKAGE = ROOT / "cuda_graphkit"
 # Each may import only itself and those after it.
-CACHE_LAYERS = """__init__ api _dispatch miss fallback features policy capture table replay memory checks
-    options bucket_spec marked reasons""".split()  # noqa: SIM905
+CACHE_LAYERS = """__init__ api _dispatch miss fallback features policy capture table replay memory
+    guards trace state options bucket_spec marked reasons""".split()  # noqa: SIM905
 # These features wrap whole calls, so they lie above the miss path. The others take part in it.
 FEATURE_LAYERS = {
     **dict.fromkeys(
@@ -61,7 +61,7 @@ def upward(prefix, layers):
 
 
 def test_the_reader_sees_cimports():
-    assert "cuda_graphkit.cache.checks._shortcuts" in imports()["cuda_graphkit.cache.checks._guards"]
+    assert "cuda_graphkit.cache.guards._shortcuts" in imports()["cuda_graphkit.cache.guards._guards"]
 
 
 def test_no_cycles():

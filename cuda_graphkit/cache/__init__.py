@@ -1,19 +1,48 @@
 """The capture/replay cache. A cached call does what the eager call would have done.
 
-A *variant* is a memoised call. Its *guards* list all the state that the call could have read, and its
-*program* launches the graph, builds the result and stores the call's *effects* on Python objects. Given
-equal guards, the work and the effects are the same each time.
+A CUDA graph freezes one run of a function: its kernels, their arguments and the addresses of its arrays.
+Replaying it for a later call is right only if that call would have launched the same work. Comparing the
+arguments is not enough, because real code also reads attributes, globals and library settings, and assigns
+to Python objects. So the cache finds out what a call reads, checks that before each replay, and repeats the
+call's assignments afterwards. docs/cache.md has the contract.
 
-1. A nonzero generation that is bound to a variant runs its program, and nothing is inspected.
-2. Otherwise a variant whose guards hold runs its program.
-3. A call that nothing matches runs eagerly while it is watched. This *warm-up* leaves a *candidate*: the
-   guards on the state that it met, and a *refusal* if a replay could not stand in for it.
-4. A call that matches a candidate is captured. The capture's changes on the host are undone, and the new
-   program makes them again, so the first launch is like any other. If the capture fails, the call runs
-   eagerly on the state that it came with.
+These are the concepts, and the folders that hold them:
 
-Whichever way it goes, a call has its effects exactly once. Hashes and policy choose what to try, and no
-result rests on them. docs/architecture.md lists the layers.
+Trace (trace/)
+    What one run showed: the code that ran, the names that it mentions, and whatever it did that a replay
+    could not repeat. Such a finding is a *refusal*, and keeps the call eager.
+Snapshot (state/)
+    The objects that the traced code can reach, with the values that they held before the call.
+Guards (guards/)
+    A snapshot, compiled to a flat list of checks. They also collect the *operands*: the objects of the
+    present call that the program needs.
+Effects (trace/effects.py)
+    The assignments that the call made, found by comparing the snapshot afterwards.
+Static inputs (capture/)
+    Fixed buffers that the graph reads in place of arrays whose addresses change. A replay copies into them.
+Program (replay/)
+    The steps of a replay: copy in, launch, copy out, build the result and store the effects. Each graph is a
+    *segment*. A program with several has an *eager step*, which is Python code, between each two.
+Entry (table/)
+    One cached call: its guards, its program and its resources. A *key* names a function, and can have many.
+Pool (memory/)
+    The memory of graphs' temporaries. It is freed only after their last launch has finished.
+Policy (policy/)
+    When to warm up, capture, evict or give up. It affects speed and memory, and never a result.
+Adapter (cuda_graphkit.interop)
+    All that is known about one array library.
+
+A call goes one of four ways. _dispatch.pyx has the first two, and miss.py the others.
+
+1. Its generation is nonzero and matches the one that is bound to an entry. That entry replays unchecked.
+2. An entry's guards hold, and it replays.
+3. Nothing matches. The call runs eagerly under a trace, which is its *warm-up*. That leaves a *candidate*:
+   guards for the state that it met, and perhaps a refusal.
+4. A candidate's guards hold. The call is captured, its effects are undone, and the new entry replays.
+   If the capture fails, the call runs eagerly on the state that it came with.
+
+Whichever way it goes, a call has its effects exactly once. Everything in features/ is optional, and can be
+skipped on a first reading.
 """
 
 from cuda_graphkit.cache._dispatch import Graphed

@@ -5,11 +5,11 @@ from typing import Any, Generic, TypeVar, final
 from typing_extensions import disjoint_base
 
 from cuda_graphkit.cache.api import CacheStats, GraphCache
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.listing import GuardInfo
 from cuda_graphkit.cache.features.overlap.trial import NOT_RUN as NOT_RUN
+from cuda_graphkit.cache.guards.listing import GuardInfo
 from cuda_graphkit.cache.miss import MissHandler
-from cuda_graphkit.cache.table._states import Table
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.table._table import Table
 from cuda_graphkit.document import GraphDocument
 from cuda_graphkit.graph import Graph, GraphExec
 

@@ -7,14 +7,14 @@ from cpython.tuple cimport PyTuple_SET_ITEM
 from libc.stdint cimport uint64_t, uintptr_t
 
 from cuda_graphkit._driver.api cimport CUstream
-from cuda_graphkit.cache.checks._ambient cimport current_stream
-from cuda_graphkit.cache.checks._call cimport Arguments, Call, PyTuple_GET_ITEM, invoke, make_call, parse
-from cuda_graphkit.cache.checks._guards cimport BUSY
-from cuda_graphkit.cache.checks._keys cimport Key, key_of
-from cuda_graphkit.cache.checks._tracer cimport is_watched
+from cuda_graphkit.cache.state._ambient cimport current_stream
+from cuda_graphkit.cache.state._call cimport Arguments, Call, PyTuple_GET_ITEM, invoke, make_call, parse
+from cuda_graphkit.cache.guards._guards cimport BUSY
+from cuda_graphkit.cache.table._keys cimport Key, key_of
+from cuda_graphkit.cache.trace._hooks cimport is_tracing
 from cuda_graphkit.cache.replay._program cimport MISPLACED, NOT_LAUNCHED, run_program
 from cuda_graphkit.cache.replay._stream_lock cimport run_eagerly
-from cuda_graphkit.cache.table._states cimport KeyState, Table, Variant
+from cuda_graphkit.cache.table._table cimport KeyState, Table, Entry
 from cuda_graphkit.graph._stream cimport read_stream
 
 import copy
@@ -73,7 +73,7 @@ cdef class Dispatcher:
     cdef public bint _pads
     cdef public bint _enabled
     cdef public uint64_t _audit_period
-    cdef uint64_t dice, until_a_look
+    cdef uint64_t dice, until_next_sample
 
     def __cinit__(self):
         self._table = Table()
@@ -113,7 +113,7 @@ def dispatch_prepared(Dispatcher cache not None, Call call not None):
 cdef inline object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):
     cdef Table table = cache._table
     # Inside another cached call's warm-up or capture, this one is part of that call.
-    if not cache._enabled or is_watched():
+    if not cache._enabled or is_tracing():
         table.eager += 1
         return invoke(function, arguments)
     cdef KeyState state = table.recent_state if key is table.recent_key else table.find(key)
@@ -124,36 +124,36 @@ cdef inline object dispatch(Dispatcher cache, object key, object function, Argum
         if generation != 0 and generation == state.generation:
             result = bypass(cache, state, key, function, arguments)
         if result is NO_MATCH:
-            result = check_variants(cache, state, key, function, arguments)
+            result = check_entries(cache, state, key, function, arguments)
         if result is not NO_MATCH:
             return result
     return miss(cache, state, key, function, arguments)
 
 
 cdef inline object bypass(Dispatcher cache, KeyState state, key, function, Arguments* arguments):
-    cdef Variant variant = state.bound
+    cdef Entry entry = state.bound
     cdef tuple operands = state.bound_operands
     _outlives_the_launch = state.bound_objects
-    if not is_on_stream(variant, arguments):
+    if not is_on_stream(entry, arguments):
         return NO_MATCH
-    if variant.bypass_guards is not None:
-        operands = with_fed_arrays(variant.bypass_guards.check(function, arguments, None), operands)
+    if entry.bypass_guards is not None:
+        operands = with_fed_arrays(entry.bypass_guards.check(function, arguments, None), operands)
         if operands is None:
             return NO_MATCH
-    return replay(cache, state, variant, operands, True, key, function, arguments)
+    return replay(cache, state, entry, operands, True, key, function, arguments)
 
 
-cdef inline bint is_on_stream(Variant variant, Arguments* arguments) except -1:
+cdef inline bint is_on_stream(Entry entry, Arguments* arguments) except -1:
     """A generation vouches for the work, but not for where this call wants it."""
     cdef CUstream stream
     if arguments.stream != <PyObject*>None:
         read_stream(<object>arguments.stream, &stream)
     else:
         try:
-            current_stream(variant.libraries, variant.device, &stream)
+            current_stream(entry.libraries, entry.device, &stream)
         except Exception:  # the miss handler will say what is wrong
             return False
-    return <uintptr_t>stream == variant.program.lock.stream
+    return <uintptr_t>stream == entry.program.lock.stream
 
 
 cdef tuple with_fed_arrays(tuple found, tuple bound):
@@ -166,8 +166,8 @@ cdef tuple with_fed_arrays(tuple found, tuple bound):
     return found
 
 
-cdef inline object check_variants(Dispatcher cache, KeyState state, key, function, Arguments* arguments):
-    cdef Variant variant, recent = state.recent
+cdef inline object check_entries(Dispatcher cache, KeyState state, key, function, Arguments* arguments):
+    cdef Entry entry, recent = state.recent
     cdef Key hashes
     if recent is not None:
         result = check_and_replay(cache, state, recent, key, function, arguments)
@@ -178,54 +178,54 @@ cdef inline object check_variants(Dispatcher cache, KeyState state, key, functio
     hashes = key_of(function, arguments)
     cdef tuple group = state.groups.get(hashes.structure, ())
     for is_likely in (True, False):
-        for variant in group:
-            if variant is not recent and (variant.location == hashes.location) == is_likely:
-                result = check_and_replay(cache, state, variant, key, function, arguments)
+        for entry in group:
+            if entry is not recent and (entry.location == hashes.location) == is_likely:
+                result = check_and_replay(cache, state, entry, key, function, arguments)
                 if result is not NO_MATCH:
                     return result
     return NO_MATCH
 
 
 cdef inline object check_and_replay(
-    Dispatcher cache, KeyState state, Variant variant, key, function, Arguments* arguments
+    Dispatcher cache, KeyState state, Entry entry, key, function, Arguments* arguments
 ):
-    if variant.guards is None:
+    if entry.guards is None:
         return NO_MATCH
-    cdef list objects = [] if arguments.generation and variant.is_bindable else None
-    cdef tuple operands = variant.guards.check(function, arguments, objects)
+    cdef list objects = [] if arguments.generation and entry.is_bindable else None
+    cdef tuple operands = entry.guards.check(function, arguments, objects)
     if operands is None:
-        return eager(cache._table, function, arguments) if variant.guards.fault == BUSY else NO_MATCH
-    state.recent = variant
+        return eager(cache._table, function, arguments) if entry.guards.fault == BUSY else NO_MATCH
+    state.recent = entry
     if objects is not None:
-        state.bind(arguments.generation, variant, operands, (objects, make_call(key, function, arguments)))
+        state.bind(arguments.generation, entry, operands, (objects, make_call(key, function, arguments)))
     elif arguments.generation:
         state.unbind()
-    return replay(cache, state, variant, operands, False, key, function, arguments)
+    return replay(cache, state, entry, operands, False, key, function, arguments)
 
 
 cdef inline object replay(
-    Dispatcher cache, KeyState state, Variant variant, tuple operands, bint is_bypass,
+    Dispatcher cache, KeyState state, Entry entry, tuple operands, bint is_bypass,
     key, function, Arguments* arguments,
 ):
     cdef Table table = cache._table
-    if cache._audit_period != 0 and (variant.replays + 1) % cache._audit_period == 0:
-        if not variant.program.fits(operands):
+    if cache._audit_period != 0 and (entry.replays + 1) % cache._audit_period == 0:
+        if not entry.program.fits(operands):
             return misplaced(state, arguments)
-        return cache._misses.audit(make_call(key, function, arguments), state, variant, is_bypass)
+        return cache._misses.audit(make_call(key, function, arguments), state, entry, is_bypass)
     refusal, result = None, NO_MATCH
-    if variant.is_on_trial and variant.program.fits(operands):
+    if entry.is_on_trial and entry.program.fits(operands):
         call = make_call(key, function, arguments)
-        result = cache._overlap_trial.run_call(call, state, variant, operands, is_bypass)
+        result = cache._overlap_trial.run_call(call, state, entry, operands, is_bypass)
         result = NO_MATCH if result is NOT_RUN else result
     try:
         if result is not NO_MATCH:
             pass  # the trial has run it
-        elif variant.itinerary is None:
-            result = run_program(variant.program, operands)
-        elif variant.program.fits(operands):
-            guards = None if is_bypass else variant.guards
-            result = variant.itinerary.run(
-                variant.program, operands, make_call(key, function, arguments), guards
+        elif entry.segmented is None:
+            result = run_program(entry.program, operands)
+        elif entry.program.fits(operands):
+            guards = None if is_bypass else entry.guards
+            result = entry.segmented.run(
+                entry.program, operands, make_call(key, function, arguments), guards
             )
         else:
             result = MISPLACED
@@ -235,13 +235,13 @@ cdef inline object replay(
         return misplaced(state, arguments)
     # Outside the handler, so that the function's own exception does not get ours as its context.
     if result is NOT_LAUNCHED:
-        return cache._misses.not_launched(make_call(key, function, arguments), state, variant, refusal)
+        return cache._misses.not_launched(make_call(key, function, arguments), state, entry, refusal)
     table.bypassed_replays += is_bypass
     table.checked_replays += not is_bypass
     table.clock += 1
-    table.fruitless = 0
-    variant.last_used = table.clock
-    variant.replays += 1
+    table.misses_since_progress = 0
+    entry.last_used = table.clock
+    entry.replays += 1
     if table.clock % HITS_BETWEEN_SWEEPS == 0:
         release_queue.sweep()
     return result
@@ -256,11 +256,11 @@ cdef object misplaced(KeyState state, Arguments* arguments):
 cdef object miss(Dispatcher cache, KeyState state, key, function, Arguments* arguments):
     if state is not None and arguments.generation and arguments.generation != state.generation:
         state.unbind()
-    if state is not None and state.rest:
-        state.rest -= 1
+    if state is not None and state.skips_left:
+        state.skips_left -= 1
         result = pass_by(cache._table, state, function, arguments)
-        if state.rests_until_a_return:
-            state.rest = 0
+        if state.skips_until_success:
+            state.skips_left = 0
         return result
     if lets_a_miss_pass(cache):
         return pass_by(cache._table, state, function, arguments)
@@ -284,14 +284,14 @@ cdef inline bint lets_a_miss_pass(Dispatcher cache) noexcept:
 
     Both are by chance, so that no pattern can hide.
     """
-    cdef uint64_t fruitless = cache._table.fruitless
+    cdef uint64_t misses_since_progress = cache._table.misses_since_progress
     cache.dice = cache.dice * 6364136223846793005ULL + 1
-    if fruitless <= LONG_DRY_SPELL:
-        return fruitless > DRY_SPELL and cache.dice >> 63
-    if cache.until_a_look == 0:
-        cache.until_a_look = SHORTEST_GAP + (cache.dice >> 60)
-    cache.until_a_look -= 1
-    return cache.until_a_look >= 2
+    if misses_since_progress <= LONG_DRY_SPELL:
+        return misses_since_progress > DRY_SPELL and cache.dice >> 63
+    if cache.until_next_sample == 0:
+        cache.until_next_sample = SHORTEST_GAP + (cache.dice >> 60)
+    cache.until_next_sample -= 1
+    return cache.until_next_sample >= 2
 
 
 # Cython's own argument handling builds a tuple and a dict per call, a tenth of the cost of a launch.

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, o
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache._dispatch import Dispatcher, Graphed
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.convention import convention_of
-from cuda_graphkit.cache.checks.listing import GuardInfo
-from cuda_graphkit.cache.checks.rules import WRAPPERS
 from cuda_graphkit.cache.features.arguments import ArgumentPreparer
 from cuda_graphkit.cache.features.overlap.state import describe_trials
 from cuda_graphkit.cache.features.overlap.trial import OverlapTrial
+from cuda_graphkit.cache.guards.listing import GuardInfo
 from cuda_graphkit.cache.memory.resources import release_queue
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.options import Keywords, Options, ignored, objects, parameter_names
 from cuda_graphkit.cache.reasons import Kind
-from cuda_graphkit.cache.table._states import KeyState
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.convention import convention_of
+from cuda_graphkit.cache.state.rules import WRAPPERS
+from cuda_graphkit.cache.table._table import KeyState
 from cuda_graphkit.graph._stream import stream_handle
 
 if TYPE_CHECKING:
@@ -112,9 +112,20 @@ class GraphCache(Dispatcher):
         buckets: Mapping[str, Any] | None = None,
         overlap: bool = False,
     ) -> None:
-        fed, kept, unseen = parameter_names(copy_inputs), objects(keep_alive), ignored(ignore)
+        fed, kept, without_modes = parameter_names(copy_inputs), objects(keep_alive), ignored(ignore)
         options = Options(
-            max_entries, max_bytes, check, strict, outputs, fed, kept, audit, guard, unseen, buckets, overlap
+            max_entries,
+            max_bytes,
+            check,
+            strict,
+            outputs,
+            fed,
+            kept,
+            audit,
+            guard,
+            without_modes,
+            buckets,
+            overlap,
         )
         self._misses = self._make_miss_handler(options)
         self._overlap_trial = OverlapTrial(self._misses) if overlap else None
@@ -129,9 +140,9 @@ class GraphCache(Dispatcher):
     @property
     def stats(self) -> CacheStats:
         """The counters as they stand now, with those of its backward passes and its parts."""
-        admission = self._misses.residents.admission
+        admission = self._misses.store.admission
         counters: list[int] = [getattr(self._table, name) for name in CacheStats._fields[:-2]]
-        own = [*counters, len(admission.variants), admission.bytes]
+        own = [*counters, len(admission.entries), admission.bytes]
         others = (each.stats for each in self._misses.child_caches.caches)
         return CacheStats._make(map(sum, zip(own, *others, strict=True)))
 
@@ -172,7 +183,7 @@ class GraphCache(Dispatcher):
         when it drops their entry. A change to an executable's nodes holds for later replays.
         """
         state = self._table.states.get(key)
-        owned = [variant.resources for variant in (state.variants() if state else [])]
+        owned = [entry.resources for entry in (state.entries() if state else [])]
         own = [pair for resources in owned if resources.has_its_code() for pair in resources.lend()]
         others = self._misses.child_caches.keys_under([key])
         return own + [pair for cache, child_key in others for pair in cache.graphs(child_key)]
@@ -180,7 +191,7 @@ class GraphCache(Dispatcher):
     def guards(self, key: Hashable) -> list[list[GuardInfo]]:
         """List what is checked before a replay, for each entry under `key`, oldest first."""
         state = self._table.states.get(key)
-        compiled = (variant.guards for variant in (state.variants() if state else []))
+        compiled = (entry.guards for entry in (state.entries() if state else []))
         return [[] if each is None else list(each.listing.describe()) for each in compiled]
 
     def documents(self, key: Hashable) -> list[GraphDocument]:

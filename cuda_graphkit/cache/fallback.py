@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from cuda_graphkit import interop
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.origins import place_of_definition
 from cuda_graphkit.cache.features.child_caches import ChildCaches
 from cuda_graphkit.cache.features.submodules import SubmoduleFallback
-from cuda_graphkit.cache.policy.deciding import Miss
+from cuda_graphkit.cache.policy.decider import Miss
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._stream_lock import eagerly
-from cuda_graphkit.cache.table._states import Table
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.origins import place_of_definition
+from cuda_graphkit.cache.table._table import Table
 from cuda_graphkit.errors import CaptureError
 
 
@@ -25,7 +25,7 @@ class Fallback:
     def run(self, miss: Miss) -> Any:
         """Run a call that is not refused. Warn if the policy has given up on its key all the same."""
         result, history = self._run(miss), miss.history
-        if history.is_hopeless and not (history.has_captured or history.warned):
+        if history.never_replays and not (history.has_captured or history.warned):
             refusal = history.why_it_never_replays().at(place_of_definition(miss.call.function))
             if refusal.kind is not Kind.RAISED:
                 self._warn(miss, refusal)

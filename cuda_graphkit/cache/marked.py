@@ -13,13 +13,13 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Watched(threading.local):
+class MarkedCalls(threading.local):
     """What hears of a marked function's call on this thread, during a warm-up or a capture."""
 
     listener: Callable[..., Any] | None = None
 
 
-watched = Watched()
+marked_calls = MarkedCalls()
 
 
 class eager(Generic[P, R]):
@@ -37,9 +37,9 @@ class eager(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if watched.listener is None:
+        if marked_calls.listener is None:
             return self.__wrapped__(*args, **kwargs)
-        result: R = watched.listener(self, args, kwargs, sys._getframe(1))
+        result: R = marked_calls.listener(self, args, kwargs, sys._getframe(1))
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -21,12 +21,6 @@ from cuda_graphkit.cache.capture.capture import Capture, MakeFeature, take_snaps
 from cuda_graphkit.cache.capture.plan import Plan
 from cuda_graphkit.cache.capture.static_inputs import InputPlan
 from cuda_graphkit.cache.capture.warm_up import WarmUp
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._keys import hashes
-from cuda_graphkit.cache.checks.convention import convention_of
-from cuda_graphkit.cache.checks.ignoring import Ignored
-from cuda_graphkit.cache.checks.reach import Reach
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.fallback import Fallback
 from cuda_graphkit.cache.features.audit import Audit
 from cuda_graphkit.cache.features.autograd.capture import TapeCapture
@@ -41,14 +35,20 @@ from cuda_graphkit.cache.memory.garbage import collecting_afterwards
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.resources import capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
-from cuda_graphkit.cache.policy.deciding import Decider, Miss, Next
+from cuda_graphkit.cache.policy.decider import Decider, Miss, Next
 from cuda_graphkit.cache.policy.pool_choice import choose_pool, review_pool
-from cuda_graphkit.cache.policy.residents import SHORTAGE, Residents
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
+from cuda_graphkit.cache.policy.store import SHORTAGE, EntryStore
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay._program import FREED, UNAVAILABLE, NotLaunched
 from cuda_graphkit.cache.replay._stream_lock import StreamLock
-from cuda_graphkit.cache.table._states import KeyState, Table, Variant
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.convention import convention_of
+from cuda_graphkit.cache.state.ignoring import Ignored
+from cuda_graphkit.cache.table._keys import hashes
+from cuda_graphkit.cache.table._table import Entry, KeyState, Table
+from cuda_graphkit.cache.trace.trace import Trace
+from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.errors import AuditError, CaptureError
 from cuda_graphkit.graph._stream import stream_handle
 
@@ -59,27 +59,27 @@ log = logging.getLogger("cuda_graphkit")
 class CaptureJob:
     """What to capture a call with, and what to do with its entry."""
 
-    reach: Reach
+    trace: Trace
     input_plan: InputPlan
     owners: Sequence[object]  # the objects that the call was also given before
     features: Sequence[MakeFeature] = ()  # besides those that the warm-up calls for
-    replaces: Variant | None = None
+    replaces: Entry | None = None
     is_installed: bool = True
 
     @classmethod
-    def like(cls, entry: Variant, miss: Miss, **fields: Any) -> CaptureJob:
+    def like(cls, entry: Entry, miss: Miss, **fields: Any) -> CaptureJob:
         """Make the job for another capture of a call that `entry` matches."""
-        moving = ((entry.guards and entry.guards.operands_for(miss.call)) or ())[: entry.origin.moving]
-        replaced = [each for position, each in enumerate(moving) if position in entry.origin.replaced]
+        moving = ((entry.guards and entry.guards.operands_for(miss.call)) or ())[: entry.info.moving]
+        replaced = [each for position, each in enumerate(moving) if position in entry.info.replaced]
         plan = InputPlan(moving, replaced, None, miss.history.in_place_paths if entry.guards else None)
-        return cls(entry.origin.reach, plan, entry.live_owners(), **fields)
+        return cls(entry.info.trace, plan, entry.live_owners(), **fields)
 
 
 @dataclass
 class Outcome:
     """How a capture ended. With neither an entry nor a refusal, another thread was in the way."""
 
-    entry: Variant | None = None
+    entry: Entry | None = None
     refusal: Refusal | None = None
     has_run: bool = False  # Otherwise the call still has to be run.
     result: Any = None
@@ -105,9 +105,9 @@ class MissHandler:
         has_pure_calls: bool,
     ) -> None:
         self.table, self.options, self.has_pure_calls = table, options, has_pure_calls
-        self.ignored, self.residents = Ignored(options.ignore), Residents(table, options)
+        self.ignored, self.store = Ignored(options.ignore), EntryStore(table, options)
         self.child_caches = ChildCaches(options, make_cache)
-        self.decider = Decider(self.residents, options, self.ignored)
+        self.decider = Decider(self.store, options, self.ignored)
         self.fallback = Fallback(
             table, options.strict, None if is_child or options.strict else self.child_caches
         )
@@ -123,7 +123,7 @@ class MissHandler:
             step = self.decider.decide(miss)
         except Exception as error:
             step, refusal = Next.REFUSE, Refusal.for_error(error)
-        miss.history.warn_of_copy_inputs(call.key, miss.complaint)
+        miss.history.warn_of_copy_inputs(call.key, miss.copy_inputs_problem)
         if step is Next.WARM_UP:
             return collecting_afterwards(self._warm_up, miss)
         if step is Next.CAPTURE:
@@ -133,8 +133,8 @@ class MissHandler:
         if step is Next.TIME:
             return self._time(miss)
         refuse_forked_child()
-        miss.backoff.strike()
-        self.decider.rest_if_due(miss)
+        miss.backoff.note_failure()
+        self.decider.skip_if_backing_off(miss)
         return self.fallback.refuse(miss, refusal or miss.known_refusal())
 
     def _check_copy_inputs(self, miss: Miss) -> None:
@@ -149,33 +149,34 @@ class MissHandler:
         result = self.fallback.run(miss)
         stopwatch.stop()
         miss.candidate.stopwatch = stopwatch
+        miss.candidate.check_cost.eager_samples.append(stopwatch.host_seconds)
         return result
 
     # 1. The warm-up runs the call eagerly under a tracer, and leaves a candidate.
 
     def _warm_up(self, miss: Miss) -> Any:
-        started, bar = (
+        started, disable = (
             perf_counter(),
-            self.residents.barrier(miss.call.key, miss.hashes.structure, evicts=False),
+            self.store.disabler(miss.call.key, miss.hashes.structure, evicts=False),
         )
         warm_up = WarmUp(miss.call, self.options, self.ignored, miss.history.compared_paths)
         self.table.eager += 1
-        miss.state.rests_until_a_return = True
+        miss.state.skips_until_success = True
         try:
-            result = warm_up.run([BreakLearner, partial(GradientCheck, bar)])
+            result = warm_up.run([BreakLearner, partial(GradientCheck, disable)])
         except Exception as error:
             miss.history.refusal = Refusal(Kind.RAISED, f"its warm-up ended with {type(error).__name__}")
-            miss.backoff.strike()
+            miss.backoff.note_failure()
             raise
-        miss.state.rests_until_a_return = False
-        lesson = warm_up.lesson(result)
-        refusal = self.decider.learn(miss, lesson)
-        miss.backoff.note_look(
+        miss.state.skips_until_success = False
+        learned = warm_up.summarize(result)
+        refusal = self.decider.learn(miss, learned)
+        miss.backoff.note_overhead(
             perf_counter() - started - warm_up.function_seconds(), warm_up.function_seconds()
         )
         if refusal is not None and not self.options.strict:
             self.fallback.report(miss, refusal)
-        miss.history.warn_of_copy_inputs(miss.call.key, lesson.complaint)
+        miss.history.warn_of_copy_inputs(miss.call.key, learned.copy_inputs_problem)
         return result
 
     # 2. A call that matches a candidate is captured. If that fails it is undone, and runs eagerly.
@@ -185,7 +186,7 @@ class MissHandler:
         assert candidate is not None
         started, paths = perf_counter(), (history.compared_paths, history.in_place_paths)
         outcome = self.capture(
-            miss, CaptureJob(candidate.lesson.reach, self.decider.input_plan(miss), miss.owners())
+            miss, CaptureJob(candidate.warm_up.trace, self.decider.input_plan(miss), miss.owners())
         )
         miss.arrays = ()
         if is_outdated := (history.compared_paths, history.in_place_paths) != paths:
@@ -208,14 +209,14 @@ class MissHandler:
             if not capture_lock.acquire(blocking=False):
                 return Outcome()
             try:
-                is_probe_due = not (job.reach.breaks or job.reach.extensions <= miss.history.launchers)
+                is_probe_due = not (job.trace.breaks or job.trace.extensions <= miss.history.launchers)
                 probed = is_probe_due and collecting_afterwards(self._attempt, miss, job, interrupts, True)
                 outcome = probed or collecting_afterwards(self._attempt, miss, job, interrupts, False)
                 assert outcome is not None
             finally:
                 capture_lock.release()
             release_queue.sweep()
-            self.residents.relieve_pressure(outcome.refusal)
+            self.store.relieve_pressure(outcome.refusal)
         return outcome
 
     def _attempt(
@@ -224,18 +225,18 @@ class MissHandler:
         """None after a probe that has passed, since the call is then still to be captured."""
         capture = None
         try:
-            watch, lock = take_snapshot(miss.call, self.options, self.ignored, job.reach)
+            tracer, lock = take_snapshot(miss.call, self.options, self.ignored, job.trace)
             with lock as is_free, interop.on_stream(lock.stream):
                 if not is_free:
                     return Outcome()
                 if is_probe:
                     capture = Capture(
-                        watch, lock, self.options, Pool(), InputPlan(), self._features(miss, None), {}
+                        tracer, lock, self.options, Pool(), InputPlan(), self._features(miss, None), {}
                     )
                     refusal = run_probe(capture, interrupts, miss.history)
                     return Outcome(None, refusal, True, capture.result, capture.raised) if refusal else None
-                capture, replaced = self._prepare(miss, job, watch, lock)
-                del watch
+                capture, replaced = self._prepare(miss, job, tracer, lock)
+                del tracer
                 capture.run(interrupts)
                 outcome = self._keep_if_possible(miss, job, Plan(capture), replaced)
                 if capture.has_launched or outcome.entry is not None:
@@ -243,7 +244,7 @@ class MissHandler:
                 return outcome
         except BaseException as error:
             if job.replaces is not None:
-                self.residents.drop(job.replaces)
+                self.store.drop(job.replaces)
             if capture is not None and capture.has_launched:
                 raise
             can_rerun = capture is None or capture.can_be_undone()
@@ -255,37 +256,37 @@ class MissHandler:
             return self._failure(miss, error, can_rerun)
 
     def _prepare(
-        self, miss: Miss, job: CaptureJob, watch: Watch, lock: StreamLock
-    ) -> tuple[Capture, Variant | None]:
+        self, miss: Miss, job: CaptureJob, tracer: Tracer, lock: StreamLock
+    ) -> tuple[Capture, Entry | None]:
         """Return the capture, and the entry that it replaces."""
         options, history, replaced = self.options, miss.history, job.replaces
         if options.max_bytes is None and (shortage := budget.refusal_to_capture()):
             raise Refused(shortage)
-        pool = choose_pool(lock, options, history, job.reach)
+        pool = choose_pool(lock, options, history, job.trace)
         pool.has_budget = options.max_bytes is None
         if options.check == "graph" and replaced is None:
             replaced = next(iter(miss.state.groups.get(miss.hashes.structure, ())), None)
             if replaced is not None:
-                self.residents.drop(replaced)
+                self.store.drop(replaced)
                 if replaced.program.lock is lock and replaced.resources.pool.is_open:
                     pool = replaced.resources.pool
-        if job.reach.taped is not None:
-            job.reach.taped.release_idle_memory()
+        if job.trace.taped is not None:
+            job.trace.taped.release_idle_memory()
         # Until one capture has succeeded, nothing shows that the function keeps to the captured stream.
         inputs = replace(job.input_plan, named=options.copy_inputs, is_filled=not history.has_captured)
         reserves, history.reserves = history.reserves, {}
-        return Capture(watch, lock, options, pool, inputs, self._features(miss, job), reserves), replaced
+        return Capture(tracer, lock, options, pool, inputs, self._features(miss, job), reserves), replaced
 
     def _features(self, miss: Miss, job: CaptureJob | None) -> list[MakeFeature]:
         """Without a `job`, those of a probe."""
-        bar = self.residents.barrier(miss.call.key, miss.hashes.structure, evicts=True)
+        disable = self.store.disabler(miss.call.key, miss.hashes.structure, evicts=True)
         features: list[MakeFeature] = [
             partial(ExtensionCheck, miss.history.launchers, job is None),
-            partial(Segmenter, bar),
+            partial(Segmenter, disable),
         ]
-        if job is not None and job.reach.taped is not None:
+        if job is not None and job.trace.taped is not None:
             features.append(
-                partial(TapeCapture, partial(self.child_caches.cache_backward, miss.call.key), bar)
+                partial(TapeCapture, partial(self.child_caches.cache_backward, miss.call.key), disable)
             )
         return [*features, *(job.features if job else ())]
 
@@ -310,8 +311,8 @@ class MissHandler:
 
     # 3. The graph becomes an entry, whose first launch is a replay like any other.
 
-    def _keep_if_possible(self, miss: Miss, job: CaptureJob, plan: Plan, replaced: Variant | None) -> Outcome:
-        capture, resources, residents = plan.capture, plan.resources, self.residents
+    def _keep_if_possible(self, miss: Miss, job: CaptureJob, plan: Plan, replaced: Entry | None) -> Outcome:
+        capture, resources, store = plan.capture, plan.resources, self.store
         resources.name_graphs(name_of_graphs(miss.call))
         has_new_reads = self._note_host_reads(miss, capture, has_failed=False)
         if (
@@ -321,13 +322,13 @@ class MissHandler:
         ):
             resources.pool.close(SHORTAGE)  # That gives back what this capture has added to it.
         else:
-            refusal = plan.refusal_to_keep(residents.byte_limit())
+            refusal = plan.refusal_to_keep(store.byte_limit())
         if replaced is not None:
-            residents.drop(replaced)
+            store.drop(replaced)
         if refusal is not None:
             return self._without_keeping(plan, refusal)
 
-        evicted = residents.make_room(resources.footprint) if job.is_installed else []
+        evicted = store.make_room(resources.footprint) if job.is_installed else []
         donors = (
             each.resources for each in (replaced, *evicted) if each and each.program.lock is capture.lock
         )
@@ -343,19 +344,19 @@ class MissHandler:
         if job.is_installed:
             self._install(miss, job, plan, entry)
         miss.history.has_captured |= not has_new_reads  # Those contents may never come again.
-        return Outcome(entry, None, has_run, result, function_seconds=plan.watch.tracer.function_seconds)
+        return Outcome(entry, None, has_run, result, function_seconds=plan.tracer.hooks.function_seconds)
 
-    def _install(self, miss: Miss, job: CaptureJob, plan: Plan, entry: Variant) -> None:
+    def _install(self, miss: Miss, job: CaptureJob, plan: Plan, entry: Entry) -> None:
         call = miss.call
         entry.replays = job.replaces.replays + 1 if job.replaces else 0
         if self.options.overlap:
             enter_trial(entry, miss.history, job.replaces)
-        self.residents.install(
+        self.store.install(
             call.key, miss.state, entry, plan.owners_to_outlive(job.owners) if entry.guards else ()
         )
         miss.history.refusal = None
         if call.generation and entry.is_bindable:
-            objects = [each.value for each in plan.watch.snapshot.records.values()], call
+            objects = [each.value for each in plan.tracer.snapshot.records.values()], call
             miss.state.bind(call.generation, entry, plan.capture.operand_values(), objects)
         log.debug("%r captured, with %d bytes of temporaries", call.key, entry.resources.footprint.size())
 
@@ -379,7 +380,7 @@ class MissHandler:
                 return entry.launch(outcome.result, call, entry.guards)
             except NotLaunched as failure:
                 refusal = None if failure.refusal is UNAVAILABLE else failure.refusal
-            self.residents.drop(entry)
+            self.store.drop(entry)
         if refusal is None:
             return outcome.result if outcome.has_run else self.fallback.run(miss)
         log.debug("%r was not captured: %s", call.key, refusal)
@@ -400,20 +401,20 @@ class MissHandler:
 
     # The hit path comes here when an entry cannot simply be replayed.
 
-    def not_launched(self, call: Call, state: KeyState, entry: Variant, refusal: Refusal | None) -> Any:
+    def not_launched(self, call: Call, state: KeyState, entry: Entry, refusal: Refusal | None) -> Any:
         refuse_forked_child()
         if refusal is None or refusal is UNAVAILABLE:
             return self.fallback.run(Miss(call, state))
         if refusal.kind is Kind.FREED:
-            with self.residents.lock:  # The library has to set itself up again, in a warm-up.
-                self.residents.lose(entry, refusal.detail)
+            with self.store.lock:  # The library has to set itself up again, in a warm-up.
+                self.store.lose(entry, refusal.detail)
                 self.decider.candidates.forget({state.history.serial})
             return self.handle(call, state)
         if refusal.kind is not Kind.INPUT:
-            self.residents.drop(entry)
+            self.store.drop(entry)
         return self.fallback.refuse(Miss(call, state), refusal)
 
-    def audit(self, call: Call, state: KeyState, entry: Variant, is_bypass: bool) -> Any:
+    def audit(self, call: Call, state: KeyState, entry: Entry, is_bypass: bool) -> Any:
         if not entry.resources.has_its_code():
             return self.not_launched(call, state, entry, FREED)
         miss = Miss(call, state)

@@ -15,7 +15,7 @@ log = logging.getLogger("cuda_graphkit")
 class Kind(Enum):
     """The classes of refusal that the cache treats differently."""
 
-    SURROUNDINGS = auto()  # no driver, or a mode of a library's that a graph would bypass
+    CONTEXT = auto()  # no driver, or a mode of a library's that a graph would bypass
     INPUT = auto()  # state that cannot be compared
     TOO_LARGE = auto()  # more state than is walked
     HOST_READ = auto()  # it waits for the device
@@ -47,7 +47,7 @@ class Kind(Enum):
     @property
     def spares_submodules(self) -> bool:
         """Whether parts of a model could replay all the same."""
-        general = Kind.SURROUNDINGS, Kind.DRIVER, Kind.OUT_OF_MEMORY, Kind.FREED, Kind.HISTORY, Kind.RAISED
+        general = Kind.CONTEXT, Kind.DRIVER, Kind.OUT_OF_MEMORY, Kind.FREED, Kind.HISTORY, Kind.RAISED
         return self not in (*general, Kind.DISTURBED)
 
     @property
@@ -66,8 +66,8 @@ class Refusal:
     remedy: str = ""
 
     @classmethod
-    def of(cls, kind: Kind, objection: Uncacheable, place: str = "") -> Refusal:
-        return cls(kind, objection.detail, place, objection.remedy)
+    def of(cls, kind: Kind, reason: Uncacheable, place: str = "") -> Refusal:
+        return cls(kind, reason.detail, place, reason.remedy)
 
     @classmethod
     def for_error(cls, error: BaseException) -> Refusal:

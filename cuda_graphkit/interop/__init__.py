@@ -12,7 +12,7 @@ from cuda_graphkit.interop import protocols, versions
 from cuda_graphkit.interop.base import Handles, Rule
 from cuda_graphkit.interop.bindings import Bindings, handle_type
 from cuda_graphkit.interop.decimal import Decimal
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 from cuda_graphkit.interop.versions import REQUIREMENTS
 
 __all__ = ["Library", "handle_type"]

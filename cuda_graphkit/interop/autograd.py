@@ -71,7 +71,7 @@ class TapeContext(Protocol):
 
     memory: ActivationMemory
     held: tuple[Any, ...]  # the user's objects that the tape's hooks and custom functions refer to
-    give_up: Callable[[Uncacheable], None]  # makes calls like this one run eagerly from then on
+    disable: Callable[[Uncacheable], None]  # makes calls like this one run eagerly from then on
 
     def position_of(self, proxy: Any) -> int:
         """Return the number of the array that `proxy` replaces."""
@@ -120,7 +120,7 @@ class Differentiating:
         """Return whether an array that needs gradients can be copied into a static input."""
         return False
 
-    def objection_to_taping(self, code_names: Collection[str]) -> Uncacheable | None:
+    def refusal_for_taping(self, code_names: Collection[str]) -> Uncacheable | None:
         """Say why code that uses these names cannot have a tape, if it cannot."""
         return None
 

@@ -164,11 +164,11 @@ class Setting(NamedTuple):
         return not (self.named_by and code_names.isdisjoint(self.named_by))
 
 
-class Blind(NamedTuple):
-    """Hides our own reads from a library's hooks. `reveal` takes what `hide` returned."""
+class ModeSwitch(NamedTuple):
+    """Hides our own reads from a library's hooks. `restore` takes what `disable` returned."""
 
-    hide: Callable[[], Any]
-    reveal: Callable[[Any], object]
+    disable: Callable[[], Any]
+    restore: Callable[[Any], object]
 
 
 class Switch(NamedTuple):
@@ -179,10 +179,10 @@ class Switch(NamedTuple):
 
 
 class Blank(NamedTuple):
-    """Allocates room for an array. With `is_twin` that is the array's like, and otherwise needs a view."""
+    """Allocates room for an array. With `is_final` that is the array's like, and otherwise needs a view."""
 
     allocate: Callable[[], Any]
-    is_twin: bool
+    is_final: bool
 
 
 class DeviceMemory:
@@ -240,7 +240,7 @@ class Usage(NamedTuple):
     packages: Collection[str]  # whose code or objects the call reached
     words: Collection[int]  # all that could be an address
     # The certain addresses that lie neither in the graph's temporaries nor in an array of the call.
-    strays: Collection[int]
+    unexplained_addresses: Collection[int]
     accounted: Collection[int]  # the addresses of the call's arrays, and those that it holds as integers
 
 

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from cuda_graphkit.interop.base import USES_BARE_EVENTS, AsConstant, Handles, Rule, Uncacheable
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 RUNTIME_NAMES = {
     "cudaGraph_t": "CUgraph",
@@ -53,7 +53,7 @@ class Bindings(Library):
         )
         return module.startswith("cuda.bindings") and bool(ENQUEUES.match(function.__name__))
 
-    def objection_to_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
+    def refusal_for_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
         return USES_BARE_EVENTS if self.may_enqueue(called) and "Event" in called.__name__ else None
 
     def rule(self, cls: type) -> Rule | None:

@@ -26,7 +26,7 @@ from cuda_graphkit.interop.base import (
     Region,
     Rule,
 )
-from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.library import Library, Scope
 from cuda_graphkit.interop.versions import CUDA_CORE
 
 ANY_STREAM = -1

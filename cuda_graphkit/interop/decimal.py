@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable
 
 from cuda_graphkit.interop.base import Setting
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 _rules_of = operator.attrgetter("prec", "rounding", "Emin", "Emax")
 

@@ -28,7 +28,7 @@ from cuda_graphkit.interop.base import (
     Uncacheable,
     Usage,
 )
-from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.library import Library, Scope
 from cuda_graphkit.interop.versions import NUMBA
 
 DEFAULT_STREAMS = (0, 1, 2)  # the null stream, and the handles of the legacy and the per-thread one

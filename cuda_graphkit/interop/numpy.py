@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 
 from cuda_graphkit.interop.base import Setting, Uncacheable
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 
 
@@ -46,7 +46,7 @@ class Adapter(Library):
     def settings(self) -> Iterable[Setting]:
         return (ERROR_MODE,)
 
-    def objection_to_surroundings(self) -> Uncacheable | None:
+    def refusal_for_context(self) -> Uncacheable | None:
         if "print" not in numpy.geterr().values():  # the one mode that writes from compiled code
             return None
         return Uncacheable(

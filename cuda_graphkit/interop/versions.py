@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cuda_graphkit.interop.base import Uncacheable
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 NAME = re.compile(r"([\w.]+):([\w.]+)(?:\((.*)\))?")
 # Wrapping and labelling graphs use only public names, so they work on an unsupported release too.
@@ -163,12 +163,12 @@ class Unsupported(Library):
 
     def __init__(self, required: Requirements, problem: str, adapter: Library | None) -> None:
         self.name, self.packages = required.title, required.packages
-        self.objection = Uncacheable(problem, remedy_for(required))
+        self.reason = Uncacheable(problem, remedy_for(required))
         for name in METHODS_OUTSIDE_THE_CACHE if adapter else ():
             setattr(self, name, getattr(adapter, name))
 
-    def objection_to_surroundings(self) -> Uncacheable | None:
-        return self.objection
+    def refusal_for_context(self) -> Uncacheable | None:
+        return self.reason
 
 
 def numbers_of(version: str) -> tuple[int, ...]:

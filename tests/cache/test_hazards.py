@@ -15,8 +15,8 @@ from kernels import Vector, add, checked
 from support import chain, filled, run_python, until_replayed
 
 import cuda_graphkit as gk
-from cuda_graphkit.cache.checks._ambient import where
 from cuda_graphkit.cache.memory.resources import capture_lock
+from cuda_graphkit.cache.state._ambient import where
 from cuda_graphkit.interop import core
 
 

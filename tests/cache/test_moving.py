@@ -73,8 +73,8 @@ def test_state_that_stays_put_is_used_in_place(stream):
     cached = gk.graphed(lambda x, stream: (negated(weight, stream), negated(x, stream)), stream=stream)
     inputs = [filled(stream, value) for value in range(4)]
     assert [first(cached(x)[1]) for x in inputs] == [0, -1, -2, -3]
-    (variant,) = next(iter(cached.cache._table.states.values())).variants()
-    assert variant.origin.moving == 1
+    (entry,) = next(iter(cached.cache._table.states.values())).entries()
+    assert entry.info.moving == 1
 
 
 def test_a_history_in_a_deque(stream):

@@ -104,8 +104,8 @@ def test_a_loser_is_dropped_and_not_tried_again(stream, monkeypatch):
     first = run_branches(cached, stream)
     assert "not used, since the overlapped graph was not clearly faster" in cached.explain()
     assert len({edge.source for edge in edges(cached)}) == 2
-    (variant,) = cached.cache._misses.residents.admission.variants
-    variant.resources.evict("its pool has closed")
+    (entry,) = cached.cache._misses.store.admission.entries
+    entry.resources.evict("its pool has closed")
     for _ in range(5):
         cached(*first, stream=stream)
     assert (cached.stats.captures, cached.stats.entries) == (3, 1) and "not used" in cached.explain()

@@ -11,7 +11,7 @@ from support import filled, first, replays, settle, until_replayed
 
 import cuda_graphkit as gk
 from cuda_graphkit.cache.memory.pools import bytes_in_pools
-from cuda_graphkit.cache.policy.residents import give_back_memory
+from cuda_graphkit.cache.policy.store import give_back_memory
 
 
 def negated_square(x, size, stream):

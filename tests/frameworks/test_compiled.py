@@ -5,7 +5,7 @@ from compiled_cases import CASES
 from support import gpu_library, replays, until_replayed
 
 import cuda_graphkit as gk
-from cuda_graphkit.cache.checks.reach import Walk
+from cuda_graphkit.cache.trace.trace import TraceBuilder
 
 torch = gpu_library("torch")
 pytestmark = pytest.mark.usefixtures("device")
@@ -65,13 +65,13 @@ def test_fused_kernels_replay_through_recompiles_and_a_reset():
 
 @pytest.mark.gpu("Triton")
 def test_a_compiled_backward_pass_inside_replays_and_its_compiler_is_not_followed(monkeypatch):
-    followed, add_code = set(), Walk.add_code
+    followed, add_code = set(), TraceBuilder.add_code
 
     def note_and_add(walk, code, namespace):
         followed.add(code.co_name)
         add_code(walk, code, namespace)
 
-    monkeypatch.setattr(Walk, "add_code", note_and_add)
+    monkeypatch.setattr(TraceBuilder, "add_code", note_and_add)
     model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.GELU()).cuda()
     loss_of = torch.compile(lambda x: model(x).square().mean())
 

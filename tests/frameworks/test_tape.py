@@ -45,8 +45,8 @@ class HostContext:
     def set_pending(self, call):
         self.pending = weakref.ref(call)
 
-    def give_up(self, objection):
-        self.objection = objection
+    def disable(self, reason):
+        self.reason = reason
 
     def with_activations_of(self, call, function, *args):
         return function(*args)

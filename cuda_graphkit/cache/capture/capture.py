@@ -15,13 +15,7 @@ from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.capture.recording import Recording
 from cuda_graphkit.cache.capture.static_inputs import InputPlan, StaticInputs
 from cuda_graphkit.cache.capture.streams import Streams
-from cuda_graphkit.cache.checks._ambient import library_bit
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.effects import Effects, undo_call
-from cuda_graphkit.cache.checks.guards import place_of
-from cuda_graphkit.cache.checks.ignoring import Ignored
-from cuda_graphkit.cache.checks.reach import Reach
-from cuda_graphkit.cache.checks.watch import Watch
+from cuda_graphkit.cache.guards.compiler import place_of
 from cuda_graphkit.cache.memory.arena import ArenaAllocator
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.resources import GraphResources, ResourceOwner
@@ -33,26 +27,32 @@ from cuda_graphkit.cache.replay._copies import add_idle_node
 from cuda_graphkit.cache.replay._program import NotLaunched, Program
 from cuda_graphkit.cache.replay._stream_lock import StreamLock, lock_for
 from cuda_graphkit.cache.replay.steps import Operands, Steps
+from cuda_graphkit.cache.state._ambient import library_bit
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.ignoring import Ignored
+from cuda_graphkit.cache.trace.effects import Effects, undo_call
+from cuda_graphkit.cache.trace.trace import Trace
+from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.interop.base import CaptureRequest, Region
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 MakeFeature = Callable[["Capture"], Feature]
 
 
-def take_snapshot(call: Call, options: Options, ignored: Ignored, reach: Reach) -> tuple[Watch, StreamLock]:
+def take_snapshot(call: Call, options: Options, ignored: Ignored, trace: Trace) -> tuple[Tracer, StreamLock]:
     """Read all the state that the warm-up reached, and find the lock of the call's stream. Raises Refused."""
-    watch = Watch(call, ignored, options.check == "graph", reach)
-    watch.read_surroundings()
-    inputs: list[Refusal] = watch.tracer.unseen(list, findings.objections_to_inputs(watch))
-    if refusals := [*watch.refusals, *watch.surrounding_objections(), *inputs]:
+    tracer = Tracer(call, ignored, options.check == "graph", trace)
+    tracer.record_settings()
+    inputs: list[Refusal] = tracer.without_modes(list, findings.refusals_for_inputs(tracer))
+    if refusals := [*tracer.refusals, *tracer.refusals_for_context(), *inputs]:
         raise Refused(refusals[0])
-    place = place_of(watch)
+    place = place_of(tracer)
     lock = lock_for(place.context, place.stream)
     if lock.side_stream is None:
         with calls.relaxed_capture_mode():
             lock.side_stream = SideStream(place.context)
-    return watch, lock
+    return tracer, lock
 
 
 class Capture:
@@ -65,7 +65,7 @@ class Capture:
 
     def __init__(
         self,
-        watch: Watch,
+        tracer: Tracer,
         lock: StreamLock,
         options: Options,
         pool: Pool,
@@ -74,10 +74,10 @@ class Capture:
         reserves: Mapping[Library, int],
     ) -> None:
         assert lock.side_stream is not None
-        self.watch, self.lock, self.options, self.place = watch, lock, options, place_of(watch)
+        self.tracer, self.lock, self.options, self.place = tracer, lock, options, place_of(tracer)
         self.resources = GraphResources(lock.side_stream, pool)
         self.holder = ResourceOwner(self.resources)
-        self.streams = Streams(watch, self.place.stream, lock.side_stream.handle, options.guard)
+        self.streams = Streams(tracer, self.place.stream, lock.side_stream.handle, options.guard)
         self.steps = Steps()
         self.result: Any = None
         self.raised: Exception | None = None
@@ -90,24 +90,24 @@ class Capture:
 
         with calls.relaxed_capture_mode():
             pool.save_pending_activations()
-            self.static_inputs = watch.tracer.unseen(
-                StaticInputs, watch, input_plan, self._arena, self.place.stream
+            self.static_inputs = tracer.without_modes(
+                StaticInputs, tracer, input_plan, self._arena, self.place.stream
             )
             self.operands = Operands(list(self.static_inputs.arrays))
             self.features = [make(self) for make in features]
             self._open_scopes(pool)
         pool.members.add(self.resources)
         # A graph that is launched only once is better off updating its predecessor's executable.
-        copies = (self.static_inputs.is_certain() or watch.walk.reach.breaks) and options.check == "arguments"
+        copies = (self.static_inputs.is_certain() or tracer.trace.breaks) and options.check == "arguments"
         self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if copies else 0
         self.recording = Recording(self.streams, self.resources, self._begin_segment)
 
     def _open_scopes(self, pool: Pool) -> None:
-        watch = self.watch
-        generators = [each.value for each in watch.snapshot.probes.values()]
-        facts = watch.snapshot.names, watch.walk.reach.has_drawn, generators, self.options.guard is True
+        tracer = self.tracer
+        generators = [each.value for each in tracer.snapshot.consumed.values()]
+        facts = tracer.snapshot.names, tracer.trace.has_drawn, generators, self.options.guard is True
         for library in interop.libraries():
-            request = CaptureRequest(self.streams.captured, watch.involves(library), *facts)
+            request = CaptureRequest(self.streams.captured, tracer.involves(library), *facts)
             if scope := library.scope(request, pool.latest_scope(library)):
                 self.resources.scopes[library] = scope
 
@@ -119,21 +119,21 @@ class Capture:
             self.resources.pool.note_growth(self.resources)
         if self.has_launched:
             return
-        if refusal := self._failure or failures.refusal_for_caught(self.watch.tracer, self.raised):
+        if refusal := self._failure or failures.refusal_for_caught(self.tracer.hooks, self.raised):
             raise Refused(refusal)
 
     def _call_function(self, interrupts: InterruptsDeferred) -> Any:
-        watch, call, substitution = self.watch, self.watch.call, self.static_inputs.substitution
+        tracer, call, substitution = self.tracer, self.tracer.call, self.static_inputs.substitution
         with ExitStack() as stack:
-            stack.callback(watch.tracer.unseen, substitution.take_away)
-            watch.tracer.unseen(substitution.put_in_place)
+            stack.callback(tracer.without_modes, substitution.take_away)
+            tracer.without_modes(substitution.put_in_place)
             args = tuple(map(substitution.instead_of, call.args))
             kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
-            self.static_inputs.host.track(stack, watch.libraries, watch.snapshot.names)
+            self.static_inputs.host.track(stack, tracer.libraries, tracer.snapshot.names)
             for feature in self.features:
                 feature.during(stack)
             self.has_run = True
-            result = interrupts.allow(watch.run, call.function, args, call.with_stream(kwargs))
+            result = interrupts.allow(tracer.run, call.function, args, call.with_stream(kwargs))
         self._add_copy_node()
         return result
 
@@ -160,7 +160,7 @@ class Capture:
 
     def effects(self) -> Effects:
         if self._effects is None:
-            self._effects = self.watch.tracer.unseen(Effects, self.watch)
+            self._effects = self.tracer.without_modes(Effects, self.tracer)
         return self._effects
 
     def needs_replay(self) -> bool:
@@ -169,17 +169,17 @@ class Capture:
     def can_be_undone(self) -> bool:
         if not self.has_run:
             return True
-        has_reached_outside = any(each.kind is Kind.IRREVERSIBLE for each in self.watch.refusals)
+        has_reached_outside = any(each.kind is Kind.IRREVERSIBLE for each in self.tracer.refusals)
         return not has_reached_outside and self.effects().can_be_undone()
 
     def undo(self) -> None:
         if self.has_run and not self.has_launched:
-            undo_call(self.watch, self.effects())
+            undo_call(self.tracer, self.effects())
             self.has_run = False
 
     def uses_stream_of(self, library: Library) -> None:
         """A replay will allocate or enqueue through `library`, whose current stream may be another."""
-        is_followed = self.watch.call.stream is None and self.place.libraries & library_bit(library)
+        is_followed = self.tracer.call.stream is None and self.place.libraries & library_bit(library)
         self.steps.switches_stream |= library.has_current_stream and not is_followed
 
     def add_preparations(self) -> None:
@@ -208,7 +208,7 @@ class Capture:
         """
         scopes = self.resources.scopes.values()
         self.result = self.raised = self._effects = None
-        del self.watch, self.static_inputs, self.operands, self.features, self.streams, self.recording
+        del self.tracer, self.static_inputs, self.operands, self.features, self.streams, self.recording
 
         def are_any_left() -> bool:
             return any([bool(self._arena.regions_in_use()), *(scope.has_survivors() for scope in scopes)])

@@ -8,11 +8,11 @@ from typing import Any
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import elapsed_milliseconds
-from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.ordering import Finder, Ordering
 from cuda_graphkit.cache.replay.steps import Operands
+from cuda_graphkit.cache.state.records import Record
+from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._stream import stream_handle
 
@@ -43,14 +43,14 @@ def _has_timing(event: int) -> bool:
 class ExternalStreams:
     """The stream and event objects that one call reaches."""
 
-    def __init__(self, watch: Watch) -> None:
-        self.watch = watch
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
         self._recorded: set[int] = set()
         self._has_timed = False
 
     def named_streams(self) -> dict[int, Record]:
         found = {}
-        for each in self.watch.snapshot.records.values():
+        for each in self.tracer.snapshot.records.values():
             if each.rule.is_stream:
                 with suppress(RuntimeError, ValueError):  # It has been closed.
                     found[stream_handle(each.value)] = each
@@ -83,5 +83,5 @@ class ExternalStreams:
         return Ordering(launch_stream, streams, [find for _, find in events], recorded) if is_needed else None
 
     def _event_readers(self) -> dict[Record, Callable[[Any], int]]:
-        records = self.watch.snapshot.records.values()
+        records = self.tracer.snapshot.records.values()
         return {each: each.rule.read_event for each in records if each.rule.read_event}

@@ -7,10 +7,10 @@ import linecache
 import re
 import traceback
 
-from cuda_graphkit.cache.checks import host
-from cuda_graphkit.cache.checks._tracer import Tracer
-from cuda_graphkit.cache.checks.origins import Origin, origin_of, origin_of_namespace, place, users_place
 from cuda_graphkit.cache.reasons import Kind, Refusal, first_line, is_out_of_memory
+from cuda_graphkit.cache.state.origins import Origin, origin_of, origin_of_namespace, place, users_place
+from cuda_graphkit.cache.trace import side_effects
+from cuda_graphkit.cache.trace._hooks import Hooks
 
 GPU_WORDS = re.compile(r"captur|cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|out of memory", re.I)
 HOST_READS = re.compile(r"\.(item|tolist|cpu|numpy|get|nonzero|copy_to_host)\(\)|\b(float|int|bool|print)\(")
@@ -56,7 +56,7 @@ def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusa
     read = HOST_READS.search(linecache.getline(frame.f_code.co_filename, line))
     if read and not isinstance(error, NotImplementedError):
         operation = read[0] if read[1] else f"{read[2]}()"
-        refusal = host.host_read(operation, where)
+        refusal = side_effects.host_read(operation, where)
         if origin_of_namespace(frame.f_globals) is Origin.USER:
             return Refusal(Kind.CAPTURE_FAILED, refusal.detail, where, refusal.remedy)
         detail = f"`{operation}` in {frame.f_globals.get('__name__')} reads a value to the host"
@@ -64,9 +64,9 @@ def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusa
     return Refusal(Kind.CAPTURE_FAILED, f"under capture it raised {said}", where, MOVE_IT)
 
 
-def refusal_for_caught(tracer: Tracer, raised: Exception | None) -> Refusal | None:
+def refusal_for_caught(hooks: Hooks, raised: Exception | None) -> Refusal | None:
     """The function has gone on along a path that the eager call does not take."""
-    for namespace, file, line, text in tracer.capture_errors:
+    for namespace, file, line, text in hooks.capture_errors:
         is_let_through = raised is not None and text == BaseException.__str__(raised)
         if origin_of_namespace(namespace) is Origin.USER and not is_let_through:
             detail = f"under capture it raised an error, and caught it ({text.splitlines()[0]})"

@@ -14,16 +14,16 @@ from contextlib import ExitStack
 from cuda_graphkit._driver.api import buffer_id
 from cuda_graphkit.cache.capture.substitution import share_attributes
 from cuda_graphkit.cache.capture.tracked_memory import Access, accesses, tracked_copy
-from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES, refusal_for_size
-from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.memory.arena import ArenaAllocator
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.steps import Operands, Steps, UploadStep
+from cuda_graphkit.cache.state.accessors import MOST_HOST_BYTES, refusal_for_size
+from cuda_graphkit.cache.state.records import Record
 from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.interop.base import ArrayInfo, DeviceMemory, Region
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 
 class HostInput:

@@ -12,18 +12,18 @@ from types import CodeType
 from typing import NamedTuple
 
 from cuda_graphkit.cache.capture.tracked_memory import is_tracking_available
-from cuda_graphkit.cache.checks.constants import are_scalars
-from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES, refusal_for_size
-from cuda_graphkit.cache.checks.integers import held_integers
-from cuda_graphkit.cache.checks.origins import Origin, origin_of_namespace
-from cuda_graphkit.cache.checks.reach import argument_names
-from cuda_graphkit.cache.checks.records import Part, Record
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.reasons import Refusal
 from cuda_graphkit.cache.replay.steps import Extent
+from cuda_graphkit.cache.state.accessors import MOST_HOST_BYTES, refusal_for_size
+from cuda_graphkit.cache.state.constants import are_scalars
+from cuda_graphkit.cache.state.integers import held_integers
+from cuda_graphkit.cache.state.origins import Origin, origin_of_namespace
+from cuda_graphkit.cache.state.records import FieldValues, Record
+from cuda_graphkit.cache.trace.trace import argument_names
+from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.interop.base import ArrayInfo, Field, Region
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 LARGEST_SPAN_OF_ROWS = 256 << 20
 # A capture duplicates the host arrays that get static inputs, and one of them may be a whole dataset.
@@ -31,7 +31,9 @@ MOST_DUPLICATED_BYTES = 256 << 20
 WIDEST_UNIT = 16
 POSSIBLE_ADDRESSES = range(1 << 22, 1 << 57)  # the heap of some builds of Python starts that low
 
-Holding = tuple[Record, Part, int]  # an object that holds an array, and the array's index among its values
+Holding = tuple[
+    Record, FieldValues, int
+]  # an object that holds an array, and the array's index among its values
 
 
 class InputInfo(NamedTuple):
@@ -80,8 +82,8 @@ def is_made_anew(holder: Record) -> bool:
     return not holder.is_root and (is_plain_tuple or holder.rule.cls is weakref.ref)
 
 
-def _can_put(holder: Record, part: Part, index: int) -> bool:
-    if index >= len(part.values) or not part.facet.can_put or holder.is_memo:
+def _can_put(holder: Record, part: FieldValues, index: int) -> bool:
+    if index >= len(part.values) or not part.accessor.can_put or holder.is_memo:
         return False
     key = part.keys[index]
     return key.is_writable if isinstance(key, Field) else True
@@ -100,8 +102,8 @@ def _compares_class(code: CodeType, name: str) -> bool:
 class InputAnalysis:
     """Analyses the arrays in one call's snapshot."""
 
-    def __init__(self, watch: Watch) -> None:
-        self.watch, self.snapshot = watch, watch.snapshot
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer, self.snapshot = tracer, tracer.snapshot
 
     @functools.cached_property
     def holdings(self) -> dict[int, list[Holding]]:
@@ -117,11 +119,11 @@ class InputAnalysis:
     @functools.cached_property
     def held_addresses(self) -> Regions:
         """The call's integers that could be addresses. A table keyed by them would lack a static input."""
-        integers = held_integers(self.watch.call, self.snapshot)
+        integers = held_integers(self.tracer.call, self.snapshot)
         return Regions((each, each + 1) for each in integers if each in POSSIBLE_ADDRESSES)
 
     def _arguments(self, names: Collection[str] | None = None) -> dict[str, object]:
-        call = self.watch.call
+        call = self.tracer.call
         values = zip(argument_names(call), call.values(), strict=True)
         return {name: value for name, value in values if names is None or name in names}
 
@@ -160,7 +162,7 @@ class InputAnalysis:
 
     def _has_proxy(self, record: Record) -> bool:
         """Whether the array needs gradients, and the capture replaces it with a leaf of its own anyway."""
-        taped = self.watch.walk.reach.taped
+        taped = self.tracer.trace.taped
         return taped is not None and record.rule.library is taped and taped.can_be_fed_by_proxy(record.value)
 
     def copyable(self, wanted: Iterable[Record], named: Collection[Record]) -> list[Record]:
@@ -182,7 +184,7 @@ class InputAnalysis:
             for record in self.snapshot.arrays
             if not record.words and not record.is_empty() and record.path not in excepted
             if not self._is_known_by_address(record)
-            for library in self.watch.libraries
+            for library in self.tracer.libraries
             if library.is_copyable_on_host(record.value)
             if not self._inspects_storage(library) and self.can_be_replaced(record)
         }
@@ -195,9 +197,9 @@ class InputAnalysis:
     def _could_notice_a_subclass(self) -> bool:
         return any(
             _compares_class(code, name)
-            for library in self.watch.libraries
+            for library in self.tracer.libraries
             if (name := library.subclassed_on_host)
-            for code, namespace in self.watch.walk.reach.codes.values()
+            for code, namespace in self.tracer.trace.codes.values()
             if origin_of_namespace(namespace) is Origin.USER
         )
 
@@ -236,7 +238,7 @@ class InputAnalysis:
             )
         return found
 
-    def complaint_about(self, names: Collection[str]) -> str | None:
+    def problem_with(self, names: Collection[str]) -> str | None:
         """Describe the first thing that ``copy_inputs`` names and that cannot be copied."""
         named = self.named_arrays(names)
         copyable = self.copyable(named, named)
@@ -253,8 +255,8 @@ class InputAnalysis:
         return self.held_addresses.overlaps(*record.span())
 
     def _inspects_storage(self, library: Library) -> bool:
-        reach = self.watch.walk.reach
-        return reach.takes_identities or not reach.users_names.isdisjoint(library.storage_names)
+        trace = self.tracer.trace
+        return trace.takes_identities or not trace.users_names.isdisjoint(library.storage_names)
 
     def can_be_replaced(self, record: Record) -> bool:
         """Whether a substitute can be stored in every place that holds this object."""

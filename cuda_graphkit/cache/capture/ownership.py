@@ -10,15 +10,15 @@ import functools
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import buffer_id
-from cuda_graphkit.cache.checks.integers import held_integers
-from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.snapshot import Snapshot
-from cuda_graphkit.cache.checks.vouching import snapshot_of
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.replay.arrays import storage_of
 from cuda_graphkit.cache.replay.steps import Steps
+from cuda_graphkit.cache.state.ignored_objects import snapshot_of
+from cuda_graphkit.cache.state.integers import held_integers
+from cuda_graphkit.cache.state.records import Record
+from cuda_graphkit.cache.state.snapshot import Snapshot
+from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.interop.base import Region, Uncacheable, Usage
 
@@ -33,10 +33,14 @@ class Ownership:
     """Accounts for each address in one captured graph."""
 
     def __init__(
-        self, watch: Watch, contents: Contents, resources: GraphResources, keep_alive: tuple[object, ...]
+        self, tracer: Tracer, contents: Contents, resources: GraphResources, keep_alive: tuple[object, ...]
     ) -> None:
-        self.watch, self.contents, self.resources = watch, contents, resources
-        self.snapshots: list[Snapshot] = [watch.snapshot, watch.vouched, snapshot_of(list(keep_alive))]
+        self.tracer, self.contents, self.resources = tracer, contents, resources
+        self.snapshots: list[Snapshot] = [
+            tracer.snapshot,
+            tracer.ignored_state,
+            snapshot_of(list(keep_alive)),
+        ]
         self.arrays = [(record, _reach_of(record)) for each in self.snapshots for record in each.arrays]
         self.pinned: list[Record] = []  # the host arrays whose address the graph has
         self._words = contents.sorted_words
@@ -45,11 +49,11 @@ class Ownership:
     @functools.cached_property
     def _held_integers(self) -> set[int]:
         """A bare address that the call is given is the caller's to keep valid, as it is in an eager call."""
-        return held_integers(self.watch.call, *self.snapshots)
+        return held_integers(self.tracer.call, *self.snapshots)
 
     def secure(self, steps: Steps) -> None:
         """Raises Uncacheable if even one launch would be unsafe."""
-        snapshot, resources = self.watch.snapshot, self.resources
+        snapshot, resources = self.tracer.snapshot, self.resources
         for record, region in self.arrays:
             is_guarded = snapshot.record_of(record.value) is record
             if not (is_guarded and record.words) and self.contents.may_use(*region):
@@ -61,21 +65,24 @@ class Ownership:
 
         unknown = {word for word in self._words if word not in known}
         unknown -= self._held_integers if unknown else set()
-        strays = unknown & self.contents.addresses
+        unexplained_addresses = unknown & self.contents.addresses
         usage = Usage(
             {kernel.name for kernel in self.contents.kernels},
             snapshot.names,
             snapshot.packages,
             self._words,
-            strays,
-            [*(region[0] for _, region in self.arrays), *(self._held_integers if strays else ())],
+            unexplained_addresses,
+            [
+                *(region[0] for _, region in self.arrays),
+                *(self._held_integers if unexplained_addresses else ()),
+            ],
         )
         for scope in resources.scopes.values():
             steps.preconditions += scope.secure(usage)
         cached = Regions(region for scope in resources.scopes.values() for region in scope.cached_regions())
         allocations = {buffer_id(word): word for word in unknown if word not in cached}
-        if watched := [(word, number) for number, word in allocations.items() if number]:
-            steps.preconditions.append(functools.partial(_are_the_same, watched))
+        if marked_calls := [(word, number) for number, word in allocations.items() if number]:
+            steps.preconditions.append(functools.partial(_are_the_same, marked_calls))
 
     def _secure_host_copies(self, known: Regions, steps: Steps) -> None:
         for address in self.contents.copied:
@@ -95,7 +102,7 @@ class Ownership:
 
     def _refuse_if_rewritten(self, address: int) -> None:
         """An eager copy takes pageable bytes at once, and a graph's only after the function has ended."""
-        if not self.watch.walk.reach.may_write_buffers:
+        if not self.tracer.trace.may_write_buffers:
             return
         for record in self.pinned:
             if record.span()[0] <= address < record.span()[1]:
@@ -107,10 +114,10 @@ class Ownership:
     def _secure_kernels(self) -> None:
         records = (record for each in self.snapshots for record in each.records.values())
         owners = [
-            *self.watch.kernel_owners,
+            *self.tracer.kernel_owners,
             *(record.value for record in records if record.rule.owns_kernels),
         ]
-        if self.watch.has_loaded_kernels and not owners:
+        if self.tracer.has_loaded_kernels and not owners:
             raise Uncacheable(
                 "it loads a kernel that does not outlive the call", "Load it outside the function"
             )

@@ -12,19 +12,19 @@ from cuda_graphkit.cache.capture.capture import Capture
 from cuda_graphkit.cache.capture.input_analysis import InputAnalysis
 from cuda_graphkit.cache.capture.ownership import Ownership
 from cuda_graphkit.cache.capture.streams import USES_AN_UNCAPTURED_STREAM
-from cuda_graphkit.cache.checks._guards import Guards
-from cuda_graphkit.cache.checks.effects import refusal_for_settings
-from cuda_graphkit.cache.checks.guards import Compiler
-from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.guards._guards import Guards
+from cuda_graphkit.cache.guards.compiler import Compiler
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay import copy_kernel
 from cuda_graphkit.cache.replay._program import Program
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
-from cuda_graphkit.cache.table._states import Variant
-from cuda_graphkit.cache.table.origin import Origin
+from cuda_graphkit.cache.state.records import Record
+from cuda_graphkit.cache.state.rules import rule_of
+from cuda_graphkit.cache.table._table import Entry
+from cuda_graphkit.cache.table.capture_info import CaptureInfo
+from cuda_graphkit.cache.trace.effects import refusal_for_settings
 from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.interop.base import ArrayInfo, Uncacheable
 
@@ -42,13 +42,13 @@ class Plan:
     """
 
     def __init__(self, capture: Capture) -> None:
-        self.capture, self.watch, self.resources, self.steps = (
+        self.capture, self.tracer, self.resources, self.steps = (
             capture,
-            capture.watch,
+            capture.tracer,
             capture.resources,
             capture.steps,
         )
-        self.static_inputs, self._unseen = capture.static_inputs, capture.watch.tracer.unseen
+        self.static_inputs, self._without_modes = capture.static_inputs, capture.tracer.without_modes
         self._guards: Guards | None = None
         self._bypass_guards: Guards | None = None
         self._depends_on_its_effects = True
@@ -56,7 +56,7 @@ class Plan:
         self.contents = Contents(
             last, copy_kernel.NAME, [Contents(each, copy_kernel.NAME) for each in earlier]
         )
-        self._pinned = self._unseen(self._plan_launch)
+        self._pinned = self._without_modes(self._plan_launch)
 
     def _plan_launch(self) -> list[Record]:
         """Account for the graph's memory, and return the host arrays whose addresses it has."""
@@ -66,11 +66,11 @@ class Plan:
         resources.temporaries = Regions([*contents.allocations, *pooled])
         self.static_inputs.settle(contents, resources)
         resources.temporaries = Regions([*resources.temporaries, *resources.arena_regions])
-        ownership = Ownership(self.watch, contents, resources, capture.options.keep_alive)
+        ownership = Ownership(self.tracer, contents, resources, capture.options.keep_alive)
         try:
             ownership.secure(steps)
-        except Uncacheable as objection:
-            raise Refused(Refusal.of(Kind.CAPTURE_FAILED, objection)) from None
+        except Uncacheable as reason:
+            raise Refused(Refusal.of(Kind.CAPTURE_FAILED, reason)) from None
         capture.streams.refuse_if_spare_is_kept(capture.result, capture.effects().changes)
 
         self.static_inputs.plan(steps, capture.operands, contents, resources)
@@ -89,7 +89,7 @@ class Plan:
             return Refusal(Kind.RAISED, f"the last capture ended with {type(capture.raised).__name__}")
         try:
             for feature in capture.features:
-                self._unseen(feature.after)
+                self._without_modes(feature.after)
             if not self.contents.params:
                 return NOTHING_ENQUEUED
             if capture.streams.has_uncaptured():
@@ -97,30 +97,30 @@ class Plan:
             if (size := self.resources.footprint.size()) > most_bytes:
                 detail = f"its temporaries take {size} bytes, over max_bytes ({most_bytes})"
                 return Refusal(Kind.TOO_LARGE, detail, remedy="Raise max_bytes")
-            refusals = findings.all_refusals(self.watch, capture.effects())
-            refusals += filter(None, [refusal_for_settings(self.watch)])
+            refusals = findings.all_refusals(self.tracer, capture.effects())
+            refusals += filter(None, [refusal_for_settings(self.tracer)])
             for refusal in filter(capture.options.is_stopped_by, refusals):
                 if refusal.kind is not Kind.HOST_READ:  # A true read would have failed the capture.
                     return refusal
-            self._unseen(self._plan_replay, not refusals)
+            self._without_modes(self._plan_replay, not refusals)
         except Refused as refused:
             return refused.refusal
         return None
 
     def _plan_replay(self, is_repeatable: bool) -> None:
         """Plan the result, the effects and the guards. Raises Refused if one cannot be made again."""
-        capture, watch, steps, resources = self.capture, self.watch, self.steps, self.resources
+        capture, tracer, steps, resources = self.capture, self.tracer, self.steps, self.resources
         static_arrays, options = self.static_inputs.arrays, capture.options
         arrays = NewArrays(
-            watch.snapshot,
+            tracer.snapshot,
             capture.place.stream,
             resources.temporaries,
             static_arrays,
-            capture.operands.crossed(),
+            capture.operands.segment_records(),
         )
-        arrays.allows_history = watch.walk.reach.taped is not None
-        recipe = findings.write_recipe(
-            watch,
+        arrays.allows_history = tracer.trace.taped is not None
+        result_plan = findings.plan_result(
+            tracer,
             capture.effects(),
             capture.result,
             capture.operands,
@@ -128,8 +128,8 @@ class Plan:
             capture.features,
             options.outputs == "borrow",
         )
-        steps.outputs, steps.finish = arrays.outputs, recipe.finisher
-        steps.constant_result = recipe.constant_result
+        steps.outputs, steps.finish = arrays.outputs, result_plan.result_builder
+        steps.constant_result = result_plan.constant_result
         resources.kept += [
             each for each, _ in arrays.copied if describe(each).address not in resources.temporaries
         ]
@@ -142,16 +142,16 @@ class Plan:
 
         copied = self.static_inputs.copied_records()
         self._depends_on_its_effects = not is_repeatable or any(
-            each in copied or each in recipe.used or self._is_read_in_place(each)
-            for each in findings.displaced_records(watch, capture.effects())
+            each in copied or each in result_plan.used or self._is_read_in_place(each)
+            for each in findings.displaced_records(tracer, capture.effects())
         )
         moving, operands = [*static_arrays, *self.static_inputs.host.unread()], capture.operands.records()
-        pinned = [*self._pinned, *InputAnalysis(watch).host_arrays_known_by_address()]
+        pinned = [*self._pinned, *InputAnalysis(tracer).host_arrays_known_by_address()]
         if options.check == "arguments":
             kernel_names = {kernel.name for kernel in self.contents.kernels}
-            self._guards = Compiler(watch, moving, operands, pinned).whole_call(capture.place, kernel_names)
+            self._guards = Compiler(tracer, moving, operands, pinned).whole_call(capture.place, kernel_names)
         if options.copy_inputs:
-            self._bypass_guards = Compiler(watch, moving, operands, pinned).some_arguments(
+            self._bypass_guards = Compiler(tracer, moving, operands, pinned).some_arguments(
                 options.copy_inputs
             )
 
@@ -163,7 +163,7 @@ class Plan:
 
     def _plan_version_bumps(self) -> None:
         """A library may count the writes to an array, as autograd does, and cannot see those of a replay."""
-        for record in self.watch.snapshot.arrays:
+        for record in self.tracer.snapshot.arrays:
             library = record.rule.library
             if library is not None and library.note_writes is not None and record.words:
                 before = self.static_inputs.versions.get(record, record.version)
@@ -175,7 +175,7 @@ class Plan:
         """Name the graph's arrays for its documents and repros."""
         static_arrays, copied = self.static_inputs.arrays, self.static_inputs.copied_records()
         names: dict[ArrayInfo, str] = {}
-        for record in self.watch.snapshot.arrays:
+        for record in self.tracer.snapshot.arrays:
             if record.words and record.array and (record in copied or record not in static_arrays):
                 address = (
                     describe(static_arrays[record]).address if record in copied else record.array.address
@@ -195,24 +195,24 @@ class Plan:
             self.resources.instantiate(auto_free=bool(self.contents.allocations))
             return False
 
-    def build(self) -> Variant:
+    def build(self) -> Entry:
         """Make the entry. Its first launch is like any replay, so the captured run's changes are undone."""
         capture, static_arrays = self.capture, self.static_inputs.arrays
         capture.add_preparations()
         replaced = tuple(at for at, each in enumerate(static_arrays) if each in self.static_inputs.replaced)
-        origin = Origin(self.watch.walk.finish(), len(static_arrays), replaced)
-        entry = Variant(
-            Program(capture.lock, capture.holder, self.steps), self._guards, self._bypass_guards, origin
+        info = CaptureInfo(self.tracer.builder.finish(), len(static_arrays), replaced)
+        entry = Entry(
+            Program(capture.lock, capture.holder, self.steps), self._guards, self._bypass_guards, info
         )
         entry.libraries, entry.device = capture.place.libraries, capture.place.device
         entry.is_bindable = not (self._depends_on_its_effects or capture.effects().changes)
         for feature in capture.features:
             feature.on_entry(entry)
-        self._unseen(capture.effects().undo_changes)
+        self._without_modes(capture.effects().undo_changes)
         capture.result = None
         return entry
 
-    def launch(self, entry: Variant) -> Any:
+    def launch(self, entry: Entry) -> Any:
         """Launch the new entry, and find out whether a generation may be bound to it.
 
         A generation promises only that the caller has changed nothing, so the call itself has to leave its
@@ -223,7 +223,7 @@ class Plan:
             entry.is_bindable = (
                 all(rule_of(value).reader for each in changes for value in (*each.values, *each.old_values))
                 if entry.guards is None
-                else entry.guards.hold_for(self.watch.call)
+                else entry.guards.hold_for(self.tracer.call)
             )
         return result
 
@@ -233,7 +233,7 @@ class Plan:
         if capture.needs_replay():
             return False
         may_be_the_captures_doing = capture.raised is not None and (
-            not failures.is_raised_by_user(capture.raised) or self.watch.asks_about_capture()
+            not failures.is_raised_by_user(capture.raised) or self.tracer.asks_about_capture()
         )
         could_leak = self.static_inputs.substitution.is_needed() and not self._has_run_on_static_inputs()
         return not ((may_be_the_captures_doing or could_leak) and capture.can_be_undone())
@@ -251,7 +251,7 @@ class Plan:
             self.static_inputs.write_back(capture.place.stream)
             # A program puts the caller's arrays wherever the static inputs have got to.
             with suppress(Refused):
-                self._unseen(self._plan_replay, False)
+                self._without_modes(self._plan_replay, False)
                 return self.launch(self.build())
         capture.add_preparations()
         capture.launch(Program(capture.lock, capture.holder, self.steps.without_effects()))
@@ -262,7 +262,7 @@ class Plan:
 
         An owner that holds only moving arrays is left out, since the graph can serve another of its kind.
         """
-        analysis, records = InputAnalysis(self.watch), self.watch.snapshot.records.values()
+        analysis, records = InputAnalysis(self.tracer), self.tracer.snapshot.records.values()
 
         def has_fixed_arrays(owner: object) -> bool:
             arrays = [each for each in analysis.arrays_in([owner]) if each.words]

@@ -15,14 +15,14 @@ from cuda_graphkit._driver.api import copy_on_stream
 from cuda_graphkit.cache.capture.host_inputs import HostInputs
 from cuda_graphkit.cache.capture.input_analysis import InputAnalysis, extent_of, overlapping
 from cuda_graphkit.cache.capture.substitution import Substitution, share_attributes
-from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.memory.arena import ArenaAllocator
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.copy_kernel import TABLE_SIZE
 from cuda_graphkit.cache.replay.steps import ALIGNMENT, Extent, InputStep, Operands, Steps
+from cuda_graphkit.cache.state.records import Record
+from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.graph._contents import Contents
 from cuda_graphkit.interop.base import DeviceMemory
 
@@ -67,9 +67,9 @@ class StaticInputs:
     Call `settle` after the capture, and then `plan` for the steps of a replay.
     """
 
-    def __init__(self, watch: Watch, input_plan: InputPlan, pieces: ArenaAllocator, stream: int) -> None:
-        self.snapshot, self.pieces, self._allowance = watch.snapshot, pieces, input_plan.allowance
-        analysis, record_of = InputAnalysis(watch), watch.snapshot.record_of
+    def __init__(self, tracer: Tracer, input_plan: InputPlan, pieces: ArenaAllocator, stream: int) -> None:
+        self.snapshot, self.pieces, self._allowance = tracer.snapshot, pieces, input_plan.allowance
+        analysis, record_of = InputAnalysis(tracer), tracer.snapshot.record_of
         named = set(analysis.named_arrays(input_plan.named))
         wanted = {*named, *map(record_of, input_plan.moving)}
         moving = analysis.copyable([each for each in self.snapshot.arrays if each in wanted], named)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.cache.checks import threads
+from cuda_graphkit.cache.trace import threads
 from cuda_graphkit.errors import CudaError
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM, is_being_captured
 from cuda_graphkit.interop import ranks

@@ -8,13 +8,13 @@ from contextlib import suppress
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.capture.external_streams import ExternalStreams
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
-from cuda_graphkit.cache.checks.effects import Change
-from cuda_graphkit.cache.checks.integers import integers_in
-from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.ordering import Ordering
 from cuda_graphkit.cache.replay.steps import Operands
+from cuda_graphkit.cache.state.integers import integers_in
+from cuda_graphkit.cache.state.rules import rule_of
+from cuda_graphkit.cache.trace.effects import Change
+from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM, is_being_captured, stream_handle
 
 NON_BLOCKING = 1
@@ -46,24 +46,24 @@ class Streams:
     The `captured` stream is the `launch` stream if the function could name that, and otherwise a spare one.
     """
 
-    def __init__(self, watch: Watch, launch: int, spare: int, guard_option: bool | None) -> None:
-        self.launch, self.external, self.guard = launch, ExternalStreams(watch), StreamGuard(guard_option)
+    def __init__(self, tracer: Tracer, launch: int, spare: int, guard_option: bool | None) -> None:
+        self.launch, self.external, self.guard = launch, ExternalStreams(tracer), StreamGuard(guard_option)
         self._named = set(self.external.named_streams())
-        is_named = watch.call.stream is not None or launch in self._named
+        is_named = tracer.call.stream is not None or launch in self._named
         self.captured = launch if launch and is_named else spare
         self._seen, self._joined = set(self._named), {0, PER_THREAD_STREAM, self.captured, launch}
         if self.guard.is_beside_threads:
-            self._refuse_default_stream(watch)
+            self._refuse_default_stream(tracer)
         else:
             self._joined |= self._named
-        watch.on_stream = self._note
+        tracer.on_stream = self._note
 
-    def _refuse_default_stream(self, watch: Watch) -> None:
+    def _refuse_default_stream(self, tracer: Tracer) -> None:
         names = (
-            name for each in filter(watch.involves, watch.libraries) for name in each.default_stream_names
+            name for each in filter(tracer.involves, tracer.libraries) for name in each.default_stream_names
         )
         if not (
-            watch.walk.reach.users_names.isdisjoint(names) and self._named.isdisjoint((0, PER_THREAD_STREAM))
+            tracer.trace.users_names.isdisjoint(names) and self._named.isdisjoint((0, PER_THREAD_STREAM))
         ):
             raise Refused(NAMES_DEFAULT_STREAM)
         if not calls.call("cuStreamGetFlags", self.captured) & NON_BLOCKING:

@@ -12,14 +12,14 @@ from cuda_graphkit.cache.capture.input_analysis import (
     InputAnalysis,
     is_made_anew,
 )
-from cuda_graphkit.cache.checks import facets
-from cuda_graphkit.cache.checks._layouts import own_dict
-from cuda_graphkit.cache.checks.records import Part, Record
+from cuda_graphkit.cache.state import accessors
+from cuda_graphkit.cache.state._layouts import own_dict
+from cuda_graphkit.cache.state.records import FieldValues, Record
 
 
 def share_attributes(record: Record, substitute: Any) -> Any:
     """Give a substitute the recorded array's ``__dict__``, so that both have the same attributes."""
-    if record.rule.namespace is facets.ATTRIBUTES:
+    if record.rule.namespace is accessors.ATTRIBUTES:
         substitute.__dict__ = own_dict(record.value)
     return substitute
 
@@ -34,7 +34,7 @@ class Substitution:
     def __init__(self, analysis: InputAnalysis, replacements: dict[Record, Any]) -> None:
         self.snapshot, self._replacements = analysis.snapshot, dict(replacements)
         self._feedability = analysis
-        self._placed: list[tuple[Record, Part, int, Any]] = []
+        self._placed: list[tuple[Record, FieldValues, int, Any]] = []
 
     def add(self, record: Record, replacement: Any) -> None:
         self._replacements[record] = replacement
@@ -60,7 +60,7 @@ class Substitution:
             for holder, part, index in self._holdings(record):
                 if not is_made_anew(holder):
                     self._placed.append((holder, part, index, replacement))
-                    part.facet.put(holder.value, part.keys[index], replacement)
+                    part.accessor.put(holder.value, part.keys[index], replacement)
 
     def is_needed(self) -> bool:
         return bool(self._replacements)
@@ -90,18 +90,18 @@ class Substitution:
         finally:
             self._placed = taken
             for holder, part, index, replacement in taken:
-                part.facet.put(holder.value, part.keys[index], replacement)
+                part.accessor.put(holder.value, part.keys[index], replacement)
 
-    def take_away(self) -> list[tuple[Record, Part, int, Any]]:
+    def take_away(self) -> list[tuple[Record, FieldValues, int, Any]]:
         """Restore the originals where substitutes still are. One that the call has moved is an effect."""
         placed, self._placed, taken = self._placed, [], []
         for holder, part, index, replacement in placed:
             key = part.keys[index]
-            keys, values = part.facet.read(holder.value, [key])
+            keys, values = part.accessor.read(holder.value, [key])
             if any(
                 value is replacement and (each is key or each == key)
                 for each, value in zip(keys, values, strict=True)
             ):
-                part.facet.put(holder.value, key, part.values[index])
+                part.accessor.put(holder.value, key, part.values[index])
                 taken.append((holder, part, index, replacement))
         return taken

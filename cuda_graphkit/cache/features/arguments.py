@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from cuda_graphkit.cache._dispatch import Dispatcher, dispatch_prepared
-from cuda_graphkit.cache.checks._ambient import call_on_stream
-from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.features.buckets.runner import Buckets
 from cuda_graphkit.cache.features.numbers import Numbers
+from cuda_graphkit.cache.state._ambient import call_on_stream
+from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.graph._stream import stream_handle
 
 

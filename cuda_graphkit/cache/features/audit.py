@@ -5,10 +5,10 @@ from __future__ import annotations
 from cuda_graphkit._driver.api import buffer_id
 from cuda_graphkit.cache.capture.capture import Capture
 from cuda_graphkit.cache.capture.feature import Feature
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.differences import difference
+from cuda_graphkit.cache.guards.differences import difference
 from cuda_graphkit.cache.memory.resources import GraphResources
-from cuda_graphkit.cache.table._states import Variant
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.table._table import Entry
 from cuda_graphkit.cache.table.history import History
 from cuda_graphkit.errors import AuditError
 from cuda_graphkit.graph import Graph
@@ -26,7 +26,7 @@ def _are_on_the_stack(*words: int) -> bool:
 class Audit(Feature):
     """Compares one capture with the `entry` that the call has matched, and notes the result in `history`."""
 
-    def __init__(self, entry: Variant, call: Call, history: History) -> None:
+    def __init__(self, entry: Entry, call: Call, history: History) -> None:
         self._cached, self._key, self._history = entry.resources, call.key, history
         self._change = entry.guards and difference(entry.guards, call)
         self._fresh = self._cached

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
-from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.options import Options
-from cuda_graphkit.cache.table._states import KeyState
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.table._table import KeyState
 
 # A backward graph is dropped along with its forward graph, so the parent's limit is the one that counts.
 MOST_BACKWARD_ENTRIES = 4096

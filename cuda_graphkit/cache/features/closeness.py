@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral, Number
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.checks.constants import are_equal, is_constant
-from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.features.trees import is_transparent, padding_of
+from cuda_graphkit.cache.state.constants import are_equal, is_constant
+from cuda_graphkit.cache.state.rules import rule_of
+from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.interop.padding import Padding
 
 # Tolerances, as shares of a result's largest value. That of single precision allows for TF32.
@@ -30,11 +30,11 @@ class Tolerance(NamedTuple):
         return self.factor * max(self.working, own) if self.chosen is None else self.chosen
 
 
-def working_tolerance(watch: Watch) -> float:
+def working_tolerance(tracer: Tracer) -> float:
     """The tolerance of the coarsest type that a call used, since no result is more exact than that."""
-    types = {str(record.array.dtype) for record in watch.snapshot.arrays if record.array}
-    names = watch.walk.reach.users_names
-    is_autocast = any(library.lowers_precision(names) for library in watch.libraries)
+    types = {str(record.array.dtype) for record in tracer.snapshot.arrays if record.array}
+    names = tracer.trace.users_names
+    is_autocast = any(library.lowers_precision(names) for library in tracer.libraries)
     if is_autocast or any(each.startswith(("bfloat", "float8")) for each in types):
         return COARSER
     if "float16" in types:

@@ -17,11 +17,11 @@ from cuda_graphkit.cache.capture import failures
 from cuda_graphkit.cache.capture.capture import Capture
 from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.capture.streams import USES_AN_UNCAPTURED_STREAM
-from cuda_graphkit.cache.checks import threads
-from cuda_graphkit.cache.checks.facets import MOST_HOST_BYTES
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay._program import Program
+from cuda_graphkit.cache.state.accessors import MOST_HOST_BYTES
 from cuda_graphkit.cache.table.history import History
+from cuda_graphkit.cache.trace import threads
 
 
 def _launches_nothing(name: str, place: str) -> Refusal:
@@ -37,10 +37,10 @@ def _is_unchecked(name: str, place: str) -> Refusal:
 
 def run_probe(capture: Capture, interrupts: InterruptsDeferred, history: History) -> Refusal | None:
     """Return a refusal if the call has run to its end, and None if it has been undone for a real capture."""
-    watch = capture.watch
+    tracer = capture.tracer
     (check,) = (each for each in capture.features if isinstance(each, ExtensionCheck))
     # A snapshot does not hold the bytes of large host arrays, and a probe runs on the arrays themselves.
-    spans = [each.span() for each in watch.snapshot.arrays if not each.words]
+    spans = [each.span() for each in tracer.snapshot.arrays if not each.words]
     kept = {
         first: ctypes.string_at(first, end - first) for first, end in spans if end - first > MOST_HOST_BYTES
     }
@@ -49,7 +49,7 @@ def run_probe(capture: Capture, interrupts: InterruptsDeferred, history: History
         if not capture.has_launched and (capture.streams.has_uncaptured() or not capture.can_be_undone()):
             check.launch()
     finally:
-        if not capture.has_launched and (watch.walk.reach.may_write_buffers or not watch.is_disturbed):
+        if not capture.has_launched and (tracer.trace.may_write_buffers or not tracer.is_disturbed):
             for first, contents in kept.items():
                 if ctypes.string_at(first, len(contents)) != contents:
                     ctypes.memmove(first, contents, len(contents))
@@ -59,7 +59,7 @@ def run_probe(capture: Capture, interrupts: InterruptsDeferred, history: History
         return None
     if capture.raised is not None:
         return Refusal(Kind.RAISED, f"the last capture ended with {type(capture.raised).__name__}")
-    return check.refusal or next(iter(watch.refusals), USES_AN_UNCAPTURED_STREAM)
+    return check.refusal or next(iter(tracer.refusals), USES_AN_UNCAPTURED_STREAM)
 
 
 class ExtensionCheck(Feature):
@@ -72,7 +72,7 @@ class ExtensionCheck(Feature):
         self._open_calls: list[tuple[str, str, int | None]] = []
 
     def during(self, stack: ExitStack) -> None:
-        self.capture.watch.extension_listener = self
+        self.capture.tracer.extension_listener = self
 
     def after(self) -> None:
         if self.refusal is not None:

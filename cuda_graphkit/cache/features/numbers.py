@@ -19,19 +19,19 @@ from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import copy_on_stream
 from cuda_graphkit._interrupts import without_collector
-from cuda_graphkit.cache.checks._ambient import where
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.ignoring import Ignored
-from cuda_graphkit.cache.checks.reach import Walk, argument_names
-from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.features.rehearsal import MOST_OBSTACLES, Rehearsal, Run, can_rehearse
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import describe
+from cuda_graphkit.cache.state._ambient import where
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.ignoring import Ignored
+from cuda_graphkit.cache.state.rules import rule_of
+from cuda_graphkit.cache.state.snapshot import Snapshot
+from cuda_graphkit.cache.trace.trace import TraceBuilder, argument_names
 from cuda_graphkit.errors import AuditError
 from cuda_graphkit.graph._stream import stream_handle
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 MOST_ITEMS = 100_000
 MOST_REMEMBERED = 1024
@@ -65,10 +65,10 @@ def _raw_kernels(library: Library, snapshot: Snapshot) -> list[str]:
 
 def _survey(call: Call) -> Survey:
     snapshot = Snapshot(Ignored(), is_lenient=True, most_items=MOST_ITEMS)
-    walk = Walk(snapshot)
+    builder = TraceBuilder(snapshot)
     with suppress(Refused):
-        walk.start(call, None)
-        walk.assume_all_code_ran()
+        builder.start(call, None)
+        builder.assume_all_code_ran()
     arrays = [each for each in snapshot.arrays if each.words]
     makers = [each for each in interop.libraries() if each.makes_scalars]
     used = [each.rule.library for each in arrays if each.rule.library in makers]
@@ -232,7 +232,7 @@ class Numbers:
         """Choose the types for this kind of call, or return a run that has to stand as the real call."""
         key, with_arrays = numbers.call.key, numbers.with_arrays(numbers.candidates()[0])
         first = self._rehearse(numbers, with_arrays)
-        if sources := _raw_kernels(numbers.library, first.watch.snapshot):  # the survey may have missed some
+        if sources := _raw_kernels(numbers.library, first.tracer.snapshot):  # the survey may have missed some
             numbers.raw_kernels = self._surveys[key].raw_kernels[numbers.library] = sources
         # A repeated line of output is a small price where the run has failed, or may have gone wrong.
         if obstacle := first.hard_obstacle if first.error or numbers.raw_kernels else first.obstacle:

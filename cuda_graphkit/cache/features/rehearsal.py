@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import copy_on_stream
-from cuda_graphkit.cache.checks._ambient import where
-from cuda_graphkit.cache.checks._arrays import describe_buffer
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._tracer import is_inside_a_cached_call
-from cuda_graphkit.cache.checks.effects import Effects, refusal_for_settings, undo_call
-from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.features import closeness
 from cuda_graphkit.cache.features.trees import leaves, padding_of, span_of
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused, first_line
 from cuda_graphkit.cache.replay._stream_lock import eagerly
+from cuda_graphkit.cache.state._ambient import where
+from cuda_graphkit.cache.state._arrays import describe_buffer
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.records import Record
+from cuda_graphkit.cache.trace._hooks import is_inside_a_cached_call
+from cuda_graphkit.cache.trace.effects import Effects, refusal_for_settings, undo_call
+from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.errors import GraphKitError
 from cuda_graphkit.graph._stream import is_being_captured
 from cuda_graphkit.interop import ranks
@@ -38,7 +38,7 @@ MOST_OBSTACLES = 3
 # Among ignored arrays a meter is restored, and a dataset is not worth a copy.
 LARGEST_IGNORED = 1 << 20
 # These keep a call from being replayed, but not from being run again.
-HARMLESS = (Kind.HOST_READ, Kind.HOST_SOURCE, Kind.SURROUNDINGS)
+HARMLESS = (Kind.HOST_READ, Kind.HOST_SOURCE, Kind.CONTEXT)
 CUDA_FUNCTION = re.compile(r"cu(da)?[A-Z]")
 IRREVERSIBLE = Refusal(Kind.IRREVERSIBLE, "it changes state in a way that cannot be undone")
 TOO_LARGE = Refusal(Kind.TOO_LARGE, "its arrays are too large to be backed up")
@@ -98,20 +98,20 @@ class Rehearsal:
         self._launchers = misses.decider.state_of(call).history.launchers
         self._result: Any = None
         self.error: Exception | None = None
-        self.watch = watch = Watch(call, misses.ignored, True, on_array=self._back_up)
-        watch.read_surroundings()
-        for record in watch.vouched.arrays:
+        self.tracer = tracer = Tracer(call, misses.ignored, True, on_array=self._back_up)
+        tracer.record_settings()
+        for record in tracer.ignored_state.arrays:
             if record.span()[1] - record.span()[0] <= LARGEST_IGNORED:
                 self._backups[record] = self._read(record.span(), bool(record.words))
         try:
             self._result = around(self._run) if around else self._run(call)
         except Exception as error:
             self.error = error
-        self._effects = watch.tracer.unseen(Effects, watch)
+        self._effects = tracer.without_modes(Effects, tracer)
         # What rules out `undo`. A mere `obstacle`, like a line of output, would only happen again.
         self.hard_obstacle = self._find_hard_obstacle() or self._differentiate(call)
-        watch.conclude()
-        lasting = next((each for each in watch.refusals if each.kind not in HARMLESS), None)
+        tracer.conclude()
+        lasting = next((each for each in tracer.refusals if each.kind not in HARMLESS), None)
         self.contested = [] if self.hard_obstacle else self._find_contested(call)
         if self.contested and lasting is None:
             detail = f"`{self.contested[0].path}` changed during it, perhaps by another thread"
@@ -119,11 +119,11 @@ class Rehearsal:
         self.obstacle = self.hard_obstacle or lasting
 
     def _run(self, call: Call) -> Any:
-        return eagerly(call, self.watch.run)
+        return eagerly(call, self.tracer.run)
 
     def extensions(self) -> frozenset[str]:
         """The compiled functions that the run called and that could use up host state, such as a video."""
-        return frozenset(each for each in self.watch.walk.reach.extensions if not CUDA_FUNCTION.match(each))
+        return frozenset(each for each in self.tracer.trace.extensions if not CUDA_FUNCTION.match(each))
 
     def outcome(self) -> Any:
         """Return the run's result, or raise its exception."""
@@ -156,27 +156,27 @@ class Rehearsal:
             raise Refused(Refusal.for_error(error)) from error
 
     def _find_hard_obstacle(self) -> Refusal | None:
-        watch = self.watch
-        if not watch.is_complete:
-            return watch.refusals[-1]
-        if ranks.may_communicate(watch.snapshot.names):
+        tracer = self.tracer
+        if not tracer.is_complete:
+            return tracer.refusals[-1]
+        if ranks.may_communicate(tracer.snapshot.names):
             return COMMUNICATES
         if self.error is None and (unknown := self.extensions() - self._launchers):
             return Refusal(Kind.IRREVERSIBLE, f"`{min(unknown)}` is compiled code that may work on the host")
         # An operation in place adds to an array's autograd history, which its old bytes would not undo.
         has_rewritten_history = any(
             library.has_history(each.value) and library.version(each.value) != each.version
-            for each in watch.snapshot.arrays
+            for each in tracer.snapshot.arrays
             if each.words and (library := each.rule.library)
         )
         is_changed_for_good = has_rewritten_history or any(map(_has_moved, self._backups))
-        if is_changed_for_good or watch.tracer.was_displaced or not self._effects.can_be_undone():
+        if is_changed_for_good or tracer.hooks.was_displaced or not self._effects.can_be_undone():
             return IRREVERSIBLE
-        return refusal_for_settings(watch)
+        return refusal_for_settings(tracer)
 
     def _find_contested(self, call: Call) -> list[Record]:
         """The changed arrays that another thread could have written: all but the call's own arguments."""
-        if not self.watch.is_disturbed:
+        if not self.tracer.is_disturbed:
             return []
         values = call.values()
         objects = [id(each) for each in values if not isinstance(each, tuple | list | dict)]
@@ -195,24 +195,26 @@ class Rehearsal:
             return None
         if ranks.has_other_ranks():
             return COMMUNICATES
-        inputs = {each.path: each.value for each in self.watch.snapshot.arrays}
+        inputs = {each.path: each.value for each in self.tracer.snapshot.arrays}
         arguments = [leaf for _, leaf in roots], inputs
         try:
-            self._gradients = eagerly(call, lambda *_: self.watch.run(padding.gradients, arguments, {}))
+            self._gradients = eagerly(call, lambda *_: self.tracer.run(padding.gradients, arguments, {}))
         except Exception as error:
             return Refusal(Kind.UNPADDABLE, f"its gradients could not be computed ({first_line(error)})")
-        self._effects = self.watch.tracer.unseen(Effects, self.watch)
+        self._effects = self.tracer.without_modes(Effects, self.tracer)
         return self._find_hard_obstacle()
 
     def _outputs(self) -> Iterator[tuple[str, Any]]:
         """The leaves of the result and of what the call has stored on objects, with their paths."""
-        known = self.watch.snapshot.records
+        known = self.tracer.snapshot.records
         yield from leaves("result", self._result, known).items()
         for change in self._effects.changes:
             if not change.record.is_memo and (change.record.array is None or not change.is_whole):
-                keys, values = change.part.facet.read(change.record.value, change.keys)
+                keys, values = change.part.accessor.read(change.record.value, change.keys)
                 for key, value in zip(keys, values, strict=True):
-                    yield from leaves(change.part.facet.label(change.record.path, key), value, known).items()
+                    yield from leaves(
+                        change.part.accessor.label(change.record.path, key), value, known
+                    ).items()
 
     def _copy_of(self, leaf: Any) -> Any:
         """A copy of an array, or its bytes if its library cannot compare values. Other leaves stay."""
@@ -229,7 +231,7 @@ class Rehearsal:
             self._values = {path: self._copy_of(leaf) for path, leaf in self._outputs()}
         finally:
             self._restore_arrays()
-            undo_call(self.watch, self._effects)
+            undo_call(self.tracer, self._effects)
             for restore in self._restorers:
                 restore()
             self._result, self._backups = None, {}
@@ -241,7 +243,7 @@ class Rehearsal:
             if _has_moved(record) or (after := self._read(record.span(), bool(record.words))) == before:
                 continue
             written.append(record)
-            if id(record.value) in self.watch.snapshot.records:  # and so not ignored
+            if id(record.value) in self.tracer.snapshot.records:  # and so not ignored
                 padding = padding_of(record.value)
                 versions = (record.value, padding.copy(record.value)) if padding else (before, after)
                 self._writes[id(record.value)] = Write(record.path, *versions)
@@ -256,7 +258,7 @@ class Rehearsal:
         """
         if other.error is not None:
             return f"it raises {type(other.error).__name__}: {first_line(other.error)}"
-        tolerance = closeness.Tolerance(closeness.working_tolerance(self.watch), chosen, factor)
+        tolerance = closeness.Tolerance(closeness.working_tolerance(self.tracer), chosen, factor)
         wanted, found = dict(self._values), dict(other._values)
         for key, write in (other._writes | self._writes).items():
             wanted[f"{write.path}[...]"] = self._writes[key].after if key in self._writes else write.before

@@ -15,12 +15,12 @@ from collections.abc import Callable, Hashable, Iterable
 from enum import Enum
 from typing import Any
 
-from cuda_graphkit.cache.checks.facets import member_label
-from cuda_graphkit.cache.checks.rules import OPAQUE_TYPES
 from cuda_graphkit.cache.features.child_caches import ChildCache, ChildCaches, ChildKey
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
+from cuda_graphkit.cache.state.accessors import member_label
+from cuda_graphkit.cache.state.rules import OPAQUE_TYPES
 from cuda_graphkit.graph._stream import stream_handle
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 # The model has already run several times, so a second refusal in a row is not lazy initialisation.
 MOST_REFUSALS = 2
@@ -121,7 +121,7 @@ class Submodule:
             return
         history = state.history
         self._refusals = self._refusals + 1 if history.refusal else 0
-        if self._refusals >= MOST_REFUSALS or history.is_hopeless:
+        if self._refusals >= MOST_REFUSALS or history.never_replays:
             self.status, self.reason = Status.REFUSED, history.why_it_never_replays()
 
 

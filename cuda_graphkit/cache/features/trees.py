@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from cuda_graphkit import interop
-from cuda_graphkit.cache.checks import facets
-from cuda_graphkit.cache.checks._arrays import describe_buffer
-from cuda_graphkit.cache.checks.facets import ABSENT, Facet
-from cuda_graphkit.cache.checks.rules import SCALARS, Rule, rule_of
-from cuda_graphkit.cache.replay.recipes import DEEPEST, FILLED_TYPES
+from cuda_graphkit.cache.replay.results import DEEPEST, FILLED_TYPES
+from cuda_graphkit.cache.state import accessors
+from cuda_graphkit.cache.state._arrays import describe_buffer
+from cuda_graphkit.cache.state.accessors import ABSENT, Accessor
+from cuda_graphkit.cache.state.rules import SCALARS, Rule, rule_of
 from cuda_graphkit.interop.base import ArrayInfo, Field, Region, Uncacheable
 from cuda_graphkit.interop.padding import Padding
 
@@ -18,7 +18,7 @@ from cuda_graphkit.interop.padding import Padding
 class PathStep(NamedTuple):
     """One step of a path, from a container to one of its values."""
 
-    facet: Facet
+    accessor: Accessor
     key: Any
 
     def name(self) -> Any:
@@ -31,7 +31,7 @@ Path = tuple[PathStep, ...]
 def text_of(root: str, path: Path) -> str:
     """Return the path as a user would write it."""
     for step in path:
-        root = step.facet.label(root, step.key)
+        root = step.accessor.label(root, step.key)
     return root
 
 
@@ -62,34 +62,40 @@ def padding_of(value: Any) -> Padding | None:
 def is_transparent(rule: Rule) -> bool:
     """Whether `mapped` finds all that an object with this rule holds."""
     is_plain = rule.reader is None and not (rule.by_identity or rule.member_tables or rule.is_stream)
-    is_whole = all(isinstance(facet, facets.Entries | facets.Items) for facet in rule.facets)
+    is_whole = all(isinstance(accessor, accessors.Entries | accessors.Items) for accessor in rule.accessors)
     return is_plain and is_whole and (rule.base in FILLED_TYPES or issubclass(rule.base, tuple))
 
 
 def _contents(value: Any, rule: Rule) -> Iterator[tuple[PathStep, Any]]:
     if not is_transparent(rule):
         return
-    parts: list[tuple[Facet, facets.Contents]] = [(facet, facet.read(value, ())) for facet in rule.facets]
-    if rule.namespace is facets.ATTRIBUTES:
-        parts.append((facets.ATTRIBUTES, facets.ATTRIBUTES.read(value, list(facets.ATTRIBUTES.table(value)))))
+    parts: list[tuple[Accessor, accessors.Contents]] = [
+        (accessor, accessor.read(value, ())) for accessor in rule.accessors
+    ]
+    if rule.namespace is accessors.ATTRIBUTES:
+        parts.append(
+            (accessors.ATTRIBUTES, accessors.ATTRIBUTES.read(value, list(accessors.ATTRIBUTES.table(value))))
+        )
     parts.append(
-        (facets.FIELDS, facets.FIELDS.read(value, [each for each in rule.fields if each.is_writable]))
+        (accessors.FIELDS, accessors.FIELDS.read(value, [each for each in rule.fields if each.is_writable]))
     )
-    for facet, (keys, values) in parts:
+    for accessor, (keys, values) in parts:
         yield from (
-            (PathStep(facet, key), each) for key, each in zip(keys, values, strict=True) if each is not ABSENT
+            (PathStep(accessor, key), each)
+            for key, each in zip(keys, values, strict=True)
+            if each is not ABSENT
         )
 
 
 def _rebuilt(rule: Rule, contents: list[tuple[PathStep, Any]]) -> Any:
     base: Any = rule.base
-    items = [each for step, each in contents if isinstance(step.facet, facets.Items)]
+    items = [each for step, each in contents if isinstance(step.accessor, accessors.Items)]
     made = base.__new__(rule.cls, items) if issubclass(base, tuple) else base.__new__(rule.cls)
     if base is list:
         list.extend(made, items)
     for step, each in contents:
-        if not isinstance(step.facet, facets.Items):
-            step.facet.put(made, step.key, each)
+        if not isinstance(step.accessor, accessors.Items):
+            step.accessor.put(made, step.key, each)
     return made
 
 

@@ -16,7 +16,7 @@ from cuda_graphkit.cache.memory.arena import Arena
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.interop.autograd import PendingBackward
 from cuda_graphkit.interop.base import Region
-from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.library import Library, Scope
 
 TOLERATED_WASTE = 64 << 20
 SMALL_FOOTPRINT = 4 << 20

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.policy.candidates import Recurrence
-from cuda_graphkit.cache.table._states import Variant
+from cuda_graphkit.cache.table._table import Entry
 from cuda_graphkit.interop.base import Region
 
 # A capture, its executable and its memory pool cost as much as several eager runs.
@@ -19,8 +19,8 @@ TOLERATED_WASTE = 8
 MOST_PATIENCE = 256
 
 
-def footprint_of(variant: Variant) -> Regions:
-    return variant.resources.footprint
+def footprint_of(entry: Entry) -> Regions:
+    return entry.resources.footprint
 
 
 class Admission:
@@ -28,25 +28,25 @@ class Admission:
 
     def __init__(self, max_entries: int) -> None:
         self.max_entries = max_entries
-        self.variants: set[Variant] = set()
+        self.entries: set[Entry] = set()
         self.bytes = self.wasted = self.latest_growth = 0
         self._users: Counter[Region] = Counter()
-        self.latest: Callable[[], Variant | None] = lambda: None
-        self._by_age: list[tuple[int, int, weakref.ref[Variant]]] = []
+        self.latest: Callable[[], Entry | None] = lambda: None
+        self._by_age: list[tuple[int, int, weakref.ref[Entry]]] = []
         self._order = itertools.count()
 
-    def add(self, variant: Variant) -> None:
-        self.variants.add(variant)
-        before, self.bytes = self.bytes, self.bytes_with(footprint_of(variant))
-        self._users.update(footprint_of(variant))
-        self.latest, self.latest_growth = weakref.ref(variant), self.bytes - before
-        if len(self._by_age) > 2 * len(self.variants) + 64:
-            self._by_age = sorted(item for item in self._by_age if item[2]() in self.variants)
-        heapq.heappush(self._by_age, (variant.last_used, next(self._order), weakref.ref(variant)))
+    def add(self, entry: Entry) -> None:
+        self.entries.add(entry)
+        before, self.bytes = self.bytes, self.bytes_with(footprint_of(entry))
+        self._users.update(footprint_of(entry))
+        self.latest, self.latest_growth = weakref.ref(entry), self.bytes - before
+        if len(self._by_age) > 2 * len(self.entries) + 64:
+            self._by_age = sorted(item for item in self._by_age if item[2]() in self.entries)
+        heapq.heappush(self._by_age, (entry.last_used, next(self._order), weakref.ref(entry)))
 
-    def remove(self, variant: Variant) -> None:
-        self.variants.remove(variant)
-        self._users -= Counter(footprint_of(variant))
+    def remove(self, entry: Entry) -> None:
+        self.entries.remove(entry)
+        self._users -= Counter(footprint_of(entry))
         self.bytes = Regions(self._users).size()
 
     def bytes_with(self, footprint: Regions) -> int:
@@ -54,28 +54,28 @@ class Admission:
         is_known = all(region in self._users for region in footprint)
         return self.bytes if is_known else Regions([*self._users, *footprint]).size()
 
-    def note_loss(self, variant: Variant) -> None:
-        self.wasted = self.wasted + 1 if variant.replays < REPLAYS_TO_REPAY else self.wasted // 2
+    def note_loss(self, entry: Entry) -> None:
+        self.wasted = self.wasted + 1 if entry.replays < REPLAYS_TO_REPAY else self.wasted // 2
 
     def note_unused_warm_up(self) -> None:
         self.wasted += 1
 
-    def oldest(self) -> Variant | None:
+    def oldest(self) -> Entry | None:
         """The least recently used. Hits only stamp their variant, so the heap catches up here."""
         while self._by_age:
             stamp, order, reference = self._by_age[0]
-            variant = reference()
-            if variant is None or variant not in self.variants:
+            entry = reference()
+            if entry is None or entry not in self.entries:
                 heapq.heappop(self._by_age)
-            elif variant.last_used == stamp:
-                return variant
+            elif entry.last_used == stamp:
+                return entry
             else:
-                heapq.heapreplace(self._by_age, (variant.last_used, order, reference))
+                heapq.heapreplace(self._by_age, (entry.last_used, order, reference))
         return None
 
     def delay(self, recurrence: Recurrence, max_bytes: int | None) -> str | None:
         """Why not to spend anything on this call yet."""
-        is_full = len(self.variants) >= self.max_entries or (
+        is_full = len(self.entries) >= self.max_entries or (
             max_bytes is not None and self.bytes + self.latest_growth > max_bytes
         )
         victim = self.oldest() if is_full else None

@@ -17,14 +17,14 @@ class Backoff:
     """After enough strikes, each further one earns a rest. Rests grow until a look costs a small share."""
 
     def __init__(self) -> None:
-        self.strikes = 0
+        self.failures = 0
         self._length = 0
         self._is_due = False
         self._look_seconds = 0.0
         self._call_seconds = self._resting_pace = float("inf")
         self._rest_began: tuple[float, int] | None = None
 
-    def note_look(self, overhead: float, function_seconds: float) -> None:
+    def note_overhead(self, overhead: float, function_seconds: float) -> None:
         self._look_seconds, self._call_seconds = overhead, function_seconds or self._call_seconds
 
     def note_miss(self, now: float) -> None:
@@ -33,11 +33,11 @@ class Backoff:
             (began, calls), self._rest_began = self._rest_began, None
             self._resting_pace = (now - began) / calls
 
-    def strike(self) -> None:
-        self.strikes += 1
-        self._is_due = self.strikes >= PATIENCE
+    def note_failure(self) -> None:
+        self.failures += 1
+        self._is_due = self.failures >= PATIENCE
 
-    def take_rest(self, now: float) -> int:
+    def calls_to_skip(self, now: float) -> int:
         """The number of calls to let pass, which is 0 unless a rest is due."""
         if not self._is_due:
             return 0

@@ -7,13 +7,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.capture.warm_up import Lesson
-from cuda_graphkit.cache.checks._call import Call
+from cuda_graphkit.cache.capture.warm_up import WarmUpResult
 from cuda_graphkit.cache.policy.check_cost import CheckCost
 from cuda_graphkit.cache.policy.placement import Choice, Placement
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.reasons import Kind, Refusal
-from cuda_graphkit.cache.table._states import Variant
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.table._table import Entry
 
 MOST_ALIKE = 8
 MOST_PATIENCE = 4096
@@ -35,8 +35,8 @@ class Recurrence:
     """How one call, known only by its hash, has come again."""
 
     streak = warm_ups = 0
-    refusals = drifts = 0  # how many warm-ups in a row have ended with one
-    verdict: Lesson | None = None  # the last of too many such
+    refusals = state_changes = 0  # how many warm-ups in a row have ended with one
+    verdict: WarmUpResult | None = None  # the last of too many such
 
     def __init__(self, last_seen: int) -> None:
         self.last_seen = last_seen
@@ -45,17 +45,17 @@ class Recurrence:
 class Candidate:
     """A warm-up's lesson, and what has come of acting on it."""
 
-    def __init__(self, hashes: Hashes, lesson: Lesson, earlier: Candidate | None = None) -> None:
-        self.hashes, self.lesson = hashes, lesson
-        self.refusal = lesson.refusal
+    def __init__(self, hashes: Hashes, learned: WarmUpResult, earlier: Candidate | None = None) -> None:
+        self.hashes, self.warm_up = hashes, learned
+        self.refusal = learned.refusal
         self.is_reported = False
         self.is_speculative = (
             False  # the call was new, or has been captured since: no waste if it goes unused
         )
-        self.serial, self.placement = next(_serials), Placement(lesson.arrays, lesson.fixed_memory)
+        self.serial, self.placement = next(_serials), Placement(learned.arrays, learned.fixed_memory)
         self.stopwatch: Stopwatch | None = None
         self.check_cost = CheckCost()
-        self._captured: dict[int, tuple[weakref.ref[Variant], frozenset[int]]] = {}  # by address key
+        self._captured: dict[int, tuple[weakref.ref[Entry], frozenset[int]]] = {}  # by address key
         self.setbacks: int = earlier.setbacks if earlier else 0
         self.wait = 0
         if self.refusal is not None and (earlier is not None or not self.refusal.kind.may_be_set_up):
@@ -66,19 +66,19 @@ class Candidate:
         """Those under which the calls with one address key recur."""
         return Hashes(self.hashes.key, self.serial, choice.address_key)
 
-    def note_capture(self, choice: Choice, variant: Variant) -> None:
+    def note_capture(self, choice: Choice, entry: Entry) -> None:
         self._captured = {
             address_key: each for address_key, each in self._captured.items() if each[0]() is not None
         }
-        self._captured[choice.address_key] = weakref.ref(variant), choice.copied
+        self._captured[choice.address_key] = weakref.ref(entry), choice.copied
 
-    def variant_at(self, choice: Choice) -> Variant | None:
-        variant = self._captured[choice.address_key][0]() if choice.address_key in self._captured else None
-        return None if variant is None or variant.program.is_retired else variant
+    def entry_at(self, choice: Choice) -> Entry | None:
+        entry = self._captured[choice.address_key][0]() if choice.address_key in self._captured else None
+        return None if entry is None or entry.program.is_retired else entry
 
     def should_have_matched(self, choice: Choice) -> bool:
         """Whether it has a variant for this very call. If so, the capture saw more than the warm-up did."""
-        return self.variant_at(choice) is not None and choice.copied <= self._captured[choice.address_key][1]
+        return self.entry_at(choice) is not None and choice.copied <= self._captured[choice.address_key][1]
 
     def postpone(self, refusal: Refusal) -> None:
         """Let more and more matching calls pass before the next try."""
@@ -90,8 +90,8 @@ class Candidate:
         """Counts this call. A strict cache does not go back to running what it has refused."""
         if self.refusal is None:
             return True
-        may_pass = self.refusal.kind.may_pass or self.lesson.guards is None
-        if may_pass and not self.wait and not (is_strict and self.setbacks and self.lesson.refusal):
+        may_pass = self.refusal.kind.may_pass or self.warm_up.guards is None
+        if may_pass and not self.wait and not (is_strict and self.setbacks and self.warm_up.refusal):
             return True
         self.wait = max(self.wait - 1, 0)
         return False
@@ -124,7 +124,7 @@ class Candidates:
         group = self._groups.get(hashes[:2], [])[::-1]
         same = [each for each in group if each.hashes == hashes]
         for candidate in same + [each for each in group if each.hashes != hashes][:MOST_ALIKE]:
-            guards = candidate.lesson.guards
+            guards = candidate.warm_up.guards
             if guards is None and candidate.hashes == hashes:
                 return candidate, ()
             if guards is not None and (arrays := guards.operands_for(call)) is not None:

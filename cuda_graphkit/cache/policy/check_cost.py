@@ -5,33 +5,40 @@ from __future__ import annotations
 import math
 from time import perf_counter
 
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.guards._guards import Guards
 from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.state._call import Call
 
 NEGLIGIBLE_SECONDS = 100e-6
-# A traced call runs at most this much slower than an eager one, so only close cases need a timed eager call.
+# A traced call runs at most this much slower than an eager one, so only close cases need timed eager calls.
 TRACING_SLOWDOWN = 20
+# A busy machine makes any one timing too long, so the shortest of several is used.
+SAMPLES = 3
 
 
 class CheckCost:
-    """The time of one candidate's check, and a bound on that of its function."""
+    """The time of one candidate's check, and that of its function."""
 
     def __init__(self) -> None:
         self.check_seconds = self.traced_seconds = math.inf
+        self.eager_samples: list[float] = []
 
-    def measure(self, guards: Guards, call: Call) -> None:
-        """The first checks are slow, since they fill the guards' shortcuts and the processor's caches."""
-        if math.isinf(self.check_seconds):
-            for _ in range(3):
-                started = perf_counter()
-                guards.hold_for(call)
-                self.check_seconds = min(self.check_seconds, perf_counter() - started)
+    def is_in_doubt(self, guards: Guards, call: Call) -> bool:
+        """Time the check, and return whether it is slow enough to be compared with eager calls."""
+        bound = max(NEGLIGIBLE_SECONDS, self.traced_seconds / TRACING_SLOWDOWN)
+        for _ in range(SAMPLES):
+            started = perf_counter()
+            guards.hold_for(call)
+            self.check_seconds = min(self.check_seconds, perf_counter() - started)
+            if self.check_seconds <= bound:
+                return False
+        return True
 
-    def is_in_doubt(self) -> bool:
-        return math.inf > self.check_seconds > max(NEGLIGIBLE_SECONDS, self.traced_seconds / TRACING_SLOWDOWN)
+    def needs_eager_sample(self) -> bool:
+        return len(self.eager_samples) < SAMPLES
 
-    def refusal(self, eager_seconds: float) -> Refusal | None:
+    def refusal(self) -> Refusal | None:
+        eager_seconds = min(self.eager_samples)
         if self.check_seconds < eager_seconds:
             return None
         times = f"{self.check_seconds * 1e6:.0f} us against {eager_seconds * 1e6:.0f}"

@@ -156,7 +156,7 @@ class Placement:
                 )
         return None
 
-    def complaint(self, choice: Choice) -> str | None:
+    def copy_inputs_problem(self, choice: Choice) -> str | None:
         """Describe the first array in ``copy_inputs`` that `choice` does not copy."""
         named = (each for at, each in enumerate(self.arrays) if each.is_named and at not in choice.copied)
         return next((uncopyable(each.path, each.obstacle) for each in named), None)

@@ -6,11 +6,11 @@ import itertools
 import logging
 
 from cuda_graphkit.cache.capture.capture import Capture
-from cuda_graphkit.cache.checks.reach import Reach
 from cuda_graphkit.cache.memory.pools import Pool, shared_pool
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.replay._stream_lock import StreamLock
 from cuda_graphkit.cache.table.history import History
+from cuda_graphkit.cache.trace.trace import Trace
 
 log = logging.getLogger("cuda_graphkit")
 
@@ -18,14 +18,14 @@ log = logging.getLogger("cuda_graphkit")
 MOST_SURVIVALS = 2
 
 
-def choose_pool(lock: StreamLock, options: Options, history: History, reach: Reach) -> Pool:
+def choose_pool(lock: StreamLock, options: Options, history: History, trace: Trace) -> Pool:
     if options.outputs == "borrow" or history.survivals >= MOST_SURVIVALS:
         return Pool()
-    if reach.taped is not None:  # Other functions run between its forward and its backward pass.
+    if trace.taped is not None:  # Other functions run between its forward and its backward pass.
         return shared_pool((lock, "autograd", history.serial))
     # A cache with a bound of its own must not be charged for another's large blocks.
     owner = None if options.max_bytes is None else id(options)
-    if not reach.breaks:
+    if not trace.breaks:
         return shared_pool((lock, owner))
     # Other graphs may run during an eager step, and those with such steps of their own need yet another pool.
     pools = (shared_pool((lock, owner, "breaks", depth)) for depth in itertools.count())

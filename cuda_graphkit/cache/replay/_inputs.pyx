@@ -6,7 +6,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint16_t, uint64_t
 from libc.stdlib cimport qsort
 
-from cuda_graphkit.cache.checks._arrays cimport ArrayReader
+from cuda_graphkit.cache.state._arrays cimport ArrayReader
 from cuda_graphkit.cache.replay._copies cimport Copies, Copy
 
 from cuda_graphkit.cache.replay import steps

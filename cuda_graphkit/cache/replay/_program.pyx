@@ -8,7 +8,7 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport uint64_t
 
 from cuda_graphkit._driver.api cimport CUresult, CUstream, check, copy_on_stream, cu
-from cuda_graphkit.cache.checks._arrays cimport ArrayReader
+from cuda_graphkit.cache.state._arrays cimport ArrayReader
 from cuda_graphkit.cache.replay._copies cimport Copies
 from cuda_graphkit.cache.replay._inputs cimport InputCopies
 from cuda_graphkit.cache.replay._stream_lock cimport StreamLock
@@ -16,8 +16,8 @@ from cuda_graphkit.graph._exec cimport is_recording, recorders
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import buffer_id
-from cuda_graphkit.cache.checks._ambient import call_on_stream
-from cuda_graphkit.cache.checks.rules import rule_of
+from cuda_graphkit.cache.state._ambient import call_on_stream
+from cuda_graphkit.cache.state.rules import rule_of
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 
 

@@ -4,7 +4,7 @@ from typing import Any, final
 class Mismatch(Exception): ...
 
 @final
-class Finisher:
+class ResultBuilder:
     def __new__(
         cls,
         template: list[Any],
@@ -12,7 +12,7 @@ class Finisher:
         outputs: list[int],
         steps: list[Callable[[list[Any]], None]],
         result: int,
-    ) -> Finisher: ...
+    ) -> ResultBuilder: ...
     def __call__(self, operands: Sequence[Any], outputs: Sequence[Any]) -> Any: ...
     def fill(self, operands: Sequence[Any], outputs: Sequence[Any]) -> list[Any]: ...
 

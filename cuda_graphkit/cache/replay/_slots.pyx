@@ -2,7 +2,7 @@
 
 cimport cython
 
-from cuda_graphkit.cache.checks._arrays cimport ArrayReader
+from cuda_graphkit.cache.state._arrays cimport ArrayReader
 
 from contextlib import ExitStack
 
@@ -12,7 +12,7 @@ class Mismatch(Exception):
 
 
 @cython.final
-cdef class Finisher:
+cdef class ResultBuilder:
     """Follows a recipe. It holds none of the captured call's objects but its constants."""
     cdef list template, operands, outputs, steps
     cdef Py_ssize_t result

@@ -2,7 +2,7 @@ cimport cython
 from cpython.pythread cimport PyThread_type_lock
 from libc.stdint cimport uint64_t
 
-from cuda_graphkit.cache.checks._call cimport Arguments
+from cuda_graphkit.cache.state._call cimport Arguments
 
 
 @cython.final

@@ -1,8 +1,8 @@
 from collections.abc import Callable
 from typing import Any, final
 
-from cuda_graphkit.cache.checks._call import Call
 from cuda_graphkit.cache.memory.streams import SideStream
+from cuda_graphkit.cache.state._call import Call
 
 PER_THREAD_STREAM: int
 

@@ -14,8 +14,8 @@ from cpython.pythread cimport (
 from libc.stdint cimport uint64_t, uintptr_t
 
 from cuda_graphkit._driver.api cimport CUstream
-from cuda_graphkit.cache.checks._ambient cimport current_stream
-from cuda_graphkit.cache.checks._call cimport Arguments, Call, invoke
+from cuda_graphkit.cache.state._ambient cimport current_stream
+from cuda_graphkit.cache.state._call cimport Arguments, Call, invoke
 from cuda_graphkit.graph._stream cimport read_stream
 
 import time

@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.checks.constants import CONTAINERS
-from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.checks.snapshot import Snapshot
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.replay.steps import OutputStep
+from cuda_graphkit.cache.state.constants import CONTAINERS
+from cuda_graphkit.cache.state.records import Record
+from cuda_graphkit.cache.state.rules import rule_of
+from cuda_graphkit.cache.state.snapshot import Snapshot
 from cuda_graphkit.interop.base import HOST, ArrayInfo, Region, Uncacheable
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 
 def describe(array: Any) -> ArrayInfo:
@@ -54,9 +54,9 @@ class NewArrays:
         stream: int = 0,
         temporaries: Regions | None = None,
         static_arrays: Mapping[Record, Any] | None = None,
-        crossings: Sequence[Record] = (),
+        segment_values: Sequence[Record] = (),
     ) -> None:
-        self.snapshot, self.stream, self.crossings = snapshot, stream, crossings
+        self.snapshot, self.stream, self.segment_values = snapshot, stream, segment_values
         self.temporaries, self.static_arrays = temporaries or Regions(), static_arrays or {}
         self.borrows = self.allows_history = False
         self.described: list[ArrayInfo] = []
@@ -74,15 +74,15 @@ class NewArrays:
             (self.static_arrays.get(each, each.value), each) for each in self.snapshot.arrays if each.words
         )
         own = [(describe(array).span(), storage_of(array), record) for array, record in arrays]
-        return own + [(each.span(), each.span(), each) for each in self.crossings]
+        return own + [(each.span(), each.span(), each) for each in self.segment_values]
 
     def input_under(self, array: Any) -> Record | None:
         """The input that `array` is a view of."""
         info, library = describe(array), rule_of(array).library
         if info.device == HOST:
             raise Uncacheable("a host array, which a replay would not compute", "Keep it on the device")
-        if library and not self.has_history(array) and (objection := library.objection_to_result(array)):
-            raise Uncacheable(f"an array that {objection.detail}", objection.remedy)
+        if library and not self.has_history(array) and (reason := library.refusal_for_result(array)):
+            raise Uncacheable(f"an array that {reason.detail}", reason.remedy)
         self.described.append(info)
         first, end = info.span()
         around = [each for each in self._inputs if each[1][0] <= first < each[1][1] and end <= each[1][1]]
@@ -132,9 +132,9 @@ class NewArrays:
         blank = library.blank(members[0][0], end - first, self.stream)
         self.libraries.add(library)
         self.outputs.append(OutputStep(blank.allocate, first, end - first))
-        self.samples.append((members[0][0], blank.is_twin))
+        self.samples.append((members[0][0], blank.is_final))
         pieces = [
             Piece(slot, library.viewer(array, describe(array).address - first if first else 0))
             for array, slot in members
         ]
-        return [Piece(pieces[0].slot, None), *pieces[1:]] if blank.is_twin else pieces
+        return [Piece(pieces[0].slot, None), *pieces[1:]] if blank.is_final else pieces

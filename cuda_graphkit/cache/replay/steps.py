@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.checks._arrays import ArrayReader
-from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.cache.replay.ordering import Ordering
+from cuda_graphkit.cache.state._arrays import ArrayReader
+from cuda_graphkit.cache.state.records import Record
 from cuda_graphkit.interop.base import ArrayInfo
 
 # Libraries choose kernels by alignment up to this, so an array has to be aligned like its static input.
@@ -104,12 +104,12 @@ class Operands:
         self._crossings: dict[Record, int] = {}
         self._crossed: list[Record] = []
 
-    def add_crossing(self, record: Record, has_memory: bool) -> None:
+    def add_segment_value(self, record: Record, has_memory: bool) -> None:
         """Number a value that passes between segments: see features/breaks/replay.py."""
         self._crossings[record] = -1 - len(self._crossings)
         self._crossed += [record] if has_memory else []
 
-    def crossed(self) -> list[Record]:
+    def segment_records(self) -> list[Record]:
         """The arrays among those values."""
         return list(self._crossed)
 

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from cuda_graphkit.cache.checks._guards import Guards
+from cuda_graphkit.cache.guards._guards import Guards
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.errors import EagerFallbackWarning
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 log = logging.getLogger("cuda_graphkit")
 
@@ -31,13 +31,13 @@ class History:
     latest: Guards | None = None
     latest_at = 0
     misses = 0
-    has_captured = is_hopeless = False
+    has_captured = never_replays = False
     warned: frozenset[Kind] = frozenset()
     # What earlier calls have taught about this key's arrays.
     arguments_move = False
     compared_paths: frozenset[str] = frozenset()  # the host arrays that it reads
     in_place_paths: frozenset[str] = frozenset()  # those of them that no static input can serve for
-    barred: Mapping[int, Refusal] = MappingProxyType({})  # by the hash of a call's structure
+    disabled: Mapping[int, Refusal] = MappingProxyType({})  # by the hash of a call's structure
     launchers: frozenset[str] = frozenset()  # the extensions' functions that a probe has seen launch
     survivals = 0  # the captures whose temporaries outlived them
 
@@ -64,9 +64,9 @@ class History:
         remedy = "Name changing numbers in copy_inputs, pad shapes with buckets, keep large arrays in place"
         return Refusal(Kind.NEVER_REPEATS, detail, remedy=remedy)
 
-    def warn_of_copy_inputs(self, key: object, complaint: str | None) -> None:
-        if complaint:
-            self.warn_once(key, Refusal(Kind.UNCOPYABLE, f"has in copy_inputs {complaint}"))
+    def warn_of_copy_inputs(self, key: object, copy_inputs_problem: str | None) -> None:
+        if copy_inputs_problem:
+            self.warn_once(key, Refusal(Kind.UNCOPYABLE, f"has in copy_inputs {copy_inputs_problem}"))
 
     def warn_once(self, key: object, refusal: Refusal) -> None:
         if refusal.kind in self.warned:

@@ -33,7 +33,7 @@ from cuda_graphkit.interop.base import (
 )
 from cuda_graphkit.interop.cupy.scope import HOST_SEEDED, CupyScope
 from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_staging, pointer_to
-from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.library import Library, Scope
 from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 from cuda_graphkit.interop.versions import CUPY
 
@@ -97,7 +97,7 @@ class Adapter(Library):
     def is_noteworthy(self, builtin: Any) -> bool:
         return builtin.__name__ in MEMORY_QUERIES
 
-    def objection_to_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
+    def refusal_for_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
         if self.may_enqueue(called) and "event" in called.__name__.lower():
             return USES_BARE_EVENTS
         if getattr(called, "__name__", None) in MEMORY_QUERIES:
@@ -108,7 +108,7 @@ class Adapter(Library):
         # cupy.random's functions pass each kernel a seed that they count up on the host.
         return HOST_SEEDED if module == "cupy.random._generator" else None
 
-    def objection_to_names(self, users_names: Collection[str]) -> Uncacheable | None:
+    def refusal_for_names(self, users_names: Collection[str]) -> Uncacheable | None:
         if not NCCL_METHODS.isdisjoint(users_names) and ranks.has_other_ranks():
             return ranks.COMMUNICATES
         return None if CALLBACK_NAMES.isdisjoint(users_names) else CALLS_BACK

@@ -23,7 +23,7 @@ from cuda_graphkit.interop.base import (
 )
 from cuda_graphkit.interop.cupy.linalg import intercept_products
 from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_constant, pointer_to
-from cuda_graphkit.interop.duties import Scope
+from cuda_graphkit.interop.library import Scope
 
 CURAND_HOST_KERNELS = ("gen_sequenced", "gen_mtgp", "gen_quasi", "gen_mt19937")
 HOST_SEEDED = Uncacheable(

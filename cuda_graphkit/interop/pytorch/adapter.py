@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from cuda_graphkit.interop.base import CaptureRequest, Handles, Staging, Synchronizer
-from cuda_graphkit.interop.duties import Library, Scope
+from cuda_graphkit.interop.library import Library, Scope
 from cuda_graphkit.interop.operators import OperatorLog
 from cuda_graphkit.interop.pytorch import labels, module, scope, settings
 from cuda_graphkit.interop.pytorch.autograd.tape import TorchAutograd
 from cuda_graphkit.interop.pytorch.operators.log import TorchOperatorLog
 from cuda_graphkit.interop.pytorch.submodules import TorchSubmodules
+from cuda_graphkit.interop.pytorch.tracing import EXCHANGE_API, TorchTracing
 from cuda_graphkit.interop.pytorch.uploads import HostTensor, Uploads
-from cuda_graphkit.interop.pytorch.watching import EXCHANGE_API, TorchWatching
 
 CURRENT_DEVICE = -1
 
@@ -41,7 +41,7 @@ def _handle_of_any_stream(stream: Any) -> int:
     return int(torch.cuda.Stream(**numbers).cuda_stream)
 
 
-class Adapter(TorchAutograd, TorchWatching, TorchSubmodules, Library):
+class Adapter(TorchAutograd, TorchTracing, TorchSubmodules, Library):
     """The adapter for PyTorch."""
 
     name = "PyTorch"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cuda_graphkit.interop.base import CaptureRequest, Region, Uncacheable, Usage
-from cuda_graphkit.interop.duties import Scope
+from cuda_graphkit.interop.library import Scope
 from cuda_graphkit.interop.pytorch import captures, collectives, library_buffers, pinned, release, workspaces
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 
@@ -139,7 +139,7 @@ class TorchScope(Scope):
         )
         accounted = [*usage.accounted, *self.buffers.addresses]
         if HOLDS_CONSTANTS.isdisjoint(usage.code_names) and any(
-            self._is_in_unknown_tensor(address, accounted) for address in usage.strays
+            self._is_in_unknown_tensor(address, accounted) for address in usage.unexplained_addresses
         ):
             raise Uncacheable(
                 "it uses a tensor that only compiled code holds, which could be freed under the graph",

@@ -156,7 +156,7 @@ def has_no_choice(kernel_names: Collection[str], code_names: Collection[str]) ->
     return SWITCH_NAMES.isdisjoint(code_names) and all(map(ELEMENTWISE.match, kernel_names))
 
 
-def objection() -> Uncacheable | None:
+def reason() -> Uncacheable | None:
     for is_on, what in (
         (_C._len_torch_dispatch_stack(), "a dispatch mode"),
         (_C._is_tracing(), "torch.jit.trace"),

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from cuda_graphkit.interop.duties import Composing
+from cuda_graphkit.interop.library import Submodules
 from cuda_graphkit.interop.pytorch.module import GraphedModule
 
 ROUTE = "_compiled_call_impl"
@@ -27,7 +27,7 @@ def _can_be_tried(module: Any) -> bool:
     )
 
 
-class TorchSubmodules(Composing):
+class TorchSubmodules(Submodules):
     """The part of the adapter that finds and routes submodules."""
 
     def model_of(self, function: Any, args: Sequence[Any]) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit.interop.base import HOST, ArrayInfo, Blank, DeviceMemory, Field, Region, Uncacheable
-from cuda_graphkit.interop.duties import Allocating
+from cuda_graphkit.interop.library import Allocating
 from cuda_graphkit.interop.padding import Padding
 from cuda_graphkit.interop.pytorch.padding import TensorPadding
 from cuda_graphkit.interop.pytorch.settings import has_native_allocator
@@ -100,20 +100,20 @@ class Tensors(Allocating):
         return array._base is not None
 
     def blank(self, array: Any, size: int, stream: int) -> Blank:
-        is_twin = (
+        is_final = (
             type(array) is torch.Tensor
             and size == array.nbytes
             and describe(array).is_dense()
             and not (array.is_conj() or array.is_neg())
         )
         shape, strides = (
-            (tuple(array.shape), array.stride()) if is_twin else ((-(-size // array.itemsize),), (1,))
+            (tuple(array.shape), array.stride()) if is_final else ((-(-size // array.itemsize),), (1,))
         )
         if EMPTY_STRIDED is None:
             allocate = partial(torch.empty_strided, shape, strides, dtype=array.dtype, device=array.device)
         else:  # the guard on the context keeps the current device the same
             allocate = partial(EMPTY_STRIDED, shape, strides, array.dtype)
-        return Blank(_in_mode_of(array, allocate), is_twin)
+        return Blank(_in_mode_of(array, allocate), is_final)
 
     def viewer(self, array: Any, offset: int) -> Callable[[Any], Any]:
         cls, shape, strides, dtype = type(array), tuple(array.shape), array.stride(), array.dtype

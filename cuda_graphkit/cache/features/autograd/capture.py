@@ -13,21 +13,21 @@ from cuda_graphkit.cache.capture.capture import Capture
 from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.capture.input_analysis import InputAnalysis
 from cuda_graphkit.cache.capture.substitution import share_attributes
-from cuda_graphkit.cache.checks.origins import is_definition
-from cuda_graphkit.cache.checks.records import Record
 from cuda_graphkit.cache.features.autograd.saved_activations import SavedActivations
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.arrays import describe, storage_of
-from cuda_graphkit.cache.replay.recipes import Recipe
+from cuda_graphkit.cache.replay.results import ResultPlan
+from cuda_graphkit.cache.state.origins import is_definition
+from cuda_graphkit.cache.state.records import Record
 from cuda_graphkit.interop.autograd import ActivationMemory, Source
 from cuda_graphkit.interop.base import ArrayInfo, Region, Uncacheable
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 
 class TapeCapture(Feature):
     """Substitutes proxies for the arrays that need gradients, and is the tape's TapeContext.
 
-    `cache_backward` takes a stream, the backward pass and whether it is pure. `bar` makes calls like this one
+    `cache_backward` takes a stream, the backward pass and whether it is pure. `disable` makes calls like this one
     eager. The tape outlives the capture and keeps this object's functions, so none may refer to the capture.
     """
 
@@ -36,13 +36,13 @@ class TapeCapture(Feature):
     def __init__(
         self,
         cache_backward: Callable[..., Callable[..., Any]],
-        bar: Callable[[Refusal], object],
+        disable: Callable[[Refusal], object],
         capture: Capture,
     ) -> None:
-        watch, static_inputs, stream = capture.watch, capture.static_inputs, capture.streams.captured
-        library = watch.walk.reach.taped
+        tracer, static_inputs, stream = capture.tracer, capture.static_inputs, capture.streams.captured
+        library = tracer.trace.taped
         assert library is not None
-        self.watch, self.snapshot, self.static_inputs = watch, watch.snapshot, static_inputs
+        self.tracer, self.snapshot, self.static_inputs = tracer, tracer.snapshot, static_inputs
         activations = self.activations = SavedActivations(
             capture.lock, capture.holder, library, capture.place.context
         )
@@ -52,18 +52,18 @@ class TapeCapture(Feature):
         capture.steps.preconditions.append(capture.resources.pool.save_pending_activations)
         capture.uses_stream_of(library)
         self.memory: ActivationMemory = activations
-        self.give_up: Callable[[Uncacheable], Any] = lambda why: bar(Refusal.of(Kind.HISTORY, why))
-        self.tape, self.runs_user_code = library.tape(watch.walk.reach.rng_offsets), False
+        self.disable: Callable[[Uncacheable], Any] = lambda why: disable(Refusal.of(Kind.HISTORY, why))
+        self.tape, self.runs_user_code = library.tape(tracer.trace.rng_offsets), False
         self.held: tuple[Any, ...] = ()
         self._positions: dict[Record, int] = {}
         self._counts: dict[Record, int] = {}
         self._referenced: list[Record] = []
         with interop.on_stream(stream):
-            self._arrays = watch.tracer.unseen(self._substitute_proxies, library)
+            self._arrays = tracer.without_modes(self._substitute_proxies, library)
 
     def _substitute_proxies(self, library: Library) -> list[tuple[Region, ArrayInfo, Record]]:
         """Return the storage and the layout of each array, as the captured function will find it."""
-        static_inputs, analysis = self.static_inputs, InputAnalysis(self.watch)
+        static_inputs, analysis = self.static_inputs, InputAnalysis(self.tracer)
         static_arrays = static_inputs.arrays
         own = [each for each in self.snapshot.arrays if each.words and each.rule.library is library]
         seen = {each: static_arrays.get(each, each.value) for each in own}
@@ -74,7 +74,7 @@ class TapeCapture(Feature):
         return [(storage_of(array), describe(array), each) for each, array in seen.items()]
 
     def during(self, stack: ExitStack) -> None:
-        self.watch.tracer.unseen(self.tape.record, stack)
+        self.tracer.without_modes(self.tape.record, stack)
         self._counts = self._reference_counts()
         stack.callback(self._note_references)
 
@@ -89,19 +89,19 @@ class TapeCapture(Feature):
         now = self._reference_counts()
         self._referenced = [each for each, count in self._counts.items() if now[each] > count]
 
-    def on_recipe(self, recipe: Recipe) -> None:
+    def on_result_plan(self, result_plan: ResultPlan) -> None:
         """Add the step that gives a replay's results their history."""
-        results = recipe.with_history
-        self.runs_user_code = self.tape.runs_user_code(results, self.watch.builtin_names)
+        results = result_plan.with_history
+        self.runs_user_code = self.tape.runs_user_code(results, self.tracer.builtin_names)
         try:
             if self.runs_user_code:
                 self._hold_referenced_objects()
                 self._survivor_listeners.append(partial(setattr, self.activations, "kept_by_user_code"))
             else:
                 self.activations.kept_by_user_code = []
-            recipe.attaches(self.tape.finish(results, self), list(self._positions))
-        except Uncacheable as objection:
-            raise Refused(Refusal.of(Kind.UNSTORABLE, objection)) from None
+            result_plan.attaches(self.tape.finish(results, self), list(self._positions))
+        except Uncacheable as reason:
+            raise Refused(Refusal.of(Kind.UNSTORABLE, reason)) from None
 
     def _hold_referenced_objects(self) -> None:
         """Guard by identity the objects that the tape refers to, since it would not see equal ones."""

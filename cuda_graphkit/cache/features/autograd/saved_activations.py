@@ -18,7 +18,7 @@ from cuda_graphkit.cache.replay._stream_lock import StreamLock
 from cuda_graphkit.cache.replay.copy_kernel import copy_kernels
 from cuda_graphkit.interop.autograd import ActivationCopy, PendingBackward
 from cuda_graphkit.interop.base import Region
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 # A copy is aligned like its original up to this, because libraries choose kernels by alignment.
 ALIGNMENT = 256

@@ -14,14 +14,15 @@ from typing import Any, NamedTuple
 from cuda_graphkit.cache.capture.capture import Capture
 from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.capture.input_analysis import extent_of
-from cuda_graphkit.cache.checks.constants import is_constant
-from cuda_graphkit.cache.checks.effects import Change, Effects
-from cuda_graphkit.cache.checks.facets import ABSENT, Entries
-from cuda_graphkit.cache.checks.records import Record
-from cuda_graphkit.cache.checks.rules import rule_of
-from cuda_graphkit.cache.features.breaks.replay import Itinerary, Stop, Touched, are_the_same, contents_of
+from cuda_graphkit.cache.features.breaks.replay import (
+    EagerStep,
+    SegmentedProgram,
+    Touched,
+    are_the_same,
+    contents_of,
+)
 from cuda_graphkit.cache.features.breaks.returned import Array, Returned
-from cuda_graphkit.cache.features.breaks.warm_up import Break, BreakRecipe, changed_modes, passed_values
+from cuda_graphkit.cache.features.breaks.warm_up import Break, EagerStepPlan, changed_modes, passed_values
 from cuda_graphkit.cache.marked import eager, name_of
 from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
@@ -29,7 +30,12 @@ from cuda_graphkit.cache.replay import copy_kernel
 from cuda_graphkit.cache.replay._program import Program
 from cuda_graphkit.cache.replay.arrays import NewArrays, describe
 from cuda_graphkit.cache.replay.steps import Extent, InputStep, OutputStep, Steps
-from cuda_graphkit.cache.table._states import Variant
+from cuda_graphkit.cache.state.accessors import ABSENT, Entries
+from cuda_graphkit.cache.state.constants import is_constant
+from cuda_graphkit.cache.state.records import Record
+from cuda_graphkit.cache.state.rules import rule_of
+from cuda_graphkit.cache.table._table import Entry
+from cuda_graphkit.cache.trace.effects import Change, Effects
 from cuda_graphkit.document.model import RESUMES, STOPS
 from cuda_graphkit.graph._annotations import Mark, annotations_of
 from cuda_graphkit.graph._contents import Contents
@@ -46,7 +52,7 @@ class Token:
     """Stands for a value that nothing looks at."""
 
 
-class Crossing(NamedTuple):
+class SegmentValue(NamedTuple):
     """An array that a stop has been given or has returned, and the graph's memory that stands in for it."""
 
     record: Record
@@ -64,18 +70,18 @@ def _keep_outputs(operands: Sequence[Any], outputs: Sequence[Any]) -> Any:
 
 
 class Segmenter(Feature):
-    """Ends a segment at each marked function. `give_up` is called after an error in one of the replays.
+    """Ends a segment at each marked function. `disable` is called after an error in one of the replays.
 
     It holds the arrays that cross between segments, so that no later temporary takes their memory.
     """
 
-    def __init__(self, give_up: Callable[[Refusal | None], object], capture: Capture) -> None:
-        self.capture, self.watch, self.static_inputs = capture, capture.watch, capture.static_inputs
-        self.breaks: Sequence[Break] = capture.watch.walk.reach.breaks
-        self.needs_replay, self._give_up = bool(self.breaks), give_up
+    def __init__(self, disable: Callable[[Refusal | None], object], capture: Capture) -> None:
+        self.capture, self.tracer, self.static_inputs = capture, capture.tracer, capture.static_inputs
+        self.breaks: Sequence[Break] = capture.tracer.trace.breaks
+        self.needs_replay, self._disable = bool(self.breaks), disable
         self.operands, self.stream = capture.operands, capture.place.stream
-        self.stops: list[Stop] = []
-        self.crossings: list[Crossing] = []
+        self.stops: list[EagerStep] = []
+        self.segment_values: list[SegmentValue] = []
         self._outputs: list[list[OutputStep]] = []
         self._changes: list[list[Change]] = []
         self._contents: list[Contents] = []  # of each segment
@@ -83,55 +89,57 @@ class Segmenter(Feature):
         self._unchanging: list[tuple[str, Callable[[], list[Any]], list[Any]]] = []
 
     def during(self, stack: ExitStack) -> None:
-        self.watch.on_marked_call = self.on_marked_call
+        self.tracer.on_marked_call = self.on_marked_call
 
     def on_marked_call(
         self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType
     ) -> Any:
-        name, watch = name_of(marked), self.watch
+        name, tracer = name_of(marked), self.tracer
         try:
             if [each.name for each in self.breaks[len(self.stops) :][:1]] != [name]:
                 raise Uncacheable(
                     "a call that the warm-up did not make", "Call it at the same places every time"
                 )
-            if not all(each.is_on_stream(self.capture.streams.captured) for each in watch.libraries):
+            if not all(each.is_on_stream(self.capture.streams.captured) for each in tracer.libraries):
                 raise Uncacheable("another current stream", "Call it outside that stream's block")
-            modes = changed_modes(watch)
-            result = watch.tracer.unseen(self._plan_stop, marked, args, kwargs)
+            modes = changed_modes(tracer)
+            result = tracer.without_modes(self._plan_stop, marked, args, kwargs)
             self.stops[-1].modes = modes
             self.capture.cut()
             return result
-        except Uncacheable as objection:
-            detail = f"the marked function `{name}` would be given {objection.detail}"
-            refusal = Refusal(Kind.BREAK, detail, watch.users_line(frame), objection.remedy)
+        except Uncacheable as reason:
+            detail = f"the marked function `{name}` would be given {reason.detail}"
+            refusal = Refusal(Kind.BREAK, detail, tracer.users_line(frame), reason.remedy)
         except Exception as error:
             refusal = Refusal.for_error(error)
         self.capture.fail(refusal)
 
     def _plan_stop(self, marked: eager[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watch, static_inputs, learned = self.watch, self.static_inputs, self.breaks[len(self.stops)]
+        tracer, static_inputs, learned = self.tracer, self.static_inputs, self.breaks[len(self.stops)]
         returned, passed = learned.returned, passed_values(args, kwargs)
-        arrays = NewArrays(watch.snapshot, self.stream, None, static_inputs.arrays, self.operands.crossed())
+        arrays = NewArrays(
+            tracer.snapshot, self.stream, None, static_inputs.arrays, self.operands.segment_records()
+        )
         with static_inputs.substitution.lifted():
-            changes = Effects(watch).changes
-        plan = BreakRecipe(watch, changes, self.operands, arrays)
+            changes = Effects(tracer).changes
+        plan = EagerStepPlan(tracer, changes, self.operands, arrays)
         plan.add_call(marked, args, kwargs)
-        recipe = plan.recipe
-        if recipe.with_history and (library := rule_of(recipe.with_history[0]).library):
-            recipe.attaches(library.without_history, ())
+        result_plan = plan.result_plan
+        if result_plan.with_history and (library := rule_of(result_plan.with_history[0]).library):
+            result_plan.attaches(library.without_history, ())
         layouts = [
-            (recipe.slot_of(each), reader, reader.layout_of(each))
-            for each in recipe.new_arrays
+            (result_plan.slot_of(each), reader, reader.layout_of(each))
+            for each in result_plan.new_arrays
             if (reader := rule_of(each).reader)
         ]
-        made = [recipe.slot_of(each) for each in recipe.mutable]
+        made = [result_plan.slot_of(each) for each in result_plan.mutable]
         touched = list(map(self._touched, changes))
-        finisher = recipe.finish(always=True)
-        assert finisher is not None
+        result_builder = result_plan.finish(always=True)
+        assert result_builder is not None
         self.stops.append(
-            Stop(
+            EagerStep(
                 name_of(marked),
-                finisher,
+                result_builder,
                 plan.function,
                 plan.is_marked,
                 plan.args,
@@ -143,15 +151,15 @@ class Segmenter(Feature):
                 touched,
             )
         )
-        containers = [each for each in recipe.mutable if type(each) is not CellType]
+        containers = [each for each in result_plan.mutable if type(each) is not CellType]
         self._note_unchanging(partial(contents_of, containers))
         self._outputs.append(arrays.outputs)
         self._changes.append(changes)
         for library in arrays.libraries:
             self.capture.uses_stream_of(library)
         self._given += [array for array, _ in arrays.copied]
-        for output, (array, is_twin) in zip(arrays.outputs, arrays.samples, strict=True):
-            self._cross_given(output, array, is_twin and not arrays.has_history(array))
+        for output, (array, is_final) in zip(arrays.outputs, arrays.samples, strict=True):
+            self._cross_given(output, array, is_final and not arrays.has_history(array))
         return returned.placeholder(passed, self._cross_returned)
 
     def _note_unchanging(self, read: Callable[[], list[Any]]) -> None:
@@ -159,10 +167,10 @@ class Segmenter(Feature):
         self._unchanging.append((self.stops[-1].name, read, read()))
 
     def _touched(self, change: Change) -> Touched:
-        record, facet = change.record, change.part.facet
+        record, accessor = change.record, change.part.accessor
         # Single keys would not put a dict's order back.
         is_whole = change.is_whole or (
-            isinstance(facet, Entries)
+            isinstance(accessor, Entries)
             and any(each is ABSENT for each in (*change.values, *change.old_values))
         )
         if not is_whole and not all(is_constant(key) or isinstance(key, tuple) for key in change.keys):
@@ -172,26 +180,26 @@ class Segmenter(Feature):
             if record.is_root
             else itemgetter(self.operands.position_of(record))
         )
-        return Touched(holder, facet, None if is_whole else change.keys)
+        return Touched(holder, accessor, None if is_whole else change.keys)
 
     def _cross(self, value: Any, info: ArrayInfo | None, extent: Extent | None, is_returned: bool) -> Record:
         record = Record(value, rule_of(value), f"an array of `{self.stops[-1].name}`", None)
         record.array = info
-        self.crossings.append(Crossing(record, extent, len(self.stops) - 1, is_returned))
-        self.operands.add_crossing(record, has_memory=extent is not None)
+        self.segment_values.append(SegmentValue(record, extent, len(self.stops) - 1, is_returned))
+        self.operands.add_segment_value(record, has_memory=extent is not None)
         if (reader := record.rule.reader) is not None and (library := record.rule.library) is not None:
             self._note_unchanging(lambda: [reader.words(value)[0], library.flags(value)])
         return record
 
     def _cross_given(self, output: OutputStep, array: Any, is_itself: bool) -> None:
         first, end = output.address, output.address + output.size
-        if any(each.span()[0] < end and first < each.span()[1] for each in self.operands.crossed()):
+        if any(each.span()[0] < end and first < each.span()[1] for each in self.operands.segment_records()):
             raise Uncacheable("an array that overlaps one that was passed before", "Pass the whole array")
         info = ArrayInfo(first, (output.size,), (1,), "uint8", 1, describe(array).device)
         extent = Extent(1, output.size, 0, WIDEST_UNIT) if output.size else None
         record = self._cross(array, info, extent, is_returned=False)
         if is_itself:
-            self.watch.snapshot.substitutes[id(array)] = record
+            self.tracer.snapshot.substitutes[id(array)] = record
 
     def _cross_returned(self, form: Returned) -> Any:
         if isinstance(form, Array) and form.library is not None:
@@ -203,7 +211,7 @@ class Segmenter(Feature):
             self.static_inputs.placeholders.append(memory)
         else:
             record = self._cross(value := Token(), None, None, is_returned=True)
-        self.watch.snapshot.substitutes[id(value)] = record
+        self.tracer.snapshot.substitutes[id(value)] = record
         return value
 
     def after(self) -> None:
@@ -219,7 +227,7 @@ class Segmenter(Feature):
         ]
         if len(self.stops) != len(self.breaks):
             raise Refused(Refusal(Kind.BREAK, "under capture it left out a marked function"))
-        if any(each.rewinds_generators(self.watch.builtin_names) for each in self.watch.libraries):
+        if any(each.rewinds_generators(self.tracer.builtin_names) for each in self.tracer.libraries):
             detail = (
                 "it has a marked function, and a checkpoint that would draw other random numbers after it"
             )
@@ -232,19 +240,19 @@ class Segmenter(Feature):
             pairs = zip(stop.touched, changes, strict=True)
             stop.touched = [each for touched, change in pairs for each in _by_fate(touched, change, final)]
 
-    def on_entry(self, entry: Variant) -> None:
+    def on_entry(self, entry: Entry) -> None:
         if self.stops:
             capture = self.capture
             steps = self._split(capture.steps, self._contents, capture.resources)
             entry.program, *later = (Program(capture.lock, capture.holder, each) for each in steps)
-            entry.itinerary = Itinerary(self.stops, later, capture.resources.pool, self._give_up)
+            entry.segmented = SegmentedProgram(self.stops, later, capture.resources.pool, self._disable)
 
     def _split(self, whole: Steps, contents: Sequence[Contents], resources: GraphResources) -> list[Steps]:
         """The steps of each segment, from those that the call would have as one graph."""
         count, found = len(self.operands.records()), []
         shadows = {
             each.record: self.static_inputs.take(each.extent.size(), resources)
-            for each in self.crossings
+            for each in self.segment_values
             if each.extent
         }
         for index, segment in enumerate(contents):
@@ -253,7 +261,7 @@ class Segmenter(Feature):
             steps.inputs = [
                 each for each in whole.inputs if _is_needed(each.static_address, each.extent, segment)
             ]
-            earlier = [each for each in self.crossings if each.stop < index]
+            earlier = [each for each in self.segment_values if each.stop < index]
             for order, each in enumerate(earlier):
                 record, extent, is_next = each.record, each.extent, each.stop == index - 1
                 if extent is None or record.array is None or record.rule.reader is None:

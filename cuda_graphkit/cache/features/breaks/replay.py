@@ -12,19 +12,19 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.checks import facets
-from cuda_graphkit.cache.checks._ambient import call_on_stream
-from cuda_graphkit.cache.checks._arrays import ArrayReader
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._guards import Guards
-from cuda_graphkit.cache.checks.constants import are_equal
-from cuda_graphkit.cache.checks.differences import difference
-from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.features.breaks.returned import Returned
+from cuda_graphkit.cache.guards._guards import Guards
+from cuda_graphkit.cache.guards.differences import difference
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._program import UNAVAILABLE, NotLaunched, Program
-from cuda_graphkit.cache.replay._slots import Finisher, Mismatch, call_marked
+from cuda_graphkit.cache.replay._slots import Mismatch, ResultBuilder, call_marked
+from cuda_graphkit.cache.state import accessors
+from cuda_graphkit.cache.state._ambient import call_on_stream
+from cuda_graphkit.cache.state._arrays import ArrayReader
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.constants import are_equal
+from cuda_graphkit.cache.state.rules import rule_of
 from cuda_graphkit.errors import CaptureError
 
 
@@ -33,12 +33,12 @@ def contents_of(objects: Iterable[Any]) -> list[Any]:
     found: list[Any] = []
     for value in objects:
         rule = rule_of(value)
-        for facet in rule.facets:
-            keys, values = facet.read(value, ())
-            found += [*(keys if isinstance(facet, facets.Entries) else ()), *values, facets.ABSENT]
-        found += facets.FIELDS.read(value, rule.fields)[1]
-        if rule.namespace is facets.ATTRIBUTES:
-            found += [each for pair in facets.ATTRIBUTES.table(value).items() for each in pair]
+        for accessor in rule.accessors:
+            keys, values = accessor.read(value, ())
+            found += [*(keys if isinstance(accessor, accessors.Entries) else ()), *values, accessors.ABSENT]
+        found += accessors.FIELDS.read(value, rule.fields)[1]
+        if rule.namespace is accessors.ATTRIBUTES:
+            found += [each for pair in accessors.ATTRIBUTES.table(value).items() for each in pair]
     return found
 
 
@@ -50,34 +50,36 @@ class Touched(NamedTuple):
     """State that the call has changed by the time of a stop: some keys of one holder, or with None all."""
 
     holder: Callable[[Sequence[Any]], Any]  # finds it among the operands
-    facet: facets.Facet
+    accessor: accessors.Accessor
     keys: Sequence[Any] | None
     lasts: bool = True  # False if the call puts it back later, as a block does that an exception leaves
 
-    def read(self, operands: Sequence[Any]) -> facets.Contents:
-        if self.keys is None or not isinstance(self.facet, facets.Entries | facets.Items | facets.Listed):
-            return self.facet.read(self.holder(operands), self.keys or ())
-        present = dict(zip(*self.facet.read(self.holder(operands), ()), strict=True))
-        return self.keys, [present.get(key, facets.ABSENT) for key in self.keys]
+    def read(self, operands: Sequence[Any]) -> accessors.Contents:
+        if self.keys is None or not isinstance(
+            self.accessor, accessors.Entries | accessors.Items | accessors.Listed
+        ):
+            return self.accessor.read(self.holder(operands), self.keys or ())
+        present = dict(zip(*self.accessor.read(self.holder(operands), ()), strict=True))
+        return self.keys, [present.get(key, accessors.ABSENT) for key in self.keys]
 
-    def restore(self, operands: Sequence[Any], contents: facets.Contents) -> None:
+    def restore(self, operands: Sequence[Any], contents: accessors.Contents) -> None:
         if self.keys is None:
-            self.facet.refill(self.holder(operands), *contents)
+            self.accessor.refill(self.holder(operands), *contents)
         else:
             for key, value in zip(*contents, strict=True):
-                self.facet.put(self.holder(operands), key, value)
+                self.accessor.put(self.holder(operands), key, value)
 
 
 @dataclass
-class Stop:
-    """One marked function's call. The numbers are slots of the `finisher`.
+class EagerStep:
+    """One marked function's call. The numbers are slots of the `result_builder`.
 
     The function sees the effects so far. Afterwards they are taken back, so that the guards can tell whether
     it has changed anything, and the last segment stores them all.
     """
 
     name: str
-    finisher: Finisher
+    result_builder: ResultBuilder
     function: int
     is_marked: bool  # else the slot has the plain function, since the mark was made during the call
     args: list[int]
@@ -94,11 +96,11 @@ class Stop:
         if self.touched or self.made:
             self._run_with_care(operands, outputs)
         else:
-            call_marked(self, self.finisher.fill(operands, outputs), outputs)
+            call_marked(self, self.result_builder.fill(operands, outputs), outputs)
 
     def _run_with_care(self, operands: Sequence[Any], outputs: list[Any]) -> None:
         old = [each.read(operands) for each in self.touched]
-        slots = self.finisher.fill(operands, outputs)
+        slots = self.result_builder.fill(operands, outputs)
         before = self._state(operands, slots)
         try:
             call_marked(self, slots, outputs)
@@ -117,17 +119,17 @@ class Stop:
         return stored + contents_of(slots[slot] for slot in self.made)
 
 
-class Itinerary:
+class SegmentedProgram:
     """The segments after the first, whose program is the variant's own. The stream is free during a stop."""
 
     def __init__(
         self,
-        stops: list[Stop],
+        stops: list[EagerStep],
         programs: list[Program],
         pool: Pool,
-        give_up: Callable[[Refusal | None], object],
+        disable: Callable[[Refusal | None], object],
     ) -> None:
-        self.legs, self.pool, self.give_up = list(zip(stops, programs, strict=True)), pool, give_up
+        self.legs, self.pool, self.disable = list(zip(stops, programs, strict=True)), pool, disable
 
     def run(self, first: Program, operands: tuple[Any, ...], call: Call, guards: Guards | None) -> Any:
         """Raises NotLaunched only if nothing has run. Any `guards` are checked again after each stop."""
@@ -143,7 +145,7 @@ class Itinerary:
 
     def _travel(self, first: Program, own: tuple[Any, ...], call: Call, guards: Guards | None) -> Any:
         result, operands = first.launch(own), own
-        crossings: tuple[Any, ...] = ()
+        segment_values: tuple[Any, ...] = ()
         for stop, program in self.legs:
             try:
                 stop.run(operands, result)
@@ -153,8 +155,8 @@ class Itinerary:
             except Mismatch as mismatch:
                 raise self._stranded(call, stop, Kind.BREAK, f"`{stop.name}` returned {mismatch}") from None
             if result:
-                crossings = tuple(result[::-1]) + crossings
-                operands = own + crossings
+                segment_values = tuple(result[::-1]) + segment_values
+                operands = own + segment_values
             try:
                 result = program.launch(operands)
             except NotLaunched as failure:
@@ -162,12 +164,12 @@ class Itinerary:
                 raise self._stranded(call, stop, failure.refusal.kind, detail) from failure.__cause__
         return result
 
-    def _stranded(self, call: Call, stop: Stop, kind: Kind, detail: str) -> CaptureError:
+    def _stranded(self, call: Call, stop: EagerStep, kind: Kind, detail: str) -> CaptureError:
         is_accident = kind not in (Kind.BREAK, Kind.MISPLACED)
         remedy = (
             "Return arrays of one shape, and keep what changes in device arrays or inside marked functions"
         )
-        self.give_up(None if is_accident else Refusal(Kind.BREAK, detail, remedy=remedy))
+        self.disable(None if is_accident else Refusal(Kind.BREAK, detail, remedy=remedy))
         number = next(at for at, (each, _) in enumerate(self.legs, 1) if each is stop)
         return CaptureError(
             f"{call.key!r} could not go on: {detail}. It has run up to and including `{stop.name}`, "

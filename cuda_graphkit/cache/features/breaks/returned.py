@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cuda_graphkit.cache.checks._arrays import ArrayReader
-from cuda_graphkit.cache.checks.constants import are_equal, is_constant
-from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.replay._slots import Mismatch
 from cuda_graphkit.cache.replay.arrays import describe
+from cuda_graphkit.cache.state._arrays import ArrayReader
+from cuda_graphkit.cache.state.constants import are_equal, is_constant
+from cuda_graphkit.cache.state.rules import rule_of
 from cuda_graphkit.interop.base import HOST, ArrayInfo, Uncacheable
-from cuda_graphkit.interop.duties import Library
+from cuda_graphkit.interop.library import Library
 
 DEEPEST = 8
 REMEDY = "Return None, or device arrays in tuples, lists or dicts"
@@ -24,8 +24,8 @@ def text_of(value: Any) -> str:
         return reprlib.repr(value) if is_constant(value) else f"a {type(value).__name__}"
     try:
         info = describe(value)
-    except Uncacheable as objection:
-        return objection.detail
+    except Uncacheable as reason:
+        return reason.detail
     return f"an array of {info.dtype} with the shape {info.shape} and the strides {info.strides}"
 
 
@@ -41,7 +41,7 @@ class Returned:
 
 
 @dataclass
-class Unseen(Returned):
+class PassedOn(Returned):
     """Any value, since nothing looks at it before the call returns it."""
 
 
@@ -159,7 +159,7 @@ def _form_of_array(array: Any, passed: Sequence[Any]) -> Array:
     source = _position_of(array, passed)
     is_itself, offset = source is not None, info.address - first
     if not is_itself:
-        if library is None or info.device == HOST or library.objection_to_result(array):
+        if library is None or info.device == HOST or library.refusal_for_result(array):
             raise Uncacheable("an array that is on the host, needs gradients, or that we cannot make", REMEDY)
         alike = {at: describe(each) for at, each in enumerate(passed) if rule_of(each).library is library}
         for at, other in alike.items():

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.bucket_spec import FIXED, Axes, BucketSpec
 from cuda_graphkit.cache.capture.input_analysis import overlapping
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks.reach import argument_names
-from cuda_graphkit.cache.checks.rules import rule_of
 from cuda_graphkit.cache.features.trees import Path, mapped, padding_of, span_of, text_of
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.rules import rule_of
+from cuda_graphkit.cache.trace.trace import argument_names
 from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.padding import Padding
 

@@ -9,9 +9,6 @@ from typing import Any
 
 from cuda_graphkit._interrupts import without_collector
 from cuda_graphkit.cache.bucket_spec import Axes, BucketSpec
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._tracer import is_inside_a_cached_call
-from cuda_graphkit.cache.checks.convention import convention_of
 from cuda_graphkit.cache.features.buckets.pad import PaddedCall, resized, with_arguments
 from cuda_graphkit.cache.features.buckets.verify import MOST_CHECKED_SIZES, KnownStates, Verification
 from cuda_graphkit.cache.features.rehearsal import MOST_OBSTACLES, Rehearsal, Run, can_rehearse
@@ -19,6 +16,9 @@ from cuda_graphkit.cache.features.trees import Path, padding_of
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._stream_lock import eagerly
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.convention import convention_of
+from cuda_graphkit.cache.trace._hooks import is_inside_a_cached_call
 from cuda_graphkit.errors import AuditError, CaptureError
 
 MOST_REMEMBERED = 4096
@@ -90,7 +90,9 @@ class Buckets:
         plain.undo()
         if verification is None:
             try:
-                verification = Verification(trial.padded_call, self.misses.ignored, plain.watch.walk.finish())
+                verification = Verification(
+                    trial.padded_call, self.misses.ignored, plain.tracer.builder.finish()
+                )
             except Exception as error:
                 self._note_obstacle(call, Refusal.for_error(error))
                 return run(call)

@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._keys import addresses_of
-from cuda_graphkit.cache.checks.guards import Compiler, place_of
-from cuda_graphkit.cache.checks.ignoring import Ignored
-from cuda_graphkit.cache.checks.reach import Reach
-from cuda_graphkit.cache.checks.watch import Watch
 from cuda_graphkit.cache.features.buckets.pad import PaddedCall, ResultShapes, resized
+from cuda_graphkit.cache.guards.compiler import Compiler, place_of
 from cuda_graphkit.cache.reasons import Refused
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.ignoring import Ignored
+from cuda_graphkit.cache.table._keys import addresses_of
+from cuda_graphkit.cache.trace.trace import Trace
+from cuda_graphkit.cache.trace.tracer import Tracer
 
 MOST_STATES = 8
 # An axis of a million elements has a new size at every call, and would never be padded without this bound.
@@ -33,12 +33,12 @@ class Verification:
     Its guards recognise that state, and find the state's arrays wherever they lie. It holds none of them.
     """
 
-    def __init__(self, padded_call: Call, ignored: Ignored, reach: Reach) -> None:
-        watch = Watch(padded_call, ignored, True, reach)
-        watch.read_surroundings()
-        if not watch.is_complete:
-            raise Refused(watch.refusals[-1])
-        filled = [each for each in watch.snapshot.arrays if each.array and not each.is_empty()]
+    def __init__(self, padded_call: Call, ignored: Ignored, trace: Trace) -> None:
+        tracer = Tracer(padded_call, ignored, True, trace)
+        tracer.record_settings()
+        if not tracer.is_complete:
+            raise Refused(tracer.refusals[-1])
+        filled = [each for each in tracer.snapshot.arrays if each.array and not each.is_empty()]
         on_device = [each for each in filled if each.words]
         on_host = [each for each in filled if not each.words]
         self._describers = [each.host_contents().describe for each in on_host]
@@ -47,8 +47,8 @@ class Verification:
             for each in (*on_device, *on_host)
             if each.array
         ]
-        compiler = Compiler(watch, filled, [*on_device, *on_host])
-        self._guards = watch.tracer.unseen(compiler.whole_call, place_of(watch), None)
+        compiler = Compiler(tracer, filled, [*on_device, *on_host])
+        self._guards = tracer.without_modes(compiler.whole_call, place_of(tracer), None)
         # The sizes of each comparison that succeeded, and its blank arguments.
         self._comparisons: list[tuple[dict[str, int], frozenset[str]]] = []
         self._inconclusive: list[dict[str, int]] = []  # the sizes of each that could not tell

@@ -66,41 +66,41 @@ class OverlapPass(Feature):
 
     def join(self, capture: Capture) -> OverlapPass:
         """Create the log before the capture begins. Raise Refused if no edge could be removed anyway."""
-        watch, resources, stream = capture.watch, capture.resources, capture.streams.captured
+        tracer, resources, stream = capture.tracer, capture.resources, capture.streams.captured
         nodes = [node for graph in self._serial.graphs for node in graph.nodes]
         if len(nodes) > MOST_NODES:
             raise _refusal(f"it has over {MOST_NODES:,} nodes")
         if any(node.type in FIXED_IN_PLACE for node in nodes):
             raise _refusal("the driver does not change a graph with allocation or conditional nodes")
-        codes = [code for code, _ in watch.walk.reach.codes.values()]
-        if any(library.runs_compiled_code(code) for library in watch.libraries for code in codes):
+        codes = [code for code, _ in tracer.trace.codes.values()]
+        if any(library.runs_compiled_code(code) for library in tracer.libraries for code in codes):
             raise _refusal("it runs compiled code, whose kernels are all barriers")
 
         def nodes_so_far() -> int:
             graphs = [*(int(each.handle) for each in resources.graphs), capturing_graph(stream)]
             return sum(count_nodes(each) for each in graphs if each)
 
-        involved = (each for each in watch.libraries if watch.involves(each))
+        involved = (each for each in tracer.libraries if tracer.involves(each))
         log = next(
             filter(None, (each.operator_log(nodes_so_far, self.spare_bytes) for each in involved)), None
         )
         if log is None:
             raise _refusal("its libraries do not say what memory their kernels use, so all are barriers")
-        self.log, self._watch, self._resources = log, weakref.ref(watch), resources
+        self.log, self._watch, self._resources = log, weakref.ref(tracer), resources
         return self
 
     def during(self, stack: ExitStack) -> None:
         """Log operators, but for those that planning an eager step runs."""
-        watch = self._watch()
-        assert watch is not None and watch.on_marked_call is not None
-        on_marked_call = watch.on_marked_call
-        self.log.record(stack, lambda function: watch.hidden_code.add(id(function.__code__)))
+        tracer = self._watch()
+        assert tracer is not None and tracer.on_marked_call is not None
+        on_marked_call = tracer.on_marked_call
+        self.log.record(stack, lambda function: tracer.hidden_code.add(id(function.__code__)))
 
         def while_paused(*args: Any) -> Any:
             with self.log.paused():
                 return on_marked_call(*args)
 
-        watch.on_marked_call = while_paused
+        tracer.on_marked_call = while_paused
 
     def after(self) -> None:
         """Rewrite each segment's graph. Its resources keep copies of them as captured, for audits."""

@@ -16,7 +16,7 @@ from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.policy.admission import footprint_of
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
-from cuda_graphkit.cache.table._states import KeyState, Variant
+from cuda_graphkit.cache.table._table import Entry, KeyState
 from cuda_graphkit.cache.table.history import History
 
 MOST_MEMORY = 2  # times the serial graph's temporaries
@@ -87,7 +87,7 @@ class Findings:
 class TrialState:
     """The trial of one serial graph. It owns the overlapped `candidate` until that has won or lost."""
 
-    def __init__(self, serial: Variant, history: History) -> None:
+    def __init__(self, serial: Entry, history: History) -> None:
         if len(history.overlap_findings) >= MOST_FINDINGS:
             history.overlap_findings.clear()
         self.findings: Findings = history.overlap_findings.setdefault(serial.structure, Findings())
@@ -101,7 +101,7 @@ class TrialState:
 
     def restart(self) -> None:
         self.phase = Phase.CAPTURE
-        self.candidate: Variant | None = None
+        self.candidate: Entry | None = None
         self._samples: tuple[list[Stopwatch], list[Stopwatch]] = (
             [],
             [],
@@ -110,12 +110,12 @@ class TrialState:
     def is_open(self) -> bool:
         return self.phase in (Phase.CAPTURE, Phase.TIMING)
 
-    def new_pass(self, earlier: Variant) -> OverlapPass:
+    def new_pass(self, earlier: Entry) -> OverlapPass:
         """The pass for another capture of the call that `earlier` replays."""
         spare_bytes = int(self.findings.shares[0] * self.findings.serial_bytes)
         return OverlapPass(earlier.resources, spare_bytes)
 
-    def add_candidate(self, candidate: Variant, overlap_pass: OverlapPass, has_room: bool) -> None:
+    def add_candidate(self, candidate: Entry, overlap_pass: OverlapPass, has_room: bool) -> None:
         """Begin timing a new overlapped graph, unless it is too deep or too large to be worth it."""
         findings, (before, after) = self.findings, overlap_pass.depths
         findings.depths, findings.barriers = overlap_pass.depths, overlap_pass.barriers
@@ -142,7 +142,7 @@ class TrialState:
     def add_sample(self, stopwatch: Stopwatch) -> None:
         self._samples[self.is_candidates_turn()].append(stopwatch)
 
-    def take_winner(self) -> Variant | None:
+    def take_winner(self) -> Entry | None:
         """Decide the trial once the device has finished all samples. Return the candidate if it has won."""
         if self.phase is not Phase.TIMING or self.needs_samples():
             return None
@@ -163,11 +163,11 @@ class TrialState:
         return "; ".join([standing.get(self.phase, "being tried"), *self.findings.describe()])
 
 
-def enter_trial(entry: Variant, history: History, replaced: Variant | None) -> None:
+def enter_trial(entry: Entry, history: History, replaced: Entry | None) -> None:
     """Put a new entry on trial. One from an audit takes over the trial of the one that it replaces."""
     entry.trial = replaced.trial if replaced else TrialState(entry, history)
     entry.is_on_trial = entry.trial.is_open()
 
 
 def describe_trials(state: KeyState) -> list[str]:
-    return [each.trial.explain() for each in state.variants() if each.trial is not None]
+    return [each.trial.explain() for each in state.entries() if each.trial is not None]

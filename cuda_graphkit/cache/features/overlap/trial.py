@@ -7,21 +7,21 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from cuda_graphkit.cache.checks._call import Call
-from cuda_graphkit.cache.checks._guards import Guards
 from cuda_graphkit.cache.features.overlap.state import Phase, TrialState
+from cuda_graphkit.cache.guards._guards import Guards
 from cuda_graphkit.cache.miss import CaptureJob, MissHandler, Outcome
 from cuda_graphkit.cache.policy.admission import footprint_of
-from cuda_graphkit.cache.policy.deciding import Miss
+from cuda_graphkit.cache.policy.decider import Miss
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.replay._program import NotLaunched
-from cuda_graphkit.cache.table._states import KeyState, Variant
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.table._table import Entry, KeyState
 from cuda_graphkit.graph._stream import is_being_captured
 
 NOT_RUN = object()
 
 
-def _evict_candidate(trial: weakref.ref[TrialState], candidate: weakref.ref[Variant], reason: str) -> None:
+def _evict_candidate(trial: weakref.ref[TrialState], candidate: weakref.ref[Entry], reason: str) -> None:
     if (alive := trial()) is not None and (evicted := candidate()) is not None and alive.candidate is evicted:
         evicted.program.retire()
         alive.restart()
@@ -35,10 +35,10 @@ class OverlapTrial:
     """
 
     def __init__(self, misses: MissHandler) -> None:
-        self.misses, self.residents, self.decider = misses, misses.residents, misses.decider
+        self.misses, self.store, self.decider = misses, misses.store, misses.decider
 
     def run_call(
-        self, call: Call, state: KeyState, serial: Variant, operands: tuple[Any, ...], is_bypass: bool
+        self, call: Call, state: KeyState, serial: Entry, operands: tuple[Any, ...], is_bypass: bool
     ) -> Any:
         trial, stream = serial.trial, serial.program.lock.stream
         if (stream and is_being_captured(stream)) or not trial.lock.acquire(blocking=False):
@@ -54,8 +54,8 @@ class OverlapTrial:
             serial.is_on_trial = trial.is_open()
             trial.lock.release()
 
-    def _capture_candidate(self, call: Call, state: KeyState, serial: Variant) -> Any:
-        miss, trial, residents = Miss(call, state), serial.trial, self.residents
+    def _capture_candidate(self, call: Call, state: KeyState, serial: Entry) -> Any:
+        miss, trial, store = Miss(call, state), serial.trial, self.store
         if not serial.resources.has_its_code() or not self.decider.identify(miss):
             return NOT_RUN
         overlap_pass = trial.new_pass(serial)
@@ -67,7 +67,7 @@ class OverlapTrial:
             trial.findings.note_candidate(candidate.resources)
             if trial.findings.has_overfilled(pool):
                 pool.close("its graph was evicted, to free an overlapped graph's memory")
-        has_room = residents.admission.bytes_with(footprint_of(candidate)) <= residents.byte_limit()
+        has_room = store.admission.bytes_with(footprint_of(candidate)) <= store.byte_limit()
         trial.add_candidate(candidate, overlap_pass, has_room)
         candidate.resources.evict = partial(_evict_candidate, weakref.ref(trial), weakref.ref(candidate))
         return self._launch_candidate(call, trial, candidate, outcome.result, candidate.guards)
@@ -80,7 +80,7 @@ class OverlapTrial:
             raise outcome.take_error() or AssertionError
         return NOT_RUN
 
-    def _run_timed(self, call: Call, serial: Variant, operands: tuple[Any, ...], is_bypass: bool) -> Any:
+    def _run_timed(self, call: Call, serial: Entry, operands: tuple[Any, ...], is_bypass: bool) -> Any:
         trial, result = serial.trial, NOT_RUN
         if trial.is_candidates_turn() and (candidate := trial.candidate) is not None:
             its_operands = candidate.guards.operands_for(call)
@@ -101,7 +101,7 @@ class OverlapTrial:
         self,
         call: Call,
         trial: TrialState,
-        candidate: Variant,
+        candidate: Entry,
         operands: tuple[Any, ...] | None,
         guards: Guards | None,
     ) -> Any:
@@ -111,9 +111,9 @@ class OverlapTrial:
         trial.lose("the overlapped graph did not fit a later call")
         return NOT_RUN
 
-    def _promote(self, winner: Variant, state: KeyState, serial: Variant) -> None:
+    def _promote(self, winner: Entry, state: KeyState, serial: Entry) -> None:
         winner.trial, winner.replays = serial.trial, serial.replays + 1
-        with self.residents.lock:
-            if serial in self.residents.admission.variants:
-                self.residents.install(serial.key, state, winner, serial.live_owners())
-                self.residents.drop(serial)
+        with self.store.lock:
+            if serial in self.store.admission.entries:
+                self.store.install(serial.key, state, winner, serial.live_owners())
+                self.store.drop(serial)

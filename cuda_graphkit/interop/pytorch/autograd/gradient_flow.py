@@ -173,7 +173,7 @@ class GradientFlow:
         accumulates = for_inputs and bool(tape.backward.leaves) and not run.is_partial
         args = call.arrays, tape.held, wanted, run.replaced, accumulates
         if torch.is_grad_enabled():
-            tape.give_up(SECOND_ORDER)
+            tape.disable(SECOND_ORDER)
             first = Derivative(self, run.with_gradients, run.tokens)
             found = first.of(lambda gradients: tape.backward(gradients, *args), run.gradients)
         else:

@@ -52,7 +52,7 @@ class FinishedTape:
     tensors: Tensors
     held: tuple[Any, ...]
     workspaces: TapeWorkspaces
-    give_up: Callable[[Uncacheable], None]
+    disable: Callable[[Uncacheable], None]
     runs: int = 0
 
 

@@ -114,7 +114,7 @@ class TorchTape(Tape):
             self._tensors,
             (*context.held, *self._checkpoint_states.generators),
             self._workspaces,
-            context.give_up,
+            context.disable,
         )
         input_groups = self._input_groups(dependencies, len(results), context)
         history = History(
@@ -319,7 +319,7 @@ class TorchAutograd(Tensors, Differentiating):
         is_whole = type(array) is torch.nn.Parameter and array.nbytes == array.untyped_storage().nbytes()
         return (type(array) is torch.Tensor or is_whole) and bool(array.requires_grad)
 
-    def objection_to_taping(self, code_names: Collection[str]) -> Uncacheable | None:
+    def refusal_for_taping(self, code_names: Collection[str]) -> Uncacheable | None:
         if "run_backward" in code_names:
             return Uncacheable(
                 "it runs a backward pass, and a result still needs autograd", "Detach that tensor"

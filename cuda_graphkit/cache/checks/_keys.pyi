@@ -1,6 +1,0 @@
-from typing import Any
-
-from cuda_graphkit.cache.checks._call import Call
-
-def hashes(call: Call) -> tuple[int, int, int]: ...
-def addresses_of(arrays: tuple[Any, ...]) -> list[int]: ...

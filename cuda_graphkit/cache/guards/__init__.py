@@ -1,0 +1,1 @@
+"""Compiles a snapshot to guards, and checks them before a replay."""

@@ -1,0 +1,328 @@
+"""Decides what to do with a miss. The user's function never runs here."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+from time import perf_counter
+from typing import Any
+
+from cuda_graphkit._driver.api import refuse_forked_child
+from cuda_graphkit.cache.capture.static_inputs import InputPlan
+from cuda_graphkit.cache.capture.warm_up import WarmUp, WarmUpResult, owners_of
+from cuda_graphkit.cache.guards.differences import difference
+from cuda_graphkit.cache.options import Options
+from cuda_graphkit.cache.policy.backoff import Backoff
+from cuda_graphkit.cache.policy.candidates import Candidate, Candidates, Hashes, Recurrence
+from cuda_graphkit.cache.policy.placement import Choice
+from cuda_graphkit.cache.policy.store import EntryStore
+from cuda_graphkit.cache.reasons import Refusal, Refused
+from cuda_graphkit.cache.state._ambient import where
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.ignoring import Ignored
+from cuda_graphkit.cache.state.origins import place_of_definition
+from cuda_graphkit.cache.table._keys import addresses_of
+from cuda_graphkit.cache.table._keys import hashes as hashes_of
+from cuda_graphkit.cache.table._table import Entry, KeyState
+from cuda_graphkit.cache.table.history import History
+from cuda_graphkit.graph._stream import is_being_captured
+
+log = logging.getLogger("cuda_graphkit")
+
+FEWEST_REMEMBERED = 1024
+# So many new calls are watched at once, and each capture earns more. Others have to come twice.
+FREE_WARM_UPS = 16
+FREE_WARM_UPS_PER_CAPTURE = 2
+MISSES_BEFORE_A_WARNING = 128
+# Lazy initialisation and a rotation of buffers also change state, for a few calls.
+WARM_UPS_THAT_CHANGE_STATE = 5
+
+
+class Next(Enum):
+    """What to do with a miss."""
+
+    PASS = auto()  # run it eagerly, and learn nothing
+    TIME = auto()  # the same, but for how long it takes
+    WARM_UP = auto()
+    CAPTURE = auto()
+    REFUSE = auto()  # run it eagerly for a known reason, or raise if the cache is strict
+
+
+class Miss:
+    """One call on its way through the handler."""
+
+    hashes = Hashes(0, 0, 0)
+    candidate: Candidate | None = None
+    recurrence = Recurrence(0)
+    stream = 0
+    arrays: tuple[Any, ...] = ()  # in the order of the candidate's placement
+    choice: Choice | None = None
+    copy_inputs_problem: str | None = None  # about copy_inputs
+
+    def __init__(self, call: Call, state: KeyState) -> None:
+        self.call, self.state, self.history = call, state, state.history
+        self.backoff: Backoff = state.backoff
+
+    def owners(self) -> list[object]:
+        """The objects that earlier calls with these arrays were given too."""
+        references = self.choice.weight_set.owners if self.choice else ()
+        return [each for owner in references if (each := owner()) is not None]
+
+    def known_refusal(self) -> Refusal:
+        assert self.candidate is not None and self.candidate.refusal is not None
+        return self.candidate.refusal
+
+
+class Decider:
+    """Owns one cache's candidates."""
+
+    def __init__(self, store: EntryStore, options: Options, ignored: Ignored) -> None:
+        self.store, self.table, self.options, self.ignored = store, store.table, options, ignored
+        self.most_remembered = max(FEWEST_REMEMBERED, 4 * options.max_entries)
+        self.candidates = Candidates(
+            max(2 * options.max_entries, 2 * FREE_WARM_UPS),
+            self.most_remembered,
+            self.store.admission.note_unused_warm_up,
+        )
+        self.free_warm_ups_used = 0
+
+    def state_of(self, call: Call) -> KeyState:
+        states = self.table.states
+        if (state := states.get(call.key)) is not None:
+            return state
+        if not callable(call.function):
+            raise TypeError(f"run() takes a key and then a function, not a {type(call.function).__name__}.")
+        if len(states) >= self.most_remembered:
+            with self.store.lock:
+                idle = [key for key, state in list(states.items()) if not (state.groups or state.submodules)]
+                for key in idle[: len(idle) // 2]:
+                    self.table.remove(key)
+        state = KeyState(History())
+        state.backoff = Backoff()
+        return states.setdefault(call.key, state)
+
+    def forget(self, candidate: Candidate) -> None:
+        with self.store.lock:
+            self.candidates.remove(candidate)
+
+    def forget_keys(self, keys: Sequence[Hashable]) -> None:
+        with self.store.lock:
+            states = [state for key in keys if (state := self.table.states.get(key))]
+            self.candidates.forget({state.history.serial for state in states})
+            for state in states:
+                for entry in state.entries():
+                    self.store.drop(entry)
+            for key in keys:
+                self.table.remove(key)
+            self.store.admission.wasted = self.free_warm_ups_used = self.table.misses_since_progress = 0
+
+    def identify(self, miss: Miss) -> bool:
+        """False if the call is part of somebody's own capture."""
+        call = miss.call
+        context, stream = where(call.stream)
+        miss.stream = stream
+        if not context:
+            refuse_forked_child()
+        if self.options.check == "graph":
+            miss.hashes = Hashes(miss.history.serial, place := hash((context, stream)) % 2**64, place)
+        else:
+            miss.hashes = Hashes(miss.history.serial, *hashes_of(call)[:2])
+        return not (stream and is_being_captured(stream))
+
+    def decide(self, miss: Miss) -> Next:
+        if not self.identify(miss):
+            return Next.PASS
+        table, history = self.table, miss.history
+        if (refusal := history.disabled.get(miss.hashes.structure)) is not None:
+            raise Refused(refusal)
+        table.clock += 1
+        history.misses += 1
+        miss.backoff.note_miss(perf_counter())
+        recurrence = self.candidates.recurrence(miss.hashes)
+        miss.recurrence = recurrence or self.candidates.note_first(miss.hashes, Recurrence(table.clock))
+        with self.store.lock:
+            miss.candidate, miss.arrays = self.candidates.match(miss.hashes, miss.call)
+        candidate = miss.candidate
+        if candidate is not None and not candidate.is_due_for_a_try(self.options.strict):
+            return Next.REFUSE
+        is_unsure = candidate is not None and bool(
+            candidate.warm_up.refusal or candidate.warm_up.is_tentative
+        )
+        if candidate is not None and candidate.warm_up.guards is not None and not is_unsure:
+            if (step := self._place(miss, candidate)) is not None:
+                return step
+            candidate = miss.candidate
+        if candidate is None:
+            self._note_change(miss)
+            if self.skip_if_backing_off(miss):
+                return Next.PASS
+            if self.options.strict and miss.recurrence.verdict is not None:
+                self._pass_verdict(miss)
+                return Next.REFUSE
+        if candidate is None and recurrence is None:
+            table.misses_since_progress += 1
+            if self.free_warm_ups_used >= FREE_WARM_UPS:
+                return Next.PASS
+            self.free_warm_ups_used += 1
+            return Next.WARM_UP
+        if not self._is_admitted(miss):
+            return Next.PASS
+        table.misses_since_progress = 0
+        if candidate is None or is_unsure:
+            return Next.WARM_UP
+        if (step := self._weigh_check(miss, candidate)) is not None:
+            return step
+        history.misses, history.never_replays = 0, False  # even if another thread's capture is in the way
+        return Next.CAPTURE
+
+    def _weigh_check(self, miss: Miss, candidate: Candidate) -> Next | None:
+        """None if replays would be worth their check. A call with a generation has none to pay for."""
+        cost, guards = candidate.check_cost, candidate.warm_up.guards
+        if miss.call.generation or guards is None or not cost.is_in_doubt(guards, miss.call):
+            return None
+        if cost.needs_eager_sample():
+            return Next.TIME
+        if refusal := cost.refusal():
+            candidate.postpone(refusal)
+            return Next.REFUSE
+        return None
+
+    def _place(self, miss: Miss, candidate: Candidate) -> Next | None:
+        """Choose the arrays to feed. None if the others have been at these addresses before."""
+        history, placement, addresses = miss.history, candidate.placement, addresses_of(miss.arrays)
+        if placement.budget is None and candidate.stopwatch is not None:
+            placement.budget = candidate.stopwatch.affordable_bytes()
+        with self.store.lock:
+            weight_set = placement.observe(addresses, owners_of(miss.call))
+            history.arguments_move |= placement.has_moving_argument(weight_set)
+            choice = placement.choose(weight_set, addresses, self._arguments_move(history))
+            # Large arrays that come again are better used in place, even where a copy is affordable.
+            if choice.is_over_budget and self.candidates.recurrence(candidate.hashes_of(choice)) is None:
+                generous = placement.choose(
+                    weight_set, addresses, self._arguments_move(history), placement.allowance()
+                )
+                choice = choice if generous.is_over_budget else generous
+            miss.choice = choice
+            if candidate.should_have_matched(choice):
+                self.candidates.remove(candidate)
+                miss.candidate = None
+                return None
+        if (recurrence := self.candidates.recurrence(candidate.hashes_of(choice))) is not None:
+            self._note_change(miss)
+            miss.recurrence = recurrence
+            return None
+        self.candidates.note_first(candidate.hashes_of(choice), Recurrence(self.table.clock))
+        history.change = placement.explain(choice) or "its arrays are aligned or overlap in a new way"
+        history.note, miss.copy_inputs_problem = None, placement.copy_inputs_problem(choice)
+        history.never_replays |= history.misses >= MISSES_BEFORE_A_WARNING
+        self.table.misses_since_progress += 1
+        return Next.TIME if choice.is_over_budget and candidate.stopwatch is None else Next.PASS
+
+    def _arguments_move(self, history: History) -> bool:
+        return history.arguments_move or self.options.buckets is not None
+
+    def _is_admitted(self, miss: Miss) -> bool:
+        replaces = self.options.check == "graph" and miss.hashes.structure in miss.state.groups
+        with self.store.lock:
+            delay = None if replaces else self.store.admission.delay(miss.recurrence, self.store.max_bytes)
+        miss.recurrence.last_seen = self.table.clock
+        miss.history.delay = delay
+        if delay:
+            self.table.misses_since_progress += 1
+            miss.history.note = f"runs eagerly for now: {delay}"
+        return not delay
+
+    def _note_change(self, miss: Miss) -> None:
+        history, recent = miss.history, miss.state.recent
+        guards = (
+            recent.guards if recent is not None and recent.last_used > history.latest_at else history.latest
+        )
+        if guards is not None and (change := difference(guards, miss.call)):
+            history.change, history.note = change, None
+
+    def skip_if_backing_off(self, miss: Miss) -> bool:
+        rest = 0 if self.options.strict else miss.backoff.calls_to_skip(perf_counter())
+        if rest:
+            miss.state.skips_left = rest
+            log.debug("%r rests for %d calls", miss.call.key, rest)
+        miss.history.never_replays |= bool(rest) or miss.history.misses >= MISSES_BEFORE_A_WARNING
+        return bool(rest)
+
+    def learn(self, miss: Miss, learned: WarmUpResult) -> Refusal | None:
+        """Make a candidate of a warm-up. Return a refusal once warm-ups of one call keep ending with it."""
+        earlier, history = miss.candidate, miss.history
+        if any(each.is_relied_on() for each in learned.trace.breaks) and not learned.refusal:
+            learned.is_tentative = earlier is None
+            if earlier is not None:
+                pairs = zip(learned.trace.breaks, earlier.warm_up.trace.breaks, strict=False)
+                learned.refusal = next(filter(None, (now.refusal_if_unlike(was) for now, was in pairs)), None)
+        candidate = miss.candidate = Candidate(miss.hashes, learned, earlier)
+        candidate.is_speculative = not miss.recurrence.streak
+        with self.store.lock:
+            if earlier is not None:
+                self.candidates.remove(earlier)
+            self.candidates.add(candidate)
+            weight_set = candidate.placement.observe(learned.addresses, learned.owners)
+            choice = candidate.placement.choose(weight_set, learned.addresses, self._arguments_move(history))
+            self.candidates.note_first(candidate.hashes_of(choice), miss.recurrence)
+        refusal = learned.refusal or learned.changes_own_state
+        history.refusal = refusal and refusal.at(place_of_definition(miss.call.function))
+        history.latest, history.latest_at = learned.guards, self.table.clock
+        log.debug("%r warmed up: %s", miss.call.key, refusal or "it can be captured")
+
+        recurrence = miss.recurrence
+        recurrence.warm_ups += 1
+        if recurrence.warm_ups > 1 or refusal:
+            miss.backoff.note_failure()
+        recurrence.refusals = recurrence.refusals + 1 if learned.refusal else 0
+        recurrence.state_changes = recurrence.state_changes + 1 if learned.changes_own_state else 0
+        if refusal and (recurrence.refusals > 1 or recurrence.state_changes >= WARM_UPS_THAT_CHANGE_STATE):
+            recurrence.verdict = learned
+            return refusal
+        return None
+
+    def _pass_verdict(self, miss: Miss) -> None:
+        """A strict cache raises before the call runs, and goes on doing so for as long as its state stays."""
+        learned, miss.recurrence.verdict = miss.recurrence.verdict, None
+        assert learned is not None
+        learned = replace(learned, refusal=learned.refusal or learned.changes_own_state)
+        WarmUp(
+            miss.call, self.options, self.ignored, miss.history.compared_paths, learned.trace
+        ).describe_state(learned)
+        miss.candidate = Candidate(miss.hashes, learned)
+        miss.candidate.postpone(miss.known_refusal())
+        with self.store.lock:
+            self.candidates.add(miss.candidate)
+
+    def input_plan(self, miss: Miss) -> InputPlan:
+        if miss.candidate is None or miss.choice is None:
+            return InputPlan()
+        placement, copied = miss.candidate.placement, sorted(miss.choice.copied)
+        return InputPlan(
+            [miss.arrays[position] for position in copied],
+            [miss.arrays[position] for position in copied if placement.arrays[position].is_replaced],
+            None if placement.counts_replaced else placement.allowance(),
+            miss.history.in_place_paths,
+        )
+
+    def note_capture(self, miss: Miss, candidate: Candidate, entry: Entry, seconds: float) -> None:
+        """`seconds` is the function's time under capture, which no first call's set-up has inflated."""
+        candidate.check_cost.traced_seconds = seconds
+        if candidate.check_cost.is_in_doubt() and candidate.stopwatch is None:
+            self.store.drop(entry)  # It is captured again if a timed call shows that it pays.
+            return
+        miss.state.backoff, miss.recurrence.warm_ups, miss.recurrence.streak = Backoff(), 0, 0
+        candidate.refusal, candidate.setbacks, candidate.is_speculative = None, 0, True
+        self.free_warm_ups_used = max(0, self.free_warm_ups_used - FREE_WARM_UPS_PER_CAPTURE)
+        if miss.choice is not None:
+            if (superseded := candidate.entry_at(miss.choice)) is not None:
+                self.store.drop(superseded)
+            candidate.note_capture(miss.choice, entry)
+
+    def note_failed_capture(self, miss: Miss, candidate: Candidate, refusal: Refusal, seconds: float) -> None:
+        candidate.postpone(refusal)
+        candidate.is_reported = False
+        miss.backoff.note_overhead(seconds, 0)
+        miss.backoff.note_failure()

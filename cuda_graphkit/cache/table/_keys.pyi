@@ -1,0 +1,6 @@
+from typing import Any
+
+from cuda_graphkit.cache.state._call import Call
+
+def hashes(call: Call) -> tuple[int, int, int]: ...
+def addresses_of(arrays: tuple[Any, ...]) -> list[int]: ...

@@ -1,0 +1,327 @@
+"""What a call changed on the host: the difference between its snapshot and the objects as they are now."""
+
+from __future__ import annotations
+
+import contextvars
+import operator
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
+from types import CellType, ModuleType
+from typing import Any, NamedTuple
+
+from cuda_graphkit import interop
+from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.state import accessors
+from cuda_graphkit.cache.state.accessors import ABSENT, member_label
+from cuda_graphkit.cache.state.constants import are_equal, is_constant
+from cuda_graphkit.cache.state.origins import module_of
+from cuda_graphkit.cache.state.records import FieldValues, Record
+from cuda_graphkit.cache.state.snapshot import Snapshot
+from cuda_graphkit.cache.trace import side_effects
+from cuda_graphkit.cache.trace.trace import Trace
+from cuda_graphkit.cache.trace.tracer import Tracer
+from cuda_graphkit.interop.base import Field
+
+MOVE_IT = (
+    "Move that change out of the function, or name the state in `ignore=` if it has no bearing on the work"
+)
+
+
+class Change(NamedTuple):
+    """New values under some keys of one part, or with `is_whole` all that it now holds."""
+
+    record: Record
+    part: FieldValues
+    keys: Sequence[Any]
+    values: Sequence[Any]
+    old_values: Sequence[Any]
+    is_whole: bool
+
+    def path(self) -> str:
+        label = member_label if self.record.is_member_table else self.part.accessor.label
+        return self.record.path if self.is_whole else label(self.record.path, self.keys[0])
+
+    def only(self, chosen: Sequence[bool]) -> Change | None:
+        """The change under the `chosen` keys alone."""
+        keys, values, old = ([*compress(each, chosen)] for each in (self.keys, self.values, self.old_values))
+        return self._replace(keys=keys, values=values, old_values=old) if keys else None
+
+    def signatures(self) -> list[Hashable]:
+        """One for each key, or one for a whole change. They are the same in another run of the call."""
+        keys = [len(self.values) - len(self.old_values)] if self.is_whole else self.keys
+        names = (key.name if isinstance(key, Field) else key if is_constant(key) else None for key in keys)
+        return [(self.record.last_name(), name) for name in names]
+
+    def appended(self) -> Sequence[Any]:
+        """The new items, if that is all that has happened to a list."""
+        is_list = self.is_whole and self.part.accessor is accessors.LIST_ITEMS
+        has_grown = is_list and all(map(operator.is_, self.old_values, self.values))
+        return self.values[len(self.old_values) :] if has_grown else ()
+
+    def can_be_undone(self) -> bool:
+        if self.record.is_memo:
+            return True
+        if self.record.rule.cls is contextvars.ContextVar:  # Only its own token can unset one.
+            return self.old_values[0] is not ABSENT
+        if self.is_whole:
+            return self.part.accessor.can_refill
+        return not isinstance(self.part.accessor, accessors.Fields) or all(
+            key.is_writable for key in self.keys
+        )
+
+    def can_be_stored(self) -> bool:
+        # A copy from the device may be on its way into a host array.
+        is_plain = not self.record.is_memo and not isinstance(self.part.accessor, accessors.HostContents)
+        return is_plain and self.can_be_undone()
+
+    def undo(self) -> None:
+        holder, accessor = self.record.value, self.part.accessor
+        if self.record.clear_memo is not None:
+            self.record.clear_memo()
+        elif self.appended():
+            list.__delitem__(holder, slice(len(self.old_values), len(self.values)))
+        elif self.is_whole:
+            accessor.refill(holder, self.part.keys, self.old_values)
+        else:
+            for key, value in zip(self.keys, self.old_values, strict=True):
+                accessor.put(holder, key, value)
+            if isinstance(accessor, accessors.Namespace | accessors.Entries):
+                accessor.reorder(holder, self.part.order or self.part.keys)
+
+
+def _change_of_keys(
+    record: Record, part: FieldValues, keys: Sequence[Any], values: Sequence[Any]
+) -> Change | None:
+    """For a dict that has gained, lost or moved keys. Going key by key spares other threads' entries."""
+    old, new = dict(zip(part.keys, part.values, strict=True)), dict(zip(keys, values, strict=True))
+    last = dict.fromkeys(accessors.out_of_order(new, old))
+    stores = [(key, ABSENT) for key in old if key not in new or key in last]
+    stores += [(key, value) for key, value in new.items() if key in last or not are_equal(old[key], value)]
+    keys, values = [key for key, _ in stores], [value for _, value in stores]
+    return Change(record, part, keys, values, [old.get(key, ABSENT) for key in keys], False) if keys else None
+
+
+def _change_in(snapshot: Snapshot, record: Record, part: FieldValues) -> Change | None:
+    accessor, holder, keys, old = part.accessor, record.value, part.keys, part.values
+    if part.present is not None and isinstance(accessor, accessors.Namespace):
+        table = accessor.table(holder)
+        if not part.present.issuperset(table):
+            added = [
+                key
+                for key in table
+                if key not in part.present and key not in snapshot.ignored.keys_of(holder)
+            ]
+            added = [key for key in added if record.is_exposed or key in snapshot.names]
+            keys, old = [*keys, *added], [*old, *[ABSENT] * len(added)]
+    new_keys, new = accessor.read(holder, keys)
+    is_computed = accessor is accessors.PROPERTIES or (
+        isinstance(accessor, accessors.Listed) and not accessor.can_refill
+    )
+    if is_computed and len(new) == len(old):  # their containers are made anew at each read
+        new = [was if type(was) in (list, tuple, dict) else now for was, now in zip(old, new, strict=True)]
+    if len(new) == len(old) and (new_keys is keys or all(map(are_equal, keys, new_keys))):
+        differing = [
+            index
+            for index, (was, now) in enumerate(zip(old, new, strict=True))
+            if was is not now and not are_equal(was, now)
+        ]
+        if not differing:
+            return None
+        if accessor.can_put:
+            pick = [[each[index] for index in differing] for each in (keys, new, old)]
+            return Change(record, part, pick[0], pick[1], pick[2], False)
+    if isinstance(accessor, accessors.Entries):
+        return _change_of_keys(record, part, new_keys, new)
+    return Change(record, part, new_keys, new, old, True)
+
+
+def _is_import(key: str, value: object) -> bool:
+    """An import puts a module under its own name, in ``sys.modules`` and in its package."""
+    return issubclass(type(value), ModuleType) and f".{module_of(value)}".endswith(f".{key}")
+
+
+def _users_share(change: Change, assigned: Collection[str]) -> Change | None:
+    """The rest is a library's own bookkeeping, or an import, and is neither compared nor stored."""
+    is_users = [
+        key in assigned and not _is_import(key, value)
+        for key, value in zip(change.keys, change.values, strict=True)
+    ]
+    users = change.only(is_users)
+    part, forgotten = change.part, set(change.keys).difference(users.keys if users else ())
+    is_kept = [key not in forgotten for key in part.keys]
+    part.keys, part.values = [*compress(part.keys, is_kept)], [*compress(part.values, is_kept)]
+    if part.present is not None:
+        part.present |= forgotten
+    return users
+
+
+def _could_write(trace: Trace, change: Change) -> list[bool]:
+    """For each of the change's signatures, whether the call's code has an instruction that could cause it."""
+    record, accessor = change.record, change.part.accessor
+    if record.rule.cls is CellType:
+        return [record.path in trace.assigned_names]
+    if isinstance(accessor, accessors.Namespace) and not record.is_exposed:
+        return [key in trace.assigned_names for key in change.keys]
+    if isinstance(accessor, accessors.Fields) and not record.is_exposed and record.array is None:
+        return [key.name in trace.assigned_names for key in change.keys]
+    is_container = isinstance(
+        accessor, accessors.Entries | accessors.Items | accessors.Members | accessors.DequeItems
+    )
+    return [trace.may_write_items or not is_container] * len(change.signatures())
+
+
+class Effects:
+    """The changes that a call has made since its snapshot was taken.
+
+    Beside other threads, or after a signal handler has run, a difference need not be the call's. It counts
+    only if the call's code could have made it and, in a capture, if the warm-up made it too. The rest is
+    `foreign`, and is neither undone nor repeated.
+    """
+
+    def __init__(self, tracer: Tracer, snapshot: Snapshot | None = None) -> None:
+        snapshot = self.snapshot = snapshot or tracer.snapshot
+        self._reach = tracer.trace if tracer.is_disturbed else None
+        self.changes: list[Change] = []
+        self.foreign: list[str] = []  # by their paths
+        for record in snapshot.all_records():
+            for part in record.parts:
+                change = _change_in(snapshot, record, part)
+                if change is not None and part.is_trusted:
+                    change = _users_share(change, snapshot.users_assignments)
+                if change is not None and (change := self._own_share(change)) is not None:
+                    self.changes.append(change)
+        consumed, records = snapshot.consumed.values(), snapshot.records.values()
+        self.moved_on = [
+            each for each in consumed if each.read(each.value) != each.before and self._is_own(each.path)
+        ]
+        self.reclassed = [
+            each for each in records if type(each.value) is not each.rule.cls and self._is_own(each.path)
+        ]
+        self.reshaped = [
+            each
+            for each in snapshot.arrays
+            if each.words and each.rule.reader and each.rule.reader.words(each.value)[0] != each.words
+            if self._is_own(each.path)
+        ]
+
+    def _is_own(self, path: str) -> bool:
+        is_own = self._reach is None or self._reach.writes is None or path in self._reach.writes
+        self.foreign += [] if is_own else [path]
+        return is_own
+
+    def _own_share(self, change: Change) -> Change | None:
+        if (trace := self._reach) is None or change.record.is_memo:
+            return change
+        is_own = [
+            is_possible and (trace.writes is None or signature in trace.writes)
+            for is_possible, signature in zip(_could_write(trace, change), change.signatures(), strict=True)
+        ]
+        if all(is_own):
+            return change
+        self.foreign.append(change.path())
+        return None if change.is_whole else change.only(is_own)
+
+    def signatures(self) -> set[Hashable]:
+        """What a warm-up leaves in `Reach.writes`."""
+        return {
+            *(each for change in self.changes for each in change.signatures()),
+            *(each.path for each in self.moved_on),
+        }
+
+    def can_be_undone(self) -> bool:
+        can_restore = all(probe.restore is not None for probe in self.moved_on)
+        is_intact = not (self.reshaped or self.reclassed)
+        return can_restore and is_intact and all(change.can_be_undone() for change in self.changes)
+
+    def undo(self) -> None:
+        """As far as that can be done."""
+        self.undo_changes()
+        for probe in self.moved_on:
+            if probe.restore is not None:
+                probe.restore(probe.value, probe.before)
+
+    def undo_changes(self) -> None:
+        for change in self.changes:
+            if change.can_be_undone():
+                change.undo()
+
+    def unchanged_records(self, call_values: Sequence[Any]) -> set[int]:
+        """The identities of the objects that are still where the snapshot found them."""
+        snapshot = self.snapshot
+        changed = {id(change.part) for change in self.changes}
+        pending = [record for record in snapshot.all_records() if record.is_root]
+        pending += filter(None, map(snapshot.record_of, call_values))
+        found = {id(record.value) for record in pending}
+        while pending:
+            holder = pending.pop()
+            for part in holder.parts:
+                for value in _left_in_place(holder, part) if id(part) in changed else part.held():
+                    if id(value) not in found and (record := snapshot.record_of(value)) is not None:
+                        found.add(id(value))
+                        pending.append(record)
+        return found
+
+
+def _left_in_place(record: Record, part: FieldValues) -> Iterator[Any]:
+    now = part.accessor.read(record.value, part.keys)[1]
+    yield from (was for was, current in zip(part.values, now, strict=False) if was is current)
+    if isinstance(part.accessor, accessors.Entries):
+        yield from part.keys
+
+
+def undo_call(tracer: Tracer, effects: Effects) -> None:
+    """As far as that can be done, and for what the user ignores too."""
+    tracer.without_modes(effects.undo)
+    tracer.without_modes(lambda: Effects(tracer, tracer.ignored_state).undo())
+
+
+def refusal_for_change(tracer: Tracer, change: Change, kind: Kind, detail: str) -> Refusal:
+    """With an adapter's own words, if one knows the object that was changed."""
+    holders = [record.value for record in change.record.holders()]
+    names = [name.partition("[")[0] for name in reversed(change.path().split("."))]
+    place = next(filter(None, map(tracer.place_of, names)), "")
+    for library in interop.libraries():
+        if (advice := library.advice(holders)) is not None:
+            return Refusal.of(kind, advice, place)
+    return Refusal(kind, detail, place, MOVE_IT)
+
+
+def refusals_for(tracer: Tracer, effects: Effects) -> Iterator[Refusal]:
+    """For each effect that a replay could not have."""
+    if effects.foreign and tracer.trace.writes is not None:  # The graph may have the old value or the new.
+        yield Refusal(
+            Kind.DISTURBED,
+            f"another thread or a signal handler changed `{effects.foreign[0]}` during its capture",
+        )
+    for probe in effects.moved_on:
+        place = tracer.place_of(probe.path.rpartition(".")[2].partition("[")[0])
+        if probe.restore is None:
+            yield replace(side_effects.advanced(probe.path), place=place)
+        else:
+            detail = f"it draws random numbers on the host ({probe.path}), which a replay would repeat"
+            yield replace(side_effects.RANDOM, detail=detail, place=place)
+    for record in effects.reclassed:
+        detail = f"it changes the class of `{record.path}`, which a replay would not"
+        yield Refusal(Kind.IRREVERSIBLE, detail, tracer.place_of("__class__"), MOVE_IT)
+    for record in effects.reshaped:
+        detail = f"it changes the shape or the memory of `{record.path}` in place"
+        yield Refusal(Kind.IRREVERSIBLE, detail, remedy="Give the array its final form before the call")
+    for change in effects.changes:
+        if not change.can_be_stored():
+            kind = Kind.UNSTORABLE if change.can_be_undone() else Kind.IRREVERSIBLE
+            yield refusal_for_change(
+                tracer, change, kind, f"it changes `{change.path()}`, which a replay would not"
+            )
+
+
+def refusal_for_settings(tracer: Tracer) -> Refusal | None:
+    for library, setting, before in tracer.settings:
+        if (
+            tracer.involves(library)
+            and setting.counts_for(tracer.snapshot.names)
+            and setting.read() != before
+        ):
+            detail = f"it leaves {setting.name} changed, which a replay would not"
+            return Refusal(Kind.IRREVERSIBLE, detail, remedy="Set it outside the function")
+    return None
