@@ -23,16 +23,16 @@ class CheckCost:
         self.check_seconds = self.traced_seconds = math.inf
         self.eager_samples: list[float] = []
 
-    def is_in_doubt(self, guards: Guards, call: Call) -> bool:
-        """Time the check, and return whether it is slow enough to be compared with eager calls."""
-        bound = max(NEGLIGIBLE_SECONDS, self.traced_seconds / TRACING_SLOWDOWN)
-        for _ in range(SAMPLES):
-            started = perf_counter()
-            guards.hold_for(call)
-            self.check_seconds = min(self.check_seconds, perf_counter() - started)
-            if self.check_seconds <= bound:
-                return False
-        return True
+    def measure(self, guards: Guards, call: Call) -> None:
+        """Time the check, unless it is already known to be cheap enough."""
+        if math.isinf(self.check_seconds) or self.is_in_doubt():
+            for _ in range(SAMPLES):
+                started = perf_counter()
+                guards.hold_for(call)
+                self.check_seconds = min(self.check_seconds, perf_counter() - started)
+
+    def is_in_doubt(self) -> bool:
+        return math.inf > self.check_seconds > max(NEGLIGIBLE_SECONDS, self.traced_seconds / TRACING_SLOWDOWN)
 
     def needs_eager_sample(self) -> bool:
         return len(self.eager_samples) < SAMPLES

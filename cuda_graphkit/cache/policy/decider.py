@@ -180,7 +180,10 @@ class Decider:
     def _weigh_check(self, miss: Miss, candidate: Candidate) -> Next | None:
         """None if replays would be worth their check. A call with a generation has none to pay for."""
         cost, guards = candidate.check_cost, candidate.warm_up.guards
-        if miss.call.generation or guards is None or not cost.is_in_doubt(guards, miss.call):
+        if miss.call.generation or guards is None:
+            return None
+        cost.measure(guards, miss.call)
+        if not cost.is_in_doubt():
             return None
         if cost.needs_eager_sample():
             return Next.TIME
@@ -310,7 +313,7 @@ class Decider:
     def note_capture(self, miss: Miss, candidate: Candidate, entry: Entry, seconds: float) -> None:
         """`seconds` is the function's time under capture, which no first call's set-up has inflated."""
         candidate.check_cost.traced_seconds = seconds
-        if candidate.check_cost.is_in_doubt() and candidate.stopwatch is None:
+        if candidate.check_cost.is_in_doubt() and candidate.check_cost.needs_eager_sample():
             self.store.drop(entry)  # It is captured again if a timed call shows that it pays.
             return
         miss.state.backoff, miss.recurrence.warm_ups, miss.recurrence.streak = Backoff(), 0, 0
