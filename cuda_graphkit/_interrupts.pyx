@@ -1,6 +1,7 @@
-"""Holds signals back while the stream, an allocator or a lock is half-way between two states.
+"""Defers signal handlers while a stream, an allocator or a lock is half-way between two states.
 
-Python runs a handler between any two bytecodes, so no try block in Python can be made safe from one.
+Python runs a handler between any two bytecodes, so no `try` block written in Python is safe from one.
+Compiled code has no such gaps, which is why the garbage collector is also paused from here.
 """
 
 cimport cython
@@ -14,11 +15,11 @@ import sys
 import threading
 
 cdef tuple SIGNALS = tuple(map(int, _signal.valid_signals()))
-cdef object pause = None  # stands for the call that has paused the collector
+cdef object pause = None  # a token of the call that has paused the collector
 
 
 def without_collector(function, /, *args):
-    """Call `function` with the garbage collector paused. No interrupt can leave it so."""
+    """Call `function` with the garbage collector paused. An interrupt cannot leave it paused."""
     global pause
     mine = object()
     if gc.isenabled():
@@ -32,7 +33,7 @@ def without_collector(function, /, *args):
 
 
 cpdef resume_collector():
-    """End the pause early, for code of the user's that asks about the collector or sets it."""
+    """End the pause early. User code that queries or sets the collector must see its true state."""
     global pause
     if pause is not None:
         pause = None
@@ -43,7 +44,7 @@ os.register_at_fork(after_in_child=resume_collector)  # The thread that paused i
 
 
 def handler_of(int number):
-    """The program's own Python handler for a signal, also while it is deferred."""
+    """Return the program's own Python handler for a signal, even while signals are deferred."""
     handler = _signal.getsignal(number)
     while type(handler) is InterruptsDeferred:
         handler = (<InterruptsDeferred>handler).handlers[number]
@@ -51,7 +52,7 @@ def handler_of(int number):
 
 
 cdef int swap_handler(int number, object handler) except -1:
-    """Change only the Python half. `signal.signal` alone would drop a native handler and SA_RESTART."""
+    """Replace only the Python handler. `signal.signal` alone would drop a native handler and SA_RESTART."""
     cdef sigaction_t action
     sigaction(number, NULL, &action)
     try:
@@ -62,7 +63,7 @@ cdef int swap_handler(int number, object handler) except -1:
 
 
 def within(enter, function, /, *args):
-    """Call `function` inside the ExitStack that `enter` returns. No interrupt can leave that open."""
+    """Call `function` inside the ExitStack that `enter` returns. An interrupt cannot leave it open."""
     stack = None
     try:
         with InterruptsDeferred():
@@ -73,14 +74,14 @@ def within(enter, function, /, *args):
             try:
                 with InterruptsDeferred():
                     stack.close()
-            except BaseException:  # it may have come just before they were held back
+            except BaseException:  # A signal may have arrived just before the handlers were swapped.
                 stack.close()
                 raise
 
 
 @cython.final
 cdef class InterruptsDeferred:
-    """Inside the block, Python's signal handlers run only within `allow`. The rest run as it ends."""
+    """A block in which Python's signal handlers run only within `allow`. Deferred ones run at its end."""
     cdef dict handlers
     cdef list pending
     cdef bint is_open
@@ -90,7 +91,7 @@ cdef class InterruptsDeferred:
         self.handlers, self.pending, self.process = {}, [], getpid()
 
     def __enter__(self):
-        if threading.current_thread() is not threading.main_thread():  # handlers run there alone
+        if threading.current_thread() is not threading.main_thread():  # Handlers run only there.
             return self
         try:
             for number in SIGNALS:
@@ -98,7 +99,7 @@ cdef class InterruptsDeferred:
                 if callable(handler):
                     self.handlers[number] = handler
                     swap_handler(number, self)
-        except BaseException:  # from a handler whose turn had not come
+        except BaseException:  # raised by a handler that was not yet swapped
             self.restore(list(self.handlers))
             raise
         return self
@@ -107,7 +108,7 @@ cdef class InterruptsDeferred:
         try:
             self.restore(list(self.handlers))
         finally:
-            self.is_open = True  # for code that has seen this handler, and puts it back later
+            self.is_open = True  # Other code may have saved this handler, and may reinstall it later.
             self.deliver()
 
     def __call__(self, number, frame):

@@ -55,17 +55,17 @@ cdef extern from "cache/trace/calls.h":
 
 
 cpdef enum Interest:
-    ONCE
-    EVERY_FRAME
-    NOTHING_BELOW
-    ONLY_ITS_START  # of every frame, and nothing below
+    ONCE  # report no more frames of this code
+    EVERY_FRAME  # report the start and the end of each frame
+    NOTHING_BELOW  # report nothing that happens inside its frames
+    ONLY_ITS_START  # report the start of each frame, and nothing inside
 
 
 cpdef enum Repeat:
     NEVER  # report no more calls of this function
-    ELSEWHERE  # report them, but for those by this instruction
+    ELSEWHERE  # report its calls, except those that this instruction makes
     ALWAYS
-    WITH_RETURN  # report them, and the end of this one
+    WITH_RETURN  # report its calls, and also the end of this one
 
 
 tracing_threads = 0
@@ -82,22 +82,23 @@ def is_inside_a_cached_call():
 
 @cython.final
 cdef class Hooks:
-    """Calls these methods of its listener, with the libraries' modes disabled:
+    """Installs the hooks for one call, and passes events to a listener with the libraries' modes disabled.
 
-    - `on_code(frame, code)` as some code first runs. It returns an Interest.
-    - `on_frame(frame, result)` as each frame of the code that asked for that begins and ends.
-    - `on_result(result, code)` as a Python function returns to a frame of code in `report_results_to`.
-    - `on_call(frame, function, first_argument)` before a call of anything else. It returns a Repeat.
-    - `on_return(frame, has_raised)` after such a call, if it asked for that.
+    - `on_code(frame, code)` when a code object first runs. It returns an Interest.
+    - `on_frame(frame, result)` when a frame starts or ends, if its code's Interest asks for that.
+    - `on_result(result, code)` when a Python function returns to code given to `report_results_to`.
+    - `on_call(frame, function, first_argument)` before a call of compiled code. It returns a Repeat.
+    - `on_return(frame, has_raised)` after a call for which `on_call` returned WITH_RETURN.
 
-    `capture_errors` gets the globals, file, line and text of each frame that an error about capture reaches.
+    `capture_errors` lists the globals, file, line and text for each frame that a capture error passes
+    through. `was_displaced` is set if a profiler or a debugger kept the hooks from seeing the whole call.
     """
     cdef object listener
     cdef list mode_switches, kept, open_calls
     cdef dict interests
-    cdef set unreported, result_takers
+    cdef set unreported, result_receivers
     cdef Py_ssize_t hidden_depth
-    cdef bint is_blinded
+    cdef bint are_modes_disabled
     cdef Py_tracefunc previous_profiler, previous_tracer
     cdef object previous_profiler_object, previous_tracer_object
     cdef readonly list capture_errors
@@ -105,8 +106,11 @@ cdef class Hooks:
     cdef readonly bint was_displaced
 
     def __cinit__(self, mode_switches):
-        self.mode_switches, self.kept, self.open_calls, self.capture_errors = list(mode_switches), [], [], []
-        self.interests, self.unreported, self.result_takers = {}, set(), set()
+        self.mode_switches = list(mode_switches)
+        self.kept = []  # objects whose addresses are keys below, and so must not be reused
+        self.interests = {}
+        self.unreported, self.result_receivers = set(), set()
+        self.open_calls, self.capture_errors = [], []
 
     def report_frames_of(self, code):
         self.kept.append(code)
@@ -114,40 +118,40 @@ cdef class Hooks:
 
     def report_results_to(self, code):
         self.kept.append(code)
-        self.result_takers.add(id(code))
+        self.result_receivers.add(id(code))
 
     def run(self, listener, function, tuple args, dict kwargs, list switches):
         cdef double started = perf_counter()
-        cdef list switched = []
+        cdef list switched_on = []
         self.listener = listener
         try:
             for switch in switches:
                 switch.on()
-                switched.append(switch)
+                switched_on.append(switch)
             self.install()
             try:
                 return function(*args, **kwargs)
             finally:
                 self.uninstall()
         finally:
-            self.listener = None  # The listener refers to this tracer.
+            self.listener = None  # The listener refers to these hooks, which would make a cycle.
             self.function_seconds += perf_counter() - started
-            for switch in reversed(switched):
+            for switch in reversed(switched_on):
                 switch.off()
 
     def without_modes(self, function, /, *args):
         """Call `function` with the libraries' modes disabled, so that no user's hook sees what it reads."""
-        cdef list hidden = []
-        if self.is_blinded:  # A switch remembers only one state to go back to.
+        cdef list disabled = []
+        if self.are_modes_disabled:  # A switch remembers only one state to go back to.
             return function(*args)
         try:
-            self.is_blinded = True
+            self.are_modes_disabled = True
             for disable, restore in self.mode_switches:
-                hidden.append((restore, disable()))
+                disabled.append((restore, disable()))
             return function(*args)
         finally:
-            self.is_blinded = False
-            for restore, token in reversed(hidden):
+            self.are_modes_disabled = False
+            for restore, token in reversed(disabled):
                 restore(token)
 
     cdef int install(self) except -1:
@@ -187,7 +191,7 @@ cdef class Hooks:
         code = GK_CODE(frame)
         interest = self.interests.get(<uintptr_t><void*>code)
         if interest is None:
-            self.kept.append(code)  # No other code may take its address.
+            self.kept.append(code)
             interest = self.notify((self.listener.on_code, <object>frame, code))
             self.interests[<uintptr_t><void*>code] = interest
         if <int>interest == NOTHING_BELOW or <int>interest == ONLY_ITS_START:
@@ -200,9 +204,9 @@ cdef class Hooks:
         code = GK_CODE(frame)
         if <int>self.interests.get(<uintptr_t><void*>code, 0) == EVERY_FRAME:
             self.notify((self.listener.on_frame, <object>frame, result))
-        if self.result_takers and result is not None:
+        if self.result_receivers and result is not None:
             caller = (<object>frame).f_back
-            if caller is not None and id(caller.f_code) in self.result_takers:
+            if caller is not None and id(caller.f_code) in self.result_receivers:
                 self.notify((self.listener.on_result, result, caller.f_code))
         return 0
 
@@ -232,14 +236,14 @@ cdef class Hooks:
         return 0
 
     cdef int note_error(self, object frame, object error) except -1:
-        # This runs no Python code, which torch.compile would take for the function's.
+        # No Python code may run here, because torch.compile would compile it as part of the function.
         if isinstance(error, RuntimeError) and "captur" in (text := BaseException.__str__(error)).lower():
             self.capture_errors.append((frame.f_globals, frame.f_code.co_filename, frame.f_lineno, text))
         return self.end_call(frame, True)
 
 
 cdef tuple identify(object function):
-    """A key that calls of the same compiled code share, and the object that keeps that key unique."""
+    """Return a key that all calls of the same compiled code share, and the object whose address it uses."""
     cls = type(function)
     if PyCFunction_Check(function):
         return GK_DEFINITION(function), None
@@ -314,7 +318,7 @@ cdef dict callbacks():
 
 
 cdef int begin_monitoring() except -1:
-    """Take one of the two tool IDs that Python has not set aside, if either is free."""
+    """Register with `sys.monitoring` under one of the two unreserved tool IDs, if either is free."""
     global tool
     monitoring = sys.monitoring
     for number in (3, 4):

@@ -1,4 +1,7 @@
-"""What the bytecode shows of a call in progress: its callee, its arguments, and the use of its result."""
+"""Reads a call in progress from its bytecode: its callee, its arguments, and the use of its result.
+
+The hooks report at most a call's first argument, and nothing about what the caller will do next.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,10 @@ from cuda_graphkit.cache.state.bytecode import (
     facts_of,
 )
 
-GATHERINGS = ("BUILD_TUPLE", "BUILD_LIST")
+SEQUENCE_BUILDERS = ("BUILD_TUPLE", "BUILD_LIST")
 # A return from inside a `with` block calls its __exit__ first.
 LEAVING_A_BLOCK = ("LOAD_CONST", "LOAD_CONST", "LOAD_CONST", "CALL", "POP_TOP")
-SEES_VARIABLES = frozenset({"locals", "vars", "eval", "exec", "f_locals"})
+READS_LOCALS = frozenset({"locals", "vars", "eval", "exec", "f_locals"})
 
 
 def _call_in_progress(frame: FrameType) -> tuple[list[Step], int | None]:
@@ -31,7 +34,7 @@ def _call_in_progress(frame: FrameType) -> tuple[list[Step], int | None]:
 
 
 def callee(frame: FrameType) -> object:
-    """What the frame is calling, if that is a plain name such as ``self.log``. Compiled code has no frame."""
+    """Return what the frame is calling if it has a plain name like ``self.log``, or else ABSENT."""
     steps, index = _call_in_progress(frame)
     depth = 0
     for start in range(index or 0, -1, -1):
@@ -48,14 +51,14 @@ def variable(frame: FrameType, name: str) -> object:
 
 
 def argument_count(frame: FrameType) -> int | None:
-    """None unless all the arguments are positional and written out."""
+    """Return the call's number of arguments, or None if it uses keywords or unpacking."""
     steps, index = _call_in_progress(frame)
     is_plain = index is not None and steps[index].operation in ("CALL", "CALL_METHOD", "CALL_FUNCTION")
     return cast(int, steps[index].argument) if index is not None and is_plain else None
 
 
 def argument(frame: FrameType, position: int) -> tuple[object, bool]:
-    """An argument's value if it is a plain name or a literal, or else ABSENT, and whether it is a literal."""
+    """Return an argument's value and whether it is a literal. A computed argument gives ABSENT."""
     (steps, end), count = _call_in_progress(frame), argument_count(frame)
     if end is None or count is None or not -count <= position < count:
         return ABSENT, False
@@ -93,7 +96,7 @@ def discards_result(frame: FrameType) -> bool:
 
 
 def only_returns_result(frame: FrameType) -> bool:
-    """Whether nothing looks at the result on its way out of the frame, alone or in a tuple or a list."""
+    """Return whether the frame only returns the call's result, alone or in a tuple or a list."""
     steps, index = _call_in_progress(frame)
     if index is None:
         return False
@@ -104,18 +107,18 @@ def only_returns_result(frame: FrameType) -> bool:
         for at, step in enumerate(steps)
         if step.operation.startswith("LOAD_FAST") and step.argument == steps[index + 1].argument
     )
-    return SEES_VARIABLES.isdisjoint(frame.f_code.co_names) and all(
+    return READS_LOCALS.isdisjoint(frame.f_code.co_names) and all(
         _leads_to_return(steps[at + 1 :]) for at in loads
     )
 
 
 def _leads_to_return(steps: Sequence[Step]) -> bool:
-    """For the value on top of the stack."""
+    """Return whether `steps` return the value on top of the stack without using it."""
     above = 0
     for index, step in enumerate(steps):
         if step.operation.startswith((*VARIABLE_LOADS, *CONSTANT_LOADS)):
             above += 1
-        elif step.operation in GATHERINGS:
+        elif step.operation in SEQUENCE_BUILDERS:
             above = max(above + step.effect, 0)
         elif step.operation == "SWAP" and not above:
             following = tuple(each.operation for each in steps[index + 1 : index + 6])
@@ -126,7 +129,7 @@ def _leads_to_return(steps: Sequence[Step]) -> bool:
 
 
 def is_inside_try(frame: FrameType) -> bool:
-    """Whether an exception here would run an `except` or a `finally` block. A `with` block does not count."""
+    """Return whether an exception here would run an `except` or `finally` block. `with` does not count."""
     handlers: Callable[[FrameType], list[int]] = (
         _handlers if sys.version_info >= (3, 11) else _handlers_of_blocks
     )
@@ -139,7 +142,7 @@ def is_inside_try(frame: FrameType) -> bool:
 
 
 def _handlers(frame: FrameType) -> list[int]:
-    """Each handler is covered by the next one out."""
+    """Return the offsets of the exception handlers around the current instruction, innermost first."""
     entries, offset, found = getattr(dis.Bytecode(frame.f_code), "exception_entries", ()), frame.f_lasti, []
     while entry := next((each for each in entries if each.start <= offset < each.end), None):
         if entry.target in found:

@@ -1,4 +1,4 @@
-"""What a call changed on the host: the difference between its snapshot and the objects as they are now."""
+"""Finds what a call changed on the host, by comparing its snapshot with the objects as they are now."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ MOVE_IT = (
 
 
 class Change(NamedTuple):
-    """New values under some keys of one part, or with `is_whole` all that it now holds."""
+    """A change to one part of a record: new values under `keys`, or all the new contents if `is_whole`."""
 
     record: Record
     part: FieldValues
@@ -43,18 +43,18 @@ class Change(NamedTuple):
         return self.record.path if self.is_whole else label(self.record.path, self.keys[0])
 
     def only(self, chosen: Sequence[bool]) -> Change | None:
-        """The change under the `chosen` keys alone."""
+        """Return the change under the `chosen` keys alone, or None if none is chosen."""
         keys, values, old = ([*compress(each, chosen)] for each in (self.keys, self.values, self.old_values))
         return self._replace(keys=keys, values=values, old_values=old) if keys else None
 
     def signatures(self) -> list[Hashable]:
-        """One for each key, or one for a whole change. They are the same in another run of the call."""
+        """Return an identifier for each key, or one for a whole change, that is the same in every run."""
         keys = [len(self.values) - len(self.old_values)] if self.is_whole else self.keys
         names = (key.name if isinstance(key, Field) else key if is_constant(key) else None for key in keys)
         return [(self.record.last_name(), name) for name in names]
 
     def appended(self) -> Sequence[Any]:
-        """The new items, if that is all that has happened to a list."""
+        """Return the new items if this change only appends to a list, and otherwise nothing."""
         is_list = self.is_whole and self.part.accessor is accessors.LIST_ITEMS
         has_grown = is_list and all(map(operator.is_, self.old_values, self.values))
         return self.values[len(self.old_values) :] if has_grown else ()
@@ -62,7 +62,7 @@ class Change(NamedTuple):
     def can_be_undone(self) -> bool:
         if self.record.is_memo:
             return True
-        if self.record.rule.cls is contextvars.ContextVar:  # Only its own token can unset one.
+        if self.record.rule.cls is contextvars.ContextVar:  # Only the token from `set` can unset one.
             return self.old_values[0] is not ABSENT
         if self.is_whole:
             return self.part.accessor.can_refill
@@ -71,7 +71,7 @@ class Change(NamedTuple):
         )
 
     def can_be_stored(self) -> bool:
-        # A copy from the device may be on its way into a host array.
+        # A replay cannot store into a host array, because a download into it may be pending.
         is_plain = not self.record.is_memo and not isinstance(self.part.accessor, accessors.HostContents)
         return is_plain and self.can_be_undone()
 
@@ -93,7 +93,7 @@ class Change(NamedTuple):
 def _change_of_keys(
     record: Record, part: FieldValues, keys: Sequence[Any], values: Sequence[Any]
 ) -> Change | None:
-    """For a dict that has gained, lost or moved keys. Going key by key spares other threads' entries."""
+    """Describe a dict's added, removed or moved keys one by one, so that other threads' entries are kept."""
     old, new = dict(zip(part.keys, part.values, strict=True)), dict(zip(keys, values, strict=True))
     last = dict.fromkeys(accessors.out_of_order(new, old))
     stores = [(key, ABSENT) for key in old if key not in new or key in last]
@@ -118,7 +118,7 @@ def _change_in(snapshot: Snapshot, record: Record, part: FieldValues) -> Change 
     is_computed = accessor is accessors.PROPERTIES or (
         isinstance(accessor, accessors.Listed) and not accessor.can_refill
     )
-    if is_computed and len(new) == len(old):  # their containers are made anew at each read
+    if is_computed and len(new) == len(old):  # A getter returns a new container at each read.
         new = [was if type(was) in (list, tuple, dict) else now for was, now in zip(old, new, strict=True)]
     if len(new) == len(old) and (new_keys is keys or all(map(are_equal, keys, new_keys))):
         differing = [
@@ -137,12 +137,16 @@ def _change_in(snapshot: Snapshot, record: Record, part: FieldValues) -> Change 
 
 
 def _is_import(key: str, value: object) -> bool:
-    """An import puts a module under its own name, in ``sys.modules`` and in its package."""
+    """Return whether this is a module under its own name, as an import stores it."""
     return issubclass(type(value), ModuleType) and f".{module_of(value)}".endswith(f".{key}")
 
 
-def _users_share(change: Change, assigned: Collection[str]) -> Change | None:
-    """The rest is a library's own bookkeeping, or an import, and is neither compared nor stored."""
+def _keep_users_assignments(change: Change, assigned: Collection[str]) -> Change | None:
+    """Return the part of a change to a library's namespace that the user's code assigned.
+
+    The other keys are imports or the library's own bookkeeping. They are removed from the snapshot, so that
+    they are neither guarded nor replayed.
+    """
     is_users = [
         key in assigned and not _is_import(key, value)
         for key, value in zip(change.keys, change.values, strict=True)
@@ -157,7 +161,7 @@ def _users_share(change: Change, assigned: Collection[str]) -> Change | None:
 
 
 def _could_write(trace: Trace, change: Change) -> list[bool]:
-    """For each of the change's signatures, whether the call's code has an instruction that could cause it."""
+    """Return, for each of the change's signatures, whether the traced code could have caused it."""
     record, accessor = change.record, change.part.accessor
     if record.rule.cls is CellType:
         return [record.path in trace.assigned_names]
@@ -174,22 +178,22 @@ def _could_write(trace: Trace, change: Change) -> list[bool]:
 class Effects:
     """The changes that a call has made since its snapshot was taken.
 
-    Beside other threads, or after a signal handler has run, a difference need not be the call's. It counts
-    only if the call's code could have made it and, in a capture, if the warm-up made it too. The rest is
-    `foreign`, and is neither undone nor repeated.
+    If other threads or a signal handler ran, a difference need not come from the call. It then counts only if
+    the call's code could have made it and, in a capture, if the warm-up made it too. The paths of the other
+    differences are in `foreign`, and they are neither undone nor repeated.
     """
 
     def __init__(self, tracer: Tracer, snapshot: Snapshot | None = None) -> None:
         snapshot = self.snapshot = snapshot or tracer.snapshot
-        self._reach = tracer.trace if tracer.is_disturbed else None
+        self._disturbed_trace = tracer.trace if tracer.is_disturbed else None
         self.changes: list[Change] = []
-        self.foreign: list[str] = []  # by their paths
+        self.foreign: list[str] = []
         for record in snapshot.all_records():
             for part in record.parts:
                 change = _change_in(snapshot, record, part)
                 if change is not None and part.is_trusted:
-                    change = _users_share(change, snapshot.users_assignments)
-                if change is not None and (change := self._own_share(change)) is not None:
+                    change = _keep_users_assignments(change, snapshot.users_assignments)
+                if change is not None and (change := self._without_foreign(change)) is not None:
                     self.changes.append(change)
         consumed, records = snapshot.consumed.values(), snapshot.records.values()
         self.moved_on = [
@@ -206,12 +210,13 @@ class Effects:
         ]
 
     def _is_own(self, path: str) -> bool:
-        is_own = self._reach is None or self._reach.writes is None or path in self._reach.writes
+        trace = self._disturbed_trace
+        is_own = trace is None or trace.writes is None or path in trace.writes
         self.foreign += [] if is_own else [path]
         return is_own
 
-    def _own_share(self, change: Change) -> Change | None:
-        if (trace := self._reach) is None or change.record.is_memo:
+    def _without_foreign(self, change: Change) -> Change | None:
+        if (trace := self._disturbed_trace) is None or change.record.is_memo:
             return change
         is_own = [
             is_possible and (trace.writes is None or signature in trace.writes)
@@ -223,7 +228,7 @@ class Effects:
         return None if change.is_whole else change.only(is_own)
 
     def signatures(self) -> set[Hashable]:
-        """What a warm-up leaves in `Reach.writes`."""
+        """Return the signatures of all the changes, which a warm-up stores in `Trace.writes`."""
         return {
             *(each for change in self.changes for each in change.signatures()),
             *(each.path for each in self.moved_on),
@@ -235,7 +240,7 @@ class Effects:
         return can_restore and is_intact and all(change.can_be_undone() for change in self.changes)
 
     def undo(self) -> None:
-        """As far as that can be done."""
+        """Undo the changes that can be undone, and rewind the host's random generators."""
         self.undo_changes()
         for probe in self.moved_on:
             if probe.restore is not None:
@@ -247,7 +252,7 @@ class Effects:
                 change.undo()
 
     def unchanged_records(self, call_values: Sequence[Any]) -> set[int]:
-        """The identities of the objects that are still where the snapshot found them."""
+        """Return the IDs of the objects that can still be reached where the snapshot found them."""
         snapshot = self.snapshot
         changed = {id(change.part) for change in self.changes}
         pending = [record for record in snapshot.all_records() if record.is_root]
@@ -271,13 +276,13 @@ def _left_in_place(record: Record, part: FieldValues) -> Iterator[Any]:
 
 
 def undo_call(tracer: Tracer, effects: Effects) -> None:
-    """As far as that can be done, and for what the user ignores too."""
+    """Undo the call's effects as far as possible, including those on the state in `ignore=`."""
     tracer.without_modes(effects.undo)
     tracer.without_modes(lambda: Effects(tracer, tracer.ignored_state).undo())
 
 
 def refusal_for_change(tracer: Tracer, change: Change, kind: Kind, detail: str) -> Refusal:
-    """With an adapter's own words, if one knows the object that was changed."""
+    """Return the refusal for a change, with an adapter's advice if it has some for the changed object."""
     holders = [record.value for record in change.record.holders()]
     names = [name.partition("[")[0] for name in reversed(change.path().split("."))]
     place = next(filter(None, map(tracer.place_of, names)), "")
@@ -288,7 +293,7 @@ def refusal_for_change(tracer: Tracer, change: Change, kind: Kind, detail: str) 
 
 
 def refusals_for(tracer: Tracer, effects: Effects) -> Iterator[Refusal]:
-    """For each effect that a replay could not have."""
+    """Yield a refusal for each effect that a replay could not repeat."""
     if effects.foreign and tracer.trace.writes is not None:  # The graph may have the old value or the new.
         yield Refusal(
             Kind.DISTURBED,

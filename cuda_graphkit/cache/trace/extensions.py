@@ -17,7 +17,7 @@ from cuda_graphkit.cache.state.rules import CYTHON_FUNCTIONS, is_foreign_class
 
 
 class ExtensionListener(Protocol):
-    """Is called around each such call during a capture. Either method may raise, to stop the capture."""
+    """Called around each extension call during a capture. Either method may raise to stop the capture."""
 
     def before_call(self, name: str, place: str) -> None: ...
 

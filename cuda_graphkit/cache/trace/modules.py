@@ -1,4 +1,4 @@
-"""Follows the user's code to the modules that it finds by name, through an import or ``sys.modules``."""
+"""Adds to a snapshot the modules that the user's code finds by name, by an import or in ``sys.modules``."""
 
 from __future__ import annotations
 
@@ -16,11 +16,9 @@ from cuda_graphkit.cache.state.snapshot import Snapshot
 def follow_modules(snapshot: Snapshot, code: CodeType, namespace: dict[str, Any]) -> None:
     facts = facts_of(code)
     names, steps = [*facts.imports], facts.steps
-    for index in (
-        at
-        for at in range(1, len(steps))
-        if (steps[at - 1].argument, steps[at].argument) == ("sys", "modules")
-    ):
+    for index in range(1, len(steps)):
+        if (steps[index - 1].argument, steps[index].argument) != ("sys", "modules"):
+            continue
         if (key := _literal_key(steps, index, namespace)) is None:
             snapshot.add(sys.modules, "sys.modules", is_root=True)
         else:
@@ -32,7 +30,7 @@ def follow_modules(snapshot: Snapshot, code: CodeType, namespace: dict[str, Any]
 
 
 def _literal_key(steps: list[Step], index: int, namespace: dict[str, Any]) -> str | None:
-    """Of ``"a" in sys.modules``, ``sys.modules.get("a")`` or ``sys.modules["a"]``. None if it is computed."""
+    """Return the key of a lookup in ``sys.modules`` by `in`, `get` or a subscript, or None if computed."""
     after = steps[index + 1 :]
     if after[0].operation == "CONTAINS_OP":
         key, is_whole = steps[index - 2], "JUMP" not in steps[index - 3].operation

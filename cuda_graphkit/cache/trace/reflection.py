@@ -1,13 +1,14 @@
-"""Follows the attributes that a call uses without naming them in its code.
+"""Adds to a snapshot the attributes that a call uses without naming them in its code.
 
 Guards cover only the attributes that some code names, so ``getattr(self, f"head{task}")`` or
-``vars(options)`` would go unchecked. Three rules close that gap, and each errs towards checking too much:
+``vars(options)`` would go unchecked. Such an object is *exposed*: all its attributes are guarded. Code uses
+an object *whole* if it does more than read one attribute of it. Three rules err towards checking too much:
 
-1. An object that is given to a reflective builtin counts in all its attributes, unless the name is known.
-2. Where we cannot tell which object that is, as with ``map(getattr, ...)`` or a call of an extension, all
-   that the function uses whole counts in depth, and so does all that is returned to it.
+1. An object that is passed to a reflective builtin is exposed, unless the attribute's name is known.
+2. If the object cannot be identified, as with ``map(getattr, ...)`` or a call of an extension, everything
+   that the calling function uses whole, or that is returned to it, is exposed in depth.
 3. `==` and `repr` read a SimpleNamespace without any event. So if the user's code compares or formats
-   anything, each SimpleNamespace that it uses whole counts in depth.
+   anything, each SimpleNamespace that it uses whole is exposed in depth.
 """
 
 from __future__ import annotations
@@ -37,7 +38,9 @@ NAME_POSITIONS |= {"__getattribute__": -1, "__setattr__": -2, "__delattr__": -1}
 ALL_ATTRIBUTES = frozenset(
     {"vars", "dir", "__dir__", "__reduce_ex__", "__reduce__", "__getstate__", "__replace__"}
 )
-OTHERS = frozenset({"format", "format_map", "dump", "dumps", "id", "hash", "globals", "eval", "exec"})
+OTHER_REFLECTIVE = frozenset(
+    {"format", "format_map", "dump", "dumps", "id", "hash", "globals", "eval", "exec"}
+)
 GETTERS = (operator.attrgetter, operator.methodcaller)
 FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]*})")
 
@@ -46,11 +49,13 @@ def is_reflective(function: Any, module: str) -> bool:
     name = function.__name__
     if name in NAME_POSITIONS or name in ALL_ATTRIBUTES:
         return module == "builtins" or name.startswith("__")
-    return (name in OTHERS and module in ("builtins", "_pickle")) or any(function is each for each in GETTERS)
+    return (name in OTHER_REFLECTIVE and module in ("builtins", "_pickle")) or any(
+        function is each for each in GETTERS
+    )
 
 
 class Reflection:
-    """Applies those rules to one traced call."""
+    """Applies the three rules above to one traced call."""
 
     def __init__(self, builder: TraceBuilder, hooks: Hooks) -> None:
         self.builder, self.snapshot, self.trace, self.hooks = builder, builder.snapshot, builder.trace, hooks
@@ -65,7 +70,7 @@ class Reflection:
         self.snapshot.expose(result, Exposure.DEEP)
 
     def on_call(self, frame: FrameType, function: Any, first: object) -> Repeat:
-        """Before a call of a function that `is_reflective`."""
+        """Handle a call, about to be made, of a function that `is_reflective`."""
         name, origin = function.__name__, origin_of_namespace(frame.f_globals)
         is_bound = type(function) is not WrapperDescriptorType and name.startswith("__")
         subject = function.__self__ if is_bound or type(function) is MethodWrapperType else first
@@ -75,14 +80,13 @@ class Reflection:
             return Repeat.ALWAYS
         if name in NAME_POSITIONS:
             return self._on_attribute(frame, name, subject)
-        if origin is Origin.LIBRARY:  # What a library does with all attributes is its adapter's to declare.
+        if origin is Origin.LIBRARY:  # An adapter declares what its library reflects on.
             return Repeat.ELSEWHERE
         if name in ALL_ATTRIBUTES:
             self._expose_attributes(frame, subject)
         elif name.startswith("format"):
-            self._add_names(
-                frame, FORMATTED_ATTRIBUTE.findall(text if isinstance(text := function.__self__, str) else "")
-            )
+            if isinstance(text := function.__self__, str):
+                self._add_names(frame, FORMATTED_ATTRIBUTE.findall(text))
         elif name in ("id", "hash"):
             # Inside `__hash__`, a hash only serves to find an entry, and equal objects find the same one.
             is_by_value = name == "hash" and (is_constant(first) or frame.f_code.co_name == "__hash__")
@@ -97,7 +101,7 @@ class Reflection:
         return Repeat.ALWAYS
 
     def expose_frame(self, frame: FrameType) -> None:
-        """The second rule."""
+        """Apply rule 2 to `frame`, and to later frames of the same code."""
         code, whole = frame.f_code, facts_of(frame.f_code).whole
         self.trace.reflecting.add(id(code))
         self.hooks.report_frames_of(code)
@@ -107,13 +111,13 @@ class Reflection:
             self.snapshot.expose(call_sites.variable(frame, name), Exposure.DEEP)
 
     def expose_namespaces(self) -> None:
-        """The third rule. Neither `==` nor `repr` writes, so it can wait until effects are compared."""
+        """Apply rule 3. Neither `==` nor `repr` writes, so this can wait until the call has ended."""
         for record in [each for each in self.snapshot.records.values() if each.rule.base is SimpleNamespace]:
             if self.builder.may_compare_or_print and self.builder.is_used_whole(record):
                 self.snapshot.expose(record.value, Exposure.DEEP)
 
     def _on_attribute(self, frame: FrameType, function: str, subject: object) -> Repeat:
-        is_direct = subject is not ABSENT  # Through a partial, the call's own arguments are others.
+        is_direct = subject is not ABSENT  # A partial's arguments are not those in the bytecode.
         name, is_literal = (
             call_sites.argument(frame, NAME_POSITIONS[function]) if is_direct else (None, False)
         )

@@ -1,4 +1,4 @@
-"""The parts of the standard library that reach outside a call: clocks, chance, files and threads."""
+"""Refusals for uses of the standard library that a replay would skip: clocks, randomness, I/O and locks."""
 
 from __future__ import annotations
 
@@ -31,15 +31,16 @@ PURE_MODULES = frozenset(
     | {"_hashlib", "_hmac", "_md5", "_sha1", "_sha2", "_sha256", "_sha512", "zlib", "_lzma", "_zstd"}
     | {"_abc", "_weakref", "_contextvars", "_warnings", "_imp", "_opcode", "_stat"}
 )
-# The exceptions, by module and name. Unpickling finds any class, by a name in its data.
+# The impure functions of trusted modules. Unpickling can reach any class, by a name in its data.
 IMPURE = frozenset({("_pickle", "loads"), ("_pickle", "load"), ("numpy", "fromfile")})
+# Functions of the other standard modules that are safe to skip in a replay.
 HARMLESS = frozenset(
     {"getpid", "fspath", "cpu_count", "text_encoding", "_path_normpath", "_path_splitroot_ex"}
     | {"getdefaultencoding", "getfilesystemencoding", "getfilesystemencodeerrors", "getencoding"}
     | {"_getframe", "_getframemodulename", "exc_info", "exception", "intern", "audit", "getsizeof"}
     | {"is_finalizing", "collect", "allocate_lock", "get_ident", "get_native_id", "getrecursionlimit"}
 )
-# Where the standard library starts to import a module, and to show a warning. What follows is its own affair.
+# The standard library's entry points for importing a module and showing a warning. Their insides go untraced.
 IMPORTING, WARNING = "_find_and_load", "_showwarnmsg"
 
 CALLING_ITERATOR = type(iter(int, 1))  # as in `iter(queue.get, None)`
@@ -71,7 +72,7 @@ def module_name(builtin: Any) -> str:
 
 
 def is_noteworthy(builtin: Any) -> bool:
-    """Whether `refusal_for_builtin` could refuse some call of it."""
+    """Return whether `refusal_for_builtin` could refuse some call of `builtin`."""
     module, name, owner = module_name(builtin), builtin.__name__, builtin.__self__
     if (module, name) in IMPURE or _is_lock(owner):
         return True
@@ -86,7 +87,7 @@ def is_noteworthy(builtin: Any) -> bool:
 
 
 def refusal_for_builtin(builtin: Any, caller: dict[str, Any], snapshot: Snapshot) -> Refusal | None:
-    """For one that `is_noteworthy`. `caller` is the globals of the code that calls it."""
+    """Return the refusal, if any, for a noteworthy builtin called by code whose globals are `caller`."""
     module, name, owner = module_name(builtin), builtin.__name__, builtin.__self__
     if _is_lock(owner):
         is_private = (
@@ -110,7 +111,7 @@ def _is_lock(value: object) -> bool:
 
 
 def is_readable_file(record: Record) -> bool:
-    """A loop reads such an object, or a database's cursor, without any event and without changing it."""
+    """Return whether the object is like a file or a cursor, which a loop reads without any hook event."""
     value, base = record.value, record.rule.base
     is_iterator = package_of(base.__module__) in READING_MODULES and hasattr(base, "__next__")
     if base is CALLING_ITERATOR:
@@ -129,7 +130,7 @@ def refusal_for_code(code: CodeType, namespace: dict[str, Any]) -> Refusal | Non
     return outside("logging") if module == "logging" and code.co_name == "_log" else None
 
 
-def is_collectors(code: CodeType) -> bool:
+def is_gc_callback(code: CodeType) -> bool:
     return any(getattr(callback, "__code__", None) is code for callback in gc.callbacks)
 
 

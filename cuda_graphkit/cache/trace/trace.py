@@ -1,4 +1,4 @@
-"""Grows a snapshot by the code that runs, and remembers enough to start the next one complete."""
+"""The trace of a call, and its builder, which extends the snapshot with the names in each code object."""
 
 from __future__ import annotations
 
@@ -20,38 +20,41 @@ from cuda_graphkit.cache.state.snapshot import Snapshot
 from cuda_graphkit.cache.trace import modules
 from cuda_graphkit.interop.library import Library
 
-# It only finds a member, and older cuda-bindings run it in the driver calls that a capture adds. Its names,
-# such as `values`, would make the capture read more state than the warm-up has.
+# Older cuda-bindings look up enum members in the driver calls that a capture adds. The names in this code,
+# such as `values`, would make the capture read more state than the warm-up did, so it is skipped.
 ENUM_LOOKUP = enum.Enum.__new__.__code__
 
 
 class Trace:
-    """How far one call got: its code, and what that named. It holds none of the call's data."""
+    """The code that one call ran, and the names that it mentions.
+
+    A trace holds none of the call's data, so it can be kept. The next run starts its snapshot from it.
+    """
 
     def __init__(self) -> None:
         self.codes: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self.names: set[str] = set()
         self.users_names: set[str] = set()
-        self.takes_identities = False  # the user's code calls id() or hash(), so equal objects are not alike
-        self.has_drawn = False  # a default generator on the device moved while it ran
+        self.takes_identities = False  # the user's code calls id() or hash(), so equal objects may differ
+        self.has_drawn = False  # a default generator on the device advanced during the call
         self.rng_offsets: list[int] = []  # that generator's offsets at the warm-up's checkpoints
         self.may_write_buffers = self.may_write_items = False
-        self.assigned_names: set[str] = set()  # by any of its code
-        self.writes: set[Hashable] | None = None  # what its warm-up changed: see effects.py
-        self.extensions: set[str] = set()  # the names of the unknown compiled functions that it calls
-        self.reflecting: set[int] = set()  # the code whose frames are exposed: see reflection.py
-        self.taped: Library | None = None  # whose gradients its results need
-        self.breaks: list[Any] = []  # its marked functions' calls
+        self.assigned_names: set[str] = set()  # by the user's code or a library's
+        self.writes: set[Hashable] | None = None  # what the warm-up changed: see Effects.signatures
+        self.extensions: set[str] = set()  # the names of the unknown compiled functions that were called
+        self.reflecting: set[int] = set()  # the IDs of the code under rule 2 of reflection.py
+        self.taped: Library | None = None  # the library whose autograd records the call
+        self.breaks: list[Any] = []  # the calls of marked functions, which become eager steps
         self.exposing_names: set[str] = set()
         self.exposed_types: dict[type, Exposure] = {}
         self.exposed_paths: dict[str, Exposure] = {}
         self.exposed_globals: dict[int, dict[str, Any]] = {}
-        self.folded: dict[int, frozenset[str]] = {}  # the names that are built into compiled codes
-        self.hidden_functions: list[weakref.ref[FunctionType]] = []
+        self.folded: dict[int, frozenset[str]] = {}  # by code ID, the names that a compiler has built in
+        self.hidden_functions: list[weakref.ref[FunctionType]] = []  # see add_unreached_closure
 
 
 def argument_names(call: Call) -> list[str]:
-    """One for each positional argument, then the keywords."""
+    """Return a name for each positional argument, followed by the keywords."""
     known = convention_of(call.function).positional
     return [
         known[index] if index < len(known) else f"argument {index}" for index in range(len(call.args))
@@ -59,15 +62,16 @@ def argument_names(call: Call) -> list[str]:
 
 
 class TraceBuilder:
-    """One call's snapshot, and the reach that it has so far."""
+    """Builds a call's trace and its snapshot together, as code runs."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot, self.trace = snapshot, Trace()
         self._nested: set[int] = set()
         self._whole_names: set[str] = set()
-        self.may_compare_or_print = False  # of the user's code so far
+        self.may_compare_or_print = False  # whether any of the user's code so far does
 
     def start(self, call: Call, earlier: Trace | None) -> None:
+        """Add the arguments and the callable to the snapshot, then all that an `earlier` trace covered."""
         snapshot = self.snapshot
         if earlier is not None:
             snapshot.exposed_types |= earlier.exposed_types
@@ -142,12 +146,12 @@ class TraceBuilder:
             self.snapshot.add_names(far_reaching_names(names))
 
     def is_used_whole(self, record: Record) -> bool:
-        """Whether the user's code may have done more with the object than take its attributes."""
+        """Return whether the user's code may have done more with the object than read its attributes."""
         names = self.snapshot.names_of(record)
         return any(not name.isidentifier() or name in self._whole_names for name in names)
 
     def add_unreached_closure(self, frame: FrameType) -> None:
-        """A function can run without the walk having met it, such as a hook that compiled code holds."""
+        """Add the closure of a running function that the snapshot lacks, such as a hook held by C++ code."""
         code = frame.f_code
         variables = [name for name in code.co_freevars if name != "__class__"]
         if not variables or id(code) in self._nested or id(code) in self.snapshot.functions:
@@ -155,7 +159,7 @@ class TraceBuilder:
         functions = [each for each in gc.get_referrers(code) if type(each) is FunctionType]
         for function in functions:
             self._add_hidden(function)
-        if not functions:  # frozen out of the collector's sight
+        if not functions:  # `gc.freeze` hides objects from `get_referrers`.
             for name in variables:
                 self.snapshot.add(frame.f_locals.get(name), name, is_root=True)
 
@@ -168,7 +172,7 @@ class TraceBuilder:
         self.snapshot.expose_globals(namespace)
 
     def add_folded(self, code: CodeType, namespace: dict[str, Any], names: frozenset[str]) -> None:
-        """A compiler has read these `names` for `code`, also through functions that it has inlined."""
+        """Add the `names` that a compiler read for `code`, including those of functions that it inlined."""
         snapshot, opened = self.snapshot, set[Record]()
         self.trace.folded[id(code)] = names
         snapshot.add_names(names)
@@ -186,7 +190,7 @@ class TraceBuilder:
                     )
 
     def assume_all_code_ran(self) -> None:
-        """For a call that is not to be run: take every function in reach."""
+        """Add the code of every reachable function, to take a snapshot of a call without running it."""
         known = -1
         while known != len(self.trace.codes):
             known = len(self.trace.codes)
@@ -194,7 +198,7 @@ class TraceBuilder:
                 for function in [record.value for record in records]:
                     for code in (function.__code__, *nested_in(function.__code__)):
                         self.add_code(code, function.__globals__)
-            # A library's own methods are not followed, and they lead on to the user's.
+            # A model's `forward` is called by library code, which is not followed here.
             for record in list(self.snapshot.records.values()):
                 if record.rule.member_tables:
                     self.snapshot.add_names(["forward"])

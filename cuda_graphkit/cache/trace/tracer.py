@@ -1,4 +1,9 @@
-"""Runs a call once, keeps its snapshot ahead of it, and notices what no snapshot can show."""
+"""Runs a call once under the hooks, and produces its snapshot and its refusals.
+
+The snapshot must hold each value from before the call changes it, but which values matter is known only as
+code runs. So the tracer extends the snapshot whenever a code object is about to run for the first time. It
+also records a refusal for each action that a snapshot cannot show, such as printing or reading a clock.
+"""
 
 from __future__ import annotations
 
@@ -47,8 +52,8 @@ from cuda_graphkit.interop.base import Setting, Switch
 from cuda_graphkit.interop.library import Library
 
 ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
-# These standard functions find state by a name, so no walk leads to it. It is their `self` or their result.
-FINDERS = frozenset(
+# These standard functions use registries that no snapshot follows, so their `self` or result is added to it.
+LOOKUP_FUNCTIONS = frozenset(
     {
         ("logging", "isEnabledFor"),
         ("logging", "getLogger"),
@@ -56,7 +61,7 @@ FINDERS = frozenset(
         ("threading", "current_thread"),
     }
 )
-# If the graphed function is itself compiled, this frame makes its call look like any other of the user's.
+# A graphed function that is itself compiled has no frame. This gives it a caller that counts as user code.
 call_for_user = eval(
     "lambda function, /, *args, **kwargs: function(*args, **kwargs)", {"__name__": "__main__"}
 )
@@ -69,7 +74,11 @@ def _before_reading(stream: object, on_array: Callable[[Record], object] | None,
 
 
 class Tracer:
-    """One observed run. It owns the snapshot, and collects the refusals in the order of their causes."""
+    """Traces one run of a call. It owns the snapshot, and lists refusals in the order of their causes.
+
+    `earlier` is a previous trace of the call, whose state is added to the snapshot at the start. `on_array`
+    is called with each array's record before any code can change the array.
+    """
 
     def __init__(
         self,
@@ -88,14 +97,14 @@ class Tracer:
         self.settings: list[tuple[Library, Setting, object]] = []
         self.context_refusals: list[tuple[Library, Refusal]] = []
         self.refusals: list[Refusal] = []
-        self.is_complete = True  # until the walk has to stop
+        self.is_complete = True  # false once an error has stopped the snapshot from growing
         self.kernel_owners: list[object] = []
         self.has_loaded_kernels = False
-        self.builtin_names: set[str] = set()  # of those that an adapter finds noteworthy
-        self.hidden_code: set[int] = set()  # by identity
-        self.switches: list[Switch] = []  # for the next run
-        self.on_stream: Callable[[Any], object] | None = None  # hears of those in the code's variables
-        self.on_marked_call: Callable[..., Any] | None = None  # takes the place of marked functions
+        self.builtin_names: set[str] = set()  # the called builtins that an adapter reports as noteworthy
+        self.hidden_code: set[int] = set()  # the IDs of code objects that are not traced
+        self.switches: list[Switch] = []  # turned on for the duration of the next run
+        self.on_stream: Callable[[Any], object] | None = None  # gets the streams in frames' variables
+        self.on_marked_call: Callable[..., Any] | None = None  # is called in place of marked functions
         self.extension_listener: ExtensionListener | None = None
         # Whether another thread or a signal handler may have changed the snapshot's objects.
         self.is_disturbed = not threads.is_alone()
@@ -116,7 +125,7 @@ class Tracer:
                 self.snapshot.add_consumed(generator, name)
 
     def record_settings(self) -> None:
-        """Not behind the blinds, which are settings themselves."""
+        """Record each library's settings. Modes must still be enabled, since they are among the settings."""
         for library in self.libraries:
             for setting in library.settings():
                 self.settings.append((library, setting, value := setting.read()))
@@ -137,11 +146,11 @@ class Tracer:
             )
         try:
             self.switches += [each for library in self.libraries for each in library.switches_for_tracing()]
-            # Finalisers would count as part of the call.
+            # The collector would run unrelated finalisers, which would count as part of the call.
             return without_collector(self.hooks.run, self, function, args, kwargs, self.switches)
         finally:
             self._caller, self.switches = None, []
-            self.on_marked_call = self.extension_listener = self.on_stream = None  # These lead back here.
+            self.on_marked_call = self.extension_listener = self.on_stream = None  # These make cycles.
             self.is_disturbed = self.is_disturbed or not threads.is_alone()
 
     def involves(self, library: Library) -> bool:
@@ -178,11 +187,11 @@ class Tracer:
         if self.hooks.was_displaced:
             self.refusals.append(Refusal(Kind.CONTEXT, "a profiler or a debugger kept it from being watched"))
         if self.asks_about_capture():
-            # Such code leaves its reads out of a capture.
+            # Code that asks whether it is being captured is expected to skip its host reads in a capture.
             self.refusals = [each for each in self.refusals if each.kind is not Kind.HOST_READ]
 
     def place_of(self, name: str) -> str:
-        """The user's line that assigns to `name`, or else mentions it, or calls the library that does."""
+        """Return the user's line that assigns to `name`, or mentions it, or calls a library that does."""
         places: dict[bool, str] = {}
         for code, namespace in self.trace.codes.values():
             if name in code.co_names or name in code.co_freevars:
@@ -192,7 +201,7 @@ class Tracer:
                     places.setdefault(assigns, where)
         return places.get(True) or places.get(False, "")
 
-    # The tracer calls the next five methods.
+    # The hooks call the next five methods.
 
     def on_code(self, frame: FrameType, code: CodeType) -> Interest:
         interest: Interest | None = self._carefully(self._on_code, frame, code)
@@ -211,7 +220,7 @@ class Tracer:
         repeat: Repeat = self._carefully(self._on_call, frame, function, first) or Repeat.NEVER
         if repeat is Repeat.WITH_RETURN and self.extension_listener is not None:
             self.extension_listener.before_call(name_of_extension(function), self.users_line(frame))
-        # All partials share one key in the tracer, and the next may wrap another function.
+        # All partials share one key in the hooks, and the next may wrap another function.
         return repeat if function is given else max(repeat, Repeat.ALWAYS)
 
     def on_return(self, frame: FrameType, has_raised: bool) -> None:
@@ -219,7 +228,7 @@ class Tracer:
             self.extension_listener.after_call(has_raised)
 
     def _carefully(self, method: Callable[..., Any], *args: Any) -> Any:
-        """The user's function is running, and must not hear of our troubles."""
+        """Call `method`, and turn an error into a refusal, so it is not raised in the user's function."""
         if not self.is_complete:
             return None
         try:
@@ -235,7 +244,7 @@ class Tracer:
         if id(code) in self._handler_codes:
             self.is_disturbed = True
             return Interest.NOTHING_BELOW
-        if id(code) in self.hidden_code or side_effects.is_collectors(code):
+        if id(code) in self.hidden_code or side_effects.is_gc_callback(code):
             return Interest.NOTHING_BELOW
         if origin is Origin.STANDARD and code.co_name in (side_effects.IMPORTING, side_effects.WARNING):
             return Interest.ONLY_ITS_START
@@ -266,7 +275,7 @@ class Tracer:
         is_standard = origin is Origin.STANDARD
         is_notable = is_standard and (
             side_effects.refusal_for_code(code, namespace) is not None
-            or (namespace.get("__name__"), code.co_name) in FINDERS
+            or (namespace.get("__name__"), code.co_name) in LOOKUP_FUNCTIONS
         )
         loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
         self.has_loaded_kernels |= loads_kernels
@@ -292,7 +301,7 @@ class Tracer:
                         self.on_stream(each)
         elif is_for_user and (refusal := side_effects.refusal_for_code(code, frame.f_globals)):
             self._refuse(refusal, frame)
-        elif is_for_user and (frame.f_globals.get("__name__"), code.co_name) in FINDERS:
+        elif is_for_user and (frame.f_globals.get("__name__"), code.co_name) in LOOKUP_FUNCTIONS:
             self.snapshot.add(frame.f_locals.get("self", result), f"{code.co_name}()", is_root=True)
 
     def _on_call(self, frame: FrameType, function: Any, first: object) -> Repeat:
@@ -318,13 +327,13 @@ class Tracer:
         elif (is_unknown := is_extension(function)) or any(
             each.may_enqueue(function) for each in self.libraries
         ):
-            if is_on_behalf_of_user(frame) and not (self._is_ignored(function) or self._is_excused(frame)):
+            if is_on_behalf_of_user(frame) and not (self._is_ignored(function) or self._is_exempt(frame)):
                 self._ask_adapters(frame, function)
                 self.trace.extensions.add(name_of_extension(function))
                 if is_unknown:
                     self._reflection.expose_frame(frame)
                 return Repeat.WITH_RETURN
-        else:  # The tracer knows a callable object only by its class.
+        else:  # The hooks identify a callable object only by its class, and another instance may differ.
             return Repeat.NEVER if is_builtin or issubclass(cls, type) else Repeat.ELSEWHERE
         return Repeat.ALWAYS
 
@@ -356,8 +365,8 @@ class Tracer:
     def _is_ignored(self, builtin: Any) -> bool:
         return ignored_objects.covers_builtin(self.ignored, self.ignored_state, builtin)
 
-    def _is_excused(self, frame: FrameType | None) -> bool:
-        """Whether it runs inside a memoised function, or a function or method that the user ignores."""
+    def _is_exempt(self, frame: FrameType | None) -> bool:
+        """Return whether `frame` runs inside a memoised function, or one that `ignore=` covers."""
         return any(
             id(each.f_code) in self.snapshot.memoised
             or (
@@ -368,7 +377,7 @@ class Tracer:
         )
 
     def _refuse(self, refusal: Refusal, frame: FrameType | None) -> None:
-        if all(each.detail != refusal.detail for each in self.refusals) and not self._is_excused(frame):
+        if all(each.detail != refusal.detail for each in self.refusals) and not self._is_exempt(frame):
             self.refusals.append(
                 Refusal(refusal.kind, refusal.detail, self.users_line(frame), refusal.remedy)
             )
