@@ -1,4 +1,4 @@
-"""The replay decision. Everything that is not a hit goes to the cache's miss handler."""
+"""The hit path: finds the entry for a call and replays it. A miss goes to the cache's MissHandler."""
 
 cimport cython
 from cpython.object cimport PyObject, PyTypeObject
@@ -58,8 +58,8 @@ cdef extern from "Python.h":
 
 cdef enum:
     HITS_BETWEEN_SWEEPS = 1024
-    DRY_SPELL = 256
-    LONG_DRY_SPELL = 1024
+    MANY_MISSES = 256
+    VERY_MANY_MISSES = 1024
     SHORTEST_GAP = 32
 
 cdef object NO_MATCH = object()
@@ -73,7 +73,7 @@ cdef class Dispatcher:
     cdef public bint _pads
     cdef public bint _enabled
     cdef public uint64_t _audit_period
-    cdef uint64_t dice, until_next_sample
+    cdef uint64_t random_bits, until_next_sample
 
     def __cinit__(self):
         self._table = Table()
@@ -104,7 +104,7 @@ cdef bint may_name_a_number(Dispatcher cache, object key, Arguments* arguments) 
 
 
 def dispatch_prepared(Dispatcher cache not None, Call call not None):
-    """For the front, once it has put the arguments in their final form."""
+    """Dispatch a call whose arguments the ArgumentPreparer has put in their final form."""
     cdef Arguments arguments
     call.unpack(&arguments)
     return dispatch(cache, call.key, call.function, &arguments)
@@ -137,27 +137,27 @@ cdef inline object bypass(Dispatcher cache, KeyState state, key, function, Argum
     if not is_on_stream(entry, arguments):
         return NO_MATCH
     if entry.bypass_guards is not None:
-        operands = with_fed_arrays(entry.bypass_guards.check(function, arguments, None), operands)
+        operands = with_bound_operands(entry.bypass_guards.check(function, arguments, None), operands)
         if operands is None:
             return NO_MATCH
     return replay(cache, state, entry, operands, True, key, function, arguments)
 
 
 cdef inline bint is_on_stream(Entry entry, Arguments* arguments) except -1:
-    """A generation vouches for the work, but not for where this call wants it."""
+    """Return whether the call is on the entry's stream, which a generation does not promise."""
     cdef CUstream stream
     if arguments.stream != <PyObject*>None:
         read_stream(<object>arguments.stream, &stream)
     else:
         try:
             current_stream(entry.libraries, entry.device, &stream)
-        except Exception:  # the miss handler will say what is wrong
+        except Exception:  # the miss handler will report it
             return False
     return <uintptr_t>stream == entry.program.lock.stream
 
 
-cdef tuple with_fed_arrays(tuple found, tuple bound):
-    """The guards of a bypass leave the other operands' places empty."""
+cdef tuple with_bound_operands(tuple found, tuple bound):
+    """Fill the empty places in `found`, which has only the arrays of ``copy_inputs``, from `bound`."""
     cdef Py_ssize_t index
     for index in range(0 if found is None else len(bound)):
         if PyTuple_GET_ITEM(<PyObject*>found, index) == NULL:
@@ -258,16 +258,16 @@ cdef object miss(Dispatcher cache, KeyState state, key, function, Arguments* arg
         state.unbind()
     if state is not None and state.skips_left:
         state.skips_left -= 1
-        result = pass_by(cache._table, state, function, arguments)
+        result = skip(cache._table, state, function, arguments)
         if state.skips_until_success:
             state.skips_left = 0
         return result
-    if lets_a_miss_pass(cache):
-        return pass_by(cache._table, state, function, arguments)
+    if should_skip_miss(cache):
+        return skip(cache._table, state, function, arguments)
     return cache._misses.handle(make_call(key, function, arguments), state)
 
 
-cdef inline object pass_by(Table table, KeyState state, function, Arguments* arguments):
+cdef inline object skip(Table table, KeyState state, function, Arguments* arguments):
     if state is None or state.submodules is None:
         return eager(table, function, arguments)
     table.eager += 1
@@ -279,17 +279,17 @@ cdef inline object eager(Table table, function, Arguments* arguments):
     return run_eagerly(function, arguments)
 
 
-cdef inline bint lets_a_miss_pass(Dispatcher cache) noexcept:
-    """While nothing repeats, look at one miss in 2, and later at two in a row out of about 40.
+cdef inline bint should_skip_miss(Dispatcher cache) noexcept:
+    """While no call repeats, send only a sample of the misses to the handler, to keep their cost low.
 
-    Both are by chance, so that no pattern can hide.
+    The sample is one in 2, and later two in a row of about 40. It is random, so that it misses no cycle.
     """
     cdef uint64_t misses_since_progress = cache._table.misses_since_progress
-    cache.dice = cache.dice * 6364136223846793005ULL + 1
-    if misses_since_progress <= LONG_DRY_SPELL:
-        return misses_since_progress > DRY_SPELL and cache.dice >> 63
+    cache.random_bits = cache.random_bits * 6364136223846793005ULL + 1
+    if misses_since_progress <= VERY_MANY_MISSES:
+        return misses_since_progress > MANY_MISSES and cache.random_bits >> 63
     if cache.until_next_sample == 0:
-        cache.until_next_sample = SHORTEST_GAP + (cache.dice >> 60)
+        cache.until_next_sample = SHORTEST_GAP + (cache.random_bits >> 60)
     cache.until_next_sample -= 1
     return cache.until_next_sample >= 2
 
@@ -355,21 +355,21 @@ cdef class Graphed:
 
     def __deepcopy__(self, memo):
         function = copy.deepcopy(self._function, memo)
-        # The function may have led back here.
+        # If the function refers to this wrapper, copying it has already copied the wrapper.
         return memo[id(self)] if id(self) in memo else self.cache._wrap_alike(function, self._stream, memo)
 
     @property
     def __graphed__(self):
-        """Itself. A graphed module has this too, to reach `stats` or `clear` where its own names win."""
+        """This object. A graphed module has it too, for when the module's attributes hide ours."""
         return self
 
     @property
     def stats(self):
-        """Its cache's CacheStats, as they stand now."""
+        """The CacheStats of this function's cache, as they stand now."""
         return self.cache.stats
 
     def explain(self):
-        """Say why the last call that was not a replay was not."""
+        """Return why the latest call that missed the cache was not replayed."""
         return self.cache.explain(self.key)
 
     def capture_buckets(self, /, *args, **kwargs):

@@ -41,11 +41,12 @@ WRAPPERS[Graphed] = "_function", "_stream"
 
 
 class CacheStats(NamedTuple):
-    """A cache's counts of calls and events, and the variants and bytes that it holds now.
+    """A cache's counts of calls and events, and the entries and bytes that it holds now.
 
-    `eager` counts the calls that ran without a graph, and `bypassed_replays` those that a generation spared
-    the check. The launch that follows a capture is no replay. `updates` are captures that could reuse an
-    executable, and `failures` are calls that could not be captured. `bytes` is the graphs' temporaries.
+    `eager` counts the calls that ran without a graph, and `bypassed_replays` the replays that a generation
+    allowed without a check. The launch that follows a capture is not counted as a replay. `updates` are
+    captures that could reuse an executable, and `failures` are calls that could not be captured. `bytes` is
+    the size of the graphs' temporaries.
     """
 
     eager: int
@@ -61,7 +62,7 @@ class CacheStats(NamedTuple):
 
 
 class GraphCache(Dispatcher):
-    """Captures calls as graphs and replays them. docs/cache.md has the rule and each option.
+    """Captures calls as graphs and replays them. docs/cache.md has the contract and each option.
 
     Parameters
     ----------
@@ -83,7 +84,7 @@ class GraphCache(Dispatcher):
         Capture every Nth replay afresh, and raise AuditError if the graph differs.
     guard
         Make work that goes to the wrong stream fail the capture. That briefly forbids the default stream
-        to all threads, so None turns it on only while no other Python thread could be hurt.
+        to all threads, so None turns it on only while no other thread is running.
     ignore
         Objects, and (object, name) pairs, that have no bearing on the work. They are not compared, and a
         replay does not change them.
@@ -112,18 +113,17 @@ class GraphCache(Dispatcher):
         buckets: Mapping[str, Any] | None = None,
         overlap: bool = False,
     ) -> None:
-        fed, kept, without_modes = parameter_names(copy_inputs), objects(keep_alive), ignored(ignore)
         options = Options(
             max_entries,
             max_bytes,
             check,
             strict,
             outputs,
-            fed,
-            kept,
+            parameter_names(copy_inputs),
+            objects(keep_alive),
             audit,
             guard,
-            without_modes,
+            ignored(ignore),
             buckets,
             overlap,
         )
@@ -131,15 +131,15 @@ class GraphCache(Dispatcher):
         self._overlap_trial = OverlapTrial(self._misses) if overlap else None
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
         self._audit_period = audit
-        self._named, self._pads = fed, options.bucket_spec is not None
-        self._preparer = ArgumentPreparer(self) if fed or self._pads else None
+        self._named, self._pads = options.copy_inputs, options.bucket_spec is not None
+        self._preparer = ArgumentPreparer(self) if options.copy_inputs or self._pads else None
 
     def _make_miss_handler(self, options: Options) -> MissHandler:
         return MissHandler(self._table, options, _ChildCache, is_child=False, has_pure_calls=False)
 
     @property
     def stats(self) -> CacheStats:
-        """The counters as they stand now, with those of its backward passes and its parts."""
+        """The counters as they stand now, including those of backward passes and submodules."""
         admission = self._misses.store.admission
         counters: list[int] = [getattr(self._table, name) for name in CacheStats._fields[:-2]]
         own = [*counters, len(admission.entries), admission.bytes]
@@ -147,7 +147,7 @@ class GraphCache(Dispatcher):
         return CacheStats._make(map(sum, zip(own, *others, strict=True)))
 
     def explain(self, key: Hashable) -> str:
-        """Say why the last call under `key` that was not a replay was not."""
+        """Return why the latest call under `key` that missed the cache was not replayed."""
         if not self._enabled:
             return f"graphs are turned off by {DISABLE_VARIABLE}"
         state = self._table.states.get(key)
@@ -179,7 +179,7 @@ class GraphCache(Dispatcher):
     def graphs(self, key: Hashable) -> list[tuple[Graph, GraphExec]]:
         """Return the graph and the executable of each segment of each entry under `key`, oldest first.
 
-        Those of its backward passes and its parts follow. They are borrowed: only the cache closes them,
+        The graphs of backward passes and submodules follow. All are borrowed: only the cache closes them,
         when it drops their entry. A change to an executable's nodes holds for later replays.
         """
         state = self._table.states.get(key)
@@ -263,14 +263,14 @@ def next_generation() -> int:
 
 
 class Model(Protocol):
-    """What a type checker can tell a PyTorch module by. Its wrapper has all its attributes, and more."""
+    """The methods by which a type checker recognises a PyTorch module, whose wrapper is typed as Any."""
 
     def state_dict(self) -> Any: ...
     def modules(self) -> Any: ...
 
 
 class Decorator(Protocol):
-    """What `graphed` gives for options alone."""
+    """The type that `graphed` returns when it is given only options."""
 
     @overload
     def __call__(self, function: Model, /) -> Any: ...
@@ -290,7 +290,7 @@ def graphed(function: Any = None, /, *, stream: object = None, **options: Any) -
     """Put a function, method or module behind its own GraphCache, which takes the `options`.
 
     `stream` is the default for calls that give no ``stream=``. For a PyTorch module the result is a module
-    that stands in for it.
+    that can be used in its place.
     """
     if function is None:
         return functools.partial(graphed, stream=stream, **options)

@@ -21,7 +21,7 @@ def _sizes(name: str, given: Any) -> tuple[int, ...]:
 
 
 class BucketSpec:
-    """The axes that vary, and their sizes. In the tables by name, the key None means all others."""
+    """The axes that vary, and their sizes. In the dicts by parameter name, the key None has the default."""
 
     def __init__(self, given: Any) -> None:
         if not isinstance(given, Mapping) or "axes" not in given:
@@ -66,24 +66,27 @@ class BucketSpec:
         return table
 
     def parameter_names(self) -> set[str]:
-        """The function's parameters that the option mentions."""
+        """Return the function's parameters that the option mentions."""
         return {name for name in (*self.arguments, *self.pads) if name is not None}
 
     def axes_of(self, parameter: str) -> Axes:
-        """The leading axes of the arrays in this parameter. It has none if it is not padded."""
+        """Return the leading axes of the arrays in this parameter, or none if it is not padded."""
         return self.arguments.get(parameter, self.arguments.get(None, ()))
 
     def pad_of(self, parameter: str) -> Any:
-        """The value that this parameter is padded with."""
+        """Return the value that this parameter is padded with."""
         return self.pads.get(parameter, self.pads[None])
 
     def sizes_in(self, axis: str, bucket: int) -> range:
-        """The sizes that are padded to `bucket`. The first starts at half, as a function may need over 1."""
+        """Return the sizes that are padded to `bucket`.
+
+        The smallest bucket's range starts at half its size, since a function may not accept a size of 1.
+        """
         least = max((size + 1 for size in self.sizes[axis] if size < bucket), default=max(bucket // 2, 1))
         return range(least, max(bucket, least + 1))
 
     def padded_size(self, axis: str, size: int) -> int:
-        """The bucket for `size`. An axis that is empty, or longer than all buckets, stays as it is."""
+        """Return the bucket for `size`. An axis that is empty, or longer than all buckets, is not padded."""
         sizes = self.sizes[axis]
         index = bisect.bisect_left(sizes, size)
         return sizes[index] if size and index < len(sizes) else size

@@ -1,4 +1,4 @@
-"""Runs a call without a graph, and tells the user why."""
+"""Runs a call without a graph, and reports why."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from cuda_graphkit.errors import CaptureError
 
 
 class Fallback:
-    """One cache's eager calls. With `child_caches`, a refused model falls back to its submodules."""
+    """Runs one cache's eager calls. With `child_caches`, a refused model falls back to its submodules."""
 
     def __init__(self, table: Table, is_strict: bool, child_caches: ChildCaches | None) -> None:
         self.table, self.is_strict, self.child_caches = table, is_strict, child_caches
 
     def run(self, miss: Miss) -> Any:
-        """Run a call that is not refused. Warn if the policy has given up on its key all the same."""
+        """Run a call that was not refused. Warn if its key has stayed eager for a long time."""
         result, history = self._run(miss), miss.history
         if history.never_replays and not (history.has_captured or history.warned):
             refusal = history.why_it_never_replays().at(place_of_definition(miss.call.function))
@@ -47,7 +47,7 @@ class Fallback:
         self._warn(miss, self.count_failure(miss, refusal))
 
     def count_failure(self, miss: Miss, refusal: Refusal) -> Refusal:
-        """Return the refusal with a line of the user's."""
+        """Record the refusal, and return it. If it names no line, it gets the function's definition."""
         refusal = miss.history.refusal = refusal.at(place_of_definition(miss.call.function))
         miss.state.unbind()
         candidate = miss.candidate

@@ -1,4 +1,4 @@
-"""The mark on a function that runs between the segments of a graph."""
+"""The `eager` decorator, which marks a function to run as Python code between a call's segments."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 class MarkedCalls(threading.local):
-    """What hears of a marked function's call on this thread, during a warm-up or a capture."""
+    """Holds the callback that intercepts this thread's marked functions, during a warm-up or a capture."""
 
     listener: Callable[..., Any] | None = None
 

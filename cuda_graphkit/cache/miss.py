@@ -57,12 +57,12 @@ log = logging.getLogger("cuda_graphkit")
 
 @dataclass(frozen=True)
 class CaptureJob:
-    """What to capture a call with, and what to do with its entry."""
+    """The inputs of one capture, and what to do with its entry."""
 
     trace: Trace
     input_plan: InputPlan
-    owners: Sequence[object]  # the objects that the call was also given before
-    features: Sequence[MakeFeature] = ()  # besides those that the warm-up calls for
+    owners: Sequence[object]  # objects that earlier calls were also given. Their collection evicts the entry
+    features: Sequence[MakeFeature] = ()  # besides those that the trace requires
     replaces: Entry | None = None
     is_installed: bool = True
 
@@ -77,7 +77,7 @@ class CaptureJob:
 
 @dataclass
 class Outcome:
-    """How a capture ended. With neither an entry nor a refusal, another thread was in the way."""
+    """How a capture ended. With neither an entry nor a refusal, another thread held a lock that it needed."""
 
     entry: Entry | None = None
     refusal: Refusal | None = None
@@ -88,13 +88,13 @@ class Outcome:
     function_seconds: float = 0.0
 
     def take_error(self) -> BaseException | None:
-        """Left here, it would form a cycle with the frame that raises it."""
+        """Remove and return the error, which would otherwise form a cycle with the frame that raises it."""
         error, self.error = self.error, None
         return error
 
 
 class MissHandler:
-    """One cache's slow path. `make_cache` makes its child caches, whose calls may be pure: see Steps."""
+    """Handles one cache's misses. `make_cache` makes child caches. For `has_pure_calls`, see Steps."""
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class MissHandler:
             return collecting_afterwards(self._warm_up, miss)
         if step is Next.CAPTURE:
             return self._capture_candidate(miss)
-        if step is Next.PASS:
+        if step is Next.EAGER:
             return self.fallback.run(miss)
         if step is Next.TIME:
             return self._time(miss)
@@ -155,10 +155,8 @@ class MissHandler:
     # 1. The warm-up runs the call eagerly under a tracer, and leaves a candidate.
 
     def _warm_up(self, miss: Miss) -> Any:
-        started, disable = (
-            perf_counter(),
-            self.store.disabler(miss.call.key, miss.hashes.structure, evicts=False),
-        )
+        started = perf_counter()
+        disable = self.store.disabler(miss.call.key, miss.hashes.structure, evicts=False)
         warm_up = WarmUp(miss.call, self.options, self.ignored, miss.history.compared_paths)
         self.table.eager += 1
         miss.state.skips_until_success = True
@@ -169,14 +167,14 @@ class MissHandler:
             miss.backoff.note_failure()
             raise
         miss.state.skips_until_success = False
-        learned = warm_up.summarize(result)
-        refusal = self.decider.learn(miss, learned)
+        summary = warm_up.summarize(result)
+        refusal = self.decider.note_warm_up(miss, summary)
         miss.backoff.note_overhead(
             perf_counter() - started - warm_up.function_seconds(), warm_up.function_seconds()
         )
         if refusal is not None and not self.options.strict:
             self.fallback.report(miss, refusal)
-        miss.history.warn_of_copy_inputs(miss.call.key, learned.copy_inputs_problem)
+        miss.history.warn_of_copy_inputs(miss.call.key, summary.copy_inputs_problem)
         return result
 
     # 2. A call that matches a candidate is captured. If that fails it is undone, and runs eagerly.
@@ -190,14 +188,13 @@ class MissHandler:
         )
         miss.arrays = ()
         if is_outdated := (history.compared_paths, history.in_place_paths) != paths:
-            self.decider.forget(
-                candidate
-            )  # Its guards leave out the contents of some host arrays that matter.
+            # The candidate's guards omit the contents of a host array that the capture has read.
+            self.decider.forget(candidate)
         if outcome.entry is not None:
             self.decider.note_capture(miss, candidate, outcome.entry, outcome.function_seconds)
         elif (refusal := outcome.refusal) is not None:
             was_host_arrays = refusal.kind is Kind.MISPLACED and is_outdated
-            can_be_avoided = was_host_arrays or (miss.choice and candidate.placement.learn(refusal))
+            can_be_avoided = was_host_arrays or (miss.choice and candidate.placement.note_refusal(refusal))
             if can_be_avoided and not outcome.has_run:
                 return self.fallback.run(miss)
             self.decider.note_failed_capture(miss, candidate, refusal, perf_counter() - started)
@@ -222,7 +219,7 @@ class MissHandler:
     def _attempt(
         self, miss: Miss, job: CaptureJob, interrupts: InterruptsDeferred, is_probe: bool
     ) -> Outcome | None:
-        """None after a probe that has passed, since the call is then still to be captured."""
+        """Capture once. Return None after a probe that passed: see features/extensions.py."""
         capture = None
         try:
             tracer, lock = take_snapshot(miss.call, self.options, self.ignored, job.trace)
@@ -278,7 +275,7 @@ class MissHandler:
         return Capture(tracer, lock, options, pool, inputs, self._features(miss, job), reserves), replaced
 
     def _features(self, miss: Miss, job: CaptureJob | None) -> list[MakeFeature]:
-        """Without a `job`, those of a probe."""
+        """Return the features that take part in a capture, or without a `job` in a probe."""
         disable = self.store.disabler(miss.call.key, miss.hashes.structure, evicts=True)
         features: list[MakeFeature] = [
             partial(ExtensionCheck, miss.history.launchers, job is None),
@@ -300,14 +297,13 @@ class MissHandler:
 
     def _failure(self, miss: Miss, error: Exception, can_rerun: bool) -> Outcome:
         refusal, cause = Refusal.for_error(error), error.__cause__ or error
-        if (
-            can_rerun
-        ):  # The cause's traceback holds the capture's temporaries, whose room an eager run may need.
+        if can_rerun:
+            # The cause's traceback holds the capture's temporaries, whose memory the eager run may need.
             return Outcome(refusal=refusal, error=cause if self.options.strict else None)
         text = f"{miss.call.key!r} was not captured, and its changes on the host cannot be undone: {refusal}."
-        stranded = CaptureError(text)
-        stranded.__cause__ = cause
-        return Outcome(refusal=refusal, has_run=True, error=stranded)
+        cannot_undo = CaptureError(text)
+        cannot_undo.__cause__ = cause
+        return Outcome(refusal=refusal, has_run=True, error=cannot_undo)
 
     # 3. The graph becomes an entry, whose first launch is a replay like any other.
 
@@ -320,7 +316,7 @@ class MissHandler:
             and capture.raised is None
             and (refusal := budget.refusal_to_keep(resources))
         ):
-            resources.pool.close(SHORTAGE)  # That gives back what this capture has added to it.
+            resources.pool.close(SHORTAGE)  # This frees the memory that the capture has added.
         else:
             refusal = plan.refusal_to_keep(store.byte_limit())
         if replaced is not None:
@@ -343,7 +339,7 @@ class MissHandler:
         entry.structure, entry.location = miss.hashes.structure, hashes(miss.call)[2]
         if job.is_installed:
             self._install(miss, job, plan, entry)
-        miss.history.has_captured |= not has_new_reads  # Those contents may never come again.
+        miss.history.has_captured |= not has_new_reads  # The guarded contents may never recur.
         return Outcome(entry, None, has_run, result, function_seconds=plan.tracer.hooks.function_seconds)
 
     def _install(self, miss: Miss, job: CaptureJob, plan: Plan, entry: Entry) -> None:
@@ -386,7 +382,7 @@ class MissHandler:
         log.debug("%r was not captured: %s", call.key, refusal)
         if not (outcome.has_run or outcome.is_in_doubt):
             return self.fallback.refuse(miss, refusal, outcome.take_error())
-        if outcome.is_in_doubt:  # Only if an eager run does not raise was the exception the capture's doing.
+        if outcome.is_in_doubt:  # The capture caused the exception only if an eager run does not raise.
             outcome.result = self.fallback.run(miss)
         elif refusal.kind is Kind.RAISED:
             miss.history.refusal = refusal

@@ -30,7 +30,7 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Options:
-    """What a user can choose. docs/cache.md explains each."""
+    """The options of one cache. docs/cache.md explains each."""
 
     max_entries: int
     max_bytes: int | None
@@ -64,11 +64,11 @@ class Options:
         return None if self.buckets is None else BucketSpec(self.buckets)
 
     def is_stopped_by(self, refusal: Refusal) -> bool:
-        """A capture on every call reads the clock and draws its random numbers on every call."""
+        """Return whether `refusal` applies. With check="graph" the function runs, and may read a clock."""
         return self.check == "arguments" or refusal.kind is not Kind.HOST_SOURCE
 
     def keywords(self, copies: dict[int, Any]) -> dict[str, Any]:
-        """The arguments for another cache. Objects give way to their `copies`, which are by identity."""
+        """Return the arguments for another cache. `copies` maps objects' ids to their replacements."""
 
         def follow(entry: Any) -> Any:
             return tuple(map(follow, entry)) if type(entry) is tuple else copies.get(id(entry), entry)
@@ -92,7 +92,7 @@ def objects(given: object) -> tuple[object, ...]:
 
 
 def ignored(given: object) -> tuple[object, ...]:
-    """A lone (object, name) pair would otherwise pass for two objects."""
+    """Return the entries of ``ignore=``. A lone (object, name) pair is one entry, and not two objects."""
     is_pair = type(given) is tuple and len(given) == 2 and isinstance(given[1], str)
     entries = (given,) if is_pair else objects(given)
     for entry in entries:

@@ -1,4 +1,4 @@
-"""Why a call is not replayed."""
+"""The reasons why a call is not replayed."""
 
 from __future__ import annotations
 
@@ -17,48 +17,48 @@ class Kind(Enum):
 
     CONTEXT = auto()  # no driver, or a mode of a library's that a graph would bypass
     INPUT = auto()  # state that cannot be compared
-    TOO_LARGE = auto()  # more state than is walked
-    HOST_READ = auto()  # it waits for the device
+    TOO_LARGE = auto()  # too much state to check, or too much memory
+    HOST_READ = auto()  # the call waits for the device
     CAPTURE_FAILED = auto()
     DRIVER = auto()  # a failure that says nothing about the function
-    DISTURBED = auto()  # another thread or a signal handler got in the way of a capture
+    DISTURBED = auto()  # another thread or a signal handler interfered with a capture
     OUT_OF_MEMORY = auto()
-    FREED = auto()  # a library has let go of something that the graph uses
+    FREED = auto()  # a library has freed something that the graph uses
     MISPLACED = auto()  # a static input was a mistake, and the next capture will do without it
-    TOO_COSTLY = auto()  # the same, because of its size
-    UNCOPYABLE = auto()  # something in copy_inputs
+    TOO_COSTLY = auto()  # the same, because the copy is too large
+    UNCOPYABLE = auto()  # an argument in copy_inputs cannot be copied
     UNPADDABLE = auto()
     HOST_CODE = auto()  # compiled code that we do not know, and that launches nothing
     HOST_SOURCE = auto()  # the clock or random numbers: a capture is right, once
     IRREVERSIBLE = auto()  # an effect that could not be taken back if a capture failed
     UNSTORABLE = auto()  # an effect or a result that a replay cannot make again
-    BREAK = auto()  # what a marked function does, or is given
-    HISTORY = auto()  # what its caller does with the gradients
-    CHANGES_STATE = auto()  # it leaves its state as it never found it, as a counter does
-    NEVER_REPEATS = auto()  # its callers do
+    BREAK = auto()  # a marked function's arguments or effects cannot be replayed
+    HISTORY = auto()  # the caller uses autograd in a way that a replay cannot support
+    CHANGES_STATE = auto()  # each call leaves a new state, as a counter does
+    NEVER_REPEATS = auto()  # no call is like an earlier one
     RAISED = auto()
     INTERNAL = auto()  # an adapter or the check itself failed
 
     @property
-    def may_pass(self) -> bool:
-        """Whether the same call could succeed later, so that it is worth another look now and then."""
+    def may_be_temporary(self) -> bool:
+        """Whether the same call could succeed later, so that it is retried now and then."""
         return self not in (Kind.HOST_READ, Kind.HOST_CODE, Kind.UNSTORABLE, Kind.BREAK, Kind.HISTORY)
 
     @property
     def spares_submodules(self) -> bool:
-        """Whether parts of a model could replay all the same."""
+        """Whether a model's submodules could replay although the whole model cannot."""
         general = Kind.CONTEXT, Kind.DRIVER, Kind.OUT_OF_MEMORY, Kind.FREED, Kind.HISTORY, Kind.RAISED
         return self not in (*general, Kind.DISTURBED)
 
     @property
     def may_be_set_up(self) -> bool:
-        """Whether it could be something that a program does only the first time."""
+        """Whether the cause could be something that a program does only on its first call."""
         return self in (Kind.HOST_SOURCE, Kind.IRREVERSIBLE, Kind.INTERNAL, Kind.DRIVER)
 
 
 @dataclass(frozen=True)
 class Refusal:
-    """What is in the way, the user's line that it is on, and what would help."""
+    """The reason why a call is not replayed, the line of the user's code that causes it, and a remedy."""
 
     kind: Kind
     detail: str
@@ -71,7 +71,7 @@ class Refusal:
 
     @classmethod
     def for_error(cls, error: BaseException) -> Refusal:
-        """For anything that went wrong in our own code or an adapter's, which must not reach the caller."""
+        """Convert an exception from our own code or an adapter's, which must not reach the caller."""
         if isinstance(error, Refused):
             return error.refusal
         if isinstance(error, Uncacheable):
@@ -91,7 +91,7 @@ class Refusal:
         )
 
     def at(self, place: str) -> Refusal:
-        """With `place`, unless it has a better one."""
+        """Return this refusal with `place`, unless it already has one."""
         return self if self.place else replace(self, place=place)
 
     def __str__(self) -> str:

@@ -1,1 +1,1 @@
-"""One capture, from the warm-up that allows it to the variant that it leaves."""
+"""One capture, from the warm-up that prepares it to the entry that it produces."""

@@ -41,7 +41,7 @@ MakeFeature = Callable[["Capture"], Feature]
 
 
 def take_snapshot(call: Call, options: Options, ignored: Ignored, trace: Trace) -> tuple[Tracer, StreamLock]:
-    """Read all the state that the warm-up reached, and find the lock of the call's stream. Raises Refused."""
+    """Snapshot the state that the warm-up reached, and find the call's stream lock. Raises Refused."""
     tracer = Tracer(call, ignored, options.check == "graph", trace)
     tracer.record_settings()
     inputs: list[Refusal] = tracer.without_modes(list, findings.refusals_for_inputs(tracer))
@@ -56,11 +56,11 @@ def take_snapshot(call: Call, options: Options, ignored: Ignored, trace: Trace) 
 
 
 class Capture:
-    """Owns the snapshot, the static inputs and, until a program takes them over, the graph's resources.
+    """One capture. It owns the snapshot, the static inputs and, until a program exists, the resources.
 
     Throughout, the caller holds the capture lock and the stream's `lock`, defers interrupts, and pauses the
-    collector, since a finaliser that frees device memory would invalidate the capture. `reserves` are the
-    bytes with which each library is to start the pool.
+    collector, since a finaliser that frees device memory would invalidate the capture. `reserves` has the
+    size of the first block that each library is to allocate in the pool.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Capture:
         self.result: Any = None
         self.raised: Exception | None = None
         self.has_run = self.has_launched = False
-        # Each is given the memory of the capture's arrays that something still holds afterwards.
+        # `has_survivors` calls these with the memory of the capture's arrays that are still referenced.
         self.survivor_listeners: list[Callable[[list[Region]], object]] = []
         self._arena, self._reserves = ArenaAllocator(pool.arena), dict(reserves)
         self._effects: Effects | None = None
@@ -97,22 +97,22 @@ class Capture:
             self.features = [make(self) for make in features]
             self._open_scopes(pool)
         pool.members.add(self.resources)
-        # A graph that is launched only once is better off updating its predecessor's executable.
-        copies = (self.static_inputs.is_certain() or tracer.trace.breaks) and options.check == "arguments"
+        # With check="graph", each graph updates its predecessor's executable, which copy nodes would prevent.
+        copies = (self.static_inputs.will_copy() or tracer.trace.breaks) and options.check == "arguments"
         self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if copies else 0
         self.recording = Recording(self.streams, self.resources, self._begin_segment)
 
     def _open_scopes(self, pool: Pool) -> None:
         tracer = self.tracer
         generators = [each.value for each in tracer.snapshot.consumed.values()]
-        facts = tracer.snapshot.names, tracer.trace.has_drawn, generators, self.options.guard is True
+        common = tracer.snapshot.names, tracer.trace.has_drawn, generators, self.options.guard is True
         for library in interop.libraries():
-            request = CaptureRequest(self.streams.captured, tracer.involves(library), *facts)
+            request = CaptureRequest(self.streams.captured, tracer.involves(library), *common)
             if scope := library.scope(request, pool.latest_scope(library)):
                 self.resources.scopes[library] = scope
 
     def run(self, interrupts: InterruptsDeferred) -> None:
-        """Set `result` or `raised`. Raises Refused if the capture has failed."""
+        """Capture the function, and set `result` or `raised`. Raises Refused if the capture fails."""
         try:
             self.result, self.raised = self.recording.run(lambda: self._call_function(interrupts))
         finally:
@@ -125,8 +125,8 @@ class Capture:
     def _call_function(self, interrupts: InterruptsDeferred) -> Any:
         tracer, call, substitution = self.tracer, self.tracer.call, self.static_inputs.substitution
         with ExitStack() as stack:
-            stack.callback(tracer.without_modes, substitution.take_away)
-            tracer.without_modes(substitution.put_in_place)
+            stack.callback(tracer.without_modes, substitution.remove)
+            tracer.without_modes(substitution.install)
             args = tuple(map(substitution.instead_of, call.args))
             kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
             self.static_inputs.host.track(stack, tracer.libraries, tracer.snapshot.names)
@@ -138,12 +138,12 @@ class Capture:
         return result
 
     def fail(self, refusal: Refusal) -> NoReturn:
-        """From inside the function: fail the capture, even if the function catches this exception."""
+        """Fail the capture from inside the function, even if the function catches this exception."""
         self._failure = refusal
         raise Refused(refusal)
 
     def cut(self) -> None:
-        """From inside the function: end one segment, and begin the next."""
+        """End one segment and begin the next, from inside the function."""
         self._add_copy_node()
         self.recording.cut()
 
@@ -153,7 +153,7 @@ class Capture:
         self._add_copy_node()
 
     def _add_copy_node(self) -> None:
-        """A replay points the first and the last node of a graph at the arrays to copy in and out."""
+        """Add a graph's first or last node, which a replay points at the arrays to copy in or out."""
         if self._copy_kernel:
             with suppress(CudaError):  # The function has broken the capture, whose end will say so.
                 add_idle_node(self.streams.captured, self._copy_kernel)
@@ -169,8 +169,8 @@ class Capture:
     def can_be_undone(self) -> bool:
         if not self.has_run:
             return True
-        has_reached_outside = any(each.kind is Kind.IRREVERSIBLE for each in self.tracer.refusals)
-        return not has_reached_outside and self.effects().can_be_undone()
+        is_irreversible = any(each.kind is Kind.IRREVERSIBLE for each in self.tracer.refusals)
+        return not is_irreversible and self.effects().can_be_undone()
 
     def undo(self) -> None:
         if self.has_run and not self.has_launched:
@@ -178,12 +178,12 @@ class Capture:
             self.has_run = False
 
     def uses_stream_of(self, library: Library) -> None:
-        """A replay will allocate or enqueue through `library`, whose current stream may be another."""
+        """Record that a replay calls `library`, and so may have to make the launch stream current."""
         is_followed = self.tracer.call.stream is None and self.place.libraries & library_bit(library)
         self.steps.switches_stream |= library.has_current_stream and not is_followed
 
     def add_preparations(self) -> None:
-        """Add to `steps` what the libraries need done before each segment, such as moving a generator on."""
+        """Add the work that libraries need before each segment to `steps`, such as advancing a generator."""
         for library, scope in self.resources.scopes.items():
             for segment, prepare in scope.preparation().items():
                 self.steps.before_segment.setdefault(segment, []).append(prepare)
@@ -202,9 +202,9 @@ class Capture:
             raise
 
     def has_survivors(self) -> bool:
-        """Whether something still holds an array that lies where the pool's other graphs write.
+        """Return whether an array in the pool has outlived the capture. Other graphs would overwrite it.
 
-        We have to let go of the call's arrays to find out, so nothing else can be asked afterwards.
+        This drops our own references to the call's arrays, so the Capture cannot be used afterwards.
         """
         scopes = self.resources.scopes.values()
         self.result = self.raised = self._effects = None

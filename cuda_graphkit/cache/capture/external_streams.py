@@ -28,7 +28,7 @@ def _among_operands(read: Callable[[Any], int], position: int) -> Finder:
 
 
 def _was_recorded_under_capture(event: int) -> bool:
-    """The driver refuses all use of such an event until it is recorded again."""
+    """Detect an event that was recorded under capture: the driver then refuses even to query it."""
     return calls.bindings().cuEventQuery(event)[0] not in (0, calls.NOT_READY)
 
 
@@ -56,8 +56,8 @@ class ExternalStreams:
                     found[stream_handle(each.value)] = each
         return found
 
-    def mend_events(self, launch_stream: int) -> None:
-        """After the capture, also if it has failed: make the events that it has recorded usable again."""
+    def rerecord_events(self, launch_stream: int) -> None:
+        """Make the events that were recorded under capture usable again. A failed capture needs it too."""
         readers = self._event_readers()
         handles = {read(each.value) for each, read in readers.items()} - {0}
         with calls.relaxed_capture_mode():
@@ -67,7 +67,7 @@ class ExternalStreams:
             self._has_timed = any(map(_has_timing, self._recorded))
 
     def ordering(self, operands: Operands, launch_stream: int, captured_stream: int) -> Ordering | None:
-        """Raises Refused if no replay could leave the events as the call does."""
+        """Return the waits and records that go with a launch. Raises Refused for an event with timing."""
         if self._has_timed:
             raise Refused(TIMES_ITSELF)
         own, named = {0, launch_stream, captured_stream}, self.named_streams()

@@ -1,4 +1,4 @@
-"""Tells a failed capture from the function's own exception, and says what failed."""
+"""Distinguishes a failed capture from the function's own exception, and describes the failure."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ ESCAPED = Refusal(
 
 
 def is_raised_by_user(error: Exception) -> bool:
-    """Whether a `raise` statement outside the array libraries made it."""
+    """Return whether `error` comes from a `raise` statement in the user's code."""
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
@@ -34,24 +34,24 @@ def is_raised_by_user(error: Exception) -> bool:
 
 
 def is_from_capturing(error: Exception) -> bool:
-    """Libraries refuse many things under capture, without the driver hearing of it."""
+    """Return whether `error` may be a library's refusal to work under capture, unknown to the driver."""
     if is_raised_by_user(error):
         return False
-    is_librarys = origin_of(type(error).__module__) is Origin.LIBRARY
-    return is_librarys or (
+    is_from_library = origin_of(type(error).__module__) is Origin.LIBRARY
+    return is_from_library or (
         isinstance(error, RuntimeError | MemoryError) and bool(GPU_WORDS.search(str(error)))
     )
 
 
 def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusal:
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    where, said = users_place(frames), f"{type(error).__name__}: {first_line(error)}"
+    where, message = users_place(frames), f"{type(error).__name__}: {first_line(error)}"
     if is_out_of_memory(error):
         return Refusal(
-            Kind.OUT_OF_MEMORY, f"the device has no room for its graph ({said})", where, "Lower max_bytes"
+            Kind.OUT_OF_MEMORY, f"the device has no room for its graph ({message})", where, "Lower max_bytes"
         )
     if has_escaped:
-        return Refusal(Kind.CAPTURE_FAILED, f"{ESCAPED.detail} ({said})", where, OWN_STREAM)
+        return Refusal(Kind.CAPTURE_FAILED, f"{ESCAPED.detail} ({message})", where, OWN_STREAM)
     frame, line = next(each for each in frames if not each[0].f_code.co_filename.endswith(".pyx"))
     read = HOST_READS.search(linecache.getline(frame.f_code.co_filename, line))
     if read and not isinstance(error, NotImplementedError):
@@ -61,14 +61,14 @@ def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusa
             return Refusal(Kind.CAPTURE_FAILED, refusal.detail, where, refusal.remedy)
         detail = f"`{operation}` in {frame.f_globals.get('__name__')} reads a value to the host"
         return Refusal(Kind.CAPTURE_FAILED, detail, where, MOVE_IT)
-    return Refusal(Kind.CAPTURE_FAILED, f"under capture it raised {said}", where, MOVE_IT)
+    return Refusal(Kind.CAPTURE_FAILED, f"under capture it raised {message}", where, MOVE_IT)
 
 
 def refusal_for_caught(hooks: Hooks, raised: Exception | None) -> Refusal | None:
-    """The function has gone on along a path that the eager call does not take."""
+    """Refuse a function that caught a capture error, and so took a path that the eager call does not."""
     for namespace, file, line, text in hooks.capture_errors:
-        is_let_through = raised is not None and text == BaseException.__str__(raised)
-        if origin_of_namespace(namespace) is Origin.USER and not is_let_through:
+        was_reraised = raised is not None and text == BaseException.__str__(raised)
+        if origin_of_namespace(namespace) is Origin.USER and not was_reraised:
             detail = f"under capture it raised an error, and caught it ({text.splitlines()[0]})"
             return Refusal(Kind.CAPTURE_FAILED, detail, place(file, line), MOVE_IT)
     return None

@@ -15,17 +15,17 @@ class Feature:
     A warm-up calls only `during` and `on_result_plan`.
     """
 
-    # Whether the captured run's own result is no use, so that the graph can only be launched as an entry.
+    # True if the captured run's own result is unusable, so that the graph can only be launched as an entry.
     needs_replay = False
 
     def during(self, stack: ExitStack) -> None:
-        """The function is about to run, and `stack` closes when it has ended."""
+        """Set up before the function runs. `stack` closes when the function has ended."""
 
     def after(self) -> None:
-        """The function has returned, and its graphs can be inspected."""
+        """Inspect the graphs, once the function has returned."""
 
     def on_result_plan(self, result_plan: ResultPlan) -> None:
-        """The recipe has the call's effects and its result, and can still be added to."""
+        """Add to the plan, which by now has the call's effects and its result."""
 
     def on_entry(self, entry: Entry) -> None:
-        """The entry has been built, and not yet launched."""
+        """Adjust the new entry, before its first launch."""

@@ -1,4 +1,4 @@
-"""Judges a watched run: could a replay stand in for it?"""
+"""The checks that warm-ups and captures share, of whether a replay could reproduce a traced run."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def refusals_for_inputs(tracer: Tracer) -> Iterator[Refusal]:
         if device != current:
             detail = f"`{record.path}` is on device {device}, and the current one is {current}"
             yield Refusal(Kind.INPUT, detail, remedy="Make its device current")
-    yield from _objections_to_host_views(tracer)
+    yield from _refusals_for_host_views(tracer)
     for record in arrays:
         if (library := record.rule.library) is None:
             continue
@@ -37,8 +37,8 @@ def refusals_for_inputs(tracer: Tracer) -> Iterator[Refusal]:
             yield Refusal(Kind.INPUT, f"`{record.path}` {reason.detail}", remedy=reason.remedy)
 
 
-def _objections_to_host_views(tracer: Tracer) -> Iterator[Refusal]:
-    """Only a view's own bytes are compared, and code can get at the rest of its storage."""
+def _refusals_for_host_views(tracer: Tracer) -> Iterator[Refusal]:
+    """Refuse a host view if the code could read the rest of its storage, which no guard compares."""
     for record in tracer.snapshot.arrays:
         if record.words or (library := record.rule.library) is None:
             continue
@@ -49,7 +49,7 @@ def _objections_to_host_views(tracer: Tracer) -> Iterator[Refusal]:
 
 
 def all_refusals(tracer: Tracer, effects: Effects) -> list[Refusal]:
-    """In the order of their causes. The inputs' own are left to `refusals_for_inputs`."""
+    """Return the trace's refusals, and then the effects'. `refusals_for_inputs` has those of the inputs."""
     tracer.conclude()
     return [*tracer.refusals, *refusals_for(tracer, effects)]
 
@@ -63,7 +63,7 @@ def plan_result(
     features: Sequence[Feature],
     borrows: bool = False,
 ) -> ResultPlan:
-    """Raises Refused for a result or a stored value that cannot be made again."""
+    """Plan how a replay rebuilds the result and the stored values. Raises Refused if it cannot."""
     result_plan = ResultPlan(tracer.snapshot, tracer.ignored_state, operands, arrays)
     for change in effects.changes:
         try:
@@ -71,7 +71,7 @@ def plan_result(
         except Uncacheable as reason:
             detail = f"it sets `{change.path()}` to {reason.detail}"
             raise Refused(refusal_for_change(tracer, change, Kind.UNSTORABLE, detail)) from None
-    # What is stored is read by later calls, so only the result can be lent.
+    # Later calls read the stored arrays, so only those of the result can be borrowed.
     arrays.borrows, arrays.stored = borrows, len(arrays.described)
     try:
         result_plan.returns(result)
@@ -85,7 +85,7 @@ def plan_result(
 
 
 def displaced_records(tracer: Tracer, effects: Effects) -> list[Record]:
-    """The objects that the call has moved or dropped."""
+    """Return the objects that the call has moved or dropped from its state."""
     if not effects.changes:
         return []
     call = tracer.call

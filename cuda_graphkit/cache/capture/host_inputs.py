@@ -48,7 +48,7 @@ class HostInput:
         return any(self.address <= each < self.address + self.size for each in addresses)
 
     def was_changed(self) -> bool:
-        """Whether the copy differs from the original. One that has moved may have freed its memory."""
+        """Return whether the copy differs from the original, or the original's memory has moved."""
         is_in_place = self.record.host_contents().describe(self.record.value).span() == self.record.span()
         return not is_in_place or self.buffer.raw != ctypes.string_at(self.record.span()[0], self.size)
 
@@ -56,9 +56,9 @@ class HostInput:
 class HostInputs:
     """The static inputs for one capture's host arrays. It is the `Staging` that the adapters upload from."""
 
-    def __init__(self, arrays: Mapping[Record, Library], pieces: ArenaAllocator) -> None:
+    def __init__(self, arrays: Mapping[Record, Library], allocator: ArenaAllocator) -> None:
         self.inputs = [HostInput(record, library) for record, library in arrays.items()]
-        self._pieces = pieces
+        self._allocator = allocator
         self._copied_by_graph: list[HostInput] = []  # the sources of the graph's own copy nodes
         self._needed_in_place: list[HostInput] = []
 
@@ -80,20 +80,20 @@ class HostInputs:
         first, end = source.span()
         for each in self.inputs:
             if each.address <= first < end <= each.address + each.size:
-                memory = self._pieces.take(end - first)
+                memory = self._allocator.take(end - first)
                 each.staged.append((first - each.address - each.offset, memory))
                 return memory
         return None
 
     def unread(self) -> list[Record]:
-        """The arrays whose contents had no effect on the capture, and so need no guard."""
+        """Return the arrays whose contents had no effect on the capture, and so need no guard."""
         return [each.record for each in self.inputs if not each.access]
 
     def paths_read(self) -> set[str]:
         return {each.record.path for each in self.inputs if each.access}
 
     def paths_to_use_in_place(self, has_failed: bool) -> set[str]:
-        """The arrays that should get no copy in later captures.
+        """Return the arrays that should get no copy in later captures.
 
         A copy is never pinned, which may be why the capture of a pinned array `has_failed`.
         """
@@ -111,7 +111,7 @@ class HostInputs:
             path = each.record.path
             if each.access and each.is_large:
                 raise Refused(refusal_for_size(path, each.size))
-            # Even if it ends as it began, it may have held something else when it was uploaded.
+            # An array that ends unchanged may still have held other contents when it was uploaded.
             is_uploaded = bool(each.staged) or each.holds_any(contents.copied)
             if each.access is Access.WRITE and (is_uploaded or each.was_changed()):
                 detail = f"it changes `{path}`, which a replay would not"

@@ -31,13 +31,12 @@ MOST_DUPLICATED_BYTES = 256 << 20
 WIDEST_UNIT = 16
 POSSIBLE_ADDRESSES = range(1 << 22, 1 << 57)  # the heap of some builds of Python starts that low
 
-Holding = tuple[
-    Record, FieldValues, int
-]  # an object that holds an array, and the array's index among its values
+# An object that holds an array, the fields that the array is among, and its index in them.
+Holding = tuple[Record, FieldValues, int]
 
 
 class InputInfo(NamedTuple):
-    """What the policy needs to know about one device array. It is true of any call with the same guards."""
+    """The policy's description of one device array. It is true of any call with the same guards."""
 
     path: str
     offset: int  # from the start of its span to its address, which negative strides make nonzero
@@ -46,12 +45,12 @@ class InputInfo(NamedTuple):
     obstacle: str | None  # why it cannot have a static input
     is_named: bool  # in copy_inputs
     is_argument: bool
-    is_replaced: bool  # the call drops it from its state
+    is_replaced: bool  # the call drops the array from its state
     is_weight: bool = False  # it needs gradients, and is no argument
 
 
 def extent_of(arrays: Sequence[ArrayInfo]) -> Extent:
-    """Return the bytes to copy for arrays that overlap. One with wide gaps, like a column, goes by rows."""
+    """Return the bytes to copy for arrays that overlap. A lone array with wide gaps is copied by rows."""
     spans = [each.span() for each in arrays]
     size = max(end for _, end in spans) - min(first for first, _ in spans)
     unit = WIDEST_UNIT if all(each.is_dense() for each in arrays) else min(each.itemsize for each in arrays)
@@ -72,12 +71,12 @@ def overlapping(spans: Sequence[Region]) -> list[list[int]]:
 
 
 def uncopyable(path: str, obstacle: str | None) -> str:
-    """The part of a warning that names an array in ``copy_inputs`` which is used in place."""
+    """Return the part of a warning that names an array in ``copy_inputs`` which is used in place."""
     return f"`{path}`, which cannot be copied: {obstacle or 'it overlaps an array that stays in place'}"
 
 
-def is_made_anew(holder: Record) -> bool:
-    """Whether `holder` is a tuple or a weak reference, which has to be rebuilt to hold a static input."""
+def must_be_rebuilt(holder: Record) -> bool:
+    """Return whether `holder` is a tuple or a weak reference, in which no item can be replaced."""
     is_plain_tuple = holder.rule.base is tuple and not any(part.keys for part in holder.parts[1:])
     return not holder.is_root and (is_plain_tuple or holder.rule.cls is weakref.ref)
 
@@ -90,7 +89,7 @@ def _can_put(holder: Record, part: FieldValues, index: int) -> bool:
 
 
 def _compares_class(code: CodeType, name: str) -> bool:
-    """Whether `code` has a test like ``type(x) is Tensor``, which a subclass fails, unlike `isinstance`."""
+    """Return whether `code` has a test like ``type(x) is Tensor``, which a subclass fails."""
     is_operand = False
     for each in dis.get_instructions(code) if name in code.co_names else ():
         if is_operand and each.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
@@ -128,7 +127,7 @@ class InputAnalysis:
         return {name: value for name, value in values if names is None or name in names}
 
     def arrays_in(self, values: Iterable[object]) -> list[Record]:
-        """The device and host arrays that can be reached from `values`."""
+        """Return the device and host arrays that can be reached from `values`."""
         pending, found = list(values), dict[Record, None]()
         while pending:
             record = self.snapshot.record_of(pending.pop())
@@ -142,13 +141,16 @@ class InputAnalysis:
         return [each for each in self.snapshot.arrays if each.words and not each.is_empty()]
 
     def named_arrays(self, names: Collection[str]) -> list[Record]:
-        """The device arrays in the arguments with these names."""
+        """Return the device arrays in the arguments with these names."""
         return [
             each for each in self.arrays_in(self._arguments(names).values() if names else ()) if each.words
         ]
 
     def obstacle(self, record: Record, is_named: bool = False) -> str | None:
-        """Why this device array cannot have a static input. Naming it says that only its contents matter."""
+        """Return why this device array cannot have a static input, or None if it can.
+
+        Naming an array in ``copy_inputs`` promises that only its contents matter.
+        """
         library = record.rule.library
         if library is None:
             return f"we cannot make a {record.rule.cls.__name__}"
@@ -161,12 +163,12 @@ class InputAnalysis:
         return None if self.can_be_replaced(record) else "it is held where it cannot be replaced"
 
     def _has_proxy(self, record: Record) -> bool:
-        """Whether the array needs gradients, and the capture replaces it with a leaf of its own anyway."""
+        """Return whether the array needs gradients, and so is replaced by a new leaf under capture."""
         taped = self.tracer.trace.taped
         return taped is not None and record.rule.library is taped and taped.can_be_fed_by_proxy(record.value)
 
     def copyable(self, wanted: Iterable[Record], named: Collection[Record]) -> list[Record]:
-        """The `wanted` arrays that have no obstacle, and overlap no array that stays in place."""
+        """Return the `wanted` arrays that have no obstacle, and overlap no array that stays in place."""
         chosen = dict.fromkeys(
             each for each in wanted if not each.is_empty() and not self.obstacle(each, each in named)
         )
@@ -178,7 +180,7 @@ class InputAnalysis:
         return list(chosen)
 
     def host_arrays(self, excepted: Collection[str]) -> dict[Record, Library]:
-        """The host arrays that can have static inputs, with their libraries, but for the `excepted` paths."""
+        """Return the host arrays that can have static inputs, but for the `excepted` paths."""
         found = {
             record: library
             for record in self.snapshot.arrays
@@ -206,7 +208,7 @@ class InputAnalysis:
     def host_arrays_known_by_address(self) -> list[Record]:
         return [each for each in self.snapshot.arrays if not each.words and self._is_known_by_address(each)]
 
-    def refusal_for_large_ones(self, copied: Collection[Record]) -> Refusal | None:
+    def refusal_for_large_host_arrays(self, copied: Collection[Record]) -> Refusal | None:
         """Refuse a host array that is too large for a guard to compare, unless it is `copied`."""
         for record in self.snapshot.arrays:
             first, end = record.span()
@@ -259,8 +261,8 @@ class InputAnalysis:
         return trace.takes_identities or not trace.users_names.isdisjoint(library.storage_names)
 
     def can_be_replaced(self, record: Record) -> bool:
-        """Whether a substitute can be stored in every place that holds this object."""
+        """Return whether a substitute can be stored in every place that holds this object."""
         return not record.is_root and all(
-            self.can_be_replaced(holder) if is_made_anew(holder) else _can_put(holder, part, index)
+            self.can_be_replaced(holder) if must_be_rebuilt(holder) else _can_put(holder, part, index)
             for holder, part, index in self.holdings.get(id(record.value), ())
         )

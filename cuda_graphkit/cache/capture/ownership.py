@@ -1,7 +1,7 @@
-"""Makes sure that nothing a graph refers to is freed under it.
+"""Makes sure that the memory and the code that a graph uses are not freed while it can be launched.
 
-The guards find each array of the call alive before a replay. All else is held by the resources, or
-tested before each launch, or else the graph is refused.
+The guards show that the call's own arrays are alive before a replay. Anything else is held by the graph's
+resources, or tested before each launch. If neither is possible, the graph is refused.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from cuda_graphkit.interop.base import Region, Uncacheable, Usage
 PAGEABLE = 0
 
 
-def _reach_of(record: Record) -> Region:
+def _memory_of(record: Record) -> Region:
     return storage_of(record.value) if record.words else record.span()
 
 
@@ -41,18 +41,18 @@ class Ownership:
             tracer.ignored_state,
             snapshot_of(list(keep_alive)),
         ]
-        self.arrays = [(record, _reach_of(record)) for each in self.snapshots for record in each.arrays]
+        self.arrays = [(record, _memory_of(record)) for each in self.snapshots for record in each.arrays]
         self.pinned: list[Record] = []  # the host arrays whose address the graph has
         self._words = contents.sorted_words
         resources.kept += keep_alive
 
     @functools.cached_property
     def _held_integers(self) -> set[int]:
-        """A bare address that the call is given is the caller's to keep valid, as it is in an eager call."""
+        """The call's integers. The caller keeps any address among them valid, as for an eager call."""
         return held_integers(self.tracer.call, *self.snapshots)
 
     def secure(self, steps: Steps) -> None:
-        """Raises Uncacheable if even one launch would be unsafe."""
+        """Keep alive what the graph uses, or add a precondition. Raises Uncacheable if neither is safe."""
         snapshot, resources = self.tracer.snapshot, self.resources
         for record, region in self.arrays:
             is_guarded = snapshot.record_of(record.value) is record
@@ -81,8 +81,8 @@ class Ownership:
             steps.preconditions += scope.secure(usage)
         cached = Regions(region for scope in resources.scopes.values() for region in scope.cached_regions())
         allocations = {buffer_id(word): word for word in unknown if word not in cached}
-        if marked_calls := [(word, number) for number, word in allocations.items() if number]:
-            steps.preconditions.append(functools.partial(_are_the_same, marked_calls))
+        if to_check := [(word, number) for number, word in allocations.items() if number]:
+            steps.preconditions.append(functools.partial(_are_still_allocated, to_check))
 
     def _secure_host_copies(self, known: Regions, steps: Steps) -> None:
         for address in self.contents.copied:
@@ -101,7 +101,7 @@ class Ownership:
                 self._refuse_if_rewritten(address)
 
     def _refuse_if_rewritten(self, address: int) -> None:
-        """An eager copy takes pageable bytes at once, and a graph's only after the function has ended."""
+        """Refuse a source that may be rewritten: eager reads it at once, and a graph after the call."""
         if not self.tracer.trace.may_write_buffers:
             return
         for record in self.pinned:
@@ -124,5 +124,5 @@ class Ownership:
         self.resources.kept += owners
 
 
-def _are_the_same(allocations: list[tuple[int, int]]) -> bool:
+def _are_still_allocated(allocations: list[tuple[int, int]]) -> bool:
     return all(buffer_id(address) == number for address, number in allocations)

@@ -42,12 +42,8 @@ class Plan:
     """
 
     def __init__(self, capture: Capture) -> None:
-        self.capture, self.tracer, self.resources, self.steps = (
-            capture,
-            capture.tracer,
-            capture.resources,
-            capture.steps,
-        )
+        self.capture, self.tracer = capture, capture.tracer
+        self.resources, self.steps = capture.resources, capture.steps
         self.static_inputs, self._without_modes = capture.static_inputs, capture.tracer.without_modes
         self._guards: Guards | None = None
         self._bypass_guards: Guards | None = None
@@ -83,7 +79,7 @@ class Plan:
         return ownership.pinned
 
     def refusal_to_keep(self, most_bytes: int) -> Refusal | None:
-        """Why the graph cannot serve later calls."""
+        """Return why the graph cannot serve later calls. If it can, plan the replay and return None."""
         capture = self.capture
         if capture.raised is not None:
             return Refusal(Kind.RAISED, f"the last capture ended with {type(capture.raised).__name__}")
@@ -100,7 +96,7 @@ class Plan:
             refusals = findings.all_refusals(self.tracer, capture.effects())
             refusals += filter(None, [refusal_for_settings(self.tracer)])
             for refusal in filter(capture.options.is_stopped_by, refusals):
-                if refusal.kind is not Kind.HOST_READ:  # A true read would have failed the capture.
+                if refusal.kind is not Kind.HOST_READ:  # A real read would have failed the capture.
                     return refusal
             self._without_modes(self._plan_replay, not refusals)
         except Refused as refused:
@@ -162,7 +158,7 @@ class Plan:
         return any(first <= address < end for address in self.contents.addresses)
 
     def _plan_version_bumps(self) -> None:
-        """A library may count the writes to an array, as autograd does, and cannot see those of a replay."""
+        """List the arrays that the graph writes. Autograd counts writes, and cannot see a replay's."""
         for record in self.tracer.snapshot.arrays:
             library = record.rule.library
             if library is not None and library.note_writes is not None and record.words:
@@ -187,7 +183,7 @@ class Plan:
         self.resources.undeclared_tensors = [*names.items(), *numbered]
 
     def instantiate(self, donor: GraphResources | None = None) -> bool:
-        """Return True if the executable of `donor` could be updated instead."""
+        """Instantiate the graphs, or update the executable of `donor`. Return True if it was updated."""
         is_plain = not (self.contents.allocations or self.contents.own_nodes)
         with calls.relaxed_capture_mode():
             if donor is not None and is_plain and self.resources.take_executable_of(donor):
@@ -228,18 +224,20 @@ class Plan:
         return result
 
     def can_launch_once(self) -> bool:
-        """For a graph that is not kept: whether one launch is as sure to be right as an eager run."""
+        """Return whether a graph that is not kept should be launched once, instead of rerunning eagerly."""
         capture = self.capture
         if capture.needs_replay():
             return False
-        may_be_the_captures_doing = capture.raised is not None and (
+        may_be_capture_error = capture.raised is not None and (
             not failures.is_raised_by_user(capture.raised) or self.tracer.asks_about_capture()
         )
-        could_leak = self.static_inputs.substitution.is_needed() and not self._has_run_on_static_inputs()
-        return not ((may_be_the_captures_doing or could_leak) and capture.can_be_undone())
+        could_leak_static_inputs = (
+            self.static_inputs.substitution.is_needed() and not self._has_run_on_static_inputs()
+        )
+        return not ((may_be_capture_error or could_leak_static_inputs) and capture.can_be_undone())
 
     def _has_run_on_static_inputs(self) -> bool:
-        """Work that went to another stream has really run, and must not be done again."""
+        """Return whether work escaped to another stream. It has really run, and must not be repeated."""
         has_escaped = not self.contents.params or self.capture.streams.has_uncaptured()
         return has_escaped and self.static_inputs.is_filled and self.static_inputs.substitution.is_needed()
 
@@ -249,7 +247,7 @@ class Plan:
         self.instantiate()
         if self._has_run_on_static_inputs():
             self.static_inputs.write_back(capture.place.stream)
-            # A program puts the caller's arrays wherever the static inputs have got to.
+            # The call may have stored or returned static inputs. A full program uses the caller's arrays.
             with suppress(Refused):
                 self._without_modes(self._plan_replay, False)
                 return self.launch(self.build())
@@ -258,7 +256,7 @@ class Plan:
         return capture.result
 
     def owners_to_outlive(self, owners: Sequence[object]) -> list[object]:
-        """The objects whose collection makes the entry useless.
+        """Return the objects whose collection makes the entry useless.
 
         An owner that holds only moving arrays is left out, since the graph can serve another of its kind.
         """

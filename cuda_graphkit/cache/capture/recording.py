@@ -19,7 +19,7 @@ from cuda_graphkit.interop.synchronization import defer_synchronization
 
 
 class Recording:
-    """Adds a graph for each segment to `resources`. `on_segment` runs as each begins."""
+    """Captures one graph for each segment into `resources`, and calls `on_segment` as each begins."""
 
     def __init__(self, streams: Streams, resources: GraphResources, on_segment: Callable[[], object]) -> None:
         self.streams, self.resources, self._on_segment = streams, resources, on_segment
@@ -45,12 +45,12 @@ class Recording:
                 if not self.has_stopped:
                     self._end()
         finally:
-            self.streams.external.mend_events(self.streams.launch)
+            self.streams.external.rerecord_events(self.streams.launch)
         self.streams.leave()
         return outcome
 
     def cut(self) -> None:
-        """From inside the function: end one segment, and begin the next."""
+        """End one segment and begin the next, from inside the function."""
         with calls.relaxed_capture_mode():
             self._end()
             for scope in self._scopes:
@@ -58,15 +58,15 @@ class Recording:
             self._begin()
 
     def stop(self) -> None:
-        """From inside the function: end the capture, so that the rest of the call runs eagerly."""
+        """End the capture from inside the function, so that the rest of the call runs eagerly."""
         self._end()
         self._redirections.close()
-        self.streams.external.mend_events(self.streams.launch)
+        self.streams.external.rerecord_events(self.streams.launch)
         self.streams.leave()
         self.has_stopped = True
 
     def node_count(self) -> int | None:
-        """Of the open segment. None once the function has broken the capture."""
+        """Return the number of nodes in the open segment, or None if the capture has been invalidated."""
         graph = capturing_graph(self.stream)
         return int(calls.call("cuGraphGetNodes", graph)[-1]) if graph else None
 

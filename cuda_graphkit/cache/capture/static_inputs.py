@@ -42,7 +42,7 @@ class InputPlan:
     allowance: int | None = None  # the most bytes to copy for the replaced arrays
     in_place_paths: Collection[str] | None = None  # the host arrays to use in place. None means all
     named: Collection[str] = ()  # the parameters in ``copy_inputs``
-    is_filled: bool = False  # Work that escapes the capture really runs, and has to find the contents there.
+    is_filled: bool = False  # fill the static inputs first, since work that escapes the capture really runs
 
 
 class Group(NamedTuple):
@@ -79,7 +79,7 @@ class StaticInputs:
         host_arrays = {}
         if input_plan.in_place_paths is not None:
             host_arrays = analysis.host_arrays(input_plan.in_place_paths)
-            if refusal := analysis.refusal_for_large_ones(host_arrays):
+            if refusal := analysis.refusal_for_large_host_arrays(host_arrays):
                 raise Refused(refusal)
         self.host = HostInputs(host_arrays, pieces)
 
@@ -122,12 +122,12 @@ class StaticInputs:
         copies = ((each.address, each.static_address, each.extent.span()) for each in self._groups)
         _copy_and_wait(copies, stream)
 
-    def is_certain(self) -> bool:
-        """Whether a replay will copy some device array, whatever the graph turns out to use."""
+    def will_copy(self) -> bool:
+        """Return whether a replay will copy some device array, whatever the graph turns out to use."""
         return not self.replaced.issuperset(self.arrays)
 
     def copied_records(self) -> set[Record]:
-        """The device arrays that a replay copies, as `settle` has decided."""
+        """Return the device arrays that a replay copies, as `settle` has decided."""
         return {record for group in self._copied_groups for record in group.records}
 
     def settle(self, contents: Contents, resources: GraphResources) -> None:
@@ -162,7 +162,7 @@ class StaticInputs:
         return self._keep(self.pieces.take(size), resources)
 
     def take_table(self, resources: GraphResources) -> int:
-        """Return the address of a table for the copy nodes. It is too small to deserve a whole new block."""
+        """Return the address of a table for the copy nodes. It is too small to justify a 1 MiB block."""
         return self._keep(self.pieces.take(TABLE_SIZE, smallest_block=0), resources)
 
     def plan(self, steps: Steps, operands: Operands, contents: Contents, resources: GraphResources) -> None:

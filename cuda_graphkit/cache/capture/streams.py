@@ -8,6 +8,7 @@ from contextlib import suppress
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.capture.external_streams import ExternalStreams
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
+from cuda_graphkit.cache.memory.streams import NON_BLOCKING
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.ordering import Ordering
 from cuda_graphkit.cache.replay.steps import Operands
@@ -17,7 +18,6 @@ from cuda_graphkit.cache.trace.effects import Change
 from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM, is_being_captured, stream_handle
 
-NON_BLOCKING = 1
 NAMES_DEFAULT_STREAM = Refusal(
     Kind.CAPTURE_FAILED,
     "it mentions the default stream, and beside other threads work sent there cannot be caught",
@@ -76,11 +76,11 @@ class Streams:
                 self._joined.add(handle)
 
     def has_uncaptured(self) -> bool:
-        """Whether the function has used a stream that never joined the capture."""
+        """Return whether the function has used a stream that never joined the capture."""
         return not self._seen <= self._joined
 
     def enter(self) -> None:
-        """A library may set up device state as the capture begins, and earlier replays may still read it."""
+        """Wait for earlier replays, which may read device state that a library resets as capture begins."""
         if self.captured != self.launch:
             calls.order_streams(self.launch, self.captured)
 
@@ -100,7 +100,7 @@ class Streams:
         return self.external.ordering(operands, self.launch, self.captured)
 
     def refuse_if_spare_is_kept(self, result: object, changes: Sequence[Change]) -> None:
-        """State that is kept by stream would be other state than the eager call's."""
+        """Refuse a call that returns or stores the spare stream, which the eager call would never see."""
         values = [result, *(value for each in changes for value in (*each.keys, *each.values))]
         handles = set(integers_in(values))
         for stream in (each for each in values if rule_of(each).is_stream):

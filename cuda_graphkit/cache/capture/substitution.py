@@ -7,11 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cuda_graphkit.cache.capture.input_analysis import (
-    Holding,
-    InputAnalysis,
-    is_made_anew,
-)
+from cuda_graphkit.cache.capture.input_analysis import Holding, InputAnalysis, must_be_rebuilt
 from cuda_graphkit.cache.state import accessors
 from cuda_graphkit.cache.state._layouts import own_dict
 from cuda_graphkit.cache.state.records import FieldValues, Record
@@ -33,32 +29,32 @@ class Substitution:
 
     def __init__(self, analysis: InputAnalysis, replacements: dict[Record, Any]) -> None:
         self.snapshot, self._replacements = analysis.snapshot, dict(replacements)
-        self._feedability = analysis
+        self._analysis = analysis
         self._placed: list[tuple[Record, FieldValues, int, Any]] = []
 
     def add(self, record: Record, replacement: Any) -> None:
         self._replacements[record] = replacement
 
     def _holdings(self, record: Record) -> list[Holding]:
-        return self._feedability.holdings.get(id(record.value), [])
+        return self._analysis.holdings.get(id(record.value), [])
 
     def _replaced(self) -> list[Record]:
-        """The objects that get substitutes: the arrays, and the tuples and weak references that hold them."""
+        """Return the arrays that get substitutes, and the tuples and weak references that hold them."""
         pending = list(self._replacements)
         found = set(pending)
         for record in pending:
-            holders = {holder for holder, _, _ in self._holdings(record) if is_made_anew(holder)}
+            holders = {holder for holder, _, _ in self._holdings(record) if must_be_rebuilt(holder)}
             pending += holders - found
             found |= holders
         return pending
 
-    def put_in_place(self) -> None:
+    def install(self) -> None:
         replaced = set(pending := self._replaced())
         for record in pending:
             replacement = self._replacement(record, replaced)
             self.snapshot.substitutes[id(replacement)] = record
             for holder, part, index in self._holdings(record):
-                if not is_made_anew(holder):
+                if not must_be_rebuilt(holder):
                     self._placed.append((holder, part, index, replacement))
                     part.accessor.put(holder.value, part.keys[index], replacement)
 
@@ -84,7 +80,7 @@ class Substitution:
     @contextmanager
     def lifted(self) -> Iterator[None]:
         """Restore the originals for the length of the block."""
-        taken = self.take_away()
+        taken = self.remove()
         try:
             yield
         finally:
@@ -92,7 +88,7 @@ class Substitution:
             for holder, part, index, replacement in taken:
                 part.accessor.put(holder.value, part.keys[index], replacement)
 
-    def take_away(self) -> list[tuple[Record, FieldValues, int, Any]]:
+    def remove(self) -> list[tuple[Record, FieldValues, int, Any]]:
         """Restore the originals where substitutes still are. One that the call has moved is an effect."""
         placed, self._placed, taken = self._placed, [], []
         for holder, part, index, replacement in placed:

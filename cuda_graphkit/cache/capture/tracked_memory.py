@@ -24,7 +24,7 @@ _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 
 
 class Access(IntEnum):
-    """The most that has been done to a piece of memory."""
+    """The strongest kind of access that a piece of memory has had."""
 
     NONE = 0
     READ = 1
@@ -67,7 +67,7 @@ def accesses(buffers: Sequence[ctypes.Array[ctypes.c_char]]) -> list[Access]:
 
 @functools.cache
 def is_tracking_available() -> bool:
-    """Whether this kernel tells the three kinds of access apart."""
+    """Return whether this operating system distinguishes the three kinds of access."""
     sample = ctypes.create_string_buffer(b"sample")
     try:
         buffers = [tracked_copy(ctypes.addressof(sample), len(sample)) for _ in Access]

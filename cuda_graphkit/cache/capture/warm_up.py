@@ -1,4 +1,4 @@
-"""Learns from a watched eager run what a capture of the same call would need."""
+"""Runs a call eagerly under a tracer, to find out what a capture of the same call would need."""
 
 from __future__ import annotations
 
@@ -34,21 +34,21 @@ class WarmUpResult:
     """What a warm-up showed. It holds none of the call's data."""
 
     trace: Trace
-    # On the state that the call met, or None if it could not be read. The libraries' arrays are its operands,
-    # and may have any address.
+    # The guards for the state before the call, or None if that could not be read. Their operands are the
+    # libraries' arrays, which may have any address.
     guards: Guards | None = None
     arrays: Sequence[InputInfo] = ()
     addresses: Sequence[int] = ()
-    fixed_memory: Sequence[Region] = ()  # that of the other arrays
-    copy_inputs_problem: str | None = None  # about copy_inputs
+    fixed_memory: Sequence[Region] = ()  # the memory of the arrays that are not in `arrays`
+    copy_inputs_problem: str | None = None
     refusal: Refusal | None = None
-    changes_own_state: Refusal | None = None  # how it left that state, if the same call would not match now
-    is_tentative: bool = False  # until another warm-up's marked functions have returned the like
-    owners: list[weakref.ref[Any]] = field(default_factory=list)  # the plain objects that it was given
+    changes_own_state: Refusal | None = None  # set if the call's own changes make its guards fail
+    is_tentative: bool = False  # a second warm-up has to confirm what the marked functions return
+    owners: list[weakref.ref[Any]] = field(default_factory=list)  # see `owners_of`
 
 
 class WarmUp:
-    """One eager run under watch. Nothing that goes wrong with the watching reaches the caller."""
+    """One eager run under a tracer. A failure of the tracing becomes a refusal, and is never raised."""
 
     def __init__(
         self,
@@ -82,22 +82,22 @@ class WarmUp:
         self.tracer.trace.has_drawn |= offsets != [each.generator_offset() for each in libraries]
         return result
 
-    def describe_state(self, learned: WarmUpResult, replaced: Sequence[Any] = ()) -> None:
-        """Give `learned` the guards and the arrays of the state that the call met, or would meet."""
-        learned.guards = None
+    def describe_state(self, summary: WarmUpResult, replaced: Sequence[Any] = ()) -> None:
+        """Give `summary` the guards and the arrays of the state that this warm-up's snapshot found."""
+        summary.guards = None
         if (tracer := self.tracer) is not None and tracer.is_complete:
-            tracer.without_modes(self._describe_state, tracer, learned, replaced)
+            tracer.without_modes(self._describe_state, tracer, summary, replaced)
 
-    def _describe_state(self, tracer: Tracer, learned: WarmUpResult, replaced: Sequence[Any]) -> None:
+    def _describe_state(self, tracer: Tracer, summary: WarmUpResult, replaced: Sequence[Any]) -> None:
         analysis = InputAnalysis(tracer)
         on_device, on_host = analysis.device_arrays(), analysis.host_arrays(self.compared_paths)
-        loose = [each for each in on_device if each.rule.library and not each.is_root]
+        movable = [each for each in on_device if each.rule.library and not each.is_root]
         replaced_records = set(filter(None, map(tracer.snapshot.record_of, replaced)))
-        learned.arrays = analysis.describe(loose, self.options.copy_inputs, replaced_records)
-        learned.addresses = [each.array.address for each in loose if each.array]
-        learned.fixed_memory = [each.span() for each in set(on_device).difference(loose)]
-        learned.refusal = analysis.refusal_for_large_ones(on_host) or learned.refusal
-        learned.guards = Compiler(tracer, [*loose, *on_host], loose).whole_call(place_of(tracer), None)
+        summary.arrays = analysis.describe(movable, self.options.copy_inputs, replaced_records)
+        summary.addresses = [each.array.address for each in movable if each.array]
+        summary.fixed_memory = [each.span() for each in set(on_device).difference(movable)]
+        summary.refusal = analysis.refusal_for_large_host_arrays(on_host) or summary.refusal
+        summary.guards = Compiler(tracer, [*movable, *on_host], movable).whole_call(place_of(tracer), None)
 
     def function_seconds(self) -> float:
         return self.tracer.hooks.function_seconds if self.tracer else 0.0
@@ -106,55 +106,55 @@ class WarmUp:
         tracer = self.tracer
         if tracer is None:
             return WarmUpResult(Trace(), refusal=self._failure)
-        learned = WarmUpResult(tracer.builder.finish(), owners=owners_of(self.call))
+        summary = WarmUpResult(tracer.builder.finish(), owners=owners_of(self.call))
         try:
-            self._learn(tracer, result, learned)
+            self._summarize(tracer, result, summary)
         except Exception as error:
-            learned.refusal = Refusal.for_error(error)
-        return learned
+            summary.refusal = Refusal.for_error(error)
+        return summary
 
-    def _learn(self, tracer: Tracer, result: Any, learned: WarmUpResult) -> None:
+    def _summarize(self, tracer: Tracer, result: Any, summary: WarmUpResult) -> None:
         if not tracer.is_complete:
-            learned.refusal = next(iter(tracer.refusals_for_context()), tracer.refusals[-1])
+            summary.refusal = next(iter(tracer.refusals_for_context()), tracer.refusals[-1])
             return
         without_modes = tracer.without_modes
         effects = without_modes(Effects, tracer)
-        # A filled memo or a changed setting may be set-up, so the next call is compared with what follows.
-        learned.changes_own_state = refusal_for_settings(tracer)
-        has_only_set_up = bool(effects.changes or learned.changes_own_state) and all(
+        # Filling a memo or changing a setting may happen only once, so guard the state after the call.
+        summary.changes_own_state = refusal_for_settings(tracer)
+        has_only_set_up = bool(effects.changes or summary.changes_own_state) and all(
             each.record.is_memo for each in effects.changes
         )
         if has_only_set_up:
             effects.changes = []
         refusals = findings.all_refusals(tracer, effects)
-        learned.trace.writes = (
+        summary.trace.writes = (
             effects.signatures() | without_modes(Effects, tracer, tracer.ignored_state).signatures()
         )
         replaced = without_modes(self._try_to_plan_result, tracer, effects, result, refusals)
-        learned.refusal = next((each for each in refusals if self.options.is_stopped_by(each)), None)
-        # The same call may leave other contents as they are.
+        summary.refusal = next((each for each in refusals if self.options.is_stopped_by(each)), None)
+        # Compare the host arrays that the call changed, since with other contents it might not change them.
         self.compared_paths = {*self.compared_paths, *(each.record.path for each in effects.changes)}
-        learned.copy_inputs_problem = without_modes(
+        summary.copy_inputs_problem = without_modes(
             InputAnalysis(tracer).problem_with, self.options.copy_inputs
         )
         if self.options.check == "graph":
             return
         if has_only_set_up:
-            afterwards = WarmUp(self.call, self.options, tracer.ignored, self.compared_paths, learned.trace)
-            afterwards.describe_state(learned, replaced)
+            afterwards = WarmUp(self.call, self.options, tracer.ignored, self.compared_paths, summary.trace)
+            afterwards.describe_state(summary, replaced)
             return
-        self.describe_state(learned, replaced)
-        assert learned.guards is not None
-        if effects.changes and learned.refusal is None and (change := difference(learned.guards, self.call)):
+        self.describe_state(summary, replaced)
+        assert summary.guards is not None
+        if effects.changes and summary.refusal is None and (change := difference(summary.guards, self.call)):
             detail = f"it changes its own state on every call ({change})"
-            learned.changes_own_state = refusal_for_change(
+            summary.changes_own_state = refusal_for_change(
                 tracer, _likeliest(effects.changes, change), Kind.CHANGES_STATE, detail
             )
 
     def _try_to_plan_result(
         self, tracer: Tracer, effects: Effects, result: Any, refusals: list[Refusal]
     ) -> list[Any]:
-        """Add to `refusals`, and return the arrays that will have given way to new ones by the next call."""
+        """Add to `refusals`, and return the arrays that the call has replaced with new ones."""
         arrays = NewArrays(tracer.snapshot)
         arrays.allows_history = True
         try:
@@ -171,6 +171,7 @@ def _likeliest(changes: list[Change], description: str) -> Change:
 
 
 def owners_of(call: Call) -> list[weakref.ref[Any]]:
+    """Return weak references to the plain objects, such as a model, among the function and its arguments."""
     references = []
     for value in (getattr(call.function, "__self__", call.function), *call.values()):
         if (rule := rule_of(value)).base is object and rule.reader is None:

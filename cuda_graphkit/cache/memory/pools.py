@@ -26,7 +26,7 @@ _shared: weakref.WeakValueDictionary[Hashable, Pool] = weakref.WeakValueDictiona
 
 
 class PoolMember:
-    """One graph as its pool sees it: the libraries' capture scopes, and the memory that it uses."""
+    """The part of a graph's resources that its pool needs: the capture scopes, and the memory in use."""
 
     def __init__(self) -> None:
         self.scopes: dict[Library, Scope] = {}

@@ -1,1 +1,1 @@
-"""When to watch, capture and evict. Nothing here decides what a call returns."""
+"""Decides when to warm up, capture and evict. Nothing here affects what a call returns."""

@@ -1,4 +1,4 @@
-"""Decides when a capture is worth its cost, and which variant makes room for it."""
+"""Decides when a capture is worth its cost, and which entry is evicted to make room for it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from cuda_graphkit.interop.base import Region
 # A capture, its executable and its memory pool cost as much as several eager runs.
 REPLAYS_TO_REPAY = 16
 TOLERATED_WASTE = 8
-MOST_PATIENCE = 256
+LONGEST_DELAY = 256
 
 
 def footprint_of(entry: Entry) -> Regions:
@@ -24,7 +24,7 @@ def footprint_of(entry: Entry) -> Regions:
 
 
 class Admission:
-    """One cache's variants by age, and the account of the effort that was wasted on earlier ones."""
+    """Tracks one cache's entries by age and size, and counts the captures and warm-ups that were wasted."""
 
     def __init__(self, max_entries: int) -> None:
         self.max_entries = max_entries
@@ -50,7 +50,7 @@ class Admission:
         self.bytes = Regions(self._users).size()
 
     def bytes_with(self, footprint: Regions) -> int:
-        """Shared bytes count once."""
+        """Return the bytes that the entries would hold with `footprint`. Shared bytes count once."""
         is_known = all(region in self._users for region in footprint)
         return self.bytes if is_known else Regions([*self._users, *footprint]).size()
 
@@ -61,7 +61,7 @@ class Admission:
         self.wasted += 1
 
     def oldest(self) -> Entry | None:
-        """The least recently used. Hits only stamp their variant, so the heap catches up here."""
+        """Return the least recently used entry. A hit only sets `last_used`, so the heap is updated here."""
         while self._by_age:
             stamp, order, reference = self._by_age[0]
             entry = reference()
@@ -74,7 +74,7 @@ class Admission:
         return None
 
     def delay(self, recurrence: Recurrence, max_bytes: int | None) -> str | None:
-        """Why not to spend anything on this call yet."""
+        """Return why this call should not be warmed up or captured yet, or None if it should."""
         is_full = len(self.entries) >= self.max_entries or (
             max_bytes is not None and self.bytes + self.latest_growth > max_bytes
         )
@@ -88,7 +88,7 @@ class Admission:
             self.wasted, self.latest = 0, lambda: None
         recurrence.streak += 1
         if (
-            recurrence.streak < MOST_PATIENCE
+            recurrence.streak < LONGEST_DELAY
             and recurrence.streak.bit_length() <= self.wasted - TOLERATED_WASTE
         ):
             return "recent captures were dropped before they had repaid their cost"

@@ -1,49 +1,49 @@
-"""Spaces out the looks at a key that keeps coming to nothing."""
+"""Limits the time that is spent on a key whose warm-ups and captures keep failing."""
 
 from __future__ import annotations
 
 import random
 
-PATIENCE = 8
-FIRST_REST = 4
+TOLERATED_FAILURES = 8
+FIRST_SKIP = 4
 SHORTEST_LIMIT = 64
 GROWTH = 4
 SHARE_OF_TIME = 0.02
 
-_jitter = random.Random(0)  # so that no cycle of calls can hide from the looks
+_jitter = random.Random(0)  # so that the attempts do not always fall on one call of a cycle
 
 
 class Backoff:
-    """After enough strikes, each further one earns a rest. Rests grow until a look costs a small share."""
+    """After repeated failures, skips calls between attempts, until those take a small share of the time."""
 
     def __init__(self) -> None:
         self.failures = 0
         self._length = 0
         self._is_due = False
-        self._look_seconds = 0.0
-        self._call_seconds = self._resting_pace = float("inf")
-        self._rest_began: tuple[float, int] | None = None
+        self._attempt_seconds = 0.0
+        self._call_seconds = self._seconds_per_skip = float("inf")
+        self._skip_began: tuple[float, int] | None = None
 
     def note_overhead(self, overhead: float, function_seconds: float) -> None:
-        self._look_seconds, self._call_seconds = overhead, function_seconds or self._call_seconds
+        self._attempt_seconds, self._call_seconds = overhead, function_seconds or self._call_seconds
 
     def note_miss(self, now: float) -> None:
-        """A watched function runs slowly, so a rest tells better how often it is called."""
-        if self._rest_began is not None:
-            (began, calls), self._rest_began = self._rest_began, None
-            self._resting_pace = (now - began) / calls
+        """Measure the time between calls over the skipped ones, since tracing slows the others down."""
+        if self._skip_began is not None:
+            (began, calls), self._skip_began = self._skip_began, None
+            self._seconds_per_skip = (now - began) / calls
 
     def note_failure(self) -> None:
         self.failures += 1
-        self._is_due = self.failures >= PATIENCE
+        self._is_due = self.failures >= TOLERATED_FAILURES
 
     def calls_to_skip(self, now: float) -> int:
-        """The number of calls to let pass, which is 0 unless a rest is due."""
+        """Return how many calls should run eagerly before the next attempt, which is usually 0."""
         if not self._is_due:
             return 0
-        pace = max(min(self._call_seconds, self._resting_pace), 1e-7)
-        limit = max(SHORTEST_LIMIT, int(self._look_seconds / pace / SHARE_OF_TIME))
-        self._is_due, self._length = False, min(max(FIRST_REST, self._length * GROWTH), limit)
+        pace = max(min(self._call_seconds, self._seconds_per_skip), 1e-7)
+        limit = max(SHORTEST_LIMIT, int(self._attempt_seconds / pace / SHARE_OF_TIME))
+        self._is_due, self._length = False, min(max(FIRST_SKIP, self._length * GROWTH), limit)
         calls = self._length + _jitter.randrange(self._length // 2)
-        self._rest_began = now, calls
+        self._skip_began = now, calls
         return calls

@@ -1,4 +1,4 @@
-"""Calls that have been seen, and not captured."""
+"""The calls that have been seen or warmed up, and may be captured when they recur."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.cache.table._table import Entry
 
 MOST_ALIKE = 8
-MOST_PATIENCE = 4096
+LONGEST_WAIT = 4096
 # A failure of these kinds says nothing about the function.
-ACCIDENTS = (Kind.DRIVER, Kind.DISTURBED, Kind.OUT_OF_MEMORY, Kind.RAISED, Kind.FREED)
+TRANSIENT_KINDS = (Kind.DRIVER, Kind.DISTURBED, Kind.OUT_OF_MEMORY, Kind.RAISED, Kind.FREED)
 
 _serials = itertools.count()
 
@@ -32,38 +32,36 @@ class Hashes(NamedTuple):
 
 
 class Recurrence:
-    """How one call, known only by its hash, has come again."""
+    """Counts the repeats of one call, which is known only by its hashes."""
 
-    streak = warm_ups = 0
+    streak = warm_ups = 0  # `streak` counts the repeats that have asked for admission
     refusals = state_changes = 0  # how many warm-ups in a row have ended with one
-    verdict: WarmUpResult | None = None  # the last of too many such
+    failed_warm_up: WarmUpResult | None = None  # the latest, once either count is too high
 
     def __init__(self, last_seen: int) -> None:
         self.last_seen = last_seen
 
 
 class Candidate:
-    """A warm-up's lesson, and what has come of acting on it."""
+    """The result of a warm-up, and the record of the attempts to capture the calls that match it."""
 
-    def __init__(self, hashes: Hashes, learned: WarmUpResult, earlier: Candidate | None = None) -> None:
-        self.hashes, self.warm_up = hashes, learned
-        self.refusal = learned.refusal
+    def __init__(self, hashes: Hashes, warm_up: WarmUpResult, earlier: Candidate | None = None) -> None:
+        self.hashes, self.warm_up = hashes, warm_up
+        self.refusal = warm_up.refusal
         self.is_reported = False
-        self.is_speculative = (
-            False  # the call was new, or has been captured since: no waste if it goes unused
-        )
-        self.serial, self.placement = next(_serials), Placement(learned.arrays, learned.fixed_memory)
+        self.is_speculative = False  # the call was new or has been captured, so dropping this is no waste
+        self.serial, self.placement = next(_serials), Placement(warm_up.arrays, warm_up.fixed_memory)
         self.stopwatch: Stopwatch | None = None
         self.check_cost = CheckCost()
         self._captured: dict[int, tuple[weakref.ref[Entry], frozenset[int]]] = {}  # by address key
-        self.setbacks: int = earlier.setbacks if earlier else 0
+        self.failures: int = earlier.failures if earlier else 0
         self.wait = 0
         if self.refusal is not None and (earlier is not None or not self.refusal.kind.may_be_set_up):
-            self.setbacks += 1
+            self.failures += 1
             self.postpone(self.refusal)
 
     def hashes_of(self, choice: Choice) -> Hashes:
-        """Those under which the calls with one address key recur."""
+        """Return the hashes under which the calls with this choice's addresses are counted."""
         return Hashes(self.hashes.key, self.serial, choice.address_key)
 
     def note_capture(self, choice: Choice, entry: Entry) -> None:
@@ -77,21 +75,21 @@ class Candidate:
         return None if entry is None or entry.program.is_retired else entry
 
     def should_have_matched(self, choice: Choice) -> bool:
-        """Whether it has a variant for this very call. If so, the capture saw more than the warm-up did."""
+        """Return whether an entry exists for this call. It missed, so it guards more than the warm-up saw."""
         return self.entry_at(choice) is not None and choice.copied <= self._captured[choice.address_key][1]
 
     def postpone(self, refusal: Refusal) -> None:
-        """Let more and more matching calls pass before the next try."""
+        """Record a refusal, and lengthen the number of matching calls to skip before the next attempt."""
         self.refusal = refusal
-        self.wait = min(4**self.setbacks - (refusal.kind in ACCIDENTS), MOST_PATIENCE)
-        self.setbacks = min(self.setbacks + 1, 8)
+        self.wait = min(4**self.failures - (refusal.kind in TRANSIENT_KINDS), LONGEST_WAIT)
+        self.failures = min(self.failures + 1, 8)
 
     def is_due_for_a_try(self, is_strict: bool) -> bool:
-        """Counts this call. A strict cache does not go back to running what it has refused."""
+        """Count this call, and return whether to try it. A strict cache does not repeat a refused warm-up."""
         if self.refusal is None:
             return True
-        may_pass = self.refusal.kind.may_pass or self.warm_up.guards is None
-        if may_pass and not self.wait and not (is_strict and self.setbacks and self.warm_up.refusal):
+        may_be_temporary = self.refusal.kind.may_be_temporary or self.warm_up.guards is None
+        if may_be_temporary and not self.wait and not (is_strict and self.failures and self.warm_up.refusal):
             return True
         self.wait = max(self.wait - 1, 0)
         return False
@@ -101,11 +99,8 @@ class Candidates:
     """One cache's candidates and recurrences. Both are bounded, and the oldest go first."""
 
     def __init__(self, most_candidates: int, most_recurrences: int, on_unused: Callable[[], object]) -> None:
-        self.most_candidates, self.most_recurrences, self.on_unused = (
-            most_candidates,
-            most_recurrences,
-            on_unused,
-        )
+        self.most_candidates, self.most_recurrences = most_candidates, most_recurrences
+        self.on_unused = on_unused
         self._all: dict[Candidate, None] = {}
         self._groups: dict[tuple[int, int], list[Candidate]] = {}
         self._recurrences: dict[Hashes, Recurrence] = {}
@@ -120,7 +115,7 @@ class Candidates:
         return self._recurrences.setdefault(hashes, recurrence)
 
     def match(self, hashes: Hashes, call: Call) -> tuple[Candidate | None, tuple[Any, ...]]:
-        """With the call's arrays, in the order of its placement's."""
+        """Return the candidate whose guards hold, and the call's arrays in the order of its placement."""
         group = self._groups.get(hashes[:2], [])[::-1]
         same = [each for each in group if each.hashes == hashes]
         for candidate in same + [each for each in group if each.hashes != hashes][:MOST_ALIKE]:

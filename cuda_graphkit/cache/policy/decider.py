@@ -32,7 +32,7 @@ from cuda_graphkit.graph._stream import is_being_captured
 log = logging.getLogger("cuda_graphkit")
 
 FEWEST_REMEMBERED = 1024
-# So many new calls are watched at once, and each capture earns more. Others have to come twice.
+# This many new calls are warmed up at first sight, and each capture allows more. Others have to recur first.
 FREE_WARM_UPS = 16
 FREE_WARM_UPS_PER_CAPTURE = 2
 MISSES_BEFORE_A_WARNING = 128
@@ -43,8 +43,8 @@ WARM_UPS_THAT_CHANGE_STATE = 5
 class Next(Enum):
     """What to do with a miss."""
 
-    PASS = auto()  # run it eagerly, and learn nothing
-    TIME = auto()  # the same, but for how long it takes
+    EAGER = auto()  # run it eagerly, and note_warm_up nothing
+    TIME = auto()  # run it eagerly, and time it
     WARM_UP = auto()
     CAPTURE = auto()
     REFUSE = auto()  # run it eagerly for a known reason, or raise if the cache is strict
@@ -59,14 +59,14 @@ class Miss:
     stream = 0
     arrays: tuple[Any, ...] = ()  # in the order of the candidate's placement
     choice: Choice | None = None
-    copy_inputs_problem: str | None = None  # about copy_inputs
+    copy_inputs_problem: str | None = None
 
     def __init__(self, call: Call, state: KeyState) -> None:
         self.call, self.state, self.history = call, state, state.history
         self.backoff: Backoff = state.backoff
 
     def owners(self) -> list[object]:
-        """The objects that earlier calls with these arrays were given too."""
+        """Return the live objects that the first call with these weights was given."""
         references = self.choice.weight_set.owners if self.choice else ()
         return [each for owner in references if (each := owner()) is not None]
 
@@ -76,7 +76,7 @@ class Miss:
 
 
 class Decider:
-    """Owns one cache's candidates."""
+    """Chooses the next step for each miss of one cache, and owns its candidates."""
 
     def __init__(self, store: EntryStore, options: Options, ignored: Ignored) -> None:
         self.store, self.table, self.options, self.ignored = store, store.table, options, ignored
@@ -119,7 +119,7 @@ class Decider:
             self.store.admission.wasted = self.free_warm_ups_used = self.table.misses_since_progress = 0
 
     def identify(self, miss: Miss) -> bool:
-        """False if the call is part of somebody's own capture."""
+        """Set the miss's stream and hashes. Return False if the caller is capturing that stream."""
         call = miss.call
         context, stream = where(call.stream)
         miss.stream = stream
@@ -133,7 +133,7 @@ class Decider:
 
     def decide(self, miss: Miss) -> Next:
         if not self.identify(miss):
-            return Next.PASS
+            return Next.EAGER
         table, history = self.table, miss.history
         if (refusal := history.disabled.get(miss.hashes.structure)) is not None:
             raise Refused(refusal)
@@ -157,18 +157,18 @@ class Decider:
         if candidate is None:
             self._note_change(miss)
             if self.skip_if_backing_off(miss):
-                return Next.PASS
-            if self.options.strict and miss.recurrence.verdict is not None:
-                self._pass_verdict(miss)
+                return Next.EAGER
+            if self.options.strict and miss.recurrence.failed_warm_up is not None:
+                self._refuse_before_running(miss)
                 return Next.REFUSE
         if candidate is None and recurrence is None:
             table.misses_since_progress += 1
             if self.free_warm_ups_used >= FREE_WARM_UPS:
-                return Next.PASS
+                return Next.EAGER
             self.free_warm_ups_used += 1
             return Next.WARM_UP
         if not self._is_admitted(miss):
-            return Next.PASS
+            return Next.EAGER
         table.misses_since_progress = 0
         if candidate is None or is_unsure:
             return Next.WARM_UP
@@ -178,7 +178,7 @@ class Decider:
         return Next.CAPTURE
 
     def _weigh_check(self, miss: Miss, candidate: Candidate) -> Next | None:
-        """None if replays would be worth their check. A call with a generation has none to pay for."""
+        """Return None if a replay would be worth its guards' time. A generation bypasses the guards."""
         cost, guards = candidate.check_cost, candidate.warm_up.guards
         if miss.call.generation or guards is None:
             return None
@@ -193,7 +193,7 @@ class Decider:
         return None
 
     def _place(self, miss: Miss, candidate: Candidate) -> Next | None:
-        """Choose the arrays to feed. None if the others have been at these addresses before."""
+        """Choose the arrays to copy. Return None if the others have had these addresses before."""
         history, placement, addresses = miss.history, candidate.placement, addresses_of(miss.arrays)
         if placement.budget is None and candidate.stopwatch is not None:
             placement.budget = candidate.stopwatch.affordable_bytes()
@@ -221,7 +221,7 @@ class Decider:
         history.note, miss.copy_inputs_problem = None, placement.copy_inputs_problem(choice)
         history.never_replays |= history.misses >= MISSES_BEFORE_A_WARNING
         self.table.misses_since_progress += 1
-        return Next.TIME if choice.is_over_budget and candidate.stopwatch is None else Next.PASS
+        return Next.TIME if choice.is_over_budget and candidate.stopwatch is None else Next.EAGER
 
     def _arguments_move(self, history: History) -> bool:
         return history.arguments_move or self.options.buckets is not None
@@ -246,55 +246,55 @@ class Decider:
             history.change, history.note = change, None
 
     def skip_if_backing_off(self, miss: Miss) -> bool:
-        rest = 0 if self.options.strict else miss.backoff.calls_to_skip(perf_counter())
-        if rest:
-            miss.state.skips_left = rest
-            log.debug("%r rests for %d calls", miss.call.key, rest)
-        miss.history.never_replays |= bool(rest) or miss.history.misses >= MISSES_BEFORE_A_WARNING
-        return bool(rest)
+        skips = 0 if self.options.strict else miss.backoff.calls_to_skip(perf_counter())
+        if skips:
+            miss.state.skips_left = skips
+            log.debug("%r runs eagerly for %d calls before the next attempt", miss.call.key, skips)
+        miss.history.never_replays |= bool(skips) or miss.history.misses >= MISSES_BEFORE_A_WARNING
+        return bool(skips)
 
-    def learn(self, miss: Miss, learned: WarmUpResult) -> Refusal | None:
-        """Make a candidate of a warm-up. Return a refusal once warm-ups of one call keep ending with it."""
+    def note_warm_up(self, miss: Miss, summary: WarmUpResult) -> Refusal | None:
+        """Make a candidate of a warm-up. Return a refusal once one call's warm-ups keep ending with one."""
         earlier, history = miss.candidate, miss.history
-        if any(each.is_relied_on() for each in learned.trace.breaks) and not learned.refusal:
-            learned.is_tentative = earlier is None
+        if any(each.is_relied_on() for each in summary.trace.breaks) and not summary.refusal:
+            summary.is_tentative = earlier is None
             if earlier is not None:
-                pairs = zip(learned.trace.breaks, earlier.warm_up.trace.breaks, strict=False)
-                learned.refusal = next(filter(None, (now.refusal_if_unlike(was) for now, was in pairs)), None)
-        candidate = miss.candidate = Candidate(miss.hashes, learned, earlier)
+                pairs = zip(summary.trace.breaks, earlier.warm_up.trace.breaks, strict=False)
+                summary.refusal = next(filter(None, (now.refusal_if_unlike(was) for now, was in pairs)), None)
+        candidate = miss.candidate = Candidate(miss.hashes, summary, earlier)
         candidate.is_speculative = not miss.recurrence.streak
         with self.store.lock:
             if earlier is not None:
                 self.candidates.remove(earlier)
             self.candidates.add(candidate)
-            weight_set = candidate.placement.observe(learned.addresses, learned.owners)
-            choice = candidate.placement.choose(weight_set, learned.addresses, self._arguments_move(history))
+            weight_set = candidate.placement.observe(summary.addresses, summary.owners)
+            choice = candidate.placement.choose(weight_set, summary.addresses, self._arguments_move(history))
             self.candidates.note_first(candidate.hashes_of(choice), miss.recurrence)
-        refusal = learned.refusal or learned.changes_own_state
+        refusal = summary.refusal or summary.changes_own_state
         history.refusal = refusal and refusal.at(place_of_definition(miss.call.function))
-        history.latest, history.latest_at = learned.guards, self.table.clock
+        history.latest, history.latest_at = summary.guards, self.table.clock
         log.debug("%r warmed up: %s", miss.call.key, refusal or "it can be captured")
 
         recurrence = miss.recurrence
         recurrence.warm_ups += 1
         if recurrence.warm_ups > 1 or refusal:
             miss.backoff.note_failure()
-        recurrence.refusals = recurrence.refusals + 1 if learned.refusal else 0
-        recurrence.state_changes = recurrence.state_changes + 1 if learned.changes_own_state else 0
+        recurrence.refusals = recurrence.refusals + 1 if summary.refusal else 0
+        recurrence.state_changes = recurrence.state_changes + 1 if summary.changes_own_state else 0
         if refusal and (recurrence.refusals > 1 or recurrence.state_changes >= WARM_UPS_THAT_CHANGE_STATE):
-            recurrence.verdict = learned
+            recurrence.failed_warm_up = summary
             return refusal
         return None
 
-    def _pass_verdict(self, miss: Miss) -> None:
-        """A strict cache raises before the call runs, and goes on doing so for as long as its state stays."""
-        learned, miss.recurrence.verdict = miss.recurrence.verdict, None
-        assert learned is not None
-        learned = replace(learned, refusal=learned.refusal or learned.changes_own_state)
+    def _refuse_before_running(self, miss: Miss) -> None:
+        """Add a refused candidate for the present state, so that a strict cache raises before the call."""
+        summary, miss.recurrence.failed_warm_up = miss.recurrence.failed_warm_up, None
+        assert summary is not None
+        summary = replace(summary, refusal=summary.refusal or summary.changes_own_state)
         WarmUp(
-            miss.call, self.options, self.ignored, miss.history.compared_paths, learned.trace
-        ).describe_state(learned)
-        miss.candidate = Candidate(miss.hashes, learned)
+            miss.call, self.options, self.ignored, miss.history.compared_paths, summary.trace
+        ).describe_state(summary)
+        miss.candidate = Candidate(miss.hashes, summary)
         miss.candidate.postpone(miss.known_refusal())
         with self.store.lock:
             self.candidates.add(miss.candidate)
@@ -311,13 +311,13 @@ class Decider:
         )
 
     def note_capture(self, miss: Miss, candidate: Candidate, entry: Entry, seconds: float) -> None:
-        """`seconds` is the function's time under capture, which no first call's set-up has inflated."""
+        """Record a capture. The function took `seconds`, which unlike a warm-up's include no set-up."""
         candidate.check_cost.traced_seconds = seconds
         if candidate.check_cost.is_in_doubt() and candidate.check_cost.needs_eager_sample():
             self.store.drop(entry)  # It is captured again if a timed call shows that it pays.
             return
         miss.state.backoff, miss.recurrence.warm_ups, miss.recurrence.streak = Backoff(), 0, 0
-        candidate.refusal, candidate.setbacks, candidate.is_speculative = None, 0, True
+        candidate.refusal, candidate.failures, candidate.is_speculative = None, 0, True
         self.free_warm_ups_used = max(0, self.free_warm_ups_used - FREE_WARM_UPS_PER_CAPTURE)
         if miss.choice is not None:
             if (superseded := candidate.entry_at(miss.choice)) is not None:

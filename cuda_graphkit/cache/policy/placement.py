@@ -48,7 +48,7 @@ class Placement:
     """Follows the addresses in the calls that match one warm-up. It knows each array by its position."""
 
     def __init__(self, arrays: Sequence[InputInfo], fixed_memory: Sequence[Region] = ()) -> None:
-        """`fixed_memory` is that of the call's other arrays, which are always used in place."""
+        """`fixed_memory` is the memory of the call's other arrays, which are always used in place."""
         self.arrays, self.fixed_memory = arrays, fixed_memory
         self.budget: int | None = None  # the bytes that a replay can afford to copy, once a call is timed
         # State that is replaced, as gradients are, is often not read, and then costs no copy.
@@ -131,7 +131,7 @@ class Placement:
             layout.append((first % ALIGNMENT, *((index, spans[index][0] - first) for index in group)))
         return tuple(layout)
 
-    def learn(self, refusal: Refusal) -> bool:
+    def note_refusal(self, refusal: Refusal) -> bool:
         """Choose more cautiously after this refusal of a capture. Return False if that cannot help."""
         if refusal.kind is Kind.TOO_COSTLY and not self.counts_replaced:
             self.counts_replaced = True
@@ -174,7 +174,7 @@ class Placement:
         return [group for group in overlapping([*spans, *self.fixed_memory]) if wanted.issuperset(group)]
 
     def _cost(self, group: list[int]) -> int:
-        """The bytes that a group takes from the allowance. What ``copy_inputs`` names is free."""
+        """Return the bytes that a group takes from the allowance. Arrays in ``copy_inputs`` are free."""
         arrays = [self.arrays[position] for position in group]
         if any(each.is_named for each in arrays):
             return 0

@@ -33,7 +33,7 @@ def choose_pool(lock: StreamLock, options: Options, history: History, trace: Tra
 
 
 def review_pool(capture: Capture, history: History) -> None:
-    """Call this last, since it makes the capture let go of the call's arrays."""
+    """Close the pool if the capture left arrays in it or made it wasteful. The capture is then unusable."""
     resources, pool = capture.resources, capture.resources.pool
     try:
         has_survivors = capture.has_survivors()

@@ -1,4 +1,4 @@
-"""Times one call: to tell how many bytes a replay of it can afford to copy, or whether one pays."""
+"""Times one eager call, to estimate whether a replay would pay, and how many bytes it can afford to copy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cuda_graphkit._driver.api import elapsed_milliseconds
 from cuda_graphkit.errors import CudaError, GraphKitError
 
 # Each byte is read or written five times on its way in and back, at a low 1 TB/s.
-SECONDS_PER_FED_BYTE = 5e-12
+SECONDS_PER_COPIED_BYTE = 5e-12
 # Where the device keeps up with the host, a graph saves much. Where it does not, next to nothing.
 SHARE_OF_HOST_TIME, SHARE_OF_DEVICE_TIME = 0.1, 0.02
 KEEPING_UP = 1.3
@@ -21,7 +21,7 @@ KEEPING_UP = 1.3
 def affordable_bytes(host_seconds: float, device_seconds: float) -> int:
     keeps_up = device_seconds <= KEEPING_UP * host_seconds
     seconds = SHARE_OF_HOST_TIME * host_seconds if keeps_up else SHARE_OF_DEVICE_TIME * device_seconds
-    return int(seconds / SECONDS_PER_FED_BYTE)
+    return int(seconds / SECONDS_PER_COPIED_BYTE)
 
 
 def _destroy(events: list[int]) -> None:
@@ -31,7 +31,7 @@ def _destroy(events: list[int]) -> None:
 
 
 class Stopwatch:
-    """Owns two events. It never waits for the device, and after a driver's failure it affords nothing."""
+    """Times a call on the host and the device, without waiting. A driver error gives an infinite time."""
 
     def __init__(self, stream: int) -> None:
         self.stream, self._events = stream, list[int]()
@@ -49,14 +49,14 @@ class Stopwatch:
         self._mark()
 
     def affordable_bytes(self) -> int | None:
-        """None while the device has not finished the call."""
+        """Return the bytes that a replay can afford to copy, or None until the device has finished."""
         device_seconds = self.device_seconds()
         if device_seconds is None or math.isinf(device_seconds):
             return None if device_seconds is None else 0
         return affordable_bytes(self.host_seconds, device_seconds)
 
     def seconds(self) -> float | None:
-        """On the host or the device, whichever is slower."""
+        """Return the longer of the host's and the device's time, or None until the device has finished."""
         device_seconds = self.device_seconds()
         return None if device_seconds is None else max(self.host_seconds, device_seconds)
 

@@ -1,4 +1,4 @@
-"""A cache's variants: how they come in, and how they go."""
+"""Adds entries to a cache and evicts them, also when the device runs short of memory."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _all_stores: weakref.WeakSet[EntryStore] = weakref.WeakSet()
 
 
 class EntryStore:
-    """Keeps the table and the admission's account in step, under one lock."""
+    """Holds one cache's entries. The Table and the Admission both list them, and change under one lock."""
 
     def __init__(self, table: Table, options: Options) -> None:
         self.table, self.admission = table, Admission(options.max_entries)
@@ -52,16 +52,16 @@ class EntryStore:
         return evicted
 
     def install(self, key: Hashable, state: KeyState, entry: Entry, evict_with: Iterable[object]) -> None:
-        """The variant goes when one of the `evict_with` does."""
-        owner, marked_calls = weakref.ref(self), weakref.ref(entry)
+        """Add an entry, which is evicted when any object in `evict_with` is collected."""
+        weak_store, weak_entry = weakref.ref(self), weakref.ref(entry)
 
         def evict(reason: str, is_waste: bool = False) -> None:
-            if (store := owner()) is not None and (victim := marked_calls()) is not None:
+            if (store := weak_store()) is not None and (victim := weak_entry()) is not None:
                 store.lose(victim, reason, is_waste)
 
         is_finalizing = sys.is_finalizing  # by then, modules have lost their globals
 
-        def on_death(_: object) -> None:
+        def on_collected(_: object) -> None:
             if not is_finalizing():
                 evict("an object that its graph was captured with has been collected", is_waste=True)
 
@@ -71,7 +71,7 @@ class EntryStore:
         entry.key, entry.weak_references = key, []
         for target in evict_with:
             with suppress(TypeError):
-                entry.weak_references.append(weakref.ref(target, on_death))
+                entry.weak_references.append(weakref.ref(target, on_collected))
         with self.lock:
             if self.table.states.get(key) is not state:  # invalidated meanwhile
                 entry.program.retire()
@@ -82,7 +82,7 @@ class EntryStore:
             self.admission.add(entry)
 
     def lose(self, entry: Entry, reason: str, is_waste: bool = True) -> None:
-        """Without `is_waste` it goes for its pool's sake, which says nothing against capturing its like."""
+        """Evict an entry and record why. With `is_waste`, an early eviction delays later captures."""
         with self.lock:
             if entry in self.admission.entries:
                 log.debug("%r: %s", entry.key, reason)
@@ -102,11 +102,11 @@ class EntryStore:
                 state.remove(entry)
 
     def disabler(self, key: Hashable, structure: int, evicts: bool) -> Callable[[Refusal | None], None]:
-        """Return a function that keeps calls of this structure eager from then on, given a refusal."""
-        owner = weakref.ref(self)
+        """Return a function that, given a refusal, keeps calls of this structure eager from then on."""
+        weak_store = weakref.ref(self)
 
         def disable(refusal: Refusal | None) -> None:
-            if (store := owner()) is not None and (state := store.table.states.get(key)) is not None:
+            if (store := weak_store()) is not None and (state := store.table.states.get(key)) is not None:
                 if refusal is not None:
                     state.history.disabled = {**state.history.disabled, structure: refusal}
                 for entry in state.groups.get(structure, ()) if evicts else ():
@@ -115,7 +115,7 @@ class EntryStore:
         return disable
 
     def relieve_pressure(self, refusal: Refusal | None) -> None:
-        """Call this after each capture, with its refusal if it has failed."""
+        """Evict entries if memory is short. Call this after each capture, with its refusal if it failed."""
         try:
             self._relieve_pressure(refusal is not None and refusal.kind is Kind.OUT_OF_MEMORY)
         except Exception:  # The call has had its effect, or will have it eagerly.
@@ -134,7 +134,7 @@ class EntryStore:
             wanted = min(wanted, held - footprint_of(latest).size() - NEGLIGIBLE_BYTES)
         if wanted > 0 or is_urgent:
             for store in caches:
-                wanted -= store._evict_bytes(wanted, spares=store is self and not is_urgent)
+                wanted -= store._evict_bytes(wanted, keeps_one=store is self and not is_urgent)
             release_queue.sweep(wait=True, is_urgent=is_urgent)
 
     def evict_all_that_hold_memory(self) -> None:
@@ -142,11 +142,13 @@ class EntryStore:
             if entry.resources.temporaries.size():
                 self.lose(entry, SHORTAGE)
 
-    def _evict_bytes(self, wanted: int, spares: bool) -> int:
-        """With `spares`, the most recent variant stays."""
+    def _evict_bytes(self, wanted: int, keeps_one: bool) -> int:
+        """Evict the oldest entries until `wanted` bytes are free, and return the bytes that were freed."""
         admission, before = self.admission, self.admission.bytes
         with self.lock:
-            while before - admission.bytes < wanted and admission.bytes and len(admission.entries) > spares:
+            while (
+                before - admission.bytes < wanted and admission.bytes and len(admission.entries) > keeps_one
+            ):
                 if (victim := admission.oldest()) is None:
                     break
                 self.lose(victim, SHORTAGE)
@@ -154,7 +156,7 @@ class EntryStore:
 
 
 def give_back_memory() -> None:
-    """A library has failed to allocate for the user. A graph can be captured again, and their work cannot."""
+    """Evict every entry that holds memory, because one of the user's allocations has failed."""
     if capture_lock.locked():  # a capture that runs short relieves the pressure itself
         return
     for store in list(_all_stores):

@@ -1,1 +1,1 @@
-"""What a replay does: feed inputs, launch, copy outputs, build the result, store effects."""
+"""The steps of a replay: copy in, launch, copy out, build the result and store the effects."""

@@ -29,7 +29,7 @@ cdef object NOT_LAUNCHED, MISPLACED
 
 
 cdef inline bint launch_plainly(Program program) noexcept:
-    """Launch a program that enqueues nothing else, if nothing is in the way. False: nothing ran."""
+    """The fast path, for a program that is only a launch on a free stream. Return False if nothing ran."""
     cdef CUstream stream = <CUstream>program.lock.stream
     cdef int capturing = 0
     if not program.is_plain or program.lock.depth or program.is_retired or is_recording():

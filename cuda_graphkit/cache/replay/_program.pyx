@@ -26,7 +26,7 @@ cdef extern from "Python.h":
 
 NOT_LAUNCHED, MISPLACED = object(), object()
 
-# The graph's own copy nodes cannot take so many, and the device should not wait for their allocation.
+# A pure call with this many outputs allocates them after the launch, so that the device does not wait.
 cdef Py_ssize_t MANY_OUTPUTS = 8
 
 FREED = Refusal(Kind.FREED, "memory or code that its graph used has been freed")
@@ -40,7 +40,7 @@ class NotLaunched(Refused):
 
 @cython.final
 cdef class Output:
-    """A temporary that leaves the graph, as a copy in an array from `allocate`."""
+    """A temporary that a replay copies out, into a new array from `allocate`."""
     cdef object allocate
     cdef ArrayReader reader
     cdef uint64_t address, size
@@ -51,7 +51,7 @@ cdef class Output:
 
 @cython.final
 cdef class Program:
-    """Runs the Steps of steps.py on the operands that the guards have found. It owns the graph's resources."""
+    """Runs the Steps of steps.py on the operands that the guards found. It owns the graph's resources."""
 
     def __cinit__(self, StreamLock lock not None, holder, steps):
         self.lock, self.holder, self.executable = lock, holder, holder.resources.executables[steps.segment]
@@ -72,27 +72,28 @@ cdef class Program:
         )
 
     def launch_first(self, tuple operands):
-        """The capture still holds the stream."""
+        """Launch at the end of the capture, which still holds the stream's lock."""
         result = launch(self, operands)
         if result is MISPLACED:
             raise NotLaunched(OVERLAP)
         return result
 
     def launch(self, tuple operands):
-        """For a caller that has the operands already. Raises NotLaunched if nothing ran."""
+        """Replay on `operands`, and return the result. Raises NotLaunched if nothing ran."""
         result = self.run(operands)
         if result is MISPLACED or result is NOT_LAUNCHED:
             raise NotLaunched(OVERLAP if result is MISPLACED else UNAVAILABLE)
         return result
 
     def retire(self):
-        """Its executable may now go to another graph."""
+        """Forbid further launches, so that the executable can be updated for another graph."""
         self.is_retired = True
 
     cdef object run(self, tuple operands):
-        """The result, or why nothing ran.
+        """Return the result of a replay, or a sentinel if nothing ran.
 
-        NOT_LAUNCHED: the program is retired, or its stream is being captured. MISPLACED: it does not fit.
+        NOT_LAUNCHED means that the program is retired or its stream is being captured. MISPLACED means that
+        the arrays do not fit the static inputs.
         """
         cdef int capturing = 0
         self.lock.enter()
@@ -108,7 +109,7 @@ cdef class Program:
             self.lock.leave()
 
     cdef bint fits(self, tuple operands) except -1:
-        """Whether the arrays that it feeds are aligned and overlap as they did in the capture."""
+        """Return whether the arrays to copy in are aligned and overlap as they did in the capture."""
         return self.inputs is None or self.inputs.plan(operands, Copies.__new__(Copies))
 
     cdef int report_writes(self, tuple operands) except -1:

@@ -1,4 +1,4 @@
-"""The parts of a recipe that run on every replay: filling its slots, and calling a marked function."""
+"""The parts of a ResultPlan that run on every replay: filling its slots, and calling a marked function."""
 
 cimport cython
 
@@ -8,12 +8,12 @@ from contextlib import ExitStack
 
 
 class Mismatch(Exception):
-    """What a marked function has done that the rest of the call was not captured for."""
+    """A marked function has done something that the rest of the call was not captured for."""
 
 
 @cython.final
 cdef class ResultBuilder:
-    """Follows a recipe. It holds none of the captured call's objects but its constants."""
+    """Runs a ResultPlan's steps. Of the captured call's objects, it holds only the constants."""
     cdef list template, operands, outputs, steps
     cdef Py_ssize_t result
 
@@ -36,18 +36,18 @@ cdef class ResultBuilder:
         return slots
 
 
-def call_marked(stop, list slots, list outputs):
-    """Adds what crosses from the function to `outputs`."""
-    function = slots[stop.function].__wrapped__ if stop.is_marked else slots[stop.function]
-    args = [slots[slot] for slot in <list?>stop.args]
-    if stop.modes or stop.kwargs:
+def call_marked(step, list slots, list outputs):
+    """Call the marked function of an eager step, and add the values that it returns to `outputs`."""
+    function = slots[step.function].__wrapped__ if step.is_marked else slots[step.function]
+    args = [slots[slot] for slot in <list?>step.args]
+    if step.modes or step.kwargs:
         with ExitStack() as stack:
-            for mode in stop.modes:
+            for mode in step.modes:
                 stack.enter_context(mode())
-            result = function(*args, **{name: slots[slot] for name, slot in stop.kwargs.items()})
+            result = function(*args, **{name: slots[slot] for name, slot in step.kwargs.items()})
     else:
         result = function(*args)
-    for slot, reader, layout in <list?>stop.layouts:
+    for slot, reader, layout in <list?>step.layouts:
         if (<ArrayReader?>reader).layout_of(slots[slot]) != layout:
             raise Mismatch("but changed the shape of an array that it was given")
-    stop.returned.collect(result, [slots[slot] for slot in <list?>stop.passed], outputs)
+    step.returned.collect(result, [slots[slot] for slot in <list?>step.passed], outputs)

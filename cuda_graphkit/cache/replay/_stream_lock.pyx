@@ -1,4 +1,4 @@
-"""Keeps one thread's work out of another's capture, and from between its launch and its copies."""
+"""Keeps other threads' work off a stream while it is captured, and between a launch and its copies."""
 
 cimport cython
 from cpython.object cimport PyObject
@@ -27,12 +27,12 @@ cdef double LONGEST_WAIT = 0.01
 
 cdef object locks = weakref.WeakValueDictionary()
 cdef list eager_runs = []  # (stream, thread)
-cdef StreamLock claimed = None  # by the one capture that can be under way
+cdef StreamLock claimed = None  # the lock of the capture that is under way
 
 
 @cython.final
 cdef class StreamLock:
-    """Reentrant. The GIL guards its fields, so only a thread that has to wait pays for a real lock."""
+    """A reentrant lock. The GIL guards its fields, so only a thread that has to wait takes a real lock."""
 
     def __cinit__(self, uint64_t stream):
         self.stream, self.turn = stream, PyThread_allocate_lock()
@@ -45,7 +45,10 @@ cdef class StreamLock:
             PyThread_free_lock(self.turn)
 
     def __enter__(self):
-        """Claim the stream for a capture. False if an eager run on it lasts, and may be waiting for us."""
+        """Claim the stream for a capture. Return False if another thread's eager run does not end soon.
+
+        That run may be waiting for this thread, so a longer wait could deadlock.
+        """
         global claimed
         self.enter()
         claimed = self
@@ -87,13 +90,16 @@ cdef class StreamLock:
 
 
 def lock_for(context, stream):
-    """The caller holds the capture lock."""
+    """Return the lock of a stream. The caller holds the capture lock."""
     key = context, stream, PyThread_get_thread_ident() if stream == PER_THREAD_STREAM else 0
     return locks.setdefault(key, StreamLock(stream))
 
 
 cdef object begin_eager_run(PyObject* named):
-    """Holding the lock throughout would deadlock a function that waits for another thread's cached calls."""
+    """Wait for any capture of the stream, and register the run in `eager_runs`.
+
+    Holding the lock throughout would deadlock a function that waits for another thread's cached calls.
+    """
     cdef CUstream stream = NULL
     cdef StreamLock lock
     if named != <PyObject*>None:

@@ -1,4 +1,4 @@
-"""Works out where the arrays that a call returns or stores lie, and how a replay gets their like."""
+"""Finds where the arrays that a call returns or stores lie, and plans how a replay makes them again."""
 
 from __future__ import annotations
 
@@ -36,16 +36,17 @@ def _library_of(array: Any) -> Library:
 
 
 class Piece(NamedTuple):
-    """An array in an output, and the recipe's slot for it. Without a `view` it is the output itself."""
+    """An array in an output, and its slot in the ResultPlan. Without a `view` it is the output itself."""
 
     slot: int
     view: Callable[[Any], Any] | None
 
 
 class NewArrays:
-    """A view of an input is rebuilt on that call's input. Any other array leaves in a copy of its storage.
+    """Plans the new arrays of one call. A view of an input is rebuilt on the replay's own input.
 
-    Arrays that share a storage share its copy, so strides and aliasing are the eager ones.
+    Any other array is copied out with its storage. Arrays that share a storage share its copy, so strides and
+    aliasing are the eager ones.
     """
 
     def __init__(
@@ -60,12 +61,10 @@ class NewArrays:
         self.temporaries, self.static_arrays = temporaries or Regions(), static_arrays or {}
         self.borrows = self.allows_history = False
         self.described: list[ArrayInfo] = []
-        self.stored = 0  # how many of those are stored. The rest are returned
+        self.stored = 0  # how many of `described` the call stores. It returns the rest
         self.copied: list[tuple[Any, int]] = []
         self.outputs: list[OutputStep] = []
-        self.samples: list[
-            tuple[Any, bool]
-        ] = []  # an array in each output, and whether it is the whole of it
+        self.samples: list[tuple[Any, bool]] = []  # an array in each output, and whether it is the whole
         self.libraries: set[Library] = set()
 
     @functools.cached_property
@@ -77,7 +76,7 @@ class NewArrays:
         return own + [(each.span(), each.span(), each) for each in self.segment_values]
 
     def input_under(self, array: Any) -> Record | None:
-        """The input that `array` is a view of."""
+        """Return the input that `array` is a view of, if any. Raises Uncacheable for an unusable array."""
         info, library = describe(array), rule_of(array).library
         if info.device == HOST:
             raise Uncacheable("a host array, which a replay would not compute", "Keep it on the device")
@@ -116,7 +115,7 @@ class NewArrays:
 
     def plan_outputs(self) -> list[list[Piece]]:
         """Fill `outputs`, and return the arrays in each."""
-        # An empty view may be of an input that will have gone.
+        # An empty view's storage may be an input's, which could be freed before a replay.
         storages = [(0, 0) if 0 in describe(array).shape else storage_of(array) for array, _ in self.copied]
         merged = Regions(storages)
         groups: defaultdict[tuple[int, ...], list[tuple[Any, int]]] = defaultdict(list)

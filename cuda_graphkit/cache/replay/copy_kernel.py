@@ -1,4 +1,4 @@
-"""Kernels that make many small copies for the price of one. They are PTX, so that no compiler is needed."""
+"""Kernels that make many small copies in one launch. They are PTX, so that no compiler is needed."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ HEADER = """
 # kernel before a graph's work writes its copies there, and the one after it reads them from there.
 KERNEL = """
 .visible .entry NAME(.param .align 8 .b8 batch[SIZE]) {
-    .reg .pred %p, %is_after, %has_table, %is_fed, %is_inward, %is_back;
+    .reg .pred %p, %is_after, %has_table, %is_input, %is_inward, %is_back;
     .reg .b32 %block, %threads, %thread, %blocks, %size, %width, %pitch, %units, %unit;
     .reg .b32 %at, %stride, %row, %rest, %new<4>, %old<4>;
     .reg .b64 %entry, %table, %after, %array, %inside, %shadow, %sizes, %steps;
@@ -65,11 +65,11 @@ READ_TABLE:
     ld.global.u64 %sizes, [%table+24];
     ld.global.u64 %steps, [%table+32];
 KNOWN:
-    setp.ne.u64 %is_fed, %shadow, 0;
-    or.pred %p, %is_fed, %is_after;
+    setp.ne.u64 %is_input, %shadow, 0;
+    or.pred %p, %is_input, %is_after;
     @!%p ret;
     not.pred %is_inward, %is_after;
-    and.pred %is_back, %is_fed, %is_after;
+    and.pred %is_back, %is_input, %is_after;
     selp.b64 %to, %array, %inside, %is_after;
     selp.b64 %from, %inside, %array, %is_after;
     mov.b64 {%size, %width}, %sizes;

@@ -13,13 +13,13 @@ from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.graph._stream import is_being_captured
 
-Finder = Callable[[Sequence[Any]], int]  # of a handle, among a call's operands
+Finder = Callable[[Sequence[Any]], int]  # finds a stream's or an event's handle among a call's operands
 
 BUSY = Refusal(Kind.DRIVER, "one of its side streams is being captured")
 
 
 class Ordering(NamedTuple):
-    """The graph as a whole follows each stream and event, and the streams and the `recorded` follow it."""
+    """A launch waits for `streams` and `events`. Then `streams` wait for it, and `recorded` are recorded."""
 
     launch_stream: int
     streams: Sequence[Finder]

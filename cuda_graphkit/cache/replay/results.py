@@ -1,7 +1,8 @@
-"""Turns the result and the effects of one call into a recipe that makes them again.
+"""Plans how a replay rebuilds the result and the effects of a captured call.
 
-A recipe fills a list of slots. What the call found stays itself, and all that it made is made anew, without
-running any code of its class's: constructors and properties have had their turn in the capture.
+The plan is a list of steps that fill a list of slots. Objects that existed before the call are reused.
+Objects that the call made are made again, without running their classes' code: the captured run has already
+shown what their constructors and properties do.
 """
 
 from __future__ import annotations
@@ -36,22 +37,21 @@ VALUE_TYPES = (int, float, str, bytes)
 
 
 class ResultPlan:
-    """Raises Uncacheable, with a detail that says what the value is, for one that cannot be made exactly."""
+    """The steps that rebuild one call's result and effects.
+
+    Its methods raise Uncacheable, with a description of the value, for one that cannot be rebuilt exactly.
+    """
 
     def __init__(
         self, snapshot: Snapshot, ignored_state: Snapshot, operands: Operands, arrays: NewArrays
     ) -> None:
-        self.snapshot, self.ignored_state, self.operands, self.arrays = (
-            snapshot,
-            ignored_state,
-            operands,
-            arrays,
-        )
+        self.snapshot, self.ignored_state = snapshot, ignored_state
+        self.operands, self.arrays = operands, arrays
         self.used: set[Record] = set()
         self.with_history: list[Any] = []  # the new arrays that need gradients
         self.new_arrays: list[Any] = []
         self.mutable: list[Any] = []  # the other new objects that can change
-        self.makes_functions = False  # which only a marked function's call is worth
+        self.makes_functions = False  # whether to rebuild callables, as for a marked function's call
         self.result_builder: ResultBuilder | None = None
         self.constant_result: Any = None
         self.template: list[Any] = []
@@ -77,14 +77,14 @@ class ResultPlan:
             self._put(holder, accessor, change.keys, change.values, 0)
 
     def attaches(self, attach: AttachHistory, inputs: Sequence[Record]) -> None:
-        """Give those their history, before anything holds them."""
+        """Attach autograd history to the arrays in `with_history`, before any object holds them."""
         results = [self._slots[id(array)] for array in self.with_history]
         self._steps.insert(
             0, partial(_attach, attach, results, [self.slot_of(each.value) for each in inputs])
         )
 
     def finish(self, always: bool = False) -> ResultBuilder | None:
-        """Set `result_builder`, unless there are no effects and the result is the only output or a constant."""
+        """Set `result_builder`, unless the result is a constant or the only output, with no effects."""
         outputs: list[int] = []
         for pieces in self.arrays.plan_outputs():
             outputs.append(pieces[0].slot if pieces[0].view is None else self._slot(None))
@@ -112,7 +112,7 @@ class ResultPlan:
             return slot
         if (record := self.snapshot.record_of(value)) is not None:
             return self._slot_of_record(record)
-        if self._stays_itself(value):
+        if self._is_reused(value):
             if self.arrays.is_graphs_address(value):
                 raise Uncacheable("an address that only the graph has", "Use the array itself")
             return self._slot_for(value, value)
@@ -138,7 +138,7 @@ class ResultPlan:
                 self._operand_slots.append((slot, self.operands.position_of(record)))
         return self._record_slots[record]
 
-    def _stays_itself(self, value: Any) -> bool:
+    def _is_reused(self, value: Any) -> bool:
         is_known = id(value) in self.snapshot.unvisited or id(value) in self.ignored_state.records
         return (
             is_known
@@ -172,14 +172,13 @@ class ResultPlan:
 
     def _make(self, value: Any, rule: Rule, depth: int) -> int:
         cls, base = rule.cls, rule.base
-        if self.makes_functions and (found := _ingredients(value)) is not None:
+        if self.makes_functions and (found := _callable_parts(value)) is not None:
             return self._make_callable(value, *found, depth)
-        is_sequence = issubclass(base, tuple | frozenset) and getattr(cls, "n_fields", len(value)) == len(
-            value
-        )
-        # Something was acquired or registered for it, which a copy of its fields would not be.
-        has_ties = hasattr(cls, "__del__") or weakref.getweakrefcount(value) or rule.by_identity
-        if has_ties or not (is_sequence or base in (*FILLED_TYPES, *VALUE_TYPES, slice)):
+        is_immutable = issubclass(base, tuple | frozenset)
+        is_sequence = is_immutable and getattr(cls, "n_fields", len(value)) == len(value)
+        # A copy of the fields would lack the resource or the registration that such an object has.
+        is_registered = hasattr(cls, "__del__") or weakref.getweakrefcount(value) or rule.by_identity
+        if is_registered or not (is_sequence or base in (*FILLED_TYPES, *VALUE_TYPES, slice)):
             raise Uncacheable(
                 f"a {cls.__name__}, which a replay cannot rebuild",
                 "Use device arrays and scalars, in containers or plain objects",
@@ -229,8 +228,11 @@ class ResultPlan:
         return self.slot_of(key, depth + 1) if isinstance(accessor, accessors.Entries) else self._slot(key)
 
 
-def _ingredients(value: Any) -> tuple[Callable[..., Any], Sequence[Any]] | None:
-    """What makes a callable like `value`, or one of its cells, and from what. A cell is filled as a field."""
+def _callable_parts(value: Any) -> tuple[Callable[..., Any], Sequence[Any]] | None:
+    """Return a function that rebuilds the callable or cell `value`, and that function's arguments.
+
+    A cell is made empty, and filled later like any object's field.
+    """
     cls = type(value)
     if cls is MethodType:
         return cls, (value.__func__, value.__self__)

@@ -38,7 +38,7 @@ class InputStep(NamedTuple):
     static_address: int
     shadow: int
     extent: Extent
-    any_alignment: bool = False  # too late for another graph, and a copy serves for any
+    any_alignment: bool = False  # after an eager step, it is too late to choose another graph
 
 
 class UploadStep(NamedTuple):
@@ -61,23 +61,23 @@ class OutputStep(NamedTuple):
 
 @dataclass
 class Steps:
-    """What goes with a launch, in the order in which it happens."""
+    """The work that goes with one launch, in the order in which it happens."""
 
     segment: int = 0  # which of the call's graphs
     switches_stream: bool = False  # a library that allocates or prepares may be on another stream
     preconditions: list[Callable[[], bool]] = field(default_factory=list)
-    ordering: Ordering | None = None  # around all that follows
+    ordering: Ordering | None = None  # waits before the steps below, and records after them
     inputs: list[InputStep] = field(default_factory=list)
-    fixed_memory: Regions = field(default_factory=Regions)  # which no fed array may overlap
+    fixed_memory: Regions = field(default_factory=Regions)  # which no copied array may overlap
     uploads: list[UploadStep] = field(default_factory=list)
     before_launch: list[Callable[[], object]] = field(default_factory=list)
-    before_segment: dict[int, list[Callable[[], object]]] = field(default_factory=dict)  # to be dealt out
+    before_segment: dict[int, list[Callable[[], object]]] = field(default_factory=dict)  # by segment
     outputs: list[OutputStep] = field(default_factory=list)
-    is_pure: bool = False  # the outputs are all that it leaves, so a launch can count as none
+    is_pure: bool = False  # the call has no effects, so it can still run eagerly after a launch
     copy_kernels: Sequence[int] = (0, 0)
-    # If the graph's first and last node run one: those two, and the memory that they share.
+    # The graph's first and last node, if they are copy nodes, and the address of the table that they share.
     copy_nodes: Sequence[int] = (0, 0, 0)
-    waits: bool = False  # as an eager copy to or from pageable memory does
+    waits: bool = False  # synchronise the stream, as an eager copy to or from pageable memory does
     written: list[int] = field(default_factory=list)
     note_writes: Callable[[tuple[Any, ...]], object] | None = None
     # Without `finish`, the result is the only output if there is one, and else the constant.
@@ -85,7 +85,7 @@ class Steps:
     constant_result: Any = None
 
     def without_effects(self) -> Steps:
-        """For a graph that runs once, after its function has made the result and the changes itself."""
+        """Return the steps for a graph that runs once, whose function has made the result and effects."""
         return Steps(
             ordering=self.ordering,
             inputs=self.inputs,
@@ -101,20 +101,20 @@ class Operands:
 
     def __init__(self, first: Sequence[Record] = ()) -> None:
         self._positions = {record: position for position, record in enumerate(first)}
-        self._crossings: dict[Record, int] = {}
-        self._crossed: list[Record] = []
+        self._segment_positions: dict[Record, int] = {}
+        self._segment_arrays: list[Record] = []
 
     def add_segment_value(self, record: Record, has_memory: bool) -> None:
         """Number a value that passes between segments: see features/breaks/replay.py."""
-        self._crossings[record] = -1 - len(self._crossings)
-        self._crossed += [record] if has_memory else []
+        self._segment_positions[record] = -1 - len(self._segment_positions)
+        self._segment_arrays += [record] if has_memory else []
 
     def segment_records(self) -> list[Record]:
-        """The arrays among those values."""
-        return list(self._crossed)
+        """Return the arrays among the values that pass between segments."""
+        return list(self._segment_arrays)
 
     def position_of(self, record: Record) -> int:
-        return self._crossings.get(record) or self._positions.setdefault(record, len(self._positions))
+        return self._segment_positions.get(record) or self._positions.setdefault(record, len(self._positions))
 
     def records(self) -> list[Record]:
         return list(self._positions)

@@ -1,1 +1,1 @@
-"""The state of each key: its variants, its generation and its history."""
+"""The state of each key: its entries, its generation and its history."""

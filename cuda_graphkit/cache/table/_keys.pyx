@@ -1,9 +1,9 @@
 # cython: boundscheck=False, wraparound=False
-"""Hashes a call, to choose the guards that are worth checking. No result ever rests on a hash.
+"""Hashes a call, to choose the guards that are worth checking. No result ever depends on a hash.
 
-Calls that one variant serves have the same `structure`. They tend to have the same `identity` too, which
-takes in what the arguments hold, and so tells a call that comes again from one that is merely alike.
-The `location` adds the addresses of the arrays that could be fed.
+Calls that one entry serves have the same `structure`. They tend to have the same `identity` too, which
+includes what the arguments hold, and so distinguishes a repeated call from a similar one. The `location` adds
+the addresses of the arrays that could have static inputs.
 """
 
 from cpython.buffer cimport PyObject_CheckBuffer
@@ -50,7 +50,7 @@ cdef inline ArrayReader reader_of(object value):
 
 
 cdef int add(Key* key, uint64_t* hash, object value, int depth) except -1:
-    """Numbers and arrays go to `hash`, and what an object is or holds to the identity."""
+    """Mix a type, a number or an array's layout into `hash`, and contents and ids into the identity."""
     cdef uint64_t words[MOST_WORDS]
     cdef Py_ssize_t index, count, position = 0
     cdef PyObject* name
@@ -74,12 +74,12 @@ cdef int add(Key* key, uint64_t* hash, object value, int depth) except -1:
             for cell in <tuple>PyFunction_GET_CLOSURE(value):
                 mix(&key.identity, <uintptr_t>PyCell_GET(cell))
     elif (reader := reader_of(value)) is None:
-        mix(&key.identity, 0 if PyObject_CheckBuffer(value) else id(value))  # host arrays come and go
+        mix(&key.identity, 0 if PyObject_CheckBuffer(value) else id(value))  # a host array's id varies
     else:
         may_move = recent_may_move
         try:
             count = (<ArrayReader>reader).read(value, words)
-        except Exception:  # the walk will say what is wrong with it
+        except Exception:  # the snapshot will report what is wrong with the array
             return 0
         if words[2] & ON_THE_HOST != ON_THE_HOST:
             mix(&key.location if may_move else hash, words[ADDRESS_WORD])

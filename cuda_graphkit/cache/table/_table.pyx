@@ -1,4 +1,4 @@
-"""What the hit path reads: the keys of a cache, and the variants of each."""
+"""The data that the hit path reads: the keys of a cache, and the entries of each."""
 
 cimport cython
 from libc.stdint cimport uint64_t
@@ -11,11 +11,11 @@ cdef object NO_KEY = object()
 
 @cython.final
 cdef class Entry:
-    """A memoised call. With no `guards`, only a generation can lead to it.
+    """One cached call. Without `guards`, only a generation can select it.
 
-    `bypass_guards` find the arrays of ``copy_inputs``, and `info` is what another capture of it would need.
-    With an `segmented`, the program is only the first segment's.
-    While it `is_on_trial`, an overlapped graph is being tried against it.
+    `bypass_guards` find the arrays of ``copy_inputs``, and `info` is what another capture would need. If
+    `segmented` is set, it runs the whole call, and `program` is only the first segment's. While `is_on_trial`
+    is set, an overlapped graph is being timed against this one.
     """
 
     def __cinit__(self, Program program not None, Guards guards, Guards bypass_guards, info):
@@ -26,30 +26,30 @@ cdef class Entry:
         return self.program.holder.resources
 
     def launch(self, tuple operands, call, Guards guards):
-        """Replay on these operands, or raise NotLaunched. `guards` are checked again after each eager step."""
+        """Replay on `operands`, or raise NotLaunched. `guards` are rechecked after each eager step."""
         if self.segmented is None:
             return self.program.launch(operands)
         return self.segmented.run(self.program, operands, call, guards)
 
     def live_owners(self):
-        """The objects whose collection evicts this entry."""
-        return [each for each in [watcher() for watcher in self.weak_references] if each is not None]
+        """Return the objects whose collection evicts this entry."""
+        return [each for each in [reference() for reference in self.weak_references] if each is not None]
 
 
 @cython.final
 cdef class KeyState:
-    """One key: its variants by the hash of their structure, and the generation that is bound to one.
+    """One key's entries, grouped by the hash of their structure, and the generation that is bound to one.
 
-    While `rest` counts down, a call that no variant matches runs eagerly and is not looked at.
-    `unnamed_positions` has a bit for each positional argument that ``copy_inputs`` is known not to name.
-    `submodules` runs its eager calls, if it is a model's.
+    While `skips_left` counts down, a call that no entry matches runs eagerly, without a warm-up.
+    `unnamed_positions` has a bit for each positional argument that ``copy_inputs`` is known not to name. For
+    a model that was refused, `submodules` runs the eager calls.
     """
 
     def __cinit__(self, history):
         self.groups, self.history = {}, history
 
     cpdef void bind(self, uint64_t generation, Entry entry, tuple operands, object objects) noexcept:
-        # A bypass looks at nothing, so all that the graph uses must outlive the promise.
+        # A bypass checks nothing, so the binding has to keep alive all that the graph uses.
         released = self.bound_operands, self.bound_objects
         if not entry.program.is_retired:
             self.generation, self.bound = generation, entry
@@ -63,8 +63,8 @@ cdef class KeyState:
         del released
 
     def entries(self):
-        """Oldest first."""
-        return sorted([each for group in list(self.groups.values()) for each in group], key=_birth)
+        """Return the entries, oldest first."""
+        return sorted([each for group in list(self.groups.values()) for each in group], key=_serial)
 
     def add(self, Entry entry not None):
         # Groups are replaced and never changed, since another thread may be going through one.
@@ -82,13 +82,16 @@ cdef class KeyState:
             self.unbind()
 
 
-def _birth(Entry entry):
+def _serial(Entry entry):
     return entry.info.serial
 
 
 @cython.final
 cdef class Table:
-    """One cache's keys and counters. `clock` counts calls, and `misses_since_progress` the misses since the last hit."""
+    """One cache's keys and counters.
+
+    `clock` counts calls, and `misses_since_progress` the misses since the last hit or admitted call.
+    """
 
     def __cinit__(self):
         self.states, self.recent_key = {}, NO_KEY

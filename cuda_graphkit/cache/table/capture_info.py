@@ -1,4 +1,4 @@
-"""What a variant remembers of its capture."""
+"""The facts that an entry keeps about its capture."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ _serials = itertools.count()
 
 @dataclass(frozen=True)
 class CaptureInfo:
-    """Enough to capture the call again. Its first `moving` operands are the arrays that may move."""
+    """The data needed to capture a call again. Its first `moving` operands are the arrays that may move."""
 
     trace: Trace
     moving: int
-    replaced: tuple[int, ...]  # the positions of those that the call drops from its state
+    replaced: tuple[int, ...]  # the positions of the moving arrays that the call drops from its state
     serial: int = field(default_factory=_serials.__next__)

@@ -1,4 +1,4 @@
-"""What one key remembers about its misses, to explain them and to warn once."""
+"""The record of one key's misses, which explains them and keeps warnings from repeating."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class History:
     """The causes of a key's latest miss, and the warnings that it has given."""
 
     refusal: Refusal | None = None
-    change: str | None = None  # since the call before
+    change: str | None = None  # how the latest miss differed from the call before it
     note: str | None = None
     delay: str | None = None  # why its capture was last put off
     # The guards that describe the latest miss, and the table's clock at the time.
@@ -33,27 +33,22 @@ class History:
     misses = 0
     has_captured = never_replays = False
     warned: frozenset[Kind] = frozenset()
-    # What earlier calls have taught about this key's arrays.
+    # What earlier calls have shown.
     arguments_move = False
-    compared_paths: frozenset[str] = frozenset()  # the host arrays that it reads
-    in_place_paths: frozenset[str] = frozenset()  # those of them that no static input can serve for
+    compared_paths: frozenset[str] = frozenset()  # the host arrays whose contents the function reads
+    in_place_paths: frozenset[str] = frozenset()  # the host arrays that cannot have static inputs
     disabled: Mapping[int, Refusal] = MappingProxyType({})  # by the hash of a call's structure
     launchers: frozenset[str] = frozenset()  # the extensions' functions that a probe has seen launch
     survivals = 0  # the captures whose temporaries outlived them
 
     def __init__(self) -> None:
         self.serial = next(_serials)
-        self.reserves: dict[Library, int] = {}  # for its next capture to start a pool with
+        self.reserves: dict[Library, int] = {}  # the size of the first block of the next capture's pool
         self.overlap_findings: dict[int, Any] = {}  # by the hash of a call's structure
 
     def explain(self) -> str:
-        lines = [
-            each
-            for each in (self.refusal and f"runs eagerly: {self.refusal}", self.change, self.note)
-            if each
-        ]
-        lines = lines or ["the first call was the warm-up"]
-        return "\n".join(lines)
+        refusal = f"runs eagerly: {self.refusal}" if self.refusal else None
+        return "\n".join(filter(None, (refusal, self.change, self.note))) or "the first call was the warm-up"
 
     def why_it_never_replays(self) -> Refusal:
         if self.refusal is not None:
