@@ -32,7 +32,7 @@ cdef class Guards:
     cdef Shortcuts shortcuts
     cdef Py_ssize_t guard_count, edge_count, register_count, argument_count, operand_count
     cdef tuple keywords, must_not_alias, operands
-    cdef list roots, held, undecided, everything
+    cdef list roots, held, deferred, everything
     cdef set reloaded_groups
     cdef frozenset names
     cdef object mode_switches

@@ -1,14 +1,14 @@
 # cython: boundscheck=False, wraparound=False
 """A flat list of guards, and the loop that checks them.
 
-Each guard looks at the object in one register, compares the constants that it holds, and loads the other
-objects into registers for later guards. So guards follow structure and not identity, and keep none of the
+Each guard reads the object in one register, compares the constants in that object, and loads its other
+values into registers for later guards. So guards follow structure and not identity, and keep none of the
 user's data alive. Registers are borrowed pointers, which is safe by three rules:
 
 1. A holder's guard comes before the guards of what it holds.
 2. A dict whose version is unchanged holds what it did, so its registers are still good and are not reloaded.
-3. Guards that can run Python code come after all the others that they could undermine, and their objects
-   are held meanwhile.
+3. Guards that can run Python code come after all the others, whose objects that code could free. Their own
+   objects are kept alive until the check ends.
 """
 
 cimport cython
@@ -30,7 +30,7 @@ from cuda_graphkit.cache.guards._kinds cimport Edge, Flag, Guard, GuardKind
 from cuda_graphkit.cache.guards._shortcuts cimport (
     Shortcuts,
     count_words,
-    first_in_doubt,
+    next_to_run,
     forget_guard,
     forget_register,
     note_words,
@@ -73,7 +73,7 @@ cdef PyObject* ABSENT = <PyObject*>absent
 
 
 cdef void compile_guard(Guard* compiled, guard):
-    """Fills a zeroed struct. Its pointers are borrowed from the listing, which outlives it."""
+    """Fill a zeroed struct. Its pointers are borrowed from the listing, which outlives it."""
     cls, getter, reader, words = guard.cls, guard.getter, guard.reader, guard.words
     reference, known_keys, key_order = guard.reference, guard.known_keys, guard.key_order
     compiled.kind, compiled.flags, compiled.register = guard.kind, guard.flags, guard.register
@@ -90,8 +90,8 @@ cdef void compile_guard(Guard* compiled, guard):
 cdef class Guards:
     """The compiled form of a Listing.
 
-    `roots` are the registers' first contents. The objects in each group of `must_not_alias` registers were
-    different ones in the capture, and still have to be. `names` are those that the call's code mentions.
+    `roots` are the registers' initial contents. The registers in each group of `must_not_alias` held distinct
+    objects in the capture, and still have to. `names` are the names that the call's code mentions.
     """
 
     def __cinit__(
@@ -110,7 +110,7 @@ cdef class Guards:
             raise MemoryError
         self.argument_count, self.keywords, self.operand_count = argument_count, keywords, operand_count
         self.must_not_alias, self.names, self.mode_switches = must_not_alias, names, mode_switches
-        self.roots, self.held, self.undecided, self.reloaded_groups = list(roots), [], [], set()
+        self.roots, self.held, self.deferred, self.reloaded_groups = list(roots), [], [], set()
 
         for index, guard in enumerate(guards):
             compile_guard(self.guards + index, guard)
@@ -145,7 +145,7 @@ cdef class Guards:
         return self.operands_for(call) is not None
 
     def lead_to(self, Call call, tuple operands):
-        """In the middle of a replay: whether they still hold, and find the same operands."""
+        """Return whether the guards still hold in the middle of a replay, and find the same `operands`."""
         cdef Py_ssize_t index
         cdef tuple found
         while self.is_busy:
@@ -157,7 +157,7 @@ cdef class Guards:
         return found is not None
 
     def diagnose(self, Call call):
-        """None if they hold. Otherwise the fault, the guard's and the edge's index, and what was found."""
+        """Return None if the guards hold, or else the fault, its guard and edge, and the value found."""
         self.is_diagnosing = True
         try:
             if self.hold_for(call):
@@ -167,7 +167,7 @@ cdef class Guards:
             self.is_diagnosing, self.found = False, None
 
     cdef tuple check(self, object function, Arguments* arguments, list everything):
-        """The operands if all guards hold, and else None. Every object that they meet joins `everything`."""
+        """Return the operands if all guards hold, or else None. Checked objects are added to `everything`."""
         cdef bint holds = False
         if self.is_busy:
             self.fault = BUSY
@@ -176,17 +176,17 @@ cdef class Guards:
         self.is_busy, self.everything, self.fault = True, everything, NONE
         try:
             holds = (
-                take_arguments(self, function, arguments)
+                check_arguments(self, function, arguments)
                 and (run(self) if self.mode_switches is None else run_without_modes(self))
-                and (not (self.undecided or self.reloaded_groups) or settle(self))
+                and (not (self.deferred or self.reloaded_groups) or check_deferred(self))
                 and (not self.checks_place or self.is_in_place(arguments))
             )
-        except Exception as error:  # from another library, about a value that is not what it was
+        except Exception as error:  # A library's getter failed, so its object has changed.
             fail(self, UNREADABLE, self.failed_guard, -1, <PyObject*>error)
         finally:
             self.operands = self.everything = None
-            if self.undecided:
-                del self.undecided[:]
+            if self.deferred:
+                del self.deferred[:]
             if self.held:
                 del self.held[:]
             self.is_busy = False
@@ -198,8 +198,8 @@ cdef class Guards:
             read_stream(<object>arguments.stream, &stream)
         else:
             current_stream(self.libraries, self.device, &stream)
-        cdef bint is_anothers = self.thread and self.thread != <uint64_t>PyThread_get_thread_ident()
-        if <uintptr_t>stream != self.stream or is_anothers:
+        cdef bint is_other_thread = self.thread and self.thread != <uint64_t>PyThread_get_thread_ident()
+        if <uintptr_t>stream != self.stream or is_other_thread:
             found = <object><uintptr_t>stream
             return fail(self, STREAM, -1, -1, <PyObject*>found)
         return current_context() == self.context or fail(self, CONTEXT, -1, -1, ABSENT)
@@ -212,9 +212,9 @@ cdef bint fail(Guards self, Fault fault, Py_ssize_t guard, Py_ssize_t edge, PyOb
     return False
 
 
-cdef inline bint take(Guards self, Edge* edge, PyObject* value) except -1:
+cdef inline bint check_edge(Guards self, Edge* edge, PyObject* value) except -1:
     if edge.constant != NULL:
-        return edge.constant == value or take_other_constant(self, edge, value)
+        return edge.constant == value or compare_constant(self, edge, value)
     if edge.register >= 0 and self.registers[edge.register] != value:
         self.registers[edge.register] = value
         forget_register(self.shortcuts, edge.register)
@@ -223,58 +223,58 @@ cdef inline bint take(Guards self, Edge* edge, PyObject* value) except -1:
     return True
 
 
-cdef bint take_other_constant(Guards self, Edge* edge, PyObject* value) except -1:
+cdef bint compare_constant(Guards self, Edge* edge, PyObject* value) except -1:
     cdef int verdict = gk_compare(edge.constant, value) if Py_TYPE(edge.constant) == Py_TYPE(value) else 0
     if verdict < 0:
-        self.undecided.append((edge - self.edges, <object>value))
+        self.deferred.append((edge - self.edges, <object>value))
     return verdict != 0 or fail(self, VALUE, -1, edge - self.edges, value)
 
 
-cdef inline bint take_new(Guards self, Edge* edge, PyObject* value) except -1:
-    """Takes over a reference."""
+cdef inline bint check_new_reference(Guards self, Edge* edge, PyObject* value) except -1:
+    """Like `check_edge`, but steals the reference to `value`."""
     if value == edge.constant:
         Py_XDECREF(value)
         return True
     try:
         if edge.constant == NULL:
             self.held.append(<object>value)
-        return take(self, edge, value)
+        return check_edge(self, edge, value)
     finally:
         Py_XDECREF(value)
 
 
-cdef inline bint take_arguments(Guards self, object function, Arguments* arguments) except -1:
+cdef inline bint check_arguments(Guards self, object function, Arguments* arguments) except -1:
     cdef Py_ssize_t index, position = 0
     cdef Edge* edge = self.edges + 1 + self.argument_count
     if arguments.count != self.argument_count:
         return fail(self, SIGNATURE, -1, -1, ABSENT)
     for index in range(arguments.count):
-        if not take(self, self.edges + 1 + index, arguments.values[index]):
+        if not check_edge(self, self.edges + 1 + index, arguments.values[index]):
             return False
     for index in range(arguments.keyword_count):
         if not is_ours(arguments, index):
             keyword = <object>PyTuple_GET_ITEM(arguments.keywords, index)
             if position == len(self.keywords) or keyword != self.keywords[position]:
                 return fail(self, SIGNATURE, -1, -1, ABSENT)
-            if not take(self, edge + position, arguments.values[arguments.count + index]):
+            if not check_edge(self, edge + position, arguments.values[arguments.count + index]):
                 return False
             position += 1
     if position != len(self.keywords):
         return fail(self, SIGNATURE, -1, -1, ABSENT)
-    return take(self, self.edges, <PyObject*>function)
+    return check_edge(self, self.edges, <PyObject*>function)
 
 
 cdef bint run_without_modes(Guards self) except -1:
-    cdef list hidden = []
-    # Settings come first, and the blinds are settings themselves.
+    cdef list disabled = []
+    # The first guard checks the settings. Modes are among them, so they are disabled only afterwards.
     if not run(self, 0, 1):
         return False
     try:
         for disable, restore in self.mode_switches:
-            hidden.append((restore, disable()))
+            disabled.append((restore, disable()))
         return run(self, 1)
     finally:
-        for restore, token in reversed(hidden):
+        for restore, token in reversed(disabled):
             restore(token)
 
 
@@ -285,19 +285,19 @@ cdef bint run(Guards self, Py_ssize_t start=0, Py_ssize_t stop=-1) except -1:
     cdef PyObject* value
     while True:
         if not keeps_everything:
-            index = first_in_doubt(self.shortcuts, index)
+            index = next_to_run(self.shortcuts, index)
         if index >= end:
             return True
         guard = self.guards + index
         value = self.registers[guard.register]
-        if guard.has_shortcut:  # a guard that fails may have loaded some registers
+        if guard.has_shortcut:  # A guard that fails may already have loaded some registers.
             forget_guard(self.shortcuts, index)
         if guard.cls != NULL:
             if Py_TYPE(value) != guard.cls:
                 return fail(self, CLASS, index, -1, value)
             if keeps_everything:
                 self.everything.append(<object>value)
-        if guard.kind != GuardKind.TYPE_MATCH and not run_one(self, guard, value):
+        if guard.kind != GuardKind.TYPE_MATCH and not check_guard(self, guard, value):
             return False
         if guard.has_shortcut:
             if not note_words(guard, self.edges, self.registers, value, words_of(self.shortcuts, index)):
@@ -305,26 +305,26 @@ cdef bint run(Guards self, Py_ssize_t start=0, Py_ssize_t stop=-1) except -1:
         index += 1
 
 
-cdef inline bint run_one(Guards self, Guard* guard, PyObject* value) except -1:
+cdef inline bint check_guard(Guards self, Guard* guard, PyObject* value) except -1:
     cdef PyObject** table
     cdef Py_ssize_t index
     if guard.kind == GuardKind.DICT_ITEMS:
-        return guard.version and GK_VERSION(value) == guard.version or take_entries(self, guard, value)
+        return guard.version and GK_VERSION(value) == guard.version or check_entries(self, guard, value)
     if guard.kind == GuardKind.ATTRIBUTES:
         table = _PyObject_GetDictPtr(value)
         if table == NULL or table[0] == NULL:
             return guard.edge_count == 0 or fail(self, VALUE, -1, guard.first_edge, ABSENT)
-        return guard.version and GK_VERSION(table[0]) == guard.version or take_names(self, guard, table[0])
+        return guard.version and GK_VERSION(table[0]) == guard.version or check_names(self, guard, table[0])
     if guard.kind == GuardKind.ARRAY_MATCH:
         return check_array(self, guard, value)
     if guard.kind == GuardKind.FIELDS:
-        return take_fields(self, guard, value)
+        return check_fields(self, guard, value)
     if guard.kind == GuardKind.GLOBALS:
-        return guard.version and GK_VERSION(value) == guard.version or take_names(self, guard, value)
+        return guard.version and GK_VERSION(value) == guard.version or check_names(self, guard, value)
     if guard.kind == GuardKind.SEQUENCE_ITEMS:
-        return take_items(self, guard, value)
+        return check_items(self, guard, value)
     if guard.kind == GuardKind.SET_MEMBERS:
-        return take_members(self, guard, value)
+        return check_members(self, guard, value)
     if guard.kind == GuardKind.OPERAND:
         Py_INCREF(<object>value)
         PyTuple_SET_ITEM(self.operands, guard.target, <object>value)
@@ -340,37 +340,37 @@ cdef inline bint run_one(Guards self, Guard* guard, PyObject* value) except -1:
     self.failed_guard = guard - self.guards
     if guard.kind == GuardKind.SETTINGS:
         for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
-            if not take_new(self, self.edges + index, gk_read_setting(self.edges[index].key)):
+            if not check_new_reference(self, self.edges + index, gk_read_setting(self.edges[index].key)):
                 return False
         return True
     listed = list((<object>guard.getter)(<object>value))
     self.held.append(listed)
-    return take_items(self, guard, <PyObject*>listed)
+    return check_items(self, guard, <PyObject*>listed)
 
 
-cdef bint take_items(Guards self, Guard* guard, PyObject* sequence) except -1:
+cdef bint check_items(Guards self, Guard* guard, PyObject* sequence) except -1:
     cdef Py_ssize_t index
     cdef PyObject** items = PySequence_Fast_ITEMS(sequence)
     if PySequence_Fast_GET_SIZE(sequence) != guard.edge_count:
         return fail(self, SIZE, guard - self.guards, -1, sequence)
     for index in range(guard.edge_count):
-        if not take(self, self.edges + guard.first_edge + index, items[index]):
+        if not check_edge(self, self.edges + guard.first_edge + index, items[index]):
             return False
     return True
 
 
-cdef bint take_members(Guards self, Guard* guard, PyObject* members) except -1:
+cdef bint check_members(Guards self, Guard* guard, PyObject* members) except -1:
     cdef Py_ssize_t index, position = 0
     if PySet_GET_SIZE(members) != guard.edge_count:
         return fail(self, SIZE, guard - self.guards, -1, members)
     for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
-        if not take(self, self.edges + index, gk_next_member(members, &position)):
+        if not check_edge(self, self.edges + index, gk_next_member(members, &position)):
             return False
     return True
 
 
-cdef bint take_entries(Guards self, Guard* guard, PyObject* table) except -1:
-    cdef Py_ssize_t position = 0, undecided = len(self.undecided)
+cdef bint check_entries(Guards self, Guard* guard, PyObject* table) except -1:
+    cdef Py_ssize_t position = 0, deferred = len(self.deferred)
     cdef Edge* edge = self.edges + guard.first_edge
     cdef PyObject* key
     cdef PyObject* value
@@ -378,16 +378,16 @@ cdef bint take_entries(Guards self, Guard* guard, PyObject* table) except -1:
     if 2 * PyDict_GET_SIZE(table) != guard.edge_count:
         return fail(self, SIZE, guard - self.guards, -1, table)
     while guard.edge_count and PyDict_Next(table, &position, &key, &value):
-        if not (take(self, edge, key) and take(self, edge + 1, value)):
+        if not (check_edge(self, edge, key) and check_edge(self, edge + 1, value)):
             return False
         edge += 2
-    if len(self.undecided) == undecided:
+    if len(self.deferred) == deferred:
         guard.version = GK_VERSION(table)
     return True
 
 
-cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
-    cdef Py_ssize_t index, position = 0, present = 0, undecided = len(self.undecided)
+cdef bint check_names(Guards self, Guard* guard, PyObject* table) except -1:
+    cdef Py_ssize_t index, position = 0, present = 0, deferred = len(self.deferred)
     cdef PyObject* key
     cdef PyObject* value
     guard.version = 0
@@ -396,7 +396,7 @@ cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
         present += value != NULL
         if value == NULL and self.edges[index].constant == NULL:
             return fail(self, VALUE, -1, index, ABSENT)
-        if not take(self, self.edges + index, ABSENT if value == NULL else value):
+        if not check_edge(self, self.edges + index, ABSENT if value == NULL else value):
             return False
     cdef Py_ssize_t size = PyDict_GET_SIZE(table)
     cdef bint has_known_keys = size == present or (guard.flags & Flag.TRUSTED and size == guard.size)
@@ -409,7 +409,7 @@ cdef bint take_names(Guards self, Guard* guard, PyObject* table) except -1:
         guard.size = size
     if guard.key_order != <PyObject*>None and not has_in_order(table, <tuple>guard.key_order):
         return fail(self, ORDER, guard - self.guards, -1, ABSENT)
-    if len(self.undecided) == undecided:
+    if len(self.deferred) == deferred:
         guard.version = GK_VERSION(table)
     return True
 
@@ -422,7 +422,7 @@ cdef bint has_in_order(PyObject* table, tuple names) except -1:
     return found == len(names)
 
 
-cdef inline bint take_fields(Guards self, Guard* guard, PyObject* holder) except -1:
+cdef inline bint check_fields(Guards self, Guard* guard, PyObject* holder) except -1:
     cdef Edge* edge = self.edges + guard.first_edge
     cdef PyObject* value
     for _ in range(guard.edge_count):
@@ -431,9 +431,9 @@ cdef inline bint take_fields(Guards self, Guard* guard, PyObject* holder) except
             if not PyErr_ExceptionMatches(Exception):
                 return reraise()
             PyErr_Clear()
-            if not take(self, edge, ABSENT):
+            if not check_edge(self, edge, ABSENT):
                 return False
-        elif not take_new(self, edge, value):
+        elif not check_new_reference(self, edge, value):
             return False
         edge += 1
     return True
@@ -455,12 +455,12 @@ cdef inline bint check_array(Guards self, Guard* guard, PyObject* array) except 
     return fail(self, OBJECT, guard - self.guards, -1, array)
 
 
-cdef bint settle(Guards self) except -1:
-    """The comparisons that were put off: constants that only Python can compare, and aliasing."""
-    for index, value in self.undecided:
+cdef bint check_deferred(Guards self) except -1:
+    """Make the comparisons that were deferred: constants that only Python can compare, and aliasing."""
+    for index, value in self.deferred:
         if not are_equal(<object>self.edges[<Py_ssize_t>index].constant, value):
             return fail(self, VALUE, -1, index, <PyObject*>value)
-    # Objects that were different ones must still be, or `a is b` and a write to one would go another way.
+    # Distinct objects must stay distinct, or `a is b` and a write to one would have other results.
     for index in list(self.reloaded_groups):
         group = self.must_not_alias[index]
         if len({<uintptr_t>self.registers[<Py_ssize_t>register] for register in group}) != len(group):

@@ -17,21 +17,21 @@ cpdef enum GuardKind:
     ID_MATCH        # it is the object of the weak `reference`
     ALIAS_MATCH     # it is the object in register `target`
     # These two check nothing.
-    HOLD            # keeps it alive, since Python code may run before its other guards
-    OPERAND         # hands it to the program, at position `target`
+    HOLD            # keeps the object alive, since Python code may run before its other guards
+    OPERAND         # passes the object to the program, at position `target`
 
 
 cpdef enum Flag:
     QUICK = 1        # an array that is read without running Python code
     ANY_ADDRESS = 2
-    ANY_NAME = 4     # any new attribute counts, named or not
+    ANY_NAME = 4     # any new attribute fails the guard, even if no code names it
     TRUSTED = 8      # a library's namespace, whose keys are taken to be the same while their number is
 
 
 cdef struct Edge:
     PyObject* key
-    PyObject* constant  # NULL if the value goes to a register, or does not count
-    int32_t register    # negative if it does not
+    PyObject* constant  # NULL if the value goes to a register, or is not checked
+    int32_t register    # negative if the value goes to none
     int32_t offset      # of a field that is a plain pointer in its holder, or 0
 
 

@@ -25,8 +25,8 @@ cdef Py_ssize_t count_words(Guard* guard, Edge* edges) noexcept
 cdef bint note_words(Guard* guard, Edge* edges, PyObject** registers, PyObject* value, Word* word) noexcept
 
 
-cdef inline Py_ssize_t first_in_doubt(Shortcuts self, Py_ssize_t guard) noexcept:
-    """From `guard` on, the first that has to be run. The number of guards if there is none."""
+cdef inline Py_ssize_t next_to_run(Shortcuts self, Py_ssize_t guard) noexcept:
+    """Return the first guard from `guard` on whose words have changed, or the number of guards."""
     cdef Word* word = self.words + self.first_word[guard]
     while word.address[0] == word.expected:
         word += 1

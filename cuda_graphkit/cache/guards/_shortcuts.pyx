@@ -1,9 +1,10 @@
-"""The words of memory that each guard's last success rested on: a type, a dict's version, a slot.
+"""Skips a guard if the memory that its last success depended on is unchanged.
 
-While those words are as they were, the guard would succeed and load the same registers, so it is skipped.
-Comparing them is one loop without calls, in which the processor waits for many cache misses at once.
+That memory is a few words, such as a type pointer, a dict's version or a slot. While they are unchanged, the
+guard would succeed and load the same registers. Comparing them is one loop without calls, in which the
+processor overlaps many cache misses.
 
-The words are read in the guards' order, so each address is shown to be alive by the words before it.
+The words are read in the guards' order, so the earlier words show that each address is still valid.
 """
 
 cimport cython
@@ -31,7 +32,7 @@ cdef uint64_t zero = 0
 
 @cython.final
 cdef class Shortcuts:
-    """`guards` lists the register of each guard and its number of words, which is at least 1."""
+    """The words of all guards. `guards` lists each one's register and number of words, at least 1."""
 
     def __cinit__(self, list guards, Py_ssize_t register_count):
         cdef Py_ssize_t count = len(guards), total = 1 + sum([size for _, size in guards])
@@ -61,7 +62,7 @@ cdef class Shortcuts:
 
 
 cdef Py_ssize_t count_words(Guard* guard, Edge* edges) noexcept:
-    """As many as `note_words` writes, or 0 for a guard that always has to run."""
+    """Return the number of words that `note_words` writes, or 0 for a guard that always has to run."""
     cdef Py_ssize_t index, of_class = guard.cls != NULL
     if guard.kind == GuardKind.SEQUENCE_ITEMS:
         return of_class + 2 + guard.edge_count if guard.edge_count <= MOST_SHORTCUT_ITEMS else 0
@@ -79,7 +80,7 @@ cdef Py_ssize_t count_words(Guard* guard, Edge* edges) noexcept:
 
 
 cdef bint note_words(Guard* guard, Edge* edges, PyObject** registers, PyObject* value, Word* word) noexcept:
-    """After a success. False if no words can stand for it."""
+    """Record the words of a guard that has just succeeded. Return False if it cannot be skipped."""
     cdef PyObject** table
     if guard.cls != NULL:
         word = expect(word, GK_TYPE_AT(value))

@@ -22,14 +22,14 @@ from cuda_graphkit.cache.trace.trace import argument_names
 from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.graph._stream import PER_THREAD_STREAM
 
-# A function that sets or reads a generator's state can depend on it without moving it on.
+# A function that sets or reads a generator's state can depend on it without advancing it.
 SEEDING_NAMES = frozenset({"seed", "get_state", "set_state", "getstate", "setstate", "bit_generator"})
 THREAD_NAMES = frozenset({"get_ident", "get_native_id", "current_thread"})
 SAME_OBJECT = "the object that it was"
 
 
 class Place(NamedTuple):
-    """Where a call's work goes, and the arrays' libraries and device, whose current stream that is."""
+    """The context and stream of a call's work, and the libraries and device that determine that stream."""
 
     context: int
     stream: int
@@ -55,7 +55,7 @@ def _member_label(path: str, key: Any) -> str:
 class Compiler:
     """Lays out registers and guards in the order that _guards.pyx requires.
 
-    `moving` arrays may have any address, and on the host any contents. `pinned` host arrays may not move.
+    `moving` arrays may have any address, and on the host any contents. `pinned` host arrays must not move.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Compiler:
         self.aliases: list[tuple[int, Record, str]] = []
         self.must_not_alias: defaultdict[Any, list[int]] = defaultdict(list)
         self.ready: deque[Record] = deque()
-        self.put_off: deque[Callable[[], None]] = deque()
+        self.deferred: deque[Callable[[], None]] = deque()
         self._unchecked_class: type | None = None
         self._first_edge = 0
         self.guards_generators = not SEEDING_NAMES.isdisjoint(tracer.trace.users_names)
@@ -83,7 +83,7 @@ class Compiler:
         self.arguments: list[str] = []
 
     def whole_call(self, place: Place, kernel_names: Collection[str] | None) -> Guards:
-        """With `kernel_names`, settings are left out that could not have changed those kernels."""
+        """Return guards for a whole call. Settings that cannot affect the `kernel_names` are left out."""
         self._take_arguments(None)
         self._compile_settings(kernel_names)
         for record in self.snapshot.all_records():
@@ -93,12 +93,12 @@ class Compiler:
         assert self.operands.keys() <= self.registers.keys(), "the guards do not lead to every operand"
         guards.checks_place = True
         guards.context, guards.stream, guards.libraries, guards.device = place
-        knows_its_thread = not THREAD_NAMES.isdisjoint(self.tracer.trace.users_names)
-        guards.thread = threading.get_ident() if knows_its_thread or place.stream == PER_THREAD_STREAM else 0
+        reads_thread_id = not THREAD_NAMES.isdisjoint(self.tracer.trace.users_names)
+        guards.thread = threading.get_ident() if reads_thread_id or place.stream == PER_THREAD_STREAM else 0
         return guards
 
     def some_arguments(self, names: Collection[str]) -> Guards:
-        """For a bypass, which still has to find the arrays that it copies."""
+        """Return guards for the named arguments alone, which a replay by generation needs for its copies."""
         self._take_arguments(names)
         self._add(GuardKind.SETTINGS, self._register(None), "")
         return self._finish()
@@ -130,11 +130,11 @@ class Compiler:
         self._add(GuardKind.SETTINGS, self._register(None), "", label=lambda _, name: str(name), keys=names)
 
     def _finish(self) -> Guards:
-        while self.ready or self.put_off:
+        while self.ready or self.deferred:
             while self.ready:
                 self._compile(self.ready.popleft())
-            if self.put_off:
-                self.put_off.popleft()()
+            if self.deferred:
+                self.deferred.popleft()()
         for register, record, path in self.aliases:
             self._add(
                 GuardKind.ALIAS_MATCH, register, path, target=self.registers[record], other_source=record.path
@@ -185,20 +185,20 @@ class Compiler:
         return Edge(key, None, register)
 
     def _add(self, kind: GuardKind, register: int, source: str, **fields: Any) -> None:
-        """The guard takes the edges that were added since the last one, and any class that awaits a check."""
+        """Add a guard, with the edges that were added since the last one and any pending class check."""
         cls, self._unchecked_class = self._unchecked_class, None
         edges, self._first_edge = range(self._first_edge, len(self.edges)), len(self.edges)
         self.guards.append(Guard(kind, register, source, cls, edges, **fields))
 
     def _compile(self, record: Record) -> None:
         rule, register = record.rule, self.registers[record]
-        # A root is held, so its class needs a check only if it can be given another.
+        # A root is always the same object, so its class needs a check only if `__class__` can be assigned.
         is_fixed = rule.by_identity and not (record.parts and is_definition(record.value))
         self._unchecked_class = None if record.is_root and is_fixed else rule.cls
-        if not record.is_root and self._counts_identity(record):
+        if not record.is_root and self._guards_identity_of(record):
             self._compile_identity(record, register)
         if rule.base is not tuple and not rule.is_stream and not rule.by_identity:
-            # Objects of different classes or sizes cannot be one, so the groups stay small.
+            # Objects of different classes or sizes cannot alias, which keeps the groups small.
             length = len(record.parts[0].values) if rule.accessors and record.parts else 0
             self.must_not_alias[id(rule.cls), record.array.shape if record.array else length].append(register)
 
@@ -208,17 +208,20 @@ class Compiler:
             self._compile_array(record)
         elif record.words:
             slow.append(partial(self._compile_array, record))
-        for part in [*map(partial(self._loosened, record), record.parts), *self._further_parts(record)]:
+        for part in [
+            *map(partial(self._without_moving_contents, record), record.parts),
+            *self._extra_parts(record),
+        ]:
             is_ordered = part.accessor is accessors.ORDERED_ENTRIES and len(part.keys) > 1
             is_slow = part.accessor.runs_python or is_ordered
-            # An array's own properties explain a change better than the attributes behind them.
+            # An array is checked before its attributes, because that gives the clearer explanation.
             if is_slow or (record.words and not record.is_quick):
                 slow.append(partial(self._compile_part, record, part, is_slow))
             else:
                 self._compile_part(record, part, False)
         if slow:
             self._add(GuardKind.HOLD, register, record.path)
-            self.put_off += slow
+            self.deferred += slow
         if record in self.operands:
             self._add(GuardKind.OPERAND, register, record.path, target=self.operands[record])
         if self._unchecked_class is not None:
@@ -230,7 +233,7 @@ class Compiler:
         fields = {"flags": flags, "reader": record.rule.reader, "words": record.words}
         self._add(GuardKind.ARRAY_MATCH, self.registers[record], record.path, **fields)
 
-    def _counts_identity(self, record: Record) -> bool:
+    def _guards_identity_of(self, record: Record) -> bool:
         can_be_made_anew = record.rule.base is tuple or record in self.moving
         return record.rule.by_identity or (self.guards_identities and not can_be_made_anew)
 
@@ -243,7 +246,7 @@ class Compiler:
                 reference=weakref.ref(record.value),
                 other_source=SAME_OBJECT,
             )
-        except TypeError:  # It takes no weak reference, so a register holds it.
+        except TypeError:  # The object allows no weak reference, so a register keeps it alive.
             self._add(
                 GuardKind.ALIAS_MATCH,
                 register,
@@ -252,13 +255,13 @@ class Compiler:
                 other_source=SAME_OBJECT,
             )
 
-    def _loosened(self, record: Record, part: FieldValues) -> FieldValues:
+    def _without_moving_contents(self, record: Record, part: FieldValues) -> FieldValues:
         if record not in self.moving or not isinstance(part.accessor, accessors.HostContents):
             return part
         layout = accessors.Listed(part.accessor.layout, names=part.accessor.names[:-1])
         return FieldValues(layout, part.keys[:-1], part.values[:-1])
 
-    def _further_parts(self, record: Record) -> list[FieldValues]:
+    def _extra_parts(self, record: Record) -> list[FieldValues]:
         parts, value, generator = [], record.value, record.rule.generator
         if generator is not None and self.guards_generators:
             state = accessors.Listed(lambda each: [generator.read(each)], names=["'s state"])
@@ -281,7 +284,9 @@ class Compiler:
                 for key in part.keys
                 for is_value in (False, True)
             ]
-            kind, getter = (GuardKind.LISTED_VALUES, _in_order) if is_slow else (GuardKind.DICT_ITEMS, None)
+            kind, getter = (
+                (GuardKind.LISTED_VALUES, _ordered_items) if is_slow else (GuardKind.DICT_ITEMS, None)
+            )
             add(kind, label=_member_label if record.is_member_table else _key_label, keys=keys, getter=getter)
             return
         if isinstance(accessor, accessors.Items | accessors.Listed) and are_scalars(part.values):
@@ -331,8 +336,8 @@ class Compiler:
         return order if len(order) > 1 else None
 
 
-def _in_order(table: Any) -> list[Any]:
-    """An OrderedDict keeps its order beside the dict, whose version does not show a move."""
+def _ordered_items(table: Any) -> list[Any]:
+    """List an OrderedDict's keys and values. Its order is kept outside the dict and the dict's version."""
     keys, values = accessors.ORDERED_ENTRIES.read(table, ())
     return [each for pair in zip(keys, values, strict=True) for each in pair]
 
@@ -340,7 +345,7 @@ def _in_order(table: Any) -> list[Any]:
 def _lister(
     accessor: accessors.Namespace, keys: Sequence[str], known: frozenset[str], names: frozenset[str] | None
 ) -> Callable[[Any], list[Any]]:
-    """The values under `keys`, and then the new keys that count."""
+    """Return a getter that lists the values under `keys`, and then a tuple of the guarded new keys."""
 
     def list_values(holder: Any) -> list[Any]:
         table = accessor.table(holder)

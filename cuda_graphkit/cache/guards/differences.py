@@ -1,4 +1,4 @@
-"""Says in the user's terms why guards do not hold."""
+"""Explains in the user's terms why guards do not hold."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LONGEST_VALUE = 80
 
 
 def difference(guards: Guards, call: Call) -> str | None:
-    """The first thing that is not as the guards expect, or None if they hold."""
+    """Describe the first check that fails, or return None if the guards hold."""
     diagnosis = guards.diagnose(call)
     if diagnosis is None:
         return None

@@ -18,7 +18,7 @@
 #define GK_ITEMS_AT(sequence) \
     (PyList_Check(sequence) ? (void *)&((PyListObject *)(sequence))->ob_item : GK_SIZE_AT(sequence))
 
-/* Where a getter's value lies in its holder, or 0 if it is computed. */
+/* Returns the offset of a getter's value in its holder, or 0 if the value is computed. */
 static int gk_field_offset(PyObject *getter) {
     if (Py_TYPE(getter) == &PyMemberDescr_Type) {
         PyMemberDef *member = ((PyMemberDescrObject *)getter)->d_member;
@@ -35,7 +35,7 @@ static int gk_field_offset(PyObject *getter) {
     return strcmp(name, "__kwdefaults__") ? 0 : offsetof(PyFunctionObject, func_kwdefaults);
 }
 
-/* In the order of iteration, without touching the member itself. The set must have one more. */
+/* Returns a set's next member without touching its memory. The caller must know that there is one. */
 static inline PyObject *gk_next_member(PyObject *set, Py_ssize_t *position) {
     setentry *table = ((PySetObject *)set)->table;
     while (table[*position].key == NULL || table[*position].hash == -1) ++*position;
@@ -56,7 +56,7 @@ static inline PyObject *gk_read_setting(PyObject *getter) {
 
 static inline int gk_reraise(void) { return -1; }
 
-/* 1 if equal, 0 if not, and -1 if only Python code can tell. Both have the same type. */
+/* Compares two values of one type. Returns 1 if equal, 0 if not, and -1 if that needs Python code. */
 static inline int gk_compare(PyObject *a, PyObject *b) {
     if (PyFloat_CheckExact(a))
         return !memcmp(&((PyFloatObject *)a)->ob_fval, &((PyFloatObject *)b)->ob_fval, sizeof(double));

@@ -8,6 +8,6 @@ cdef bint is_current_everywhere(uintptr_t stream) except -1
 
 
 cdef inline uint64_t current_context() noexcept:
-    """0 if this thread has none yet, in which case an eager run makes one current."""
+    """Return a nonzero ID of the current context, or 0 if this thread has none yet."""
     cdef unsigned long long context = 0
     return context + 1 if cu.cuCtxGetId(NULL, &context) == 0 else 0

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False
-"""Where a call's work goes without its saying so: the context and the libraries' current streams."""
+"""Reads where a call's work goes by default: the current context and the libraries' current streams."""
 
 cimport cython
 from libc.stdint cimport uint64_t, uintptr_t
@@ -25,14 +25,14 @@ cdef enum:
 
 cdef dict modules = sys.modules
 cdef Py_ssize_t modules_seen = 0
-cdef tuple followers = ()
-cdef uint64_t follower_bits = 0
+cdef tuple sources = ()
+cdef uint64_t source_bits = 0
 
 
 @cython.final
 @cython.internal
-cdef class Follower:
-    """A library that has a current stream."""
+cdef class StreamSource:
+    """Reads the current stream of one library."""
     cdef uint64_t bit
     cdef object library, current_stream, stream_on_device, reader
     cdef const ExchangeApi* exchange
@@ -56,40 +56,40 @@ def library_bit(library):
     return 1 << interop.libraries().index(library)
 
 
-cdef int notice_imports() except -1:
-    """Other threads can run meanwhile, so the tables are replaced whole."""
-    global modules_seen, followers, follower_bits
-    cdef Follower follower
+cdef int find_sources() except -1:
+    """List the imported libraries with a current stream. Other threads read the list, so it is replaced."""
+    global modules_seen, sources, source_bits
+    cdef StreamSource source
     cdef uint64_t bits = 0
     count, found = len(modules), []
     for library in interop.libraries():
         if library.has_current_stream:
-            follower = Follower()
-            follower.library, follower.bit = library, library_bit(library)
-            follower.current_stream = library.current_stream
-            follower.stream_on_device = library.stream_on_device
-            follower.exchange = exchange_table(library.exchange_api)
-            found.append(follower)
-            bits |= follower.bit
-    if len(found) >= len(followers):
-        followers, follower_bits, modules_seen = tuple(found), bits, count
+            source = StreamSource()
+            source.library, source.bit = library, library_bit(library)
+            source.current_stream = library.current_stream
+            source.stream_on_device = library.stream_on_device
+            source.exchange = exchange_table(library.exchange_api)
+            found.append(source)
+            bits |= source.bit
+    if len(found) >= len(sources):
+        sources, source_bits, modules_seen = tuple(found), bits, count
     return 0
 
 
 cdef int current_stream(uint64_t libraries, int device, CUstream* result) except -1:
-    """The current stream of the libraries whose arrays a call uses; without arrays, of any library."""
-    cdef Follower follower
+    """Read the current stream of the `libraries` whose arrays a call uses, or of any if it uses none."""
+    cdef StreamSource source
     cdef CUstream stream
     cdef bint found = False
     result[0] = NULL
     if len(modules) != modules_seen:
-        notice_imports()
-    for follower in followers:
-        if not libraries & follower_bits:
+        find_sources()
+    for source in sources:
+        if not libraries & source_bits:
             if result[0] == NULL:
-                follower.read(ANY_DEVICE, result)
-        elif libraries & follower.bit:
-            follower.read(device, &stream)
+                source.read(ANY_DEVICE, result)
+        elif libraries & source.bit:
+            source.read(device, &stream)
             if found and stream != result[0]:
                 raise Uncacheable(
                     "its arrays come from libraries whose current streams differ",
@@ -100,11 +100,11 @@ cdef int current_stream(uint64_t libraries, int device, CUstream* result) except
 
 
 cdef bint is_current_everywhere(uintptr_t stream) except -1:
-    cdef Follower follower
+    cdef StreamSource source
     if len(modules) != modules_seen:
-        notice_imports()
-    for follower in followers:
-        if not follower.library.is_on_stream(stream):
+        find_sources()
+    for source in sources:
+        if not source.library.is_on_stream(stream):
             return False
     return True
 
@@ -117,7 +117,7 @@ def call_on_stream(uintptr_t stream, function, /, *args):
 
 
 def where(stream, uint64_t libraries=0, int device=ANY_DEVICE):
-    """The current context's number, or 0, and the stream that a call would be replayed on."""
+    """Return the current context's ID, or 0, and the stream that a call would be replayed on."""
     cdef CUstream handle
     load()
     if stream is None:

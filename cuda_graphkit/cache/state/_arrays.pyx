@@ -1,5 +1,5 @@
 # cython: boundscheck=False, wraparound=False
-"""Reads an array's properties as words, by the quickest route that its type offers."""
+"""Reads an array's address and layout as 64-bit words, by the quickest route that its type offers."""
 
 cimport cython
 from cpython.buffer cimport PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
@@ -32,7 +32,7 @@ cdef class ArrayReader:
             self.data_type = rule.data_pointer
 
     def words(self, array):
-        """The array's words, and whether they could be read without running any Python code."""
+        """Return the array's words, and whether they could be read without running any Python code."""
         cdef uint64_t words[MOST_WORDS]
         cdef Py_ssize_t quick = self.read_quickly(array, words), count = quick or self.read(array, words)
         return (<char*>words)[:count * sizeof(uint64_t)], quick != 0
@@ -55,7 +55,7 @@ cdef class ArrayReader:
         return count
 
     cpdef bytes layout_of(self, object array):
-        """Its words after the address, or None if it hides its memory."""
+        """Return the array's words after the address, or None if its memory cannot be described."""
         cdef uint64_t words[MOST_WORDS]
         cdef Py_ssize_t count
         try:
@@ -115,7 +115,7 @@ cdef inline Py_ssize_t read_exchange(const ExchangeApi* exchange, object array, 
     cdef DLTensor tensor
     cdef Py_ssize_t axis
     if exchange.read_tensor(<void*>array, &tensor) != 0:
-        PyErr_Clear()  # the slower route reads more types, and explains the rest
+        PyErr_Clear()  # `describe` reads more dtypes, and gives a better error for the rest.
         return 0
     if tensor.device_type != DLPACK_CUDA or (tensor.strides == NULL and tensor.ndim):
         return 0
@@ -166,7 +166,7 @@ cdef inline bint is_row_major(ArrayProperties* properties, object array) except 
 cdef inline bint read_plain_shape(
     ArrayProperties* properties, object array, Py_ssize_t* ndim, uint64_t* shape
 ) except -1:
-    """The first and last size of a row-major vector or matrix, for a third of what its tuple costs."""
+    """Read the sizes of a row-major vector or matrix, for a third of the cost of its `shape` tuple."""
     if not is_row_major(properties, array):
         return False
     ndim[0] = read_property(properties.ndim, array)
@@ -180,14 +180,14 @@ cdef inline bint read_plain_shape(
 
 
 cdef inline bint put_shape(uint64_t* sizes, tuple shape, uint64_t stride) except -1:
-    """Write row-major strides too. False if an array could count as row-major with other ones."""
+    """Write the sizes and row-major strides. Return False if an axis of 0 or 1 allows other strides."""
     cdef Py_ssize_t ndim = len(shape), axis
-    cdef bint is_settled = True
+    cdef bint has_unique_strides = True
     for axis in reversed(range(ndim)):
         sizes[axis], sizes[ndim + axis] = <int64_t>shape[axis], stride
         stride *= sizes[axis]
-        is_settled &= sizes[axis] > 1
-    return is_settled
+        has_unique_strides &= sizes[axis] > 1
+    return has_unique_strides
 
 
 cdef int put_strides(uint64_t* sizes, Py_ssize_t ndim, tuple strides) except -1:
@@ -199,7 +199,7 @@ cdef int put_strides(uint64_t* sizes, Py_ssize_t ndim, tuple strides) except -1:
 
 
 cdef bint find_properties(ArrayProperties* found, cls, rule) except -1:
-    """False if a subclass overrides one of them."""
+    """Find the C getters of an array type's properties. Return False if a subclass overrides one."""
     found.data, found.dtype = property_of(cls, "data"), property_of(cls, "dtype")
     found.shape, found.strides = property_of(cls, "shape"), property_of(cls, "strides")
     found.ndim, found.size = property_of(cls, "ndim"), property_of(cls, "size")

@@ -37,13 +37,13 @@ cdef int read_generation(object value) except -1:
         raise ValueError(
             "generation must be from 0 to 2**64-1. Take one from next_generation(), or use 0."
         ) from None
-    # Not a subclass's instance, whose release could run code that reads another generation.
+    # An instance of a subclass is not kept, since its finaliser could read another generation.
     recent_generation = value if type(value) is int else recent_generation_value
     return 0
 
 
 cdef PyObject* our_spelling(PyObject* keyword) noexcept:
-    """A keyword that was put together at run time equals ours without being the same object."""
+    """Return our interned keyword that equals `keyword`, or NULL. One built at run time is not interned."""
     if PyUnicode_Compare(<object>keyword, STREAM) == 0:
         return <PyObject*>STREAM
     return <PyObject*>GENERATION if PyUnicode_Compare(<object>keyword, GENERATION) == 0 else NULL
@@ -83,7 +83,7 @@ def _apply(runner, function, tuple args, dict kwargs):
 
 @cython.final
 cdef class Call:
-    """A call that left the hit path."""
+    """A call's function and arguments as Python objects, made only when a call leaves the hit path."""
 
     @staticmethod
     def of(key, function, tuple args, dict kwargs, stream, generation=0):
@@ -95,7 +95,7 @@ cdef class Call:
         return call
 
     def values(self):
-        """The positional arguments, and then those with keywords."""
+        """Return the values of the positional arguments, and then those of the keyword arguments."""
         return (*self.args, *self.kwargs.values())
 
     def with_values(self, values, generation):
@@ -104,7 +104,7 @@ cdef class Call:
         return Call.of(self.key, self.function, args, kwargs, self.stream, generation)
 
     cpdef dict with_stream(self, dict kwargs):
-        """The function gets the named stream if it has a parameter for it."""
+        """Return `kwargs` with the named stream added, if the function has a `stream` parameter."""
         if self.stream is not None and convention_of(self.function).wants_stream(len(self.args)):
             return {**kwargs, STREAM: self.stream}
         return kwargs
@@ -122,5 +122,5 @@ cdef class Call:
     cdef int unpack(self, Arguments* arguments) except -1:
         keywords = <PyObject*>self.keywords if self.keywords else NULL
         parse(arguments, PySequence_Fast_ITEMS(self.vector), len(self.args), keywords)
-        arguments.stream = <PyObject*>self.stream  # it may be the decorator's rather than a keyword
+        arguments.stream = <PyObject*>self.stream  # It may come from the decorator rather than a keyword.
         return 0

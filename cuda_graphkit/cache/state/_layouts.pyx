@@ -46,18 +46,22 @@ cdef tuple DESCRIPTORS = (
 
 
 class Sample:
-    """Any class statement gives a type these slots."""
+    """An example of the type slots that any class statement produces."""
 
 
 def native_base(cls):
-    """The nearest base that compiled code defines. All that the classes below it add is visible."""
+    """Return the nearest base that compiled code defines. Its subclasses add only dicts and slots."""
     while is_laid_out_by_python(<PyTypeObject*>cls, <PyTypeObject*>Sample):
         cls = cls.__base__
     return cls
 
 
 def is_compiled_class(cls):
-    """One that is made from a spec, and adds no fields, is laid out like a class statement's."""
+    """Return whether compiled code defines `cls`.
+
+    A type that is made from a spec and adds no fields is laid out like a Python class, so its methods are
+    checked too.
+    """
     if not is_laid_out_by_python(<PyTypeObject*>cls, <PyTypeObject*>Sample):
         return True
     for name, member in (<dict>own_dict(cls)).items():
@@ -71,7 +75,7 @@ def is_compiled_class(cls):
 
 
 def own_dict(value):
-    """The real dict of an instance, a module or a class, whatever its ``__dict__`` attribute gives."""
+    """Return the real dict of an instance, a module or a class, whatever its ``__dict__`` gives."""
     return PyObject_GenericGetDict(value, NULL)
 
 
@@ -81,7 +85,7 @@ def has_own_dict(value):
 
 
 def viewed(view):
-    """The mapping behind a mappingproxy, or behind a dict's keys, values or items."""
+    """Return the mapping behind a mappingproxy, or behind a dict's keys, values or items."""
     return first_referent(view)
 
 
@@ -90,7 +94,7 @@ def has_buffer(value):
 
 
 def struct_bytes(value):
-    """The fields of a compiled object, which hold an iterator's position or an extension's counter."""
+    """Return the C fields of a compiled object, which hold an iterator's position or a counter."""
     base = native_base(<object>Py_TYPE(value))
     cdef bytearray fields = bytearray((<char*><void*>value)[:base.__basicsize__])
     for offset in (base.__weakrefoffset__, base.__dictoffset__):

@@ -1,4 +1,4 @@
-"""The ways in which an object holds other values, each with how to read them and put them back."""
+"""Accessors read and restore the values that an object holds: attributes, entries, items or bytes."""
 
 from __future__ import annotations
 
@@ -40,19 +40,19 @@ def entry_label(path: str, key: object) -> str:
 
 
 def out_of_order(keys: Iterable[Any], before: Iterable[Any]) -> list[Any]:
-    """Those of `keys` that have to be put at the end, in turn, to get their order from the one `before`."""
+    """Return the keys to move to the end, in turn, to change the order `before` into that of `keys`."""
     remaining = iter(before)
     return list(itertools.dropwhile(lambda key: any(each is key for each in remaining), keys))
 
 
 class Accessor:
-    """One way. An object can have several, as a subclass of dict has entries and attributes."""
+    """One way to hold values. An object can have several: a subclass of dict has entries and attributes."""
 
     can_put = can_refill = False
     runs_python = False
 
     def read(self, holder: Any, keys: Sequence[Any]) -> Contents:
-        """What it holds now. Where names decide what counts, `keys` has them."""
+        """Return the present keys and values. An accessor that reads by name reads only `keys`."""
         raise NotImplementedError
 
     def put(self, holder: Any, key: Any, value: Any) -> None:
@@ -66,7 +66,7 @@ class Accessor:
 
 
 class Namespace(Accessor):
-    """A dict of names, of which only those count that the code mentions."""
+    """A dict of names. Only the names that traced code mentions are read."""
 
     can_put = True
 
@@ -94,7 +94,7 @@ class Attributes(Namespace):
     """An instance's or a module's ``__dict__``, reached without running any of its code."""
 
     def table(self, holder: Any) -> dict[str, Any]:
-        # Asking would give it one, which every check would then have to look at.
+        # Asking for a missing dict would create it, and every check would then have to read it.
         return own_dict(holder) if has_own_dict(holder) else {}
 
     def put(self, holder: Any, key: Any, value: Any) -> None:
@@ -102,7 +102,7 @@ class Attributes(Namespace):
 
 
 class ClassAttributes(Attributes):
-    """A class's own dict, which must be changed through the class so that Python's caches hear of it."""
+    """A class's own dict. Writes go through the class, to invalidate Python's attribute caches."""
 
     def put(self, holder: Any, key: Any, value: Any) -> None:
         if value is ABSENT:
@@ -114,7 +114,7 @@ class ClassAttributes(Attributes):
 class ThreadAttributes(Namespace):
     """The calling thread's share of a ``threading.local``."""
 
-    runs_python = True  # its __init__, in a thread that it has not met
+    runs_python = True  # The first access from a thread runs `__init__`.
 
     def table(self, holder: Any) -> dict[str, Any]:
         table: dict[str, Any] = holder.__dict__
@@ -154,7 +154,7 @@ class Entries(Accessor):
 
 
 class SomeEntries(Namespace):
-    """A dict of which only some keys count."""
+    """A dict of which only some keys are read."""
 
     def label(self, path: str, key: Any) -> str:
         return entry_label(path, key)
@@ -210,7 +210,7 @@ def read_field(getter: Any, holder: Any) -> Any:
 
 
 class Listed(Accessor):
-    """Whatever `getter` lists. `names` says what each is called, where they are not just items."""
+    """The values that `getter` lists. `names` gives a suffix for each one's path, in place of an index."""
 
     runs_python = True
 
@@ -250,7 +250,7 @@ class DequeItems(Listed):
 
 
 class HostContents(Listed):
-    """The layout and the bytes of an array in host memory. No guard may rest on a large one's."""
+    """The layout and the bytes of a host array. A large array's bytes are not read, nor guarded."""
 
     def __init__(self, describe: Callable[[Any], ArrayInfo]) -> None:
         super().__init__(

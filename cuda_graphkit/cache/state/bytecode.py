@@ -1,4 +1,4 @@
-"""What a code object's bytecode shows, worked out once."""
+"""Finds the names in a code object's bytecode, and how the code uses them. Results are cached."""
 
 from __future__ import annotations
 
@@ -42,8 +42,8 @@ CONTAINER_WRITERS = frozenset(
 )
 CONTAINER_READERS = frozenset({"get", "items", "values", "pop", "popleft", "setdefault", "copy"})
 REFLECTIVE_BUILTINS = frozenset({"getattr", "hasattr", "setattr", "delattr", "vars", "dir"})
-SHOWING_NAMES = frozenset({"str", "repr", "format", "count", "index"})
-SHOWING_OPERATIONS = ("FORMAT", "CONVERT_VALUE", "CONTAINS_OP", "BINARY_MODULO")
+COMPARING_OR_PRINTING_NAMES = frozenset({"str", "repr", "format", "count", "index"})
+COMPARING_OR_PRINTING_OPERATIONS = ("FORMAT", "CONVERT_VALUE", "CONTAINS_OP", "BINARY_MODULO")
 WORD = re.compile(r"[^\W\d]\w*")
 
 
@@ -58,7 +58,7 @@ class Step(NamedTuple):
 
 
 class Whole(NamedTuple):
-    """The names of what is used whole: `config` in ``f(config)``, and `cache` in ``f(self.cache)``."""
+    """The names of objects used whole: `config` in ``f(config)``, `cache` in ``f(self.cache)``."""
 
     variables: set[str]
     attributes: set[str]
@@ -84,7 +84,7 @@ def _steps(code: CodeType) -> Iterator[Step]:
 
 
 def words_in(constant: object) -> Iterator[str]:
-    """A string such as "scale" or "config.scale" may be on its way to getattr, and a sentence is not."""
+    """Yield the words in a constant such as "config.scale", which may go to `getattr`. Sentences do not."""
     if isinstance(constant, str) and " " not in constant:
         yield from WORD.findall(constant)
     elif isinstance(constant, tuple | frozenset):
@@ -93,7 +93,7 @@ def words_in(constant: object) -> Iterator[str]:
 
 
 def _is_called(steps: Sequence[Step]) -> bool:
-    """Whether what the first step loads is called, rather than passed on as a value."""
+    """Return whether the value that the first step loads is called, rather than passed on."""
     depth = steps[0].effect
     for step in steps[1:]:
         depth += step.effect
@@ -139,8 +139,8 @@ class CodeFacts:
             for each in steps
         )
         self.may_write_items = self.may_write_buffers or not CONTAINER_WRITERS.isdisjoint(code.co_names)
-        self.may_compare_or_print = not SHOWING_NAMES.isdisjoint(code.co_names) or any(
-            each.operation.startswith(SHOWING_OPERATIONS)
+        self.may_compare_or_print = not COMPARING_OR_PRINTING_NAMES.isdisjoint(code.co_names) or any(
+            each.operation.startswith(COMPARING_OR_PRINTING_OPERATIONS)
             or (each.operation, each.argument)
             in (("COMPARE_OP", "=="), ("COMPARE_OP", "!="), ("BINARY_OP", MODULO))
             for each in steps
@@ -162,10 +162,10 @@ class CodeFacts:
             for each in owners
             if each.operation.startswith(VARIABLE_LOADS) and each.argument not in stored
         ]
-        # The variables, such as `self`, whose `__dict__` it takes.
+        # The variables, such as `self`, whose `__dict__` the code reads.
         self.dict_owners = {str(each.argument) for each in fixed}
-        # Whether it reflects on objects that neither a variable nor a call event will identify.
-        self.reflects_blindly = len(fixed) < len(owners) or any(
+        # Whether the code reflects on objects that neither a variable nor a call event will identify.
+        self.reflects_on_unknown = len(fixed) < len(owners) or any(
             (each.operation == "MATCH_CLASS" and each.argument != 0)
             or (
                 each.operation == "LOAD_GLOBAL"
@@ -176,14 +176,14 @@ class CodeFacts:
         )
 
     def _imports(self) -> Iterator[str]:
-        """Each with a leading dot for every level of a relative import."""
+        """Yield the imported modules' names, with a leading dot for each level of a relative import."""
         for index, step in enumerate(self.steps):
             if step.operation == "IMPORT_NAME":
                 level = self.steps[index - 2].argument
                 yield "." * (level if isinstance(level, int) else 0) + str(step.argument)
 
     def line_of(self, name: str) -> tuple[int | None, bool]:
-        """The line that best stands for a change to `name`, and whether it assigns to it."""
+        """Return the first line that assigns to `name`, or else mentions it, and whether it assigns."""
         found = [each for each in self.steps if type(each.argument) is str and each.argument == name]
         stores = [each for each in found if each.operation.startswith(("STORE", "DELETE"))]
         return ((stores or found)[0].line if found else None), bool(stores)

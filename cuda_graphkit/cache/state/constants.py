@@ -1,4 +1,4 @@
-"""Values that cannot change, so that a guard may hold one and compare others with it."""
+"""Recognises and compares immutable values, which a guard can keep and compare by value."""
 
 from __future__ import annotations
 
@@ -28,27 +28,27 @@ def is_constant(value: Any, depth: int = 0) -> bool:
     if cls is dataclasses.Field:  # A model's output classes have hundreds, and nothing changes them.
         return not value.metadata and (value.default is dataclasses.MISSING or type(value.default) in SCALARS)
     if cls is types.BuiltinFunctionType:
-        return not holds_state(value.__self__)
+        return not _holds_state(value.__self__)
     return rule_of(value).canonical is not None
 
 
 def changeable_in(constant: Any) -> list[Any]:
-    """The parts of a constant that can change all the same, such as the class that a method is bound to."""
+    """Return the parts of a constant that may still change, such as the class of a class method."""
     if type(constant) in CONTAINERS and not are_scalars(constant):
         return [*constant]
     is_class_method = type(constant) is types.BuiltinFunctionType and isinstance(constant.__self__, type)
     return [constant.__self__] if is_class_method else []
 
 
-def holds_state(receiver: object) -> bool:
-    """Whether a builtin's ``__self__`` is an object, rather than its module or a binding's own record."""
+def _holds_state(receiver: object) -> bool:
+    """Return whether a builtin's ``__self__`` is an instance, and not a module or a binding's record."""
     name = type(receiver).__name__
     is_definition = receiver is None or issubclass(type(receiver), type | types.ModuleType)
     return not (is_definition or name == "PyCapsule" or name.startswith("pybind11_detail"))
 
 
 def are_equal(old: Any, new: Any) -> bool:
-    """Whether they are one object, or constants of the same type and bits."""
+    """Return whether `old` and `new` are one object, or constants of the same type and bits."""
     if old is new:
         return True
     cls = type(old)

@@ -1,4 +1,4 @@
-"""Finds out what a callable calls its parameters."""
+"""Finds the names of a callable's parameters, and the code that defines it."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _known: dict[object, Convention] = {}
 
 
 def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a callable object, the method that does its work."""
+    """Return the method that does a callable object's work, such as a model's `forward`."""
     if type(function) in (FunctionType, MethodType):
         return function
     for library in interop.libraries():
@@ -48,7 +48,7 @@ def _unwrapped(function: Callable[..., Any]) -> object:
 
 
 def definition_of(function: Callable[..., Any]) -> CodeType | None:
-    """The code that a user would say `function` is."""
+    """Return the code of `function`, looking through partials, decorators and callable objects."""
     while isinstance(function, functools.partial):
         function = function.func
     code = getattr(_unwrapped(_as_method(function)), "__code__", None)
@@ -78,7 +78,7 @@ def convention_of(function: Callable[..., Any]) -> Convention:
 def _inspect(function: Callable[..., Any]) -> Convention:
     try:
         parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # compiled code need not say
+    except (TypeError, ValueError):  # Compiled code may have no signature.
         return Convention(takes_any_keyword=True)
     return Convention(
         tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),

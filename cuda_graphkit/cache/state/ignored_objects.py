@@ -1,4 +1,4 @@
-"""What follows from `ignore=`: the state that it leads to, and the code that may do as it likes."""
+"""Finds the state that ``ignore=`` leads to, and the code whose side effects it exempts from refusal."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from cuda_graphkit.cache.reasons import Refused
 from cuda_graphkit.cache.state.ignoring import Ignored
 from cuda_graphkit.cache.state.snapshot import Snapshot
 
-MOST_VOUCHED_ITEMS = 20_000
+MOST_IGNORED_ITEMS = 20_000
 
 
 def snapshot_of(values: list[Any]) -> Snapshot:
-    """All that these objects hold, as far as that is cheap. For what the user vouches for."""
-    snapshot = Snapshot(Ignored(), is_lenient=True, most_items=MOST_VOUCHED_ITEMS)
+    """Return a lenient snapshot of all that `values` hold, cut short if they hold very much."""
+    snapshot = Snapshot(Ignored(), is_lenient=True, most_items=MOST_IGNORED_ITEMS)
     with suppress(Refused):
         for value in values:
             snapshot.add(value, "", is_exposed=True)
@@ -24,7 +24,7 @@ def snapshot_of(values: list[Any]) -> Snapshot:
 
 def snapshot_of_ignored(ignored: Ignored) -> Snapshot:
     ignored_state = snapshot_of([*ignored.objects.values()])
-    ignored_state.most_items = MOST_VOUCHED_ITEMS * 2
+    ignored_state.limit.most_items = MOST_IGNORED_ITEMS * 2
     with suppress(Refused):
         for holder, key in ignored.pairs:
             ignored_state.add_one(holder, key)
@@ -32,13 +32,13 @@ def snapshot_of_ignored(ignored: Ignored) -> Snapshot:
 
 
 def covers_builtin(ignored: Ignored, ignored_state: Snapshot, builtin: Any) -> bool:
-    """Whether the compiled function is ignored, or the object or the module that it belongs to."""
+    """Return whether the compiled function is ignored, or the object or module that it belongs to."""
     owners = builtin, getattr(builtin, "__self__", None)
     return any(id(each) in ignored.objects or id(each) in ignored_state.records for each in owners)
 
 
 def covers_frame(ignored: Ignored, ignored_state: Snapshot, frame: FrameType) -> bool:
-    """Whether it runs an ignored function, or a method of an ignored object."""
+    """Return whether `frame` runs an ignored function, or a method of an ignored object."""
     code = frame.f_code
     receiver = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
     owner = ignored_state.records.get(id(receiver))

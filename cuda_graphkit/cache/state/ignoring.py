@@ -1,4 +1,4 @@
-"""The state that a user vouches for with ``ignore=``."""
+"""The parsed form of the ``ignore=`` option."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from cuda_graphkit.cache.state.rules import rule_of
 
 
 class Ignored:
-    """Whole objects, and single attributes or keys, by the identity of what holds them."""
+    """The objects that are ignored whole, and the ignored attributes or keys by their holder's ID."""
 
     def __init__(self, entries: Iterable[Any] = ()) -> None:
         self.objects: dict[int, Any] = {}

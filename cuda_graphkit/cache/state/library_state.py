@@ -1,7 +1,7 @@
-"""How far the guards look into the modules and classes of the standard library and the array libraries.
+"""Decides how far guards look into the modules and classes of the standard and the array libraries.
 
-A value that code names there counts as the object that it is, so a patched function is noticed. Its contents
-count only in the two cases below.
+A named value there is guarded by identity, so a patched function is detected. Its contents are guarded only
+in the two cases below, because libraries change their private caches all the time.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from cuda_graphkit.cache.state.rules import rule_of
 
 
 def is_users(holder: Any, name: str, value: Any) -> bool:
-    """Whether a user could have put `value` there, or could reach their own state through it."""
+    """Return whether a user could have put `value` there, or could reach their own state through it."""
     return (
         is_definition(value)
         or (origin_of(module := module_of(value)) is Origin.USER and module is not None)
@@ -26,7 +26,7 @@ def is_users(holder: Any, name: str, value: Any) -> bool:
 
 
 def is_plain_data(name: str, value: Any) -> bool:
-    """Whether it is public data, such as ``sys.argv``, which counts once the user's code names it."""
+    """Return whether `value` is public data like ``sys.argv``, guarded once the user's code names it."""
     is_code = callable(value) or hasattr(type(value), "__get__")
     is_plain = origin_of(module_of(value)) is Origin.STANDARD and not (is_code or rule_of(value).by_identity)
     return is_plain and not name.startswith("_") and value is not sys.modules

@@ -1,4 +1,4 @@
-"""Whose code is this: the user's, which is looked into, or a library's, which is trusted?"""
+"""Classifies code as the user's, which is guarded in full, or a library's, which is largely trusted."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ LIKE_STANDARD = frozenset({"numpy", "typing_extensions", "_frozen_importlib", "_
 
 
 class Origin(Enum):
-    """Installed packages count as the user's: only an adapter can vouch for one."""
+    """The owner of some code. An installed package counts as the user's unless it has an adapter."""
 
     USER = auto()
     STANDARD = auto()
@@ -33,7 +33,7 @@ class Origin(Enum):
 
 
 def package_of(module: object) -> str:
-    """`cuda` is a namespace that several projects share."""
+    """Return a module's top-level package. `cuda.core` counts as one, since `cuda` is a shared namespace."""
     parts = module.split(".", 2) if isinstance(module, str) else [""]
     return "cuda.core" if parts[:2] == ["cuda", "core"] else parts[0]
 
@@ -47,7 +47,7 @@ def _is_standard(package: str) -> bool:
     return file.startswith(STANDARD_FOLDER)
 
 
-_settled: dict[str, Origin] = {}  # not the user's, since an adapter may yet be loaded for one of those
+_settled: dict[str, Origin] = {}  # USER is never cached, since an adapter may be loaded later.
 
 
 def origin_of(module: object) -> Origin:
@@ -71,7 +71,7 @@ def origin_of_namespace(namespace: Mapping[str, Any]) -> Origin:
 
 
 def is_on_behalf_of_user(frame: FrameType | None) -> bool:
-    """Whether the user's code called this, directly or through the standard library."""
+    """Return whether `frame` is the user's, or was called by the user's through the standard library."""
     while frame is not None and (origin := origin_of_namespace(frame.f_globals)) is Origin.STANDARD:
         frame = frame.f_back
     return frame is not None and origin is not Origin.LIBRARY and origin is not Origin.OURS
@@ -82,7 +82,7 @@ def place(file: str, line: int | None) -> str:
 
 
 def place_of_definition(function: Any) -> str:
-    """For a library's function, which the user would not edit, the place of the call."""
+    """Return where `function` is defined, or the user's calling line if it is in an installed package."""
     code = definition_of(function)
     if code is not None and code.co_filename.startswith(INSTALLED_FOLDERS):
         return users_place(traceback.walk_stack(None))
@@ -92,7 +92,7 @@ def place_of_definition(function: Any) -> str:
 
 
 def users_place(frames: Iterable[tuple[FrameType, int | None]]) -> str:
-    """The line that the user would look at, among frames that are listed from the innermost."""
+    """Return the innermost of the user's lines, preferring uninstalled code. `frames` go outwards."""
     lines = [
         (frame.f_code.co_filename, line)
         for frame, line in frames
@@ -107,13 +107,13 @@ def is_definition(value: object) -> bool:
 
 
 def was_made_for_user(cls: type) -> bool:
-    """A class can be said to come from the module that made it, such as `abc` or `types`."""
+    """Return whether `cls` only carries the name of a module that built it, such as `abc` or `types`."""
     home = sys.modules.get(cls.__module__)
     return "." not in cls.__qualname__ and (home is None or vars(home).get(cls.__name__) is not cls)
 
 
 def module_of(value: Any) -> object:
-    """The name of the module that defines a module, a class, a function, or else the object's class."""
+    """Return the name of the module that defines `value`, or that defines its class if it is an instance."""
     if issubclass(type(value), ModuleType):
         return own_dict(value).get("__name__")
     if type(value) is FunctionType:

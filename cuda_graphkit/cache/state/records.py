@@ -14,13 +14,13 @@ from cuda_graphkit.interop.base import ArrayInfo, Region
 class Exposure(IntEnum):
     """Which of an object's attributes are guarded."""
 
-    NAMED = 0  # those that some code names
-    ATTRIBUTES = 1  # all of its own
-    DEEP = 2  # all of its own, and all those of whatever it holds
+    NAMED = 0  # the attributes that some code names
+    ATTRIBUTES = 1  # all its attributes
+    DEEP = 2  # all its attributes, and recursively those of the objects that it holds
 
 
 class FieldValues:
-    """What one facet of an object held. Where names decide, only what has been named so far."""
+    """One part of a record: the keys and values that one accessor read. Unnamed keys are in `waiting`."""
 
     __slots__ = ("accessor", "is_trusted", "keys", "order", "present", "shallow", "values", "waiting")
 
@@ -29,9 +29,9 @@ class FieldValues:
         self.keys: Any = keys
         self.values: Any = values
         self.waiting: set[Any] = set()  # the keys that no code has named yet
-        self.shallow: Collection[Any] = ()  # those of them whose values count as the objects they are
-        self.present: frozenset[Any] | None = None  # a namespace's keys, if new ones would count
-        self.order: Sequence[Any] = ()  # those keys again, in the order that reflection would list them
+        self.shallow: Collection[Any] = ()  # waiting keys whose values are guarded by identity alone
+        self.present: frozenset[Any] | None = None  # a namespace's keys, if a new key should fail the guard
+        self.order: Sequence[Any] = ()  # the same keys, in the order that reflection would list them
         self.is_trusted = False  # a library's namespace, where only the user's assignments are effects
 
     def list_keys(self, keys: Iterable[Any]) -> None:
@@ -45,7 +45,7 @@ class FieldValues:
 
 
 class Record:
-    """One object. `path` is how the user would write it."""
+    """One object in a snapshot. `path` is the expression for it, such as ``model.layers[0]``."""
 
     __slots__ = (
         "array",
@@ -66,7 +66,7 @@ class Record:
     def __init__(self, value: Any, rule: Rule, path: str, parent: Record | None) -> None:
         self.value, self.rule, self.path, self.parent = value, rule, path, parent
         self.parts: list[FieldValues] = []
-        self.is_root = False  # the guards hold it, since no argument leads to it
+        self.is_root = False  # The guards keep a reference to a root, and do not load it from a holder.
         self.exposure = Exposure.NAMED
         self.is_member_table = False
         self.clear_memo: Callable[[], object] | None = None  # for the table of an `lru_cache`
@@ -84,7 +84,7 @@ class Record:
         return self.clear_memo is not None
 
     def last_name(self) -> str:
-        """The end of its path, such as `config` or `layers[0]`."""
+        """Return the end of the path, such as `config` or `layers[0]`."""
         return self.path.rpartition(".")[2]
 
     def span(self) -> Region:
@@ -98,7 +98,7 @@ class Record:
         return next(part.accessor for part in self.parts if isinstance(part.accessor, HostContents))
 
     def holders(self) -> list[Record]:
-        """The objects on the way to this one, the outermost first and itself last."""
+        """Return the records along the path, from the outermost to this one."""
         chain: list[Record] = [self]
         while chain[-1].parent is not None:
             chain.append(chain[-1].parent)
@@ -106,7 +106,7 @@ class Record:
 
 
 class ConsumedState(NamedTuple):
-    """State that is used up rather than read: it counts only if the call moves it on."""
+    """The position of an iterator or a random generator. It matters only if the call advances it."""
 
     value: Any
     path: str

@@ -48,23 +48,23 @@ MOST_REMEMBERED = 4096
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 C_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 CYTHON_FUNCTIONS = ("cython_function_or_method", "fused_cython_function")
-# These fields lead far, and libraries mention them freely. They count only if the user's code does.
+# These fields can reach large arrays, and libraries mention them often. Only the user's mention counts.
 FAR_REACHING = ("base", "obj")
 MemoisedFunction = type(functools.cache(len))
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How one type is compared. With nothing set, only the type is."""
+    """How the instances of one type are read and compared. With the defaults, only the type is compared."""
 
-    canonical: Callable[[Any], object] | None = None  # set for a constant
+    canonical: Callable[[Any], object] | None = None  # for a constant, gives the value to compare
     by_identity: bool = False
-    accessors: tuple[Accessor, ...] = ()  # all that these hold counts
-    namespace: Namespace | None = None  # what it holds counts once named
+    accessors: tuple[Accessor, ...] = ()  # whose values are all guarded
+    namespace: Namespace | None = None  # whose values are guarded once some code names them
     fields: tuple[Field, ...] = ()
-    properties: tuple[Field, ...] = ()  # like fields, but read by code that we know nothing about
-    only_names: frozenset[str] | None = None
-    member_tables: tuple[str, ...] = ()
+    properties: tuple[Field, ...] = ()  # like fields, but with getters that may run any code
+    only_names: frozenset[str] | None = None  # if set, no other attribute is followed
+    member_tables: tuple[str, ...] = ()  # for this field and the next, see AsMembers
     bare_tables: frozenset[str] = frozenset()
     reader: ArrayReader | None = None
     library: Library | None = None
@@ -73,7 +73,7 @@ class Rule:
     is_stream: bool = False
     is_iterator: bool = False
     owns_kernels: bool = False
-    hides_state: bool = False  # which its methods can read and change, as a running checksum's do
+    hides_state: bool = False  # has compiled state that only its methods reach, like a running checksum
     # Filled in for every type.
     cls: type = object
     base: type = object
@@ -92,17 +92,17 @@ def _named_fields(cls: type, *names: str) -> tuple[Field, ...]:
     return tuple(field._replace(named_by=(field.name,)) for field in _fields(cls, *names))
 
 
-def _by_the_user(field: str) -> str:
+def _users_marker(field: str) -> str:
     return f"the user's {field}"
 
 
 def far_reaching_names(users_names: frozenset[str]) -> list[str]:
-    """What stands among a snapshot's names for the fields that these ask for."""
-    return [_by_the_user(name) for name in FAR_REACHING if name in users_names]
+    """Return the markers that make a snapshot follow the FAR_REACHING fields that the user's code names."""
+    return [_users_marker(name) for name in FAR_REACHING if name in users_names]
 
 
 def _only_for_the_user(cls: type, *names: str) -> tuple[Field, ...]:
-    return tuple(field._replace(named_by=(_by_the_user(field.name),)) for field in _fields(cls, *names))
+    return tuple(field._replace(named_by=(_users_marker(field.name),)) for field in _fields(cls, *names))
 
 
 def _slots(cls: type, base: type) -> tuple[Field, ...]:
@@ -136,20 +136,20 @@ def _proxied(proxy: Any) -> list[Any]:
         return [None]
 
 
-def _itself(getter: Callable[[Any], object]) -> Listed:
+def _single_value(getter: Callable[[Any], object]) -> Listed:
     return Listed(lambda value: [getter(value)], names=[""])
 
 
 deque = collections.deque
 _BOUND_BUILTIN = Rule(fields=_fields(types.BuiltinFunctionType, "__self__", "__name__"))
-# Other code can read these of a function that never runs.
-_FUNCTION_FACTS = _named_fields(
+# Code can read these attributes of a function without calling it.
+_FUNCTION_METADATA = _named_fields(
     types.FunctionType, "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"
 )
 _IS_WRITEABLE = Field(
     "flags.writeable", operator.attrgetter("flags.writeable"), named_by=("writeable", "setflags")
 )
-# By the type that compiled code defines. A subclass adds its own attributes and slots.
+# The rules for native base types. A Python subclass adds its own attributes and slots.
 NATIVE_RULES: dict[type, Rule] = {
     object: Rule(),
     types.SimpleNamespace: Rule(),
@@ -169,12 +169,12 @@ NATIVE_RULES: dict[type, Rule] = {
         accessors=(accessors.DequeItems(deque.__iter__, _refill(deque.clear, deque.extend)),),
         fields=_fields(deque, "maxlen"),
     ),
-    int: Rule(accessors=(_itself(int.__int__),)),
-    float: Rule(accessors=(_itself(float.__float__),)),
-    str: Rule(accessors=(_itself(str.__str__),)),
-    bytes: Rule(accessors=(_itself(lambda value: bytes(memoryview(value))),)),
+    int: Rule(accessors=(_single_value(int.__int__),)),
+    float: Rule(accessors=(_single_value(float.__float__),)),
+    str: Rule(accessors=(_single_value(str.__str__),)),
+    bytes: Rule(accessors=(_single_value(lambda value: bytes(memoryview(value))),)),
     slice: Rule(fields=_fields(slice, "start", "stop", "step")),
-    types.FunctionType: Rule(fields=(*_fields(types.FunctionType, "__code__"), *_FUNCTION_FACTS)),
+    types.FunctionType: Rule(fields=(*_fields(types.FunctionType, "__code__"), *_FUNCTION_METADATA)),
     types.CellType: Rule(fields=(Field("", vars(types.CellType)["cell_contents"], is_writable=True),)),
     types.MethodType: Rule(fields=_fields(types.MethodType, "__self__", "__func__")),
     types.BuiltinFunctionType: _BOUND_BUILTIN,
@@ -220,13 +220,13 @@ NATIVE_RULES: dict[type, Rule] = {
         Rule(canonical=id),
     ),
 }
-# By name, so that their modules need not be imported.
+# The compiled types of these modules are constants. Names are used so that nothing has to be imported.
 VALUE_MODULES = frozenset({"decimal", "datetime", "zoneinfo"})
-# Their compiled objects do not change, or are followed in another way.
+# The compiled objects of these modules do not change, or are followed in another way.
 STATELESS_MODULES = frozenset(
     {"builtins", "types", "typing", "functools", "re", "_struct", "_thread", "_multiprocessing"}
 )
-# Their iterators keep their place outside the process's objects.
+# The iterators of these modules keep their position outside Python, as in a file descriptor.
 READING_MODULES = frozenset({"_io", "posix", "sqlite3"})
 NUMPY_GENERATORS = {
     "BitGenerator": AsGenerator(
@@ -241,7 +241,7 @@ NUMPY_GENERATORS = {
         lambda each, state: each.set_state(pickle.loads(state)),
     ),
 }
-# The cache's own wrappers, which lie in higher layers, and the fields that stand for them.
+# The cache's own wrapper classes, and the fields to compare. Higher layers register them here.
 WRAPPERS: dict[type, tuple[str, ...]] = {}
 # The cache's own classes whose instances the user's objects may hold. They are never read, rebuilt or undone.
 OPAQUE_TYPES: set[type] = set()
@@ -251,7 +251,7 @@ def _seed_sequence(generator: Any) -> Any:
     return getattr(generator, "bit_generator", generator).seed_seq
 
 
-# Spawning leaves a generator's own state as it is.
+# `spawn` changes a generator's seed sequence, and not its state.
 _SEEDS = Field("seed_seq", _seed_sequence, named_by=("seed_seq", "spawn"))
 
 
@@ -259,8 +259,8 @@ def _numpy_rule(cls: type) -> Rule | None:
     names = {each.__name__ for each in cls.__mro__ if package_of(each.__module__) == "numpy"}
     if "generic" in names and "void" not in names:
         return Rule(canonical=lambda scalar: (scalar.dtype, scalar.tobytes()))
-    if "dtype" in names:  # a structured one's fields can be renamed
-        return Rule(accessors=(_itself(repr),)) if "VoidDType" in names else Rule(canonical=repr)
+    if "dtype" in names:  # A structured dtype is no constant, because its fields can be renamed.
+        return Rule(accessors=(_single_value(repr),)) if "VoidDType" in names else Rule(canonical=repr)
     if "flatiter" in names:
         return Rule(by_identity=True, is_iterator=True, fields=_fields(cls, "base"))
     generator = next((NUMPY_GENERATORS[name] for name in names if name in NUMPY_GENERATORS), None)
@@ -278,7 +278,7 @@ def _properties(base: type) -> tuple[Field, ...]:
 
 
 def _foreign_rule(base: type) -> Rule:
-    """An extension type that no adapter knows: compare its struct, and the properties that code names."""
+    """Return the rule for an unknown extension type: compare its C struct and the properties in use."""
     return Rule(
         by_identity=True,
         accessors=(Listed(lambda value: [struct_bytes(value)], names=["'s compiled state"]),),
@@ -287,7 +287,7 @@ def _foreign_rule(base: type) -> Rule:
 
 
 def _standard_rule(base: type) -> Rule:
-    """Any other compiled type of the standard library's. Subscripts read what it holds without a call."""
+    """Return the rule for another compiled standard type. A subscript reads its contents unreported."""
     package = package_of(base.__module__)
     if package == "numpy":
         is_function = "__call__" in vars(base)
@@ -301,7 +301,7 @@ def _standard_rule(base: type) -> Rule:
 
 
 def _is_compiled_by_a_library(cls: type) -> bool:
-    """Cython can make a plain class, whose methods read its attributes unseen."""
+    """Return whether a library's class has Cython methods, whose attribute reads cannot be traced."""
     libraries_own = (each for each in cls.__mro__ if origin_of(each.__module__) is Origin.LIBRARY)
     return any(
         type(method).__name__ in CYTHON_FUNCTIONS for each in libraries_own for method in vars(each).values()
@@ -318,20 +318,20 @@ def _native_rule(value: object, base: type) -> Rule:
     if issubclass(base, BaseException):
         return Rule(fields=_fields(BaseException, "args"), properties=_properties(base))
     if package_of(base.__module__) in VALUE_MODULES:
-        is_context = base.__name__ == "Context"  # of decimal's, which can change
+        is_context = base.__name__ == "Context"  # decimal.Context is mutable.
         return (
-            Rule(by_identity=True, accessors=(_itself(base.__repr__),))
+            Rule(by_identity=True, accessors=(_single_value(base.__repr__),))
             if is_context
             else Rule(canonical=repr)
         )
-    if "__entries" in vars(base):  # an enumeration of pybind11's, whose members are made anew at each use
+    if "__entries" in vars(base):  # a pybind11 enum, which makes a new member object at each use
         return Rule(canonical=operator.index)
     if hasattr(base, "__next__") and package_of(base.__module__) not in READING_MODULES:
         return Rule(by_identity=True, is_iterator=True)
     if base.__name__ in (*CYTHON_FUNCTIONS, "builtin_method"):
         return _BOUND_BUILTIN if base.__name__ == "builtin_method" else Rule(canonical=id)
     if has_buffer(value) and not callable(value):
-        # A ctypes object keeps there whatever its pointers point to.
+        # A ctypes object keeps the targets of its pointers in `_objects`.
         fields = _fields(base, "_objects") if package_of(base.__module__) == "_ctypes" else ()
         if (base.__module__, base.__name__) == ("numpy", "ndarray"):
             fields = (_IS_WRITEABLE, *_only_for_the_user(base, "base"))
@@ -369,7 +369,9 @@ def _adapters_rule(cls: type) -> Rule | None:
     if interop.stream_reader(cls):
         is_plain = origin_of(cls.__module__) is not Origin.USER
         return Rule(
-            accessors=(_itself(_handle_text),), is_stream=True, only_names=frozenset() if is_plain else None
+            accessors=(_single_value(_handle_text),),
+            is_stream=True,
+            only_names=frozenset() if is_plain else None,
         )
     return None
 
@@ -400,7 +402,7 @@ def _classify(value: object) -> Rule:
         rule = _adapters_rule(cls) or _numpy_rule(cls) or _native_rule(value, base)
 
     if (canonical := rule.canonical) is not None and cls is not base:
-        rule = replace(rule, canonical=None, accessors=(_itself(lambda each: repr(canonical(each))),))
+        rule = replace(rule, canonical=None, accessors=(_single_value(lambda each: repr(canonical(each))),))
     if rule.only_names != frozenset() and rule.canonical is None:
         if rule.namespace is None and cls.__dictoffset__:
             rule = replace(
@@ -416,13 +418,13 @@ _known: dict[int, Rule] = {}
 def rule_of(value: object) -> Rule:
     rule = _known.get(id(type(value)))
     if rule is None:
-        if len(_known) >= MOST_REMEMBERED:  # a program that makes classes without end
+        if len(_known) >= MOST_REMEMBERED:  # Some programs make classes without end.
             _known.clear()
         rule = _known[id(type(value))] = _classify(value)
     return rule
 
 
 def is_foreign_class(cls: type) -> bool:
-    """Whether it is, or comes from, an extension type that no adapter knows."""
+    """Return whether `cls` is, or derives from, an extension type that no adapter knows."""
     origins = (origin_of(each.__module__) for each in filter(is_compiled_class, cls.__mro__))
     return next((each for each in origins if each is not Origin.STANDARD), None) is Origin.USER

@@ -1,8 +1,9 @@
-"""Walks all the state that a call could read, and notes what each object holds.
+"""Walks all the state that a call could read, and records what each object holds.
 
-The walk starts at the callable and its arguments. An attribute or a global is followed once some code that
-runs mentions its name, so a snapshot grows while the call is watched, always ahead of the code that could
-change it. Reflection exposes an object, and then all its attributes are followed.
+The walk starts at the callable and its arguments. Following every attribute from there would reach most of
+the process, so an attribute or a global is followed only once code that runs mentions its name. A snapshot
+therefore grows during the trace, just before the code that could change the new values. If code reflects on
+an object, the object is *exposed*, and all its attributes are followed.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from cuda_graphkit.cache.state.accessors import ABSENT, Accessor, HostContents, 
 from cuda_graphkit.cache.state.bytecode import IMPLICIT_NAMES, words_in
 from cuda_graphkit.cache.state.constants import are_scalars, changeable_in, is_constant
 from cuda_graphkit.cache.state.ignoring import Ignored
+from cuda_graphkit.cache.state.limits import ITEMS_PER_OBJECT, MOST_ITEMS, SMALL_CONTAINER, SizeLimit
 from cuda_graphkit.cache.state.origins import (
     Origin,
     is_definition,
@@ -35,17 +37,9 @@ from cuda_graphkit.cache.state.origins import (
     was_made_for_user,
 )
 from cuda_graphkit.cache.state.records import ConsumedState, Exposure, FieldValues, Record
-from cuda_graphkit.cache.state.rules import (
-    SCALARS,
-    MemoisedFunction,
-    Rule,
-    rule_of,
-)
+from cuda_graphkit.cache.state.rules import SCALARS, MemoisedFunction, Rule, rule_of
 from cuda_graphkit.interop.base import HOST, Field, Uncacheable
 
-MOST_ITEMS = 1_000_000
-# Data sets and vocabularies are refused long before that, since reading them would delay the first calls.
-MOST_DATA_ITEMS, SMALL_CONTAINER, ITEMS_PER_OBJECT = 100_000, 16, 20
 CONTAINER_TYPES = (dict, list, tuple, set, frozenset, deque)
 LONGEST_PATH = 200
 FUNCTION_FIELDS = tuple(
@@ -61,8 +55,8 @@ def _may_hold_data(value: object) -> bool:
     return not is_code and type(value) not in SCALARS and rule_of(value).reader is None
 
 
-def _is_made_anew(record: Record, field: Field, value: object) -> bool:
-    """Whether a getter wraps compiled state in another object at each read, which cannot be compared."""
+def _is_new_at_each_read(record: Record, field: Field, value: object) -> bool:
+    """Return whether a getter wraps compiled state in a new object each time, which cannot be compared."""
     is_comparable = is_constant(value) or type(value) in (list, tuple, dict) or rule_of(value).reader
     return not is_comparable and accessors.read_field(field.getter, record.value) is not value
 
@@ -72,20 +66,20 @@ def _is_bare_table(record: Record) -> bool:
 
 
 class Snapshot:
-    """The records of one call. It holds every object that it has reached, so it must not be kept.
+    """The records of one call. It keeps every object that it has reached alive, so it must not be stored.
 
-    A lenient one takes what it cannot read on trust, since it will only be used to undo changes.
+    A lenient snapshot skips what it cannot read. It serves to undo changes, and never to make guards.
     """
 
     def __init__(self, ignored: Ignored, is_lenient: bool = False, most_items: int = MOST_ITEMS) -> None:
-        self.ignored, self.is_lenient, self.most_items = ignored, is_lenient, most_items
+        self.ignored, self.is_lenient, self.limit = ignored, is_lenient, SizeLimit(most_items)
         self.records: dict[int, Record] = {}
-        self.namespaces: dict[int, Record] = {}  # of globals, by the dict's identity
+        self.namespaces: dict[int, Record] = {}  # for tables such as globals, by the dict's ID
         self.arrays: list[Record] = []  # on the device or the host
-        self.on_array: Callable[[Record], object] | None = None  # hears of each before code can change it
+        self.on_array: Callable[[Record], object] | None = None  # called before code can change the array
         self.consumed: dict[int, ConsumedState] = {}
-        self.unvisited: dict[int, Any] = {}  # there before the call, and taken on trust
-        self.substitutes: dict[int, Record] = {}
+        self.unvisited: dict[int, Any] = {}  # objects from before the call whose contents are not read
+        self.substitutes: dict[int, Record] = {}  # the original's record, by its substitute's ID
         self.names: set[str] = set(IMPLICIT_NAMES)
         self.users_names: set[str] = set()
         self.users_assignments: set[str] = set()  # Any other change in a library is its own bookkeeping.
@@ -93,14 +87,13 @@ class Snapshot:
         self.exposing_names: set[str] = set()
         self.exposed_types: dict[type, Exposure] = {}
         self.exposed_paths: dict[str, Exposure] = {}
-        self.functions: defaultdict[int, list[Record]] = defaultdict(list)  # by their code's identity
-        self.memoised: set[int] = set()  # the code that runs only to fill a memo
+        self.functions: defaultdict[int, list[Record]] = defaultdict(list)  # by their code's ID
+        self.memoised: set[int] = set()  # the IDs of code that runs only to fill an `lru_cache`
         self.entered: dict[int, CodeType] = {}
         self._waiting: defaultdict[str, list[tuple[Record, FieldValues, Any]]] = defaultdict(list)
         self._found_under: defaultdict[str, list[Any]] = defaultdict(list)
         self._library_data: defaultdict[str, list[tuple[Record, Any, str]]] = defaultdict(list)
         self._unread: deque[Record] = deque()
-        self._items = self._data_items = 0
 
     def record_of(self, value: object) -> Record | None:
         return self.records.get(id(value)) or self.substitutes.get(id(value))
@@ -113,7 +106,7 @@ class Snapshot:
         return chain.from_iterable(part.held() for record in self.all_records() for part in record.parts)
 
     def add(self, value: Any, path: str, is_root: bool = False, is_exposed: bool = False) -> Record | None:
-        """Walk from `value`. A root is compared as this very object."""
+        """Walk from `value`. Guards hold a root themselves, where they load other objects from a holder."""
         record = self._visit(value, path, None)
         if record is not None:
             record.is_root |= is_root
@@ -162,7 +155,7 @@ class Snapshot:
         self._add_keys(record, names)
 
     def expose_globals(self, namespace: dict[str, Any]) -> None:
-        """All of them count, and so do new ones."""
+        """Follow all the globals in `namespace`, and guard against new ones."""
         self.add_globals(namespace, [name for name in list(namespace) if not name.startswith("__")])
         record = self.namespaces[id(namespace)]
         if not record.is_exposed:
@@ -170,7 +163,7 @@ class Snapshot:
             record.parts[0].list_keys(namespace)
 
     def add_modules(self, names: Iterable[str]) -> None:
-        """These entries of ``sys.modules``, present or not. An import that adds one is no effect."""
+        """Follow these keys of ``sys.modules``, present or not. An import that adds one is no effect."""
         record = self.namespaces.get(id(sys.modules))
         if record is None:
             record = self._add_table(sys.modules, "sys.modules", FieldValues(MODULE_ENTRIES, [], []))
@@ -192,15 +185,15 @@ class Snapshot:
         self._drain()
 
     def enter(self, code: CodeType) -> None:
-        """The code runs, so the defaults and closures of its functions count."""
+        """Note that `code` runs, and follow the defaults and closures of the functions that have it."""
         if id(code) not in self.entered:
             self.entered[id(code)] = code
             for record in self.functions.get(id(code), ()):
-                self._open_function(record)
+                self._read_closure_and_defaults(record)
             self._drain()
 
     def expose(self, value: Any, exposure: Exposure, depth: int = 3) -> None:
-        """Follow every attribute of `value`. If the call has made it, it may still hold older objects."""
+        """Follow every attribute of `value`. If the call made `value`, search it for older objects."""
         if (record := self.record_of(value)) is not None:
             self.exposed_paths[record.path] = max(exposure, record.exposure)
             self._expose(record, exposure, is_reflected=True)
@@ -212,11 +205,11 @@ class Snapshot:
                 self.expose(each, exposure, depth - 1)
 
     def expose_definition(self, definition: Any) -> None:
-        """The user's code reflects on this module or class, so all its entries count, even in a library."""
+        """Guard all entries of a module or class that the user's code reflects on, even in a library."""
         record = self.record_of(definition)
         if record is not None and record.parts and record.parts[-1].is_trusted and not record.is_exposed:
             record.exposure = Exposure.ATTRIBUTES
-            self._hold_unnamed(record)
+            self._guard_unnamed_by_identity(record)
         self.expose(definition, Exposure.ATTRIBUTES)
 
     def expose_under(self, names: Iterable[str]) -> None:
@@ -227,13 +220,14 @@ class Snapshot:
                 self.expose(value, Exposure.DEEP)
 
     def names_of(self, record: Record) -> set[str]:
-        """Those under which the walk has found it."""
+        """Return the attribute and variable names under which the walk has found `record`."""
         others = (
             name for name, values in self._found_under.items() if any(each is record.value for each in values)
         )
         return {record.last_name(), *filter(None, others)}  # A cell's field has no name.
 
     def add_consumed(self, value: Any, path: str) -> None:
+        """Record the position of a random generator or an iterator, to detect if the call advances it."""
         rule = rule_of(value)
         if id(value) in self.consumed or id(value) in self.ignored.objects:
             return
@@ -243,7 +237,7 @@ class Snapshot:
         elif rule.is_iterator:
             self.consumed[id(value)] = ConsumedState(value, path, struct_bytes, None, struct_bytes(value))
             for inner in gc.get_referents(value):
-                for each in inner if type(inner) is tuple and len(inner) < 64 else (inner,):  # zip's
+                for each in inner if type(inner) is tuple and len(inner) < 64 else (inner,):  # as in `zip`
                     if rule_of(each).is_iterator:
                         self.add_consumed(each, path)
                     elif hasattr(type(each), "__next__") or callable(each):
@@ -274,7 +268,7 @@ class Snapshot:
         for each in changeable_in(value):
             self._root(each, each.__name__ if is_definition(each) else f"a part of {path}")
         package = package_of(module_of(value)) if callable(value) else rule_of(value).package
-        if callable(value) or origin_of(package) is Origin.STANDARD:  # A NumPy scalar heeds NumPy's settings.
+        if callable(value) or origin_of(package) is Origin.STANDARD:  # NumPy's settings affect its scalars.
             self.packages.add(package)
 
     def _drain(self) -> None:
@@ -283,27 +277,15 @@ class Snapshot:
             try:
                 self._read(record)
             except Refused:
+                self._unread.clear()
                 raise
-            except Exception as error:  # from another library, about a value that the call may never touch
+            except Exception as error:  # A library's getter failed, on a value that the call may never use.
                 if not self.is_lenient:
                     raise Refused(_unreadable(record.path, error)) from error
 
-    def _count(self, items: int, path: str, data_items: int = 0) -> None:
-        self._items += items
-        self._data_items += data_items
-        if self._items > self.most_items or self._data_items > MOST_DATA_ITEMS:
-            self._unread.clear()
-            raise Refused(
-                Refusal(
-                    Kind.TOO_LARGE,
-                    f"it reaches more data than is worth comparing before each replay, in `{path}`",
-                    remedy="Pass the items that it needs as arguments, or name the container in `ignore=`",
-                )
-            )
-
     def _read(self, record: Record) -> None:
         value, rule = record.value, record.rule
-        self._count(1, record.path)
+        self.limit.count(1, record.path)
         if is_definition(value):
             self._read_definition(record)
             return
@@ -322,9 +304,9 @@ class Snapshot:
         self._read_fields(record, accessors.PROPERTIES, rule.properties)
         if rule.namespace is not None and not _is_bare_table(record):
             self._read_namespace(record, rule.namespace)
-        self._read_particulars(record)
+        self._read_special_types(record)
 
-    def _read_particulars(self, record: Record) -> None:
+    def _read_special_types(self, record: Record) -> None:
         value, rule = record.value, record.rule
         if rule.generator is not None or rule.is_iterator:
             self.add_consumed(value, record.path)
@@ -334,7 +316,7 @@ class Snapshot:
             self.packages.add(package_of(module_of(value)))
             self.functions[id(value.__code__)].append(record)
             if id(value.__code__) in self.entered:
-                self._open_function(record)
+                self._read_closure_and_defaults(record)
         elif rule.cls is MemoisedFunction and module_of(value.__wrapped__) != "typing":
             self._read_memo(record)
 
@@ -369,11 +351,11 @@ class Snapshot:
         is_container = issubclass(record.rule.base, CONTAINER_TYPES)
         size = record.rule.base.__len__(value) if is_container else 0  # type: ignore[attr-defined]
         data_items = size if size > SMALL_CONTAINER and not record.is_member_table else 0
-        self._count(size, record.path, data_items)
+        self.limit.count(size, record.path, data_items)
         part = FieldValues(accessor, *accessor.read(value, ()))
         record.parts.append(part)
         if data_items and not all(map(are_scalars, (part.keys, part.values))):
-            self._count(0, record.path, data_items * ITEMS_PER_OBJECT)
+            self.limit.count(0, record.path, data_items * ITEMS_PER_OBJECT)
         if isinstance(accessor, accessors.Entries) and not are_scalars(part.keys):
             for key in part.keys:
                 self._link(record, key, f"a key of {record.path}")
@@ -430,7 +412,7 @@ class Snapshot:
             return record.array is None
         if not is_definition(record.value):
             return True
-        # Of a module or a class only the data, or one module would lead to all the others.
+        # Only the data of a module or a class is followed, or one module would lead to all the others.
         value = own_dict(record.value).get(key)
         is_code = (
             is_definition(value)
@@ -439,8 +421,8 @@ class Snapshot:
         )
         return not (str(key).startswith("__") or is_code)
 
-    def _hold_unnamed(self, record: Record) -> None:
-        """The rest of an exposed class or module could be found by a computed name, so it may not change."""
+    def _guard_unnamed_by_identity(self, record: Record) -> None:
+        """Guard the other entries of an exposed class or module, which a computed name could still find."""
         part = record.parts[-1]
         if isinstance(part.accessor, accessors.Namespace):
             keys = sorted(part.waiting.difference(part.shallow), key=str)
@@ -458,9 +440,9 @@ class Snapshot:
         if key not in part.waiting:
             return
         part.waiting.remove(key)
-        self._count(1, record.path)
+        self.limit.count(1, record.path)
         (value,) = part.accessor.read(record.value, [key])[1]
-        if part.accessor is accessors.PROPERTIES and _is_made_anew(record, key, value):
+        if part.accessor is accessors.PROPERTIES and _is_new_at_each_read(record, key, value):
             return
         if key not in part.shallow:
             part.keys.append(key)
@@ -470,7 +452,7 @@ class Snapshot:
         name = key.name if isinstance(key, Field) else key
         is_trusted = part.is_trusted and part.accessor is not MODULE_ENTRIES
         path = self._path_of(record, part, key, name)
-        if is_trusted and not self._looks_into(record, name, value, path):
+        if is_trusted and not self._follows_library_value(record, name, value, path):
             self.unvisited[id(value)] = value
             return
         if name in record.rule.member_tables:
@@ -491,8 +473,8 @@ class Snapshot:
         is_wrapping = name in ("__func__", "__wrapped__", "_function", "_cached")
         return record.path if is_wrapping else part.accessor.label(record.path, key)
 
-    def _looks_into(self, holder: Record, name: str, value: Any, path: str) -> bool:
-        """For a value in a library's namespace, which otherwise counts only as the object that it is."""
+    def _follows_library_value(self, holder: Record, name: str, value: Any, path: str) -> bool:
+        """Return whether to read the contents of a value in a library's namespace: see library_state.py."""
         if value is os.environ:
             self._root(vars(os.environ)["_data"], "os.environ")
             return False
@@ -523,7 +505,7 @@ class Snapshot:
             assert record.rule.namespace is not None
             self._read_namespace(record, record.rule.namespace, origin is not Origin.USER)
             if record.is_exposed:
-                self._hold_unnamed(record)
+                self._guard_unnamed_by_identity(record)
 
     def _read_classes(self, cls: type, exposure: Exposure) -> None:
         known = self.records.get(id(cls))
@@ -533,7 +515,7 @@ class Snapshot:
             if (record := self._root(each, each.__name__)) is not None:
                 self._expose(record, exposure)
 
-    def _open_function(self, record: Record) -> None:
+    def _read_closure_and_defaults(self, record: Record) -> None:
         function, part = record.value, record.parts[0]
         part.keys += FUNCTION_FIELDS
         part.values += [field.getter.__get__(function) for field in FUNCTION_FIELDS]
@@ -544,7 +526,7 @@ class Snapshot:
         self._visit(function.__closure__, f"the closure of {function.__name__}", record)
 
     def _read_memo(self, record: Record) -> None:
-        """An ``lru_cache`` shows its table only to the collector."""
+        """Read an ``lru_cache``. Only the garbage collector gives access to its table."""
         memo = record.value
         held = [each for each in gc.get_referents(memo) if each is not vars(memo)]
         self._root(memo.__wrapped__, record.path)
@@ -552,7 +534,7 @@ class Snapshot:
             self.memoised.add(id(getattr(memo.__wrapped__, "__code__", None)))
         position = max(index for index, each in enumerate(held) if type(each) is dict)
         table = held[position]
-        for each in held[:position]:  # a bounded one keeps its results in links, which the table leads to
+        for each in held[:position]:  # A bounded cache lists its results first, and has links in its table.
             if not is_definition(each):
                 self._root(each, f"{record.path}(...)")
         if memo.cache_info().maxsize is not None:
@@ -561,7 +543,7 @@ class Snapshot:
             cached.clear_memo = memo.cache_clear
 
     def _expose(self, first: Record, exposure: Exposure, is_reflected: bool = False) -> None:
-        """A function's fields lead far, so it is exposed only if it `is_reflected` on, and only its dict."""
+        """Raise a record's exposure. A function leads far, so only its dict is exposed, if `is_reflected`."""
         pending = [first]
         while pending:
             record = pending.pop()
@@ -588,7 +570,7 @@ class Snapshot:
                 ):
                     pending += filter(None, map(self.record_of, part.values))
             if record.parts and is_definition(record.value):
-                self._hold_unnamed(record)
+                self._guard_unnamed_by_identity(record)
 
 
 def _unreadable(path: str, error: Exception) -> Refusal:

@@ -63,7 +63,7 @@ class Reflection:
     def on_frame(self, frame: FrameType) -> None:
         for name in facts_of(frame.f_code).dict_owners:
             self._expose_attributes(frame, call_sites.variable(frame, name))
-        if facts_of(frame.f_code).reflects_blindly or id(frame.f_code) in self.trace.reflecting:
+        if facts_of(frame.f_code).reflects_on_unknown or id(frame.f_code) in self.trace.reflecting:
             self.expose_frame(frame)
 
     def on_result(self, result: object, code: CodeType) -> None:

@@ -279,7 +279,7 @@ class Tracer:
         )
         loads_kernels = any(not facts.names.isdisjoint(each.kernel_loading_names) for each in self.libraries)
         self.has_loaded_kernels |= loads_kernels
-        reflects = facts.reflects_blindly or facts.dict_owners or id(code) in self.trace.reflecting
+        reflects = facts.reflects_on_unknown or facts.dict_owners or id(code) in self.trace.reflecting
         return (
             Interest.EVERY_FRAME
             if reflects or is_notable or loads_kernels or shows_streams
