@@ -17,7 +17,7 @@ import numpy as np
 from backend import ROOT
 from cuda.bindings import driver
 from cuda.core import Buffer, Device
-from kernels import Vector, add, checked
+from kernels import Vector, add, checked, enqueue
 
 import cuda_graphkit as gk
 
@@ -172,3 +172,31 @@ def values_of(buffer):
 
 def first(buffer):
     return values_of(buffer)[0]
+
+
+def bump(x, stream, amount=1):
+    enqueue("add", stream, x, np.float32(amount), np.int32(16))
+
+
+def negated(x, stream):
+    out = Device().allocate(64, stream=stream)
+    enqueue("negate", stream, out, x, np.int32(16))
+    return out
+
+
+def plus_one(buffer, stream):
+    out = Device().allocate(buffer.size, stream=stream)
+    enqueue("scale", stream, out, buffer, np.float32(1), np.int32(16))
+    enqueue("add", stream, out, np.float32(1), np.int32(16))
+    return out
+
+
+def negated_square(x, stream, size=64):
+    """The square is kept in a temporary of `size` bytes."""
+    scratch = Device().allocate(size, stream=stream)
+    enqueue("square", stream, scratch, x, np.int32(16))
+    return negated(scratch, stream)
+
+
+def upload(out, host, stream):
+    checked(driver.cuMemcpyAsync(out.handle, host.ctypes.data, out.size, stream.handle))

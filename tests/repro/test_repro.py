@@ -95,7 +95,7 @@ def test_the_cache_is_recorded_with_its_bypassed_hits(tmp_path):
     assert succeeds("run", recorded(tmp_path, "cached")).count("2 tensors and all") == 3
 
 
-def test_a_graph_that_feeds_its_inputs_is_recorded(tmp_path):
+def test_a_graph_with_static_inputs_is_recorded(tmp_path):
     assert succeeds("run", recorded(tmp_path, "cached_on_moving_arrays")).count("2 tensors and all") == 3
 
 

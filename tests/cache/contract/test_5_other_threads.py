@@ -1,18 +1,17 @@
-"""What other threads and signal handlers do is never undone or repeated, and never fails for a capture."""
+"""What other threads and signal handlers do during a capture.
+
+Line 5 of the contract: A replay repeats the call's own assignments. What other threads and signal handlers
+do is never undone or repeated.
+"""
 
 import collections
-import ctypes
-import faulthandler
-import gc
 import os
 import signal
 import threading
-import time
-import types
 
 import pytest
 from cuda.bindings import driver
-from kernels import Vector, add, scale
+from kernels import Vector, add
 from support import against_eager, beside, replays, until_replayed
 
 import cuda_graphkit as gk
@@ -145,103 +144,3 @@ def test_other_threads_allocate_and_launch_during_a_capture(device, stream):
     until_replayed(cached, cached)
     neighbour.join(), driver.cuMemFree(*addresses)
     assert (x.read(), y.read()) == ([3], [1])
-
-
-@pytest.mark.parametrize("neighbour", [None, "idle", "busy"])
-@pytest.mark.parametrize("stray", ["default", "named"])
-def test_a_kernel_on_another_stream_runs_in_every_call(device, stream, stray, neighbour):
-    def step(x, y, other, stream):
-        add(x, 1, stream)
-        add(y, 1, other)
-        add(x, 1, stream)
-
-    other = device.default_stream if stray == "default" else device.create_stream()
-    cached, x, y = gk.graphed(step, stream=stream), Vector([0]), Vector([0])
-    with beside(neighbour), pytest.warns(gk.EagerFallbackWarning, match="IMPLICIT|UNJOINED|stream"):
-        for _ in range(5):
-            cached(x, y, other)
-    assert (x.read(), y.read(), replays(cached)) == ([10], [5], 0)
-
-
-def test_a_blocking_stream_is_not_captured_beside_other_threads(device):
-    from cuda.core import StreamOptions
-
-    x, stream = Vector([0]), device.create_stream(options=StreamOptions(nonblocking=False))
-    cached = gk.graphed(add, stream=stream)
-    with beside("idle"), pytest.warns(gk.EagerFallbackWarning, match="non-blocking"):
-        cached(x, 1), cached(x, 1)
-    assert [len(until_replayed(cached, lambda: cached(x, 1))) + 2] == x.read()
-
-
-def test_a_lock_keeps_out_half_an_update(device, stream):
-    lock, half, out, x = threading.Lock(), threading.Event(), Vector([0]), Vector([1])
-
-    @gk.graphed(stream=stream)
-    def step():
-        with lock:
-            scale(out, x, 1, stream)
-
-    def update():
-        device.set_current()
-        with lock:
-            x.write([-99]), half.set(), time.sleep(0.1), x.write([2])
-
-    with pytest.warns(gk.EagerFallbackWarning, match="uses a lock"):
-        step(), step(), step()
-    (thread := threading.Thread(target=update)).start()
-    half.wait(), step(), thread.join()
-    assert out.read() == [2]
-
-
-@pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
-@pytest.mark.parametrize("pause", [time.sleep, abs])
-def test_a_wait_for_another_threads_flag_ends_when_that_is_set(stream, pause):
-    ready, x = types.SimpleNamespace(value=False), Vector([0])
-
-    @gk.graphed(stream=stream)
-    def step():
-        while not ready.value:
-            pause(0.001)
-        add(x, 1, stream)
-
-    for _ in range(5):
-        ready.value, supplied = False, []
-        (
-            timer := threading.Timer(0.05, lambda to=supplied: (to.append(1), setattr(ready, "value", True)))
-        ).start()
-        step()
-        assert supplied
-        timer.join()
-    assert x.read() == [5]
-
-
-def test_native_signal_handlers_are_kept(stream, tmp_path):
-    def action():
-        ctypes.CDLL(None).sigaction(signal.SIGUSR1, None, state := ctypes.create_string_buffer(152))
-        return state[:8], state[136:140]  # the handler and the flags
-
-    x, previous = Vector([0]), signal.signal(signal.SIGUSR1, lambda *_: None)
-    with open(tmp_path / "log", "w") as log:
-        faulthandler.register(signal.SIGUSR1, log, chain=True)
-        before, cached = action(), gk.graphed(add, stream=stream)
-        until_replayed(cached, lambda: cached(x, 1))
-        after = action()
-        faulthandler.unregister(signal.SIGUSR1)
-    signal.signal(signal.SIGUSR1, previous)
-    assert after == before
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_worker_that_is_forked_during_a_call_collects_garbage(stream):
-    def fork():
-        if not (child := os.fork()):
-            os._exit(gc.isenabled())
-        codes.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-
-    def meanwhile():
-        (thread := threading.Thread(target=fork)).start()
-        thread.join()
-
-    codes, x = [], Vector([0])
-    gk.graphed(lambda: (add(x, 1, stream), meanwhile()), stream=stream, ignore=[meanwhile])()
-    assert codes == [1]

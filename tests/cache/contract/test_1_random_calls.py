@@ -1,4 +1,8 @@
-"""Any sequence of calls leaves the buffers as eager execution would."""
+"""Random sequences of calls, with driver failures between them, against eager execution.
+
+Line 1 of the contract: A graphed call returns what the eager call would, bit for bit, and leaves the same
+device memory and Python objects. Otherwise it runs eagerly, and says why.
+"""
 
 import warnings
 

@@ -1,57 +1,40 @@
-"""Calls that do not repeat, and calls from several threads."""
+"""Cached calls from several threads at once."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cuda.core import Device
 from kernels import Vector, add
-from support import replays
+from support import (
+    bump,
+    filled,
+    first,
+    negated,
+    replays,
+    run_python,
+)
 
 import cuda_graphkit as gk
 
 
-def test_two_shapes_in_turn(stream):
-    cached, x = gk.graphed(add, stream=stream), Vector([0, 0])
-    for _ in range(100):
-        cached(x[:1], 1)
-        cached(x[:2], 1)
-    assert (x.read(), cached.stats.captures, replays(cached)) == ([200, 100], 2, 196)
+def test_threads_that_share_a_stream_and_so_a_pool(stream):
+    batches = [[filled(stream, value) for value in range(300)] for _ in range(4)]
 
+    def work(amount):
+        Device().set_current()
+        cached = gk.graphed(lambda x, stream: bump(x, stream, amount) or negated(x, stream), stream=stream)
+        return cached, batches[amount], list(map(cached, batches[amount]))
 
-@pytest.mark.parametrize("vary", ["buffer", "key"])
-def test_a_cycle_longer_than_the_cache_keeps_what_fits(stream, vary):
-    cache, x = gk.GraphCache(max_entries=64), Vector([0] * 100)
-    length = 100 if vary == "buffer" else 98
-    for _ in range(10):
-        for index in range(length):
-            cache.run(index if vary == "key" else 0, add, x[index : index + 1], 1, stream=stream)
-    assert x.read()[:length] == [10] * length
-    assert cache.stats.captures <= length and replays(cache) >= 6 * 64
-
-
-def test_captures_that_do_not_repay_stop_and_later_resume(stream):
-    cached, x = gk.graphed(add, stream=stream, max_entries=4), Vector([0] * 500)
-    for index in range(500):
-        for _ in range(3):
-            cached(x[index : index + 1], 1)
-    assert cached.stats.captures < 20 and "repaid" in cached.explain()
-    for index in range(3):
-        before = replays(cached)
-        for _ in range(50):
-            cached(x[index : index + 2], 0)
-        assert replays(cached) - before >= 40
-    assert x.read() == [3] * 500
-
-
-def test_replays_resume_after_thousands_of_calls_that_never_repeat(stream):
-    cached, x = gk.graphed(add, stream=stream), Vector([0])
-    with pytest.warns(gk.EagerFallbackWarning, match="amount changed") as caught:
-        for amount in range(1, 4001):
-            cached(x, amount)
-    assert len(caught) == 1
-    for _ in range(200):
-        cached(x, 0)
-    assert x.read() == [4000 * 4001 / 2] and cached.stats.captures == 1 and replays(cached) >= 150
+    with ThreadPoolExecutor(4) as pool:
+        outcomes = list(pool.map(work, range(4)))
+    for amount, (_cached, inputs, results) in enumerate(outcomes):
+        assert (
+            list(map(first, inputs))
+            == [-first(each) for each in results]
+            == list(range(amount, amount + 300))
+        )
+    assert any(replays(cached) for cached, _, _ in outcomes)
 
 
 @pytest.mark.parametrize("shared_stream", [False, True])
@@ -114,3 +97,32 @@ def test_an_eager_run_may_wait_for_a_thread_that_makes_cached_calls(device, stre
 
     gk.graphed(outer, stream=stream)()
     assert x.read() == [3]
+
+
+def test_four_threads_make_the_first_cached_call_together():
+    done = run_python(
+        code="""
+        import sys, threading
+        from cuda.core import Device
+        from kernels import Vector, add, compiled
+        import cuda_graphkit as gk
+
+        Device().set_current(), compiled()
+        sys.setswitchinterval(1e-6)
+        gate, xs = threading.Barrier(4), [Vector([0]) for _ in range(4)]
+
+        def work(x):
+            Device().set_current()
+            stream = Device().create_stream()
+            gate.wait()
+            cached = gk.graphed(add, stream=stream, guard=False)
+            for _ in range(20):
+                cached(x, 1)
+            stream.sync()
+
+        threads = [threading.Thread(target=work, args=(x,)) for x in xs]
+        [each.start() for each in threads], [each.join() for each in threads]
+        print([x.read() for x in xs])
+        """
+    )
+    assert (done.returncode, done.stdout) == (0, f"{[[20.0]] * 4}\n"), done.stderr

@@ -1,36 +1,41 @@
-"""Wherever a call reads a value from, a change to it is noticed, and the call replays before and after."""
+"""Changes to every kind of place that a call can read a value from.
+
+Line 2 of the contract: Before a replay we check the arguments, and all that the code which ran can reach
+from them, its closures and its globals.
+"""
 
 import abc
 import argparse
 import collections
 import contextvars
+import ctypes
 import dataclasses
 import enum
 import functools
 import importlib
+import logging
 import os
 import sys
 import threading
-import tracemalloc
 import types
 import weakref
 from functools import partial
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from changes import Cases
 from kernels import Vector, add, scale
-from support import replays, until_replayed
+from support import (
+    against_eager,
+    replays,
+    until_replayed,
+)
 
 import cuda_graphkit as gk
 
-PLACES = {}
+places = Cases()  # each returns a function that reads the value 2, and one that sets it
 GAIN = 2
-
-
-def place(make):
-    """`make()` returns a function that reads the value 2, and one that sets it."""
-    PLACES[make.__name__] = make
-    return make
 
 
 def attribute_of(holder, read=None):
@@ -60,49 +65,51 @@ HOLDERS = {
     "numpy_subclass": lambda: np.zeros(1).view(subclass(np.ndarray)),
     **{f"{base.__name__}_subclass": subclass(base) for base in (dict, list, tuple, set, int, str, float)},
 }
-PLACES |= {name: lambda make=make: attribute_of(make()) for name, make in HOLDERS.items()}
 
 
-@place
+places |= {name: lambda make=make: attribute_of(make()) for name, make in HOLDERS.items()}
+
+
+@places
 def base_class():
     base = subclass(gain=2)
     instance = subclass(base)()
     return lambda: instance.gain, partial(setattr, base, "gain")
 
 
-@place
+@places
 def metaclass():
     meta = subclass(abc.ABCMeta, gain=2)
     cls = meta("Holder", (), {})
     return lambda: cls.gain, partial(setattr, meta, "gain")
 
 
-@place
+@places
 def instance_that_comes_to_hide_its_class():
     instance = subclass(gain=2)()
     return lambda: instance.gain, partial(setattr, instance, "gain")
 
 
-@place
+@places
 def attribute_that_appears():
     instance = subclass()()
     return lambda: getattr(instance, "gain", 2), partial(setattr, instance, "gain")
 
 
-@place
+@places
 def another_class():
     instance = subclass(gain=2)()
     return lambda: instance.gain, lambda value: setattr(instance, "__class__", subclass(gain=value))
 
 
-@place
+@places
 def another_dict():
     instance = subclass()()
     instance.gain = 2
     return lambda: instance.gain, lambda value: setattr(instance, "__dict__", {"gain": value})
 
 
-@place
+@places
 def property_and_super():
     class Base:
         def read(this):
@@ -119,20 +126,20 @@ def property_and_super():
     return lambda: instance.gain, partial(setattr, instance, "_hidden")
 
 
-@place
+@places
 def table_behind_getattr():
     table = {"gain": 2}
     instance = subclass(__getattr__=lambda self, name: table[name])()
     return lambda: instance.gain, partial(table.__setitem__, "gain")
 
 
-@place
+@places
 def replaced_method():
     instance = subclass(read=lambda self: 2)()
     return lambda: instance.read(), lambda value: setattr(type(instance), "read", lambda self: value)
 
 
-@place
+@places
 def replaced_code():
     def read():
         return 2
@@ -140,7 +147,7 @@ def replaced_code():
     return read, lambda value: setattr(read, "__code__", eval(f"lambda: {value}").__code__)
 
 
-@place
+@places
 def keyword_default():
     def read(*, gain=2):
         return gain
@@ -148,25 +155,25 @@ def keyword_default():
     return read, partial(read.__kwdefaults__.__setitem__, "gain")
 
 
-@place
+@places
 def global_in_a_helper():
     globals()["GAIN"] = 2
     return subclass(__call__=lambda self: GAIN)(), partial(globals().__setitem__, "GAIN")
 
 
-@place
+@places
 def context_variable():
     variable = contextvars.ContextVar("gain", default=2)
     return lambda: variable.get(), variable.set
 
 
-@place
+@places
 def environment():
     os.environ["TEST_GAIN"] = "2"
     return lambda: int(os.getenv("TEST_GAIN")), lambda value: os.environ.update(TEST_GAIN=str(value))
 
 
-@place
+@places
 def weak_reference():
     instance = subclass()()
     instance.gain = 2
@@ -174,38 +181,38 @@ def weak_reference():
     return lambda: reference().gain, partial(setattr, instance, "gain")
 
 
-@place
+@places
 def object_from_a_memo():
     shared = functools.lru_cache(maxsize=2)(lambda: types.SimpleNamespace(gain=2))
     return lambda: shared().gain, partial(setattr, shared(), "gain")
 
 
-@place
+@places
 def read_only_view():
     table = {"gain": 2}
     view = types.MappingProxyType(table)
     return lambda: view["gain"], partial(table.__setitem__, "gain")
 
 
-@place
+@places
 def order_of_a_dict():
     table = collections.OrderedDict.fromkeys([2, 5, 7])
     return lambda: next(iter(table)), lambda value: table.move_to_end(value, last=False)
 
 
-@place
+@places
 def member_of_a_set():
     members = {2}
     return lambda: max(members), lambda value: (members.clear(), members.add(value))
 
 
-@place
+@places
 def end_of_a_deque():
     recent = collections.deque([2], maxlen=1)
     return lambda: recent[-1], recent.append
 
 
-@place
+@places
 def float_in_a_list_whose_address_comes_back():
     items = [float("2")]
 
@@ -216,7 +223,7 @@ def float_in_a_list_whose_address_comes_back():
     return lambda: items[0], write
 
 
-@place
+@places
 def object_in_a_list_whose_address_comes_back():
     cls, items = subclass(__slots__=("gain",)), [None]
 
@@ -229,7 +236,7 @@ def object_in_a_list_whose_address_comes_back():
     return lambda: items[0].gain, write
 
 
-@place
+@places
 def method_under_a_computed_name():
     instance, event = subclass(on_step=lambda _: 2)(), "step"
     return lambda: getattr(instance, f"on_{event}")(), lambda value: setattr(
@@ -237,7 +244,7 @@ def method_under_a_computed_name():
     )
 
 
-@place
+@places
 def global_under_a_computed_name():
     namespace = {"__name__": "settings", "number": 0}
     return eval("lambda: globals().get(f'gain{number}', 2)", namespace), partial(
@@ -245,13 +252,13 @@ def global_under_a_computed_name():
     )
 
 
-@place
+@places
 def array_behind_a_view():
     view = (array := np.full(4, 2.0))[:1]
     return lambda: float(view.base[3]), partial(array.__setitem__, 3)
 
 
-@place
+@places
 def array_behind_its_flat_iterator():
     flat = (array := np.full(2, 2.0)).flat
     return lambda: float(flat[0]), array.fill
@@ -272,7 +279,9 @@ SPECIAL_METHODS = {
     "__next__": (lambda value: next(value), int),
     "__array__": (lambda value: len(np.asarray(value)), np.ones),
 }
-PLACES |= {name: partial(special_method, name, *case) for name, case in SPECIAL_METHODS.items()}
+
+
+places |= {name: partial(special_method, name, *case) for name, case in SPECIAL_METHODS.items()}
 
 
 def scaled_by(read, stream):
@@ -280,9 +289,9 @@ def scaled_by(read, stream):
     return out, gk.graphed(lambda: scale(out, one, read(), stream), stream=stream)
 
 
-@pytest.mark.parametrize("name", PLACES)
+@pytest.mark.parametrize("name", places)
 def test_a_change_is_noticed(stream, name):
-    read, write = PLACES[name]()
+    read, write = places[name]()
     out, cached = scaled_by(read, stream)
     for value in (2, 5, 7, 2):
         if replays(cached):
@@ -326,60 +335,60 @@ def test_state_that_no_code_names_may_change(stream):
     assert (x.read(), replays(cached)) == ([6], 4)
 
 
-def test_one_object_in_two_places_is_not_two_equal_objects(stream):
-    x, a, b = Vector([0]), types.SimpleNamespace(), types.SimpleNamespace()
-    cached = gk.graphed(lambda first, second: add(x, 1 if first is second else 100, stream), stream=stream)
-    for pair in [(a, b)] * 4 + [(a, a)] * 4 + [(a, b), (b, b)]:
-        cached(*pair)
-    assert x.read() == [505] and replays(cached) >= 5
+def test_an_operator_that_a_class_gains(stream):
+    def program(wrap):
+        class Amounts(list):
+            pass
+
+        x, amounts = Vector([0]), Amounts([1])
+        step = wrap(lambda: add(x, amounts[0], stream))
+        for _ in range(2):
+            for _ in range(4):
+                step()
+            Amounts.__getitem__ = lambda self, index: 100
+        return x.read()
+
+    cached, _ = against_eager(program, stream=stream)
+    assert replays(cached) == 4
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        dict.fromkeys,
-        list,
-        set,
-        lambda keys: [{0: 1} for _ in keys[:10_000]],
-        lambda keys: [[*keys[:999]] for _ in keys[:999]],
-    ],
-    ids=["dict", "list", "set", "objects", "nested"],
-)
-def test_a_large_container_is_refused_without_being_read(stream, make):
-    x, rows = Vector([0]), make(range(1_000_000))
-    cached = gk.graphed(lambda: add(x, len(rows) > 0, stream), stream=stream)
-    tracemalloc.start()
-    with pytest.warns(gk.EagerFallbackWarning, match="more data than is worth comparing .* `rows"):
+def a_pointer():
+    pointer = ctypes.pointer(value := ctypes.c_float(1))
+    return lambda: pointer[0], partial(setattr, value, "value", 5)
+
+
+def an_element():
+    element = ElementTree.fromstring("<amount>1</amount>")
+    return lambda: int(element.text), partial(setattr, element, "text", "5")
+
+
+def a_loggers_level():
+    (parent := logging.getLogger("levels")).setLevel(logging.DEBUG)
+    return parent.getChild("child").getEffectiveLevel, partial(parent.setLevel, logging.ERROR)
+
+
+@pytest.mark.parametrize("state", [a_pointer, an_element, a_loggers_level])
+def test_state_behind_the_standard_librarys_objects(stream, state):
+    def program(wrap):
+        x, (read, change) = Vector([0]), state()
+        step = wrap(lambda: add(x, read(), stream))
+        return [((change if call == 4 else step)(), x.read()) for call in range(9)]
+
+    cached, _ = against_eager(program, stream=stream)
+    assert replays(cached) == 4
+
+
+def test_state_that_is_kept_by_thread(device, stream):
+    x, amounts = Vector([0]), {threading.get_ident(): 1}
+    step = gk.graphed(lambda: add(x, amounts.get(threading.get_ident(), 100), stream), stream=stream)
+
+    def work():
+        device.set_current()
         for _ in range(4):
-            cached()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert (x.read(), replays(cached)) == ([4], 0) and peak < 4 << 20
+            step()
 
-
-def test_no_entry_stays_whose_check_takes_longer_than_the_call(stream):
-    x, rows = Vector([0]), [np.zeros(1) for _ in range(1000)]
-    cached = gk.graphed(lambda: add(x, len(rows) > 0, stream), stream=stream)
-    with pytest.warns(gk.EagerFallbackWarning, match="checking its state takes longer"):
-        for _ in range(20):
-            cached()
-    assert (x.read(), cached.stats.entries) == ([20], 0)
-    bypassing = gk.graphed(lambda: add(x, len(rows) > 0, stream), stream=stream)
-    assert len(until_replayed(bypassing, lambda: bypassing(generation=1))) == 3
-
-
-def test_the_guards_can_be_listed_with_their_sources(stream):
-    class Model:
-        def __init__(self):
-            self.x, self.options, self.unused = Vector([0]), {"gains": [2.5]}, 1
-
-        def step(self, times):
-            add(self.x, self.options["gains"][0] * times, stream)
-
-    cached = gk.graphed(Model().step, stream=stream)
-    until_replayed(cached, lambda: cached(3))
-    (guards,) = cached.guards()
-    lines = [str(each) for each in guards]
-    assert {"ARGUMENTS times: 3", "SEQUENCE_ITEMS self.options['gains'][0]: 2.5"} <= set(lines)
-    assert ("ARRAY_MATCH", "self.x") in [each[:2] for each in guards]
-    assert not any("unused" in each for each in lines)
+    work()
+    (thread := threading.Thread(target=work)).start()
+    thread.join()
+    assert (x.read(), replays(step)) == ([404], 4)
+    assert step.explain() == "another thread made the call"

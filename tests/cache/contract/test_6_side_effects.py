@@ -1,4 +1,8 @@
-"""A call that prints, sleeps, takes a lock, or reads a clock or a file is not replayed."""
+"""Output, locks, clocks, files and warnings.
+
+Line 6 of the contract: A call is not replayed whole if it prints, sleeps, takes a lock, reads a clock or a
+file, or calls compiled code that we do not know and that launches nothing.
+"""
 
 import datetime
 import gc
@@ -103,7 +107,7 @@ ACTS = {
 
 
 @pytest.mark.parametrize("name", ACTS)
-def test_it_runs_eagerly_and_says_why(stream, name):
+def test_the_call_runs_eagerly_and_says_why(stream, name):
     (act, cause), x = ACTS[name], Vector([0])
     cached = gk.graphed(lambda: (act(), add(x, 1, stream))[1], stream=stream)
     with pytest.warns(gk.EagerFallbackWarning, match=cause):

@@ -1,7 +1,17 @@
-"""Which arrays are copied. None of this needs a driver."""
+"""Which arrays get static inputs, and which are used in place."""
 
 import pytest
+from support import (
+    bump,
+    filled,
+    first,
+    negated,
+    replays,
+    until_replayed,
+    window_on,
+)
 
+import cuda_graphkit as gk
 from cuda_graphkit.cache.capture.input_analysis import InputInfo, extent_of
 from cuda_graphkit.cache.policy.placement import Placement
 from cuda_graphkit.cache.policy.stopwatch import affordable_bytes
@@ -22,7 +32,7 @@ def choices(placement, *calls):
     ]
 
 
-def test_only_what_has_moved_is_fed():
+def test_only_what_has_moved_is_copied():
     before, after = choices(Placement([array(MIB), array(MIB)]), (1, 2), (1, 3))
     assert (before.copied, after.copied) == (set(), {1}) and before.address_key == after.address_key
 
@@ -37,7 +47,7 @@ def test_each_models_buffers_stay_with_its_weights():
 
 
 @pytest.mark.parametrize(("budget", "copied"), [(None, {0}), (200 * MIB, {0, 1})])
-def test_a_large_array_is_fed_only_within_the_budget(budget, copied):
+def test_a_large_array_is_copied_only_within_the_budget(budget, copied):
     placement = Placement([array(64), array(100 * MIB)])
     placement.budget = budget
     before, after = choices(placement, (1, 2), (3, 4))
@@ -46,11 +56,11 @@ def test_a_large_array_is_fed_only_within_the_budget(budget, copied):
     )
 
 
-def test_a_named_array_is_fed_at_any_size():
+def test_a_named_array_is_copied_at_any_size():
     assert choices(Placement([array(GIB, is_named=True)]), (1,))[0].copied == {0}
 
 
-def test_a_slice_of_an_array_that_stays_put_is_not_fed():
+def test_a_slice_of_an_array_that_stays_put_is_not_copied():
     assert choices(Placement([array(MIB), array(64)]), (1, GIB + 64), (1, GIB + 128))[1].copied == set()
 
 
@@ -79,3 +89,22 @@ def test_small_weights_move_together(size, copied):
     placement.observe([1 << 30, 2 << 30, 3 << 30], [])
     weight_set = placement.observe(moved := [4 << 30, 2 << 30, 3 << 30], [])
     assert placement.choose(weight_set, moved, arguments_move=False).copied == copied
+
+
+def test_an_entry_with_static_inputs_replaces_the_one_without(stream):
+    cached, inputs = gk.graphed(negated, stream=stream), [filled(stream, value) for value in range(5)]
+    until_replayed(cached, lambda: cached(inputs[0]))
+    assert [first(cached(x)) for x in inputs[::-1]] == [-4, -3, -2, -1, 0]
+    assert (cached.stats.eager, cached.stats.captures, cached.stats.entries) == (1, 2, 1)
+
+
+def test_large_arrays_get_a_graph_for_each_address_that_comes_again(stream):
+    cached, inputs = gk.graphed(bump, stream=stream), [filled(stream, 0, count=1 << 24) for _ in range(4)]
+    for x in inputs:
+        cached(x)
+    assert cached.stats.captures == 0 and "x.address changed" in cached.explain()
+    assert "cost more than a graph saves" in cached.explain()
+    for x in inputs[:2] * 3:
+        cached(x)
+    assert [first(window_on(x, 0)) for x in inputs] == [4, 4, 1, 1]
+    assert (cached.stats.captures, replays(cached), cached.stats.bytes) == (2, 4, 0)

@@ -1,4 +1,9 @@
-"""Attributes that no code names: read or changed by reflection, on objects that come by any route."""
+"""Attributes that no code names, and that are read or changed by reflection.
+
+Line 2 of the contract: Before a replay we check the arguments, and all that the code which ran can reach
+from them, its closures and its globals. An object that is reflected on or given to an extension counts in
+all its attributes.
+"""
 
 import argparse
 import contextvars
@@ -16,14 +21,20 @@ import types
 from functools import partial
 
 import pytest
+from building import load_extension
 from changes import Cases, Plain, assert_replays_on_both_sides
 from kernels import Vector, add
-from support import against_eager, replays
+from support import (
+    against_eager,
+    replays,
+    until_replayed,
+)
 
 import cuda_graphkit as gk
 
 NAME = "".join(["un", "named"])  # so that no code object has it
 state = Cases()
+ROUTES = ["a function", "a property", "an operator", "a dict", "a context variable", "a memo", "nested lists"]
 
 
 class Holder:
@@ -72,8 +83,9 @@ def route_through(kind, value):
     }[kind]
 
 
-ROUTES = ["a function", "a property", "an operator", "a dict", "a context variable", "a memo", "nested lists"]
 TEMPLATE, FETCH, LIST_ALL = f"{{0.{NAME}}}", operator.attrgetter(NAME), partial(vars)
+
+
 READERS = {
     "vars": lambda get: numbers_in(vars(get())),
     "vars in a partial": lambda get: numbers_in(LIST_ALL(get())),
@@ -88,7 +100,11 @@ READERS = {
     "copy": lambda get: numbers_in(vars(copy.copy(get()))),
     "getmembers": lambda get: numbers_in(dict(inspect.getmembers(get()))),
 }
+
+
 USUAL = with_attribute(types.SimpleNamespace())
+
+
 SHOWERS = {
     "an f-string": lambda get: len(f"{get()!s:>3}"),
     "a container's text": lambda get: len(str({"all": [[[[[get()]]]]]})),
@@ -268,3 +284,16 @@ def test_objects_that_are_alike_differ_to_a_call_that_takes_their_identities(str
         return lambda: gains[key(current[0])], lambda: (current.__setitem__(0, second), first)
 
     assert_replays_on_both_sides(case, stream)
+
+
+@pytest.mark.parametrize("route", ["a variable", "a function", "a dict", "a memo"])
+def test_all_attributes_count_of_what_an_extension_is_given(stream, route):
+    fill, x, options = load_extension().fill_with_total, Vector([0]), Plain()
+    if route == "a variable":
+        cached = gk.graphed(lambda: fill(x.address, options, int(stream.handle)), stream=stream)
+    else:
+        get = route_through(route, options)
+        cached = gk.graphed(lambda: fill(x.address, get(), int(stream.handle)), stream=stream)
+    for value in (1, 5):
+        vars(options)[NAME] = value
+        assert set(until_replayed(cached, lambda: (cached(), x.read()[0])[1])) == {value}

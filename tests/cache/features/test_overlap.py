@@ -151,7 +151,7 @@ def test_an_address_that_an_operator_hides_counts_as_written(stream, overlap_win
 
 
 @pytest.mark.parametrize("period", [2, 7])
-def test_audits_pass_and_keep_the_verdict(stream, overlap_wins, period):
+def test_audits_pass_and_keep_the_trials_result(stream, overlap_wins, period):
     cached = overlapped(branches, audit=period)
     _alive = run_branches(cached, stream, 3 * CALLS_OF_A_TRIAL)
     assert "overlap: in use" in cached.explain() and cached.stats.audits > 5

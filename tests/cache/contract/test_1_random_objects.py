@@ -1,6 +1,7 @@
-"""Random functions read and write random object graphs, which also change between calls.
+"""Random functions that read and write random object graphs, which also change between calls.
 
-One plan builds two worlds. One is called through the cache, and they must stay alike.
+Line 1 of the contract: A graphed call returns what the eager call would, bit for bit, and leaves the same
+device memory and Python objects. Otherwise it runs eagerly, and says why.
 """
 
 import collections
@@ -10,12 +11,10 @@ import threading
 import types
 import warnings
 
-import numpy as np
-from cuda.core import Buffer, Device
+from cuda.core import Buffer
 from hypothesis import given
 from hypothesis import strategies as st
-from kernels import enqueue
-from support import filled, replays, values_of, window_on
+from support import bump, filled, negated, replays, values_of, window_on
 
 import cuda_graphkit as gk
 
@@ -61,17 +60,17 @@ LEAF = st.tuples(st.sampled_from(["number", "array", "array", "node"]), st.integ
 NODE = st.tuples(st.sampled_from(list(KINDS)), LEAF, LEAF)
 PICK = st.integers(0, 20)
 STATEMENTS = {
-    "add": "add({x}, {n})",
-    "add a constant": "add({x}, 1)",
-    "add if": "add({x}, 2 if {n} > {m} else 1)",
-    "add if same": "add({x}, 2 if {x} is {y} else 1)",
-    "rebind": "{x} = negated({y})",
+    "add": "bump({x}, stream, {n})",
+    "add a constant": "bump({x}, stream, 1)",
+    "add if": "bump({x}, stream, 2 if {n} > {m} else 1)",
+    "add if same": "bump({x}, stream, 2 if {x} is {y} else 1)",
+    "rebind": "{x} = negated({y}, stream)",
     "swap": "{x}, {y} = {y}, {x}",
     "alias": "{x} = {y}",
     "copy a number": "{n} = {m}",
     "toggle": "{n} = 1 - {n}",
     "count": "{n} += 1",
-    "collect": "results.append([negated({x}), {y}, {n}])",
+    "collect": "results.append([negated({x}, stream), {y}, {n}])",
     "synchronise": "stream.sync()",
     "fail": "if {n} == 3: raise KeyError",
 }
@@ -79,7 +78,7 @@ CHANGES = {
     "none": "pass",
     "number": "{n} = {value}",
     "new array": "{x} = filled(stream, {value})",
-    "contents": "add({x}, {value})",
+    "contents": "bump({x}, stream, {value})",
     "swap": "{x}, {y} = {y}, {x}",
     "alias": "{x} = {y}",
     "hold": "held.append({x})",
@@ -105,7 +104,13 @@ class World:
         self.plan, self.stream = plan, stream
         nodes = [KINDS[kind][0]() for kind, *_ in plan]
         arrays = [filled(stream, index) for index in range(NODES)]
-        self.names = {"stream": stream, "filled": filled, "add": add, "negated": negated, "__name__": "world"}
+        self.names = {
+            "stream": stream,
+            "filled": filled,
+            "bump": bump,
+            "negated": negated,
+            "__name__": "world",
+        }
         self.names |= {"held": [], "root": nodes[0], "number": 0, "array": filled(stream, 9)}
         self.shared = filled(stream, 5, count=64)
         self.names |= {
@@ -132,8 +137,7 @@ class World:
             [each[one % len(each)], each[other % len(each)]]
             for each in map(self.places.get, ("array", "number"))
         )
-        line = table[name].format(x=x, y=y, n=n, m=m, value=value)
-        return line.replace("add(", "add(stream, ").replace("negated(", "negated(stream, ")
+        return table[name].format(x=x, y=y, n=n, m=m, value=value)
 
     def function(self, statements, takes_root):
         body = [
@@ -169,17 +173,8 @@ class World:
         )
 
 
-def add(stream, array, amount):
-    enqueue("add", stream, array, np.float32(amount), np.int32(16))
-
-
-def negated(stream, array):
-    out = Device().allocate(array.size, stream=stream)
-    enqueue("negate", stream, out, array, np.int32(16))
-    return out
-
-
 def test_results_and_state_are_eagers(stream):
+    """One plan builds two worlds. One is called through the cache, and they must stay alike."""
     counts = collections.Counter()
 
     @given(

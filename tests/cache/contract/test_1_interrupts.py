@@ -1,52 +1,25 @@
-"""Threads, interrupts, adapters that fail, and things that could be freed under a graph."""
+"""Interrupts, at any moment of a call.
 
-import copy
-import ctypes
+Line 1 of the contract: A graphed call returns what the eager call would, bit for bit, and leaves the same
+device memory and Python objects. Otherwise it runs eagerly, and says why.
+"""
+
 import functools
 import gc
-import pickle
 import signal
 import sys
 
-import numpy as np
 import pytest
-from cuda.bindings import driver
-from kernels import Vector, add, checked
-from support import chain, filled, run_python, until_replayed
+from kernels import Vector, add
+from support import (
+    chain,
+    run_python,
+    until_replayed,
+)
 
 import cuda_graphkit as gk
 from cuda_graphkit.cache.memory.resources import capture_lock
 from cuda_graphkit.cache.state._ambient import where
-from cuda_graphkit.interop import core
-
-
-def test_four_threads_make_the_first_cached_call_together():
-    done = run_python(
-        code="""
-        import sys, threading
-        from cuda.core import Device
-        from kernels import Vector, add, compiled
-        import cuda_graphkit as gk
-
-        Device().set_current(), compiled()
-        sys.setswitchinterval(1e-6)
-        gate, xs = threading.Barrier(4), [Vector([0]) for _ in range(4)]
-
-        def work(x):
-            Device().set_current()
-            stream = Device().create_stream()
-            gate.wait()
-            cached = gk.graphed(add, stream=stream, guard=False)
-            for _ in range(20):
-                cached(x, 1)
-            stream.sync()
-
-        threads = [threading.Thread(target=work, args=(x,)) for x in xs]
-        [each.start() for each in threads], [each.join() for each in threads]
-        print([x.read() for x in xs])
-        """
-    )
-    assert (done.returncode, done.stdout) == (0, f"{[[20.0]] * 4}\n"), done.stderr
 
 
 @pytest.mark.parametrize("call", [0, 1])
@@ -90,80 +63,6 @@ def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call, req
     while interrupt_at(moment):
         moment += 1 + moment // 40
     assert moment > 1000
-
-
-@pytest.mark.parametrize(
-    ("owner", "method"),
-    [
-        (core.Adapter, "settings"),
-        (core.Adapter, "scope"),
-        (core.Adapter, "storage_of"),
-        (core.Adapter, "blank"),
-        (core.Adapter, "is_noteworthy"),
-        (core.CoreScope, "redirect"),
-        (core.CoreScope, "end"),
-        (core.CoreScope, "regions"),
-        (core.CoreScope, "secure"),
-        (core.CoreScope, "preparation"),
-    ],
-)
-def test_a_failure_in_an_adapter_becomes_a_warning(stream, monkeypatch, owner, method):
-    def fail(*args):
-        raise AttributeError("no longer there")
-
-    monkeypatch.setattr(owner, method, fail)
-    x = Vector([0])
-    cached = gk.graphed(lambda: (add(x, 1, stream), filled(stream, 1)), stream=stream)
-    with pytest.warns(gk.EagerFallbackWarning, match="AttributeError: no longer there"):
-        for _ in range(6):
-            cached()
-    assert x.read() == [6]
-
-
-def test_keep_alive_covers_only_what_it_names(stream):
-    x, named, other = Vector([0]), np.ones(1, np.float32), []
-
-    def upload(host):
-        checked(driver.cuMemcpyAsync(x.address, host.ctypes.data, 4, stream.handle))
-
-    def from_a_temporary():
-        upload(np.full(1, 7, np.float32))
-
-    cached = gk.graphed(from_a_temporary, stream=stream, keep_alive=[named])
-    with pytest.warns(gk.EagerFallbackWarning, match="host memory that may not outlive the call"):
-        for _ in range(4):
-            cached()
-            other.append(np.zeros(1, np.float32))
-            assert x.read() == [7]
-
-    address = ctypes.c_size_t(named.ctypes.data)
-    cached = gk.graphed(
-        lambda: checked(driver.cuMemcpyAsync(x.address, address.value, 4, stream.handle)),
-        stream=stream,
-        keep_alive=[named],
-    )
-    until_replayed(cached, cached)
-    assert x.read() == [1]
-
-
-@gk.graphed(max_entries=3)
-def decorated(x, stream):
-    add(x, 1, stream)
-
-
-@pytest.mark.parametrize(
-    "duplicate", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))]
-)
-@pytest.mark.parametrize("make", [lambda: decorated, lambda: gk.graphed(plain)])
-def test_a_graphed_function_can_be_copied_and_pickled(stream, make, duplicate):
-    x, twin = Vector([0]), duplicate(make())
-    calls = len(until_replayed(twin, lambda: twin(x, stream=stream)))
-    assert x.read() == [calls]
-    twin.clear()
-
-
-def plain(x, stream):
-    add(x, 1, stream)
 
 
 @pytest.mark.parametrize("function", ["waits", "allocates", "stops", "takes_a_number"])

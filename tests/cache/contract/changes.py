@@ -10,7 +10,7 @@ from support import against_eager, replays
 
 
 class Cases(dict):
-    """A decorator that collects makers for `changing` by name."""
+    """A decorator that collects functions by name."""
 
     def __call__(self, make):
         self[make.__name__] = make

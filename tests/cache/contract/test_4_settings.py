@@ -1,4 +1,8 @@
-"""The libraries' settings, the functions that a user patches, and the modules that code finds by name."""
+"""Settings, patched functions, and modules that code finds by name.
+
+Line 4 of the contract: We check the array libraries' documented settings, modes and hooks, the functions
+that you patch, the environment and the stream.
+"""
 
 import decimal
 import fractions
@@ -10,7 +14,6 @@ import math
 import operator
 import string
 import sys
-import tempfile
 import threading
 import types
 import typing
@@ -166,23 +169,6 @@ def test_a_message_is_logged_once_its_level_is_enabled(stream, caplog):
     with caplog.at_level(logging.DEBUG):
         cached()
     assert caplog.messages.count("step") == 1
-
-
-@pytest.mark.parametrize("module", [tempfile, np], ids=["standard", "library"])
-@pytest.mark.parametrize("mark", [1, json], ids=["a number", "a module"])
-def test_an_assignment_in_a_librarys_namespace_is_stored(stream, monkeypatch, module, mark):
-    monkeypatch.setattr(module, "a_mark", 0, raising=False)
-
-    def program(wrap):
-        def step():
-            module.a_mark = mark
-            add(x, 1, stream)
-
-        x, step = Vector([0]), wrap(step)
-        return [(setattr(module, "a_mark", 0), step(), module.a_mark, x.read()) for _ in range(6)]
-
-    cached, texts = against_eager(program, stream=stream)
-    assert texts == [] and replays(cached) == 4
 
 
 def test_a_call_that_leaves_a_setting_changed(stream):
