@@ -21,7 +21,7 @@ _loaded: dict[str, Library] = {"cuda.bindings": Bindings(), "decimal": Decimal()
 
 
 def libraries() -> list[Library]:
-    """The adapters of the libraries imported so far. The list only ever grows at its end."""
+    """Return the adapters of the libraries that have been imported. The list only grows, at its end."""
     for module, required in REQUIREMENTS.items():
         if module not in _loaded and sys.modules.get(module) is not None:
             _loaded.setdefault(module, versions.load(required))
@@ -51,7 +51,7 @@ def ownership_probe(owner: object, executable: bool, address: int) -> Callable[[
 
 
 def stream_reader(cls: type) -> Callable[[Any], Any] | None:
-    """How to get a handle, or a ``__cuda_stream__`` reply, from an instance. None if it is no stream."""
+    """Return a function that gets an instance's handle or ``__cuda_stream__`` tuple, if `cls` is a stream."""
     for library in libraries():
         if reader := library.stream_reader(cls):
             return reader

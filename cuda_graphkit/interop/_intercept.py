@@ -37,7 +37,7 @@ class Interceptor:
         return hash(self._original)
 
     def close(self) -> None:
-        """Leave only the original, since code may have kept the wrapper that it found."""
+        """Send all later calls to the original, since code may have kept a reference to the wrapper."""
         self._replacements.clear()
 
 

@@ -64,9 +64,9 @@ class Source(NamedTuple):
 
 
 class TapeContext(Protocol):
-    """What the cache provides to a tape when its capture has ended.
+    """The services that the cache provides to a tape when its capture has ended.
 
-    It numbers the call's arrays that the tape asks about, in the order in which AttachHistory will get them.
+    The context numbers the call's arrays that the tape asks about. AttachHistory gets them in that order.
     """
 
     memory: ActivationMemory
@@ -113,7 +113,7 @@ class Differentiating:
         return False
 
     def has_history(self, array: Any) -> bool:
-        """Return whether `array` has an autograd history that a tape can stand for."""
+        """Return whether `array` was computed under autograd, and so is not a leaf."""
         return False
 
     def can_be_fed_by_proxy(self, array: Any) -> bool:
@@ -121,7 +121,7 @@ class Differentiating:
         return False
 
     def refusal_for_taping(self, code_names: Collection[str]) -> Uncacheable | None:
-        """Say why code that uses these names cannot have a tape, if it cannot."""
+        """Refuse code that mentions these names, if its backward pass could not run from a tape."""
         return None
 
     def call_on_backward(
@@ -141,7 +141,7 @@ class Differentiating:
         """Free the blocks that eager passes have left in the library's allocator, which graphs cannot use."""
 
     def note_saved_rng_offsets(self, stack: ExitStack, offsets: list[int]) -> None:
-        """During a warm-up, until `stack` closes, add to `offsets` what a capture could not find out."""
+        """Until `stack` closes, collect the generator offsets that a warm-up's checkpoints save."""
 
     def tape(self, rng_offsets: Sequence[int]) -> Tape:
         """Start a tape. The capture's stream is current, and is not yet being captured."""

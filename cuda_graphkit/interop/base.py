@@ -1,4 +1,4 @@
-"""The terms in which adapters describe their libraries to the rest of the package."""
+"""The types in which adapters describe their libraries to the rest of the package."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Region = tuple[int, int]  # first address, and one past the last
 
 
 class Uncacheable(Exception):
-    """This call has to run eagerly: why, and what would help."""
+    """An adapter's reason why a call has to run eagerly, with a remedy for the user."""
 
     def __init__(self, detail: str, remedy: str = "") -> None:
         super().__init__(f"{detail}. {remedy}" if remedy else detail)
@@ -33,7 +33,7 @@ USES_BARE_EVENTS = Uncacheable(
 
 
 class MemoryUse(NamedTuple):
-    """The bytes that an allocator could get in all, and the most that its arrays have taken at one time."""
+    """An allocator's capacity in bytes, and the most bytes that its arrays have taken at one time."""
 
     capacity: int
     peak: int
@@ -48,7 +48,7 @@ class Handles(NamedTuple):
 
 
 class ArrayInfo(NamedTuple):
-    """Strides are in bytes, and None means row-major. `dtype` is anything hashable that names the type."""
+    """An array's layout. Strides are in bytes, or None for row-major. `dtype` is any hashable name."""
 
     address: int
     shape: tuple[int, ...]
@@ -70,7 +70,7 @@ class ArrayInfo(NamedTuple):
         return self.address + below, self.address + above + self.itemsize
 
     def is_dense(self) -> bool:
-        """Whether one flat copy from its address moves exactly its elements."""
+        """Return whether one flat copy from the array's address moves exactly its elements."""
         covered = self.itemsize
         for stride, size in sorted(zip(self.byte_strides(), self.shape, strict=True)):
             if size != 1 and (size == 0 or stride != covered):
@@ -81,51 +81,51 @@ class ArrayInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class AsArray:
-    """Compare by address, shape, strides, dtype and device."""
+    """The rule for an array class: guards compare the address, shape, strides, dtype and device."""
 
     describe: Callable[[Any], ArrayInfo]
-    # Quicker than `describe`: the type's DLPack exchange capsule, or NumPy-like attributes
-    # and the type of `.data`, which has `ptr` and `device_id`.
+    # Two optional, faster forms of `describe`. One is the class's DLPack exchange capsule. The other, for a
+    # class with NumPy's attributes, is the type of its `.data`, which has `ptr` and `device_id`.
     exchange_api: object = None
     data_pointer: type | None = None
-    row_major_flag: str | None = None  # says that `size`, `ndim` and len() can stand in for the tuples
+    row_major_flag: str | None = None  # the attribute that is True for a contiguous, row-major array
     has_attributes: bool = True  # False if its ``__dict__`` holds only the library's own bookkeeping
 
 
 @dataclass(frozen=True)
 class AsConstant:
-    """It cannot change, and two are equal if `canonical` says the same of them."""
+    """The rule for an immutable class: two objects are equal if their `canonical` values are."""
 
     canonical: Callable[[Any], object] = id
 
 
 @dataclass(frozen=True)
 class AsFields:
-    """Compare these attributes."""
+    """The rule for a class of which guards compare only the attributes in `names`."""
 
     names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class AsIdentity:
-    """Trust its inside, except for what `contents` lists."""
+    """The rule for an opaque class: guards compare the identity, and the objects that `contents` lists."""
 
     contents: Callable[[Any], Sequence[Any]] | None = None
-    owns_kernels: bool = False
+    owns_kernels: bool = False  # so a graph has to keep the object alive
 
 
 @dataclass(frozen=True)
 class AsMembers:
-    """A plain object that shows the entries of these dicts as its attributes."""
+    """The rule for a class like torch.nn.Module, whose attributes include the items of its `tables`."""
 
     tables: tuple[str, ...]
-    # Other dicts of its library's, on which nothing sets attributes. A model has thousands.
+    # The object's other dicts, whose own attributes need no guards. A model has thousands of them.
     bare_tables: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class AsGenerator:
-    """A source of random numbers. `read` gives its state on the host, as something that == compares."""
+    """The rule for a random generator. `read` returns its state on the host, which is compared with ==."""
 
     read: Callable[[Any], object]
     restore: Callable[[Any, Any], object]
@@ -133,60 +133,61 @@ class AsGenerator:
 
 @dataclass(frozen=True)
 class AsEvent:
-    """It owns one of the driver's events. `read` gives the handle, or 0 while there is none."""
+    """The rule for a class that owns a CUDA event. `read` returns the handle, or 0 while there is none."""
 
     read: Callable[[Any], int]
 
 
+# How guards compare the instances of a class. `Library.rule` returns one.
 Rule = AsArray | AsConstant | AsEvent | AsFields | AsIdentity | AsMembers | AsGenerator
 
 
 class Field(NamedTuple):
-    """A property of an array beyond its memory. `getter` is compiled code: a descriptor or a function."""
+    """A guarded property of an array, such as `requires_grad`. `getter` must be compiled code."""
 
     name: str
     getter: Any
     is_writable: bool = False
-    named_by: tuple[str, ...] = ()  # if any, it counts only once code that mentions one of them has run
+    named_by: tuple[str, ...] = ()  # if given, only code that mentions one of these needs the guard
 
 
 class Setting(NamedTuple):
-    """Ambient state that changes what a library enqueues."""
+    """A global or per-thread setting that changes what a library enqueues, and is therefore guarded."""
 
     name: str
     read: Callable[[], object]
-    chooses_kernels: bool = False  # it has no bearing on a graph that `Library.has_no_choice` accepts
-    is_mode: bool = False  # `Library.present_modes` covers it
-    is_left_to_tape: bool = False  # a replay under autograd heeds it by itself
-    named_by: tuple[str, ...] = ()  # if any, it counts only for code that mentions one
+    chooses_kernels: bool = False  # not guarded for a graph that `Library.has_no_choice` accepts
+    is_mode: bool = False  # restored by `Library.present_modes`
+    is_left_to_tape: bool = False  # not guarded for a call with a tape, which handles any value
+    named_by: tuple[str, ...] = ()  # if given, only code that mentions one of these needs the guard
 
     def counts_for(self, code_names: Set[str]) -> bool:
         return not (self.named_by and code_names.isdisjoint(self.named_by))
 
 
 class ModeSwitch(NamedTuple):
-    """Hides our own reads from a library's hooks. `restore` takes what `disable` returned."""
+    """Disables a library's hooks while the cache reads arrays. `restore` takes what `disable` returned."""
 
     disable: Callable[[], Any]
     restore: Callable[[Any], object]
 
 
 class Switch(NamedTuple):
-    """A setting that is changed while a call lasts. Both are compiled, so no interrupt parts them."""
+    """Changes a setting for one call. Both functions must be compiled, so that no interrupt skips `off`."""
 
     on: Callable[[], object]
     off: Callable[[], object]
 
 
 class Blank(NamedTuple):
-    """Allocates room for an array. With `is_final` that is the array's like, and otherwise needs a view."""
+    """An allocator for a replay's result. Unless `is_final`, what it returns is only the base for a view."""
 
     allocate: Callable[[], Any]
     is_final: bool
 
 
 class DeviceMemory:
-    """Bytes on the device, which last for as long as `owner` does."""
+    """A range of device memory, which stays allocated for as long as `owner` lives."""
 
     def __init__(self, address: int, size: int, owner: object) -> None:
         self.address, self.size, self.owner = address, size, owner
@@ -203,14 +204,14 @@ class Staging(Protocol):
     """A capture's static inputs on the host, and the device buffers that a replay uploads them to."""
 
     def holds(self, address: int) -> bool:
-        """Whether this host address lies in a static input."""
+        """Return whether this host address lies in a static input."""
 
     def stage(self, source: ArrayInfo) -> DeviceMemory | None:
         """Return a buffer that will hold the span of `source`, or None if that is not in a static input."""
 
 
 class CaptureRequest(NamedTuple):
-    """What an adapter needs to know about a capture that is about to begin."""
+    """Describes a capture that is about to begin, for `Library.scope`."""
 
     stream: int
     is_used: bool  # the call reaches the library's code or objects
@@ -233,19 +234,19 @@ class Synchronizer(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """What a captured graph refers to, for an adapter to find its library's hidden buffers in."""
+    """Lists what a captured graph refers to, so that `Scope.secure` can find its library's buffers."""
 
     kernel_names: Collection[str]
     code_names: Collection[str]  # mentioned by the Python code that ran, or naming a type that it reached
-    packages: Collection[str]  # whose code or objects the call reached
-    words: Collection[int]  # all that could be an address
-    # The certain addresses that lie neither in the graph's temporaries nor in an array of the call.
+    packages: Collection[str]  # the packages whose code or objects the call reached
+    words: Collection[int]  # every value in the nodes' parameters that could be an address
+    # The values that are certainly addresses, and lie outside the temporaries and the call's arrays.
     unexplained_addresses: Collection[int]
-    accounted: Collection[int]  # the addresses of the call's arrays, and those that it holds as integers
+    accounted: Collection[int]  # the addresses of the call's arrays, and the integers in its state
 
 
 class StreamHandle(NamedTuple):
-    """A bare handle in the form that libraries accept."""
+    """A bare stream handle, wrapped in the ``__cuda_stream__`` protocol that libraries accept."""
 
     handle: int
 

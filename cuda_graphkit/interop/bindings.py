@@ -1,4 +1,4 @@
-"""cuda.bindings: bare handles, from its driver and runtime modules."""
+"""The adapter for cuda.bindings, whose driver and runtime modules deal in bare handles."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ def _driver_name(cls: type) -> str | None:
 
 
 def handle_type(obj: object) -> str | None:
-    """The driver's name for the type of a cuda.bindings object, such as "CUgraph"."""
+    """Return the driver's name for the type of a cuda.bindings object, such as "CUgraph"."""
     return _driver_name(type(obj))
 
 
 class Bindings(Library):
-    """The adapter for cuda.bindings, which is always there."""
+    """The adapter for cuda.bindings. It is always loaded, since this package depends on that one."""
 
     name = "cuda.bindings"
     packages = ("cuda",)

@@ -38,7 +38,7 @@ SCALAR_FORMATS = {
     "complex64": "ff",
     "complex128": "dd",
 }
-# Releases add to them.
+# Read from the class, because new releases add fields.
 LAUNCH_FIELDS = tuple(
     name
     for name, each in vars(core.LaunchConfig).items()
@@ -206,13 +206,13 @@ class Adapter(Library):
         return core.Buffer.from_handle(memory.address, memory.size, owner=memory)
 
     def raw_kernel_sources(self, objects: Iterable[Any], code_names: Set[str]) -> list[str]:
-        return [""]  # a Buffer has no arithmetic, so only such kernels can use one
+        return [""]  # a Buffer has no arithmetic, so only a raw kernel can use one
 
     def scalar(self, value: complex, dtype: str, stream: int) -> Any:
         parts = (value.real, value.imag) if isinstance(value, complex) else (value,)
         data = struct.pack(SCALAR_FORMATS[dtype], *parts)
         buffer = core.Device().allocate(len(data), stream=core.Stream.from_handle(stream))
-        # By fills, which unlike a copy from the host can be part of a caller's own capture.
+        # Memsets are used because a caller's own capture can hold them, unlike a copy from pageable memory.
         for offset in range(0, len(data), 4):
             word = data[offset : offset + 4]
             fill = "cuMemsetD32Async" if len(word) == 4 else "cuMemsetD8Async"

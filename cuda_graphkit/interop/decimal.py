@@ -1,4 +1,4 @@
-"""The decimal module, whose arithmetic reads the thread's context without calling anything."""
+"""Guards the decimal module's context, which its arithmetic reads without a call that could be traced."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def _describe(array: Any) -> ArrayInfo:
 
 
 def _is_idle(memory: Any) -> bool:
-    """Whether no array uses this allocation. Numba counts its views, of which we hold one."""
+    """Return whether no array uses this allocation. Numba counts its views, and the scope holds one."""
     return bool(memory.owner.refct == 1)
 
 
@@ -66,7 +66,7 @@ class NumbaScope(Scope):
         self.kernels: set[object] = set()
 
     def redirect(self, stack: ExitStack) -> None:
-        # Numba frees in batches, at moments of its own choosing.
+        # Numba frees memory in batches at any time, and a free would invalidate the capture.
         stack.enter_context(cuda.defer_cleanup())
         intercept(stack, cuda.current_context(), "memalloc", self._allocate)
         for name in TRANSFERS:
@@ -120,7 +120,7 @@ class Adapter(Library):
     makes_scalars = True
 
     def may_enqueue(self, function: Any) -> bool:
-        """A function that Numba has compiled for the host is the user's own code, and may draw or count."""
+        """Treat a function compiled for the host as an extension, since it may change state unseen."""
         return type(function).__name__ == "CPUDispatcher"
 
     def rule(self, cls: type) -> Rule | None:
@@ -135,7 +135,7 @@ class Adapter(Library):
 
     def is_housekeeping(self, code: CodeType) -> bool:
         is_compiler = code.co_name == "compile" and code.co_filename.endswith("cuda/dispatcher.py")
-        return is_compiler or code.co_filename.endswith("core/errors.py")  # which colours its warnings
+        return is_compiler or code.co_filename.endswith("core/errors.py")  # colours Numba's warnings
 
     def synchronizers(self) -> Iterable[Synchronizer]:
         context = cuda.cudadrv.driver.Context

@@ -10,13 +10,13 @@ from cuda_graphkit.interop.base import Region
 
 
 class Operator(NamedTuple):
-    """One call of an operator under capture. Its `nodes` are numbered through all segments."""
+    """One call of an operator under capture. Its `nodes` are numbered consecutively across segments."""
 
     name: str
     nodes: range
     reads: Sequence[Region]
     writes: Sequence[Region]
-    is_known: bool  # otherwise it may touch anything
+    is_known: bool  # False if the operator may touch any memory
 
 
 class OperatorLog:
@@ -41,5 +41,5 @@ class OperatorLog:
         return None
 
     def declares_all(self, kernel_name: str) -> bool:
-        """Whether this kernel uses only its operator's arrays, so that other addresses are stale padding."""
+        """Return whether a kernel uses only its operator's arrays, so other addresses are stale padding."""
         return False

@@ -7,27 +7,27 @@ from typing import Any
 
 
 def corner(shape: Sequence[int]) -> tuple[Any, ...]:
-    """The index of the part of a larger array that starts at its origin and has this shape."""
+    """Return the index of an array's *corner*: the part with this shape that starts at its origin."""
     return (*map(slice, shape), ...)
 
 
 class Padding:
-    """Those operations for one library's arrays."""
+    """Pads, cuts and compares one library's arrays."""
 
     def layout(self, array: Any) -> tuple[tuple[int, ...], object]:
         """Return the shape and the dtype."""
         return tuple(array.shape), array.dtype
 
     def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
-        """Return a new array full of `value`, with `array` in its first corner."""
+        """Return a new array full of `value`, with `array` in its corner."""
         raise NotImplementedError
 
     def copy_back(self, array: Any, padded: Any) -> None:
-        """Copy the first corner of `padded`, which the function may have changed, to `array`."""
+        """Copy the corner of `padded`, which the function may have changed, to `array`."""
         raise NotImplementedError
 
     def cut(self, array: Any, shape: tuple[int, ...]) -> Any:
-        """Return the first corner of `array`, which is row-major if `array` is."""
+        """Return the corner of `array`, row-major if `array` is."""
         raise NotImplementedError
 
     def repeated(self, array: Any, shape: tuple[int, ...]) -> Any:
@@ -47,7 +47,7 @@ class Padding:
         raise NotImplementedError
 
     def needs_backward(self, array: Any) -> bool:
-        """Whether a backward pass can start from this result."""
+        """Return whether a backward pass can start from this result."""
         return False
 
     def gradients(self, results: Sequence[Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Padding:
 
 
 class NdarrayPadding(Padding):
-    """The operations for a `module` that has NumPy's interface."""
+    """Pads, cuts and compares the arrays of a `module` that has NumPy's interface."""
 
     def __init__(self, module: Any) -> None:
         self.module = module

@@ -1,4 +1,4 @@
-"""Whether this process is one of several ranks, which must all run the same collectives equally often."""
+"""Detects jobs with several ranks, in which no rank may repeat or skip a collective by itself."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ COMMUNICATES = Uncacheable(
     "it communicates with other ranks, which could not all be made to capture the same call",
     "Wrap the collective in gk.eager, or graph the modules on either side of it",
 )
-# MPI and CuPy's NCCL keep no list of their communicators, so to have imported them counts.
+# MPI and CuPy's NCCL keep no list of their communicators, so an import is taken to mean that one exists.
 COMMUNICATING_MODULES = ("mpi4py.MPI", "cupy_backends.cuda.libs.nccl", "nccl")
 # A backward pass counts too, since it can communicate from hooks in compiled code.
 COMMUNICATING_NAMES = re.compile(
@@ -23,7 +23,7 @@ COMMUNICATING_NAMES = re.compile(
 
 
 def has_other_ranks() -> bool:
-    """Whether the process may belong to a group of more than one rank."""
+    """Return whether the process may belong to a group of more than one rank."""
     group = sys.modules.get("torch.distributed")
     if group is not None and group.is_available() and group.is_initialized():
         return bool(group.get_world_size() > 1)
@@ -31,11 +31,11 @@ def has_other_ranks() -> bool:
 
 
 def has_native_threads() -> bool:
-    """Whether a process group may be using the GPU from threads that Python does not list, as Gloo does."""
+    """Return whether a process group may use the GPU from threads that Python does not list, like Gloo."""
     group = sys.modules.get("torch.distributed")
     return has_other_ranks() or (group is not None and group.is_available() and group.is_initialized())
 
 
 def may_communicate(code_names: Iterable[str]) -> bool:
-    """Whether code that mentions these names may have run a collective. It errs towards True."""
+    """Return whether code that mentions these names may have run a collective. It errs towards True."""
     return has_other_ranks() and any(map(COMMUNICATING_NAMES.search, code_names))

@@ -1,6 +1,7 @@
-"""Small programs for `doctor --self-test`. Each yields what its user would see, whatever `wrap` is.
+"""Small programs for `doctor --self-test`. Each must yield the same values with and without the cache.
 
-The file is run under another name, since the cache does not watch this package's own code.
+`wrap` is `graphed`, or leaves the function as it is. The file is run under another module name, since the
+cache does not trace this package's own code.
 """
 
 from __future__ import annotations
@@ -104,7 +105,7 @@ def core_buffers(wrap: Wrap) -> Iterator[object]:
         yield bytes(host)
 
 
-# By the module that a user imports.
+# The keys are the modules that users import.
 SAMPLES = {
     "torch": [pytorch_inference, pytorch_training, pytorch_marked_function_and_overlap],
     "cupy": [cupy_solver],

@@ -48,7 +48,7 @@ def _wrap(original: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _wrap_method(cls: type, method: str) -> type:
-    """A subclass with that method wrapped. Instances of `cls` count as its own, since it takes that name."""
+    """Return a subclass with `method` wrapped. Instances of `cls` pass isinstance() for it too."""
     metaclass = type("Alias", (type(cls),), {"__instancecheck__": lambda _, value: isinstance(value, cls)})
     subclass: type = metaclass(cls.__name__, (cls,), {method: _wrap(getattr(cls, method))})
     return subclass

@@ -36,7 +36,7 @@ class Requirements(NamedTuple):
     oldest: tuple[int, ...] = ()
     newest: tuple[int, ...] = ()
     names: tuple[str, ...] = ()
-    cuda_names: tuple[str, ...] = ()  # which a build without CUDA lacks
+    cuda_names: tuple[str, ...] = ()  # required only of a build with CUDA
 
 
 def _in(module: str, names: str) -> tuple[str, ...]:
@@ -147,7 +147,7 @@ CUDA_CORE = Requirements(
         "Buffer.from_handle(mr,owner,stream) Stream.from_handle Stream.is_closed graph.GraphBuilder",
     ),
 )
-# By the module that a user imports.
+# The keys are the modules that users import.
 REQUIREMENTS = {
     "torch": PYTORCH,
     "cupy": CUPY,
@@ -180,11 +180,9 @@ def range_of(required: Requirements) -> str:
 
 
 def remedy_for(required: Requirements) -> str:
-    return (
-        f"Install {required.title} {range_of(required)}"
-        if required.oldest
-        else "Use numba-cuda for cached functions"
-    )
+    if not required.oldest:
+        return "Use numba-cuda for cached functions"
+    return f"Install {required.title} {range_of(required)}"
 
 
 def problem_with_version(required: Requirements, version: str) -> str | None:
@@ -196,7 +194,7 @@ def problem_with_version(required: Requirements, version: str) -> str | None:
 def _takes(function: object, keywords: list[str]) -> bool:
     try:
         known = list(inspect.signature(function).parameters)  # type: ignore[arg-type]
-    except ValueError:  # a compiled one, with its signature in its docstring
+    except ValueError:  # a compiled function has its signature in its docstring
         known = re.findall(r"\w+", str(function.__doc__))
     return set(keywords) <= set(known)
 
@@ -213,7 +211,8 @@ def missing_names(required: Requirements, imports: bool = False) -> Iterator[str
             except (AttributeError, ImportError):
                 yield name
             else:
-                yield from [name] if parts[3] and not _takes(found, parts[3].split(",")) else ()
+                if parts[3] and not _takes(found, parts[3].split(",")):
+                    yield name
 
 
 def load(required: Requirements) -> Library:

@@ -1,4 +1,4 @@
-"""CuPy."""
+"""The adapter for CuPy."""
 
 from cuda_graphkit.interop.cupy.adapter import Adapter
 

@@ -154,7 +154,7 @@ class Adapter(Library):
         is_view = self.is_view(array)
 
         def view(base: Any) -> Any:
-            if is_view:  # nothing else sets `.base`, so a whole view is laid out again
+            if is_view:  # only view() sets `.base`, so make one and then change its layout
                 plain = cupy.ndarray.view(base, type=cupy.ndarray)
                 plain._shape = ()
                 plain._init(shape, dtype, base.data + offset, strides)

@@ -35,9 +35,9 @@ SPARSE_PRODUCTS = {"spMV": "ipppppii", "spMM": "iipppppii"}
 
 @functools.cache
 def _library(name: str) -> ctypes.CDLL:
-    """The release of cuBLAS or cuSPARSE that CuPy is linked to, and that made its handles.
+    """Load the release of cuBLAS or cuSPARSE that CuPy is linked to, and that made its handles.
 
-    PyTorch may have loaded another. A look-up in CuPy's extension searches only that one's dependencies.
+    PyTorch may have loaded another. A look-up through CuPy's extension searches only its own dependencies.
     """
     return ctypes.CDLL(importlib.import_module(f"cupy_backends.cuda.libs.{name}").__file__)
 
@@ -91,7 +91,7 @@ def _product(a: Any, b: Any, out: Any = None) -> Any:
     is_supported = (
         dtype.char in GEMMS and a.shape[-1] == b.shape[0] and max(*a.shape, *b.shape) <= LARGEST_AXIS
     )
-    if not is_supported or a.size == b.size == b.shape[0]:  # one sum, for which CuPy has a kernel
+    if not is_supported or a.size == b.size == b.shape[0]:  # CuPy has its own dot product
         return None
     if out is not None and not (
         type(out) is cupy.ndarray and (out.shape, out.dtype) == (shape, dtype) and out.flags.c_contiguous
@@ -115,12 +115,8 @@ def _dense(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 def _as_fortran_array(original: Original, /, a: Any, dtype: Any = None, **kwargs: Any) -> Any:
     """Replaces ``asfortranarray``, which would transpose a matrix through cuBLAS."""
-    if (
-        type(a) is cupy.ndarray
-        and a.ndim == 2
-        and not kwargs
-        and cupy.cuda.get_current_stream().is_capturing()
-    ):
+    is_matrix = type(a) is cupy.ndarray and a.ndim == 2
+    if is_matrix and not kwargs and cupy.cuda.get_current_stream().is_capturing():
         return a.astype(a.dtype if dtype is None else dtype, "F", copy=False)
     return original(a, dtype, **kwargs)
 

@@ -15,12 +15,7 @@ import cupy
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit.interop._intercept import intercept
-from cuda_graphkit.interop.base import (
-    DeviceMemory,
-    Region,
-    Uncacheable,
-    Usage,
-)
+from cuda_graphkit.interop.base import DeviceMemory, Region, Uncacheable, Usage
 from cuda_graphkit.interop.cupy.linalg import intercept_products
 from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_constant, pointer_to
 from cuda_graphkit.interop.library import Scope
@@ -77,7 +72,7 @@ class CupyScope(Scope):
 
     def redirect(self, stack: ExitStack) -> None:
         stack.enter_context(cupy.cuda.using_allocator(self._allocate))
-        if self.is_used:  # without these, CuPy raises under capture, so the call cannot go wrong silently
+        if self.is_used:  # to skip these is safe, because the originals raise under capture
             intercept_products(stack)
             for name in CONSTRUCTORS:
                 intercept(stack, cupy, name, partial(from_constant, self.constants))

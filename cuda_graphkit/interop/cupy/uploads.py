@@ -42,7 +42,7 @@ def from_staging(staging: Staging, construct: Callable[..., Any], /, *args: Any,
 
 
 def _host_bytes(source: Any) -> float:
-    """An upper bound on the size of `source`. It is infinite for memory that the device could be writing."""
+    """Return an upper bound on the size of `source`, or infinity if the device could be writing to it."""
     if type(source) is numpy.ndarray:
         return math.inf if buffer_id(source.ctypes.data) else int(source.nbytes)
     if type(source) in (list, tuple):
@@ -51,21 +51,17 @@ def _host_bytes(source: Any) -> float:
 
 
 def from_constant(kept: list[object], construct: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Upload small host data once, for the graph to copy. The guards compare all that it is made from."""
-    if (
-        not args
-        or _host_bytes(args[0]) > LARGEST_CONSTANT
-        or not cupy.cuda.get_current_stream().is_capturing()
-    ):
+    """Upload small host data once, and let the graph copy that. Guards cover what the data came from."""
+    current = cupy.cuda.get_current_stream()
+    if not args or _host_bytes(args[0]) > LARGEST_CONSTANT or not current.is_capturing():
         return construct(*args, **kwargs)
-    capturing = cupy.cuda.get_current_stream()
     with calls.relaxed_capture_mode(), cupy.cuda.using_allocator(None):
-        aside = cupy.cuda.Stream(non_blocking=True)
+        side_stream = cupy.cuda.Stream(non_blocking=True)
         try:
-            aside.use()
+            side_stream.use()
             constant = construct(*args, **kwargs)
-            aside.synchronize()
+            side_stream.synchronize()
         finally:
-            capturing.use()
-    kept.append((constant, aside))
+            current.use()
+    kept.append((constant, side_stream))
     return constant.copy("K")

@@ -1,4 +1,4 @@
-"""PyTorch."""
+"""The adapter for PyTorch."""
 
 from cuda_graphkit.interop.pytorch.adapter import Adapter
 

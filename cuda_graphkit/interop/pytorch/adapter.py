@@ -34,7 +34,7 @@ def _or_zero(read: Callable[[], int]) -> int:
 
 
 def _handle_of_any_stream(stream: Any) -> int:
-    """The handle of a torch.Stream, the class that torch.accelerator uses for all kinds of device."""
+    """Return the handle of a torch.Stream, the class that torch.accelerator uses for all devices."""
     if stream.device.type != "cuda":
         raise ValueError(f"That stream is on the {stream.device.type} device. Pass a CUDA stream.")
     numbers = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
@@ -118,5 +118,5 @@ class Adapter(TorchAutograd, TorchTracing, TorchSubmodules, Library):
     def meaningful_bytes(self, type_name: str, size: int) -> slice | None:
         if WHOLE_FUNCTORS.fullmatch(type_name):
             return slice(0, size)
-        # An empty functor and its padding, then the scalar.
+        # The struct has an empty functor and its padding, and then the scalar.
         return slice(size // 2, size) if SCALAR_FUNCTORS.fullmatch(type_name) else None

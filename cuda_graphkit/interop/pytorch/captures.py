@@ -108,8 +108,8 @@ class GeneratorCapture:
         """PyTorch's own errors need no translation."""
 
     def generator_updates(self, may_use_hidden_generator: bool) -> dict[int, Callable[[], object]]:
-        """What must precede each launch of a segment that draws random numbers, by the segment's number."""
-        # Finding out rewinds the generators, which would repeat what another thread drew meanwhile.
+        """Return the function to call before each launch, for each segment that draws random numbers."""
+        # `_draws` rewinds the generators, which would repeat what another thread has drawn meanwhile.
         assumes_draws = may_use_hidden_generator or could_others_use_torch()
         updates = {
             at: each.replay for at, each in enumerate(self._graphs) if assumes_draws or self._draws(each)
@@ -127,7 +127,7 @@ class GeneratorCapture:
 
     def release(self) -> None:
         if self._graphs:
-            while self._graphs:  # dropped too, since after a reset one still holds the generator's memory
+            while self._graphs:  # even after a reset, a CUDAGraph holds the generator's memory
                 self._graphs.pop().reset()
             workspaces.note_reset(self._stream)
 
@@ -155,5 +155,5 @@ def choose(request: CaptureRequest, pool: PoolId) -> PoolCapture | GeneratorCapt
         if could_others_use_torch():
             if saves_state:
                 raise Uncacheable(*WOULD_FAIL_OTHER_THREADS)
-            return PoolCapture(pool)  # the warm-up may only have seen that thread's draws
+            return PoolCapture(pool)  # the draws during the warm-up may all have been another thread's
     return GeneratorCapture(request.stream, pool, [torch.cuda.default_generators[device], *own_generators])

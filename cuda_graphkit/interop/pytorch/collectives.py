@@ -20,7 +20,7 @@ from cuda_graphkit.interop.ranks import COMMUNICATES
 # Whatever a call enters in these modules counts as a collective, unless it is named like a query.
 DISTRIBUTED_MODULE = re.compile(r"torch\.(nn\.parallel\.distributed|distributed(?!.*checkpoint))")
 QUERY = re.compile(r"_?(get|is)_\w+|WORLD|size|ndim|shape|__(getitem|hash|eq)__")
-# ProcessGroup's methods and the operators' namespaces. They are compiled, so a mention has to count.
+# ProcessGroup's methods and the operators' namespaces. Their calls cannot be traced, so a mention counts.
 COMPILED_NAMES = re.compile(
     r"_?(all(reduce|gather|toall)\w*|reduce_scatter_base|c10d(_functional\w*)?)|symm_mem"
 )
@@ -28,11 +28,8 @@ COMPILED_NAMES = re.compile(
 
 def world_size() -> int:
     distributed = torch.distributed
-    return (
-        int(distributed.get_world_size())
-        if distributed.is_available() and distributed.is_initialized()
-        else 0
-    )
+    has_group = distributed.is_available() and distributed.is_initialized()
+    return int(distributed.get_world_size()) if has_group else 0
 
 
 def _is_distributed(frame: FrameType | None) -> bool:
@@ -40,7 +37,7 @@ def _is_distributed(frame: FrameType | None) -> bool:
 
 
 def refusal_for_frame(frame: FrameType) -> Uncacheable | None:
-    """Judge a function of PyTorch's, or one that torch.compile has generated, as the call enters it."""
+    """Refuse a collective in the frame of a PyTorch function, or of one that torch.compile generated."""
     code = frame.f_code
     if not _is_distributed(frame):
         return refusal_for_names(code.co_names)
@@ -53,6 +50,6 @@ def refusal_for_names(names: Collection[str]) -> Uncacheable | None:
 
 
 def refuse_nccl_kernels(kernel_names: Collection[str]) -> None:
-    """For a collective that an extension has launched, which only the captured graph shows."""
+    """Raise Uncacheable if an extension has launched a collective, which only the graph shows."""
     if world_size() > 1 and any("nccl" in each for each in kernel_names):
         raise Uncacheable(COMMUNICATES.detail, COMMUNICATES.remedy)

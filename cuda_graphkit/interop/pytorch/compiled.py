@@ -42,12 +42,12 @@ def _texts_of(manager: Any) -> Iterator[str]:
 
 
 def is_a_guard(code: CodeType) -> bool:
-    """Whether Dynamo generated `code` as a guard. Tracing one would make a whole module's globals count."""
+    """Return whether `code` is one of Dynamo's guards. Tracing it would guard a whole module's globals."""
     return (code.co_name, code.co_filename, code.co_varnames[:1]) == ("guard", "<string>", ("L",))
 
 
 def is_a_compiler(code: CodeType) -> bool:
-    """Whether `code` starts a compilation, which affects no later call and would take minutes to trace."""
+    """Return whether `code` starts a compilation, which no replay needs and would take minutes to trace."""
     return code.co_filename.endswith(COMPILERS.get(code.co_name, ()))
 
 

@@ -44,7 +44,7 @@ def _fft_plans_live() -> Callable[[], bool]:
 
 
 class DropoutState(TorchDispatchMode):  # type: ignore[misc]
-    """Finds cuDNN's dropout state by running an RNN of one layer, which takes it and draws nothing."""
+    """Finds cuDNN's dropout state by running an RNN of one layer, which is passed it but draws nothing."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,12 +66,12 @@ class DropoutState(TorchDispatchMode):  # type: ignore[misc]
             self.network(self.input, self.input)
         if generator.get_offset() == offset:
             return self.seen
-        generator.set_state(before)  # which counts as reseeding again
+        generator.set_state(before)  # this counts as reseeding, so the next RNN still makes a new state
         return None
 
 
 class LibraryBuffers:
-    """What one graph borrows. The `tests` say whether it still exists, and `addresses` locate some of it.
+    """The buffers that one graph borrows. `tests` check that they still exist, and `addresses` has some.
 
     `workspace_segments` is passed on to `workspaces.tests_for`.
     """
@@ -88,16 +88,15 @@ class LibraryBuffers:
         if not library_kernels or "torch" not in usage.packages:
             return
         self.tests += workspaces.tests_for(usage, workspace_segments)
-        if any("fft" in name.lower() for name in library_kernels) or not FFT_NAMES.isdisjoint(
-            usage.code_names
-        ):
+        has_fft_kernel = any("fft" in name.lower() for name in library_kernels)
+        if has_fft_kernel or not FFT_NAMES.isdisjoint(usage.code_names):
             self._code_tests.append(plans_live := _fft_plans_live())  # a plan has kernels of its own
             self.tests.append(plans_live)
         if not RECURRENT_OPERATORS.isdisjoint(usage.code_names):
             self._add_dropout_state(usage.words)
 
     def has_its_code(self) -> bool:
-        """Whether the graph's kernels are still loaded. If not, its nodes cannot even be inspected."""
+        """Return whether the graph's kernels are still loaded. If not, even reading its nodes is unsafe."""
         return all(test() for test in self._code_tests)
 
     def _add_dropout_state(self, words: Collection[int]) -> None:

@@ -66,9 +66,8 @@ class GraphedModule(torch.nn.Module):  # type: ignore[misc]
 
     def __eq__(self, other: object) -> bool:
         """The wrapper equals its module, so that tables keyed by module, such as FSDP's, find either."""
-        return self.__wrapped__ is (
-            _cached_of(other).__wrapped__ if issubclass(type(other), GraphedModule) else other
-        )
+        module = _cached_of(other).__wrapped__ if issubclass(type(other), GraphedModule) else other
+        return self.__wrapped__ is module
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)

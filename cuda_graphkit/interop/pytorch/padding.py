@@ -13,12 +13,12 @@ VERSION_AFTER_PADDING = 1
 
 
 def _widened(tensor: Any) -> Any:
-    """The values in at least single precision, for which every operator exists."""
+    """Return the values in at least single precision, for which every operator exists."""
     return tensor.detach() if tensor.element_size() >= 4 else tensor.detach().float()
 
 
 class TensorPadding(Padding):
-    """The operations for tensors. Autograd follows the padding and the cutting."""
+    """Pads, cuts and compares tensors. Gradients flow through the padding and the cutting."""
 
     def padded(self, array: Any, shape: tuple[int, ...], value: Any) -> Any:
         result = array.new_full(shape, value)

@@ -1,4 +1,4 @@
-"""How the imported release of PyTorch differs from others."""
+"""Flags for the ways in which the supported releases of PyTorch differ."""
 
 from __future__ import annotations
 

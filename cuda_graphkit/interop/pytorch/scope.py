@@ -1,4 +1,4 @@
-"""PyTorch's part in one capture: the pool of the graph's temporaries, and what else the graph uses."""
+"""PyTorch's part in one capture: the pool of the graph's temporaries, and the buffers that it borrows."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from cuda_graphkit.interop.pytorch.tensors import Tensors
 
 DEFAULT_POOL = (0, 0)
 RANDOM_KERNEL = re.compile("philox|distribution|dropout|rand|flash|fmha|sdpa|triton", re.I)
-# Compiled and scripted code holds its constants for as long as it lives itself.
+# Compiled and scripted functions keep their constant tensors alive, so a graph may use those.
 HOLDS_CONSTANTS = frozenset({"compile_wrapper", "ScriptModule", "ScriptFunction", "ScriptMethod"})
 
 Segment = dict[str, Any]  # one cudaMalloc of the caching allocator, as torch.cuda.memory_snapshot() lists it
@@ -148,10 +148,10 @@ class TorchScope(Scope):
         return self.buffers.tests
 
     def _is_in_unknown_tensor(self, address: int, accounted: list[int]) -> bool:
-        """Whether `address` lies in a block of the default pool that holds none of the `accounted` ones."""
+        """Return whether `address` lies in a block of the default pool with no `accounted` address."""
         for segment in self.segments_outside:
             first, end = _region(segment)
-            # What lies in a graph's pool, or was made for our own stream, is PyTorch's own.
+            # Blocks in a graph's pool or on the capture stream are PyTorch's own, such as workspaces.
             if first <= address < end and segment["segment_pool_id"] == DEFAULT_POOL:
                 if segment["stream"] == self.stream:
                     return False

@@ -73,7 +73,7 @@ DEVICE_SWITCHES = {
     "_cuda_getCublasWorkspaceSize": "cuBLAS's workspace size",
     "_cuda_getCublasLtWorkspaceSize": "cuBLASLt's workspace size",
 }
-# A guard compares numbers and tuples in C, and these getters' own types only through Python.
+# Guards compare numbers and tuples in C, but would need Python for the types that these getters return.
 CONVERSIONS: dict[str, Callable[[Any], object]] = {
     "_get_blas_preferred_backend": int,
     "_get_linalg_preferred_backend": int,
@@ -116,7 +116,7 @@ KERNEL_CHOICES = tuple(_kernel_choices())
 
 
 def current() -> Iterator[Setting]:
-    """The settings that a call which starts now depends on."""
+    """Yield the settings to guard for a call that starts now."""
     yield from ALWAYS
     yield from KERNEL_CHOICES
     if torch.cuda.is_initialized():
@@ -132,7 +132,7 @@ def current() -> Iterator[Setting]:
 
 
 def present_modes() -> Callable[[], AbstractContextManager[object]]:
-    """A context manager that restores the present inference, grad and autocast modes."""
+    """Return a factory of context managers that restore the present inference, grad and autocast modes."""
     is_inference, is_recording = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     casts = [
         (each, torch.get_autocast_dtype(each), torch.is_autocast_enabled(each)) for each in ("cuda", "cpu")
@@ -152,11 +152,11 @@ def present_modes() -> Callable[[], AbstractContextManager[object]]:
 
 
 def has_no_choice(kernel_names: Collection[str], code_names: Collection[str]) -> bool:
-    """Whether the graph is the same under any switches, so that a hit need not read them."""
+    """Return whether the graph is the same under any switches, so that its guards need not read them."""
     return SWITCH_NAMES.isdisjoint(code_names) and all(map(ELEMENTWISE.match, kernel_names))
 
 
-def reason() -> Uncacheable | None:
+def refusal() -> Uncacheable | None:
     for is_on, what in (
         (_C._len_torch_dispatch_stack(), "a dispatch mode"),
         (_C._is_tracing(), "torch.jit.trace"),

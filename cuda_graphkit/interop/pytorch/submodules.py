@@ -19,12 +19,11 @@ ROUTE = "_compiled_call_impl"
 
 
 def _can_be_tried(module: Any) -> bool:
-    """Return whether a graph could pay. PyTorch's own layers launch a kernel or two, so it could not."""
+    """Return whether to try caching `module`. PyTorch's own layers launch too few kernels to gain."""
     cls = type(module)
     is_layer = str(cls.__module__).startswith("torch.nn.") and not module._modules
-    return (
-        not (is_layer or issubclass(cls, GraphedModule) or ROUTE in vars(module)) and cls.__hash__ is not None
-    )
+    is_taken = issubclass(cls, GraphedModule) or ROUTE in vars(module)
+    return not (is_layer or is_taken) and cls.__hash__ is not None
 
 
 class TorchSubmodules(Submodules):

@@ -16,6 +16,7 @@ from cuda_graphkit.interop.pytorch.padding import TensorPadding
 from cuda_graphkit.interop.pytorch.settings import has_native_allocator
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+STORAGE_QUERIES = ("storage_offset", "is_set_to", "_is_view", "_version", "is_pinned", "is_shared")
 # Inductor's generated code allocates with this. It skips the dispatcher, and uses the current device.
 EMPTY_STRIDED = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 # Only emptying the caches frees a released graph pool, and that is slow, so pools are freed in batches.
@@ -70,7 +71,7 @@ def fields(tensor: Any) -> Iterator[Field]:
 
 
 def _in_mode_of(tensor: Any, make: Callable[..., Any]) -> Callable[..., Any]:
-    """Make `make` create inference tensors exactly if `tensor` is one. A call may have switched modes."""
+    """Wrap `make` to create inference tensors exactly if `tensor` is one, whatever the caller's mode."""
     mode = tensor.is_inference()
     return make if mode == torch.is_inference_mode_enabled() else torch.inference_mode(mode)(make)
 
@@ -79,15 +80,7 @@ class Tensors(Allocating):
     """The part of the adapter that allocates tensors, and gives released graph pools back to the device."""
 
     widening_names = ("_base", "storage", "untyped_storage", "as_strided", "as_strided_")
-    storage_names = (
-        *widening_names,
-        "storage_offset",
-        "is_set_to",
-        "_is_view",
-        "_version",
-        "is_pinned",
-        "is_shared",
-    )
+    storage_names = widening_names + STORAGE_QUERIES
     makes_scalars = True
     released_bytes = released_pools = 0
     _has_oom_observer = False
@@ -125,9 +118,8 @@ class Tensors(Allocating):
                 if base.dtype == dtype:
                     result = (base.detach() if base.requires_grad else base).as_strided(shape, strides, start)
                 else:
-                    result = base.new_empty(0, dtype=dtype).set_(
-                        base.untyped_storage(), start, shape, strides
-                    )
+                    result = base.new_empty(0, dtype=dtype)
+                    result.set_(base.untyped_storage(), start, shape, strides)
                 torch._C._set_conj(result, is_conj)
                 torch._C._set_neg(result, is_neg)
                 return result if cls is torch.Tensor else result.as_subclass(cls)

@@ -21,7 +21,7 @@ def _is_in_backward_pass() -> bool:
 
 
 def other_threads() -> list[FrameType]:
-    """The top frame of each thread, apart from this one and one that is waiting for its backward pass."""
+    """Return the top frame of each other thread, except one that waits for this thread's backward pass."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     waiting = "_engine_run_backward" if _is_in_backward_pass() else None
@@ -34,10 +34,10 @@ def _has_imported_torch(namespace: dict[str, Any]) -> bool:
 
 
 def could_others_use_torch() -> bool:
-    """True if another thread is running code that has imported PyTorch, or is an idle worker of a server.
+    """Return whether another thread runs code that has imported PyTorch, or is a server's idle worker.
 
-    A capture outside the main thread is taken for a server's. In a training script, idle workers are a
-    logger's or a compiler's.
+    A capture outside the main thread is assumed to be in a server. Otherwise idle workers are assumed to
+    belong to a logger or a compiler, as in a training script.
     """
     is_server = threading.current_thread() is not threading.main_thread() and not _is_in_backward_pass()
     for top in other_threads():

@@ -58,7 +58,7 @@ DTYPE_LIKE = (torch.dtype, torch.layout, torch.memory_format)
 
 
 def _host_state(generator: Any) -> bytes | None:
-    """The state of a CPU generator. A CUDA generator has none to guard, since a replay advances it."""
+    """Return a CPU generator's state. A CUDA generator has none to guard, since a replay advances it."""
     return generator.get_state().numpy().tobytes() if generator.device.type == "cpu" else None
 
 
@@ -78,21 +78,21 @@ def _script_state(module: Any) -> list[Any]:
 
 
 def _is_rewinding(frame: FrameType | None) -> bool:
-    while frame is not None and str(module := frame.f_globals.get("__name__")).startswith(
-        ("torch.", "contextlib", "cuda_graphkit.")
-    ):
-        if str(module).startswith(REWINDING_MODULES):
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(REWINDING_MODULES):
             return True
+        if not module.startswith(("torch.", "contextlib", "cuda_graphkit.")):
+            break
         frame = frame.f_back
     return False
 
 
 def _is_called_by_user(frame: FrameType | None) -> bool:
-    """Whether the caller of the torch.cuda function that `frame` runs lies outside PyTorch."""
+    """Return whether the caller of the torch.cuda function that `frame` runs lies outside PyTorch."""
     while frame is not None:
-        if not (module := str(frame.f_globals.get("__name__"))).startswith(
-            ("torch.cuda", "torch.accelerator")
-        ):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith(("torch.cuda", "torch.accelerator")):
             return module.partition(".")[0] not in (*PYTORCH.packages, "cuda_graphkit")
         frame = frame.f_back
     return False
@@ -167,19 +167,15 @@ class TorchTracing(Tracing):
         return lambda: generator.get_offset() == offset or generator.set_offset(offset)
 
     def mode_switches(self) -> Iterable[ModeSwitch]:
-        no_overrides, set_compiler = (
-            torch._C.DisableTorchFunction(),
-            torch._C._dynamo.eval_frame.set_eval_frame,
-        )
-        return ModeSwitch(no_overrides.__enter__, no_overrides.__exit__), ModeSwitch(
-            partial(set_compiler, None), set_compiler
-        )
+        no_overrides = torch._C.DisableTorchFunction()
+        set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+        overrides = ModeSwitch(no_overrides.__enter__, no_overrides.__exit__)
+        return overrides, ModeSwitch(partial(set_compiler, None), set_compiler)
 
     def switches_for_tracing(self) -> Iterable[Switch]:
         use_threads = torch._C._set_multithreading_enabled  # for backward passes
-        return [
-            Switch(partial(use_threads, False), partial(use_threads, torch._C._is_multithreading_enabled()))
-        ]
+        before = torch._C._is_multithreading_enabled()
+        return [Switch(partial(use_threads, False), partial(use_threads, before))]
 
     def intercepts_reads(self, arrays: Iterable[Any]) -> bool:
         has_modes = bool(torch._C._len_torch_function_stack())
@@ -218,23 +214,20 @@ class TorchTracing(Tracing):
 
     def advice(self, holders: Sequence[Any]) -> Uncacheable | None:
         for holder in holders:
+            name = type(holder).__name__
             if isinstance(holder, torch.optim.lr_scheduler.LRScheduler):
-                return Uncacheable(
-                    f"`{type(holder).__name__}` counts on the host", "Step it outside the function"
-                )
+                return Uncacheable(f"`{name}` counts on the host", "Step it outside the function")
             if isinstance(holder, torch.optim.Optimizer) and any(
                 group.get("capturable") is False and not group.get("fused") for group in holder.param_groups
             ):
-                return Uncacheable(
-                    f"`{type(holder).__name__}` keeps its step on the host", "Pass `capturable=True`"
-                )
+                return Uncacheable(f"`{name}` keeps its step on the host", "Pass `capturable=True`")
         return None
 
     def refusal_for_names(self, users_names: Collection[str]) -> Uncacheable | None:
         return collectives.refusal_for_names(users_names)
 
     def refusal_for_context(self) -> Uncacheable | None:
-        return settings.reason()
+        return settings.refusal()
 
     def refusal_for_input(self, array: Any) -> Uncacheable | None:
         if array.grad_fn is not None and torch.is_grad_enabled():

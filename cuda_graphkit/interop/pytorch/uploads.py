@@ -69,7 +69,7 @@ class Uploads:
         }
 
     def divert(self, stack: ExitStack, code_names: Set[str]) -> None:
-        """Divert this thread's uploads until `stack` closes. Only constructors in `code_names` count."""
+        """Divert this thread's uploads until `stack` closes. Wrap only the constructors that are named."""
         stack.callback(setattr, _thread, "uploads", None)
         _thread.uploads = self
         for name in CONSTRUCTORS & code_names:
@@ -79,18 +79,17 @@ class Uploads:
         """Call a function that was given a HostTensor."""
         handler = self._handlers.get(function)
         result = handler(function, *args, **kwargs) if handler else function(*args, **kwargs)
-        return (
-            type(result)(map(self._marked, result)) if type(result) in (tuple, list) else self._marked(result)
-        )
+        if type(result) in (tuple, list):
+            return type(result)(map(self._wrapped, result))
+        return self._wrapped(result)
 
     def _is_static(self, value: Any) -> bool:
         is_dense = type(value) in (torch.Tensor, HostTensor) and value.layout == torch.strided
         return is_dense and value.is_cpu and not value.requires_grad and self._staging.holds(value.data_ptr())
 
-    def _marked(self, value: Any) -> Any:
-        return (
-            value.as_subclass(HostTensor) if type(value) is torch.Tensor and self._is_static(value) else value
-        )
+    def _wrapped(self, value: Any) -> Any:
+        is_static = type(value) is torch.Tensor and self._is_static(value)
+        return value.as_subclass(HostTensor) if is_static else value
 
     def _staged(self, source: Any) -> Any:
         """Return a tensor like `source` in a staging buffer, or None if it is no static input."""
@@ -132,4 +131,4 @@ class Uploads:
                 source = torch.from_numpy(source) if self._staging.holds(source.ctypes.data) else None
             if (staged := self._staged(source)) is not None:
                 return staged.to(kwargs["device"], kwargs.get("dtype"), copy=True)
-        return self._marked(construct(*args, **kwargs))
+        return self._wrapped(construct(*args, **kwargs))

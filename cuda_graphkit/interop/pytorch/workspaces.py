@@ -40,7 +40,7 @@ def _lasting_pool() -> tuple[int, int]:
 
 
 def need_lasting_pool() -> bool:
-    """Whether PyTorch is known to free workspaces in this process."""
+    """Return whether PyTorch is known to free workspaces in this process."""
     return RESET_FREES_WORKSPACES or bool(_clears.cache_info().currsize and _clears().count)
 
 

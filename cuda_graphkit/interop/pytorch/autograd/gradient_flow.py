@@ -38,7 +38,7 @@ class Producer(NamedTuple):
     views: frozenset[int]  # the indices in `outputs` of those that share their memory with another result
     later_results: int
     all_input_groups: int
-    # Its node's links. They leave out whatever it reaches through a gate.
+    # The input nodes and gates that its result node is linked to, except those behind another gate.
     input_groups: list[int]
     gates: list[int]
 
@@ -102,10 +102,8 @@ class GradientFlow:
             observed = [index for index, gate in self.gates.items() if _will_run(gate.node)]
             ENGINE.queue_callback(partial(self._runs.pop, task, None))
         else:
-            groups, observed = (
-                self._groups,
-                [index for index, gate in self.gates.items() if gate.is_observed()],
-            )
+            groups = self._groups
+            observed = [index for index, gate in self.gates.items() if gate.is_observed()]
         run = self._runs[task] = EngineRun(is_partial, groups, observed, [None] * self.call.tape.result_count)
         return run
 
@@ -158,7 +156,7 @@ class GradientFlow:
         if not (run.inputs_are_stale if for_inputs else run.results_are_stale):
             return
         call, tape, wanted, targets = self.call, self.call.tape, 0, []
-        # One run usually serves for both. But it may have to be repeated, which the user's code must not be.
+        # One run can serve both purposes, but may have to be repeated, and user code must run only once.
         if for_inputs or not tape.runs_user_code:
             run.inputs_are_stale = False
             for group in run.wanted_groups:

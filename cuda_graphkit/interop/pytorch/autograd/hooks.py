@@ -1,4 +1,4 @@
-"""Shows a caller's saved-tensor hooks what an eager call would have shown them.
+"""Passes a caller's saved-tensor hooks the tensors that an eager call would have passed them.
 
 A checkpoint around the call can then drop the activations, and either of its two runs may be a replay.
 """
@@ -41,9 +41,8 @@ class PackedByUser:
 
         def shown(each: Saved) -> Any:
             if each.is_seed:  # without dropout it has no value, and is not worth waiting for
-                return (
-                    each.tensor.cpu() if each.is_read_on_host else torch.empty_like(each.tensor, device="cpu")
-                )
+                seed = each.tensor
+                return seed.cpu() if each.is_read_on_host else torch.empty_like(seed, device="cpu")
             if each.region is not None:
                 offset = copy.offsets[each.region] + each.tensor.data_ptr() - each.region[0]
                 return tensors.viewer(each.tensor, offset)(copy.buffer)

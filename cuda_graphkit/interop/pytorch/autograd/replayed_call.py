@@ -30,7 +30,7 @@ def release_idle_memory() -> None:
 
 
 class SavedGroup(NamedTuple):
-    """What is saved by the nodes on which exactly these `results` depend. Eager frees it all together."""
+    """The tensors saved by the nodes on which exactly these `results` depend. Eager frees them together."""
 
     results: int
     regions: list[Region]
@@ -40,14 +40,14 @@ class SavedGroup(NamedTuple):
 
 @dataclass(eq=False)
 class FinishedTape:
-    """What the replays of one forward graph share."""
+    """The tape and the state that all replays of one forward graph share."""
 
     backward: TapeBackward
     cached_backward: Callable[..., Any]
     result_count: int
     runs_user_code: bool
     groups: list[SavedGroup]
-    checked: list[int]  # those of all the groups
+    checked: list[int]  # the union of the groups' `checked`
     memory: ActivationMemory
     tensors: Tensors
     held: tuple[Any, ...]
@@ -71,9 +71,8 @@ class ReplayedCall:
         self._checked: list[Any] = []
         self.memory.set_pending(self)
         if hooks := hooks_in_force():  # autograd does not check the versions of what hooks have packed
-            self._packed = PackedByUser(
-                hooks, tape.backward.saved.in_order, arrays, tape.tensors, self.memory
-            )
+            saved = tape.backward.saved.in_order
+            self._packed = PackedByUser(hooks, saved, arrays, tape.tensors, self.memory)
         else:
             values = [*results, *arrays]
             self._checked = [values[index] for index in tape.checked]

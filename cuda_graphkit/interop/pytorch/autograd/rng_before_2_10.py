@@ -66,10 +66,8 @@ class MeasuredCheckpointStates(CheckpointStates):
     def around_engine(self, differentiate: Callable[[], Any]) -> Any:
         if not (self._states and torch.cuda.is_current_stream_capturing()):
             return differentiate()
-        own, unused = self._default.graphsafe_get_state(), dict[int, Any]()
-        unused.update(
-            (id(state), each) for (state, _), each in zip(self._states, self.generators, strict=True)
-        )
+        own = self._default.graphsafe_get_state()
+        unused = {id(state): each for (state, _), each in zip(self._states, self.generators, strict=True)}
         recomputing: list[Any] = []
 
         def get_state(*_: Any, **__: Any) -> Any:

@@ -68,9 +68,8 @@ class Saved:
         elif context.memory.holds(first):
             start, stop = tensors.storage_of(tensor)
             storage = torch._C._construct_storage_from_data_pointer(start, self.device, stop - start)
-            self.tensor = tensors.viewer(tensor, first - start)(
-                tensor.new_empty(0, dtype=torch.uint8).set_(storage)
-            )
+            base = tensor.new_empty(0, dtype=torch.uint8).set_(storage)
+            self.tensor = tensors.viewer(tensor, first - start)(base)
             self.region = first - first % WIDEST_COPY, end + -end % WIDEST_COPY
         elif source is not None:
             self.position, self._view = source.position, tensors.viewer(tensor, source.offset)

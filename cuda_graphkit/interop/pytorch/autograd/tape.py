@@ -137,7 +137,7 @@ class TorchTape(Tape):
                 self._own_leaves.add(node)
 
     def _add_inputs_of_reentrant_checkpoints(self, dependencies: Dependencies, context: TapeContext) -> None:
-        """Such a checkpoint gives gradients to the proxies in its closure, though it has no edge to them."""
+        """Add the proxies in each reentrant checkpoint's closure: they get gradients without an edge."""
         nodes = {id(proxy): node for node, proxy in self._proxies.items()}
         for checkpoint, dependents in dependencies.of_node.items():
             for each in _held_by(checkpoint.run_function, context) if checkpoint.name() == REENTRANT else ():
@@ -150,9 +150,8 @@ class TorchTape(Tape):
     ) -> TapeBackward:
         nodes, inputs = dependencies.of_node, dict(enumerate(dependencies.of_input, len(results)))
         is_reentrant = any(node.name() == REENTRANT for node in nodes)
-        with (
-            torch.enable_grad()
-        ):  # the Python object of a custom function's node does not keep the node alive
+        # The Python object of a custom function's node does not keep the node alive, but a later node does.
+        with torch.enable_grad():
             owners = [each.view_as(each).grad_fn for each in results]
         return TapeBackward(
             [GradientEdge(*edge) for edge in (*map(_edge_of, results), *inputs.values())],
@@ -172,9 +171,8 @@ class TorchTape(Tape):
             for node, saved in self._saved.by_node(dependencies.of_node):
                 by_results[dependencies.of_node[node]].add(saved)
         # Any node may need a tensor that no node shows, such as a checkpoint's input.
-        unclaimed = {each for each in self._saved.in_order if each.is_needed()}.difference(
-            *by_results.values()
-        )
+        unclaimed = {each for each in self._saved.in_order if each.is_needed()}
+        unclaimed.difference_update(*by_results.values())
         groups, result_storages = [], [*map(_storage_of, results)]
         for dependents, claimed in by_results.items():
             needed = claimed | unclaimed
@@ -204,12 +202,10 @@ class TorchTape(Tape):
         inputs = {
             _storage_of(each): each for node, each in self._proxies.items() if node not in self._own_leaves
         }
-        for viewed in (
-            inputs[_storage_of(each)] for each in results if each.numel() and _storage_of(each) in inputs
-        ):
-            raise Uncacheable(
-                f"a result is a view of `{context.path_of(viewed)}`, which needs gradients", "Return a clone"
-            )
+        for result in results:
+            if result.numel() and _storage_of(result) in inputs:
+                path = context.path_of(inputs[_storage_of(result)])
+                raise Uncacheable(f"a result is a view of `{path}`, which needs gradients", "Return a clone")
         changed = [each for each in self._proxies.values() if each._backward_hooks or each.retains_grad]
         changed += [each for each in self._leaves.values() if each._post_accumulate_grad_hooks]
         changed += [leaf for leaf, gradient in self._gradients if leaf.grad is not gradient]
@@ -224,11 +220,9 @@ class TorchTape(Tape):
             raise Uncacheable("too many of its results need gradients", FEWER_RESULTS)
         if stray := next((node for node in dependencies.of_node if node.name() == ACCUMULATION), None):
             path = context.path_of(stray.variable)
-            what = (
-                f"`{path}`, which is held where it cannot be replaced"
-                if path
-                else "a tensor that no argument leads to"
-            )
+            what = "a tensor that no argument leads to"
+            if path:
+                what = f"`{path}`, which is held where it cannot be replaced"
             raise Uncacheable(f"its gradient reaches {what}", "Pass it as a plain argument, or detach it")
         names = {node.name() for node in dependencies.of_node}
         if COMPILED in names:
@@ -369,9 +363,8 @@ class TorchAutograd(Tensors, Differentiating):
             measure_offsets(stack, offsets)
 
     def tape(self, rng_offsets: Sequence[int]) -> Tape:
-        return TorchTape(
-            self, CheckpointStates() if CAPTURES_RNG_STATE else MeasuredCheckpointStates(rng_offsets)
-        )
+        states = CheckpointStates() if CAPTURES_RNG_STATE else MeasuredCheckpointStates(rng_offsets)
+        return TorchTape(self, states)
 
     def scratch(self, size: int) -> tuple[Any, int]:
         buffer = torch.empty(size, dtype=torch.uint8, device="cuda")

@@ -1,1 +1,1 @@
-"""Which memory each of a capture's operators touches. See interop/operators.py."""
+"""Records the memory that each operator in a capture touches. See interop/operators.py."""

@@ -11,9 +11,6 @@ import torch
 from cuda_graphkit.interop.base import Region, Uncacheable
 
 SIZE_CLASSES = ("small_pool", "large_pool")
-INCOMPLETE = Uncacheable(
-    "PyTorch's memory history lacks some of its allocations", "Stop recording it, or raise its max_entries"
-)
 
 
 class Counters(NamedTuple):
@@ -64,7 +61,8 @@ class Allocations:
 
     def between(self, start: int, stop: int) -> list[Region]:
         if self._blocks is None:
-            raise INCOMPLETE
+            detail = "PyTorch's memory history lacks some of its allocations"
+            raise Uncacheable(detail, "Stop recording it, or raise its max_entries")
         return self._blocks[start - self._first : stop - self._first]
 
     def block_around(self, address: int, count: int) -> Region | None:

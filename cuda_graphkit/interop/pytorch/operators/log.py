@@ -26,7 +26,7 @@ OWN_KERNEL = re.compile(r"_ZN2at6native")
 
 
 class StartedOperator(NamedTuple):
-    """What the log needs to remember from just before an operator runs."""
+    """The state just before an operator runs, which the log compares with the state after it."""
 
     declared: Writes
     first_node: int
@@ -36,7 +36,7 @@ class StartedOperator(NamedTuple):
 
 
 def _region_of(tensor: Any) -> Region | None:
-    """The tensor's whole storage, since some operators reach beyond their view. None if it is hidden."""
+    """Return the tensor's whole storage, if it shows one. Some operators reach beyond their view."""
     if type(tensor) not in PLAIN_TYPES or tensor.layout != torch.strided or tensor.is_nested:
         return None
     storage = tensor.untyped_storage()

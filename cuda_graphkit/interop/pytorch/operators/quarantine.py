@@ -26,7 +26,7 @@ class Quarantine:
         self._unswept += storage.nbytes()
 
     def hold_freed_block(self, size: int) -> None:
-        """Allocate `size` bytes, which takes the temporary that an operator has just freed: the best fit."""
+        """Hold a temporary that an operator has just freed, by allocating its size: it is the best fit."""
         if size <= self.budget // SWEEPS_PER_BUDGET:
             self.hold(torch.UntypedStorage(size, device="cuda"))
 

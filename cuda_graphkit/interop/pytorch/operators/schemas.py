@@ -1,4 +1,4 @@
-"""Which of its tensors an operator writes to.
+"""Finds the tensors that an operator writes to.
 
 A schema cannot be trusted by itself: batch norm updates its statistics without saying so. So an operator is
 taken to write to all of its arguments, unless it is of a kind whose schemas are complete.
