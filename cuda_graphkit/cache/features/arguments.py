@@ -20,7 +20,7 @@ def _on_stream_of(call: Call, handle: Callable[[Call], Any]) -> Any:
 
 
 class ArgumentPreparer:
-    """One cache's numbers and buckets. With graphs turned off, numbers still become arrays."""
+    """Applies one cache's numbers and buckets to calls. Numbers become arrays even with graphs off."""
 
     def __init__(self, cache: Dispatcher) -> None:
         misses, options = cache._misses, cache._misses.options
@@ -31,7 +31,7 @@ class ArgumentPreparer:
         )
 
     def run(self, call: Call) -> Any:
-        """Make a call whose arguments may have to change."""
+        """Replace the call's numbers, pad its arrays, and dispatch it."""
         return _on_stream_of(call, self._run)
 
     def capture_buckets(self, example: Call) -> None:

@@ -19,7 +19,7 @@ REMEDY = "Take it out of `ignore=`, take a new generation when it changes, or us
 
 
 def _are_on_the_stack(*words: int) -> bool:
-    """cuBLAS passes its kernels the host's pointers to its scalars, beside their values."""
+    """Detect the host pointers that cuBLAS passes beside its scalars, which differ between captures."""
     return all(word in STACK_ADDRESSES and not buffer_id(word) for word in words)
 
 
@@ -40,9 +40,9 @@ class Audit(Feature):
 
 
 def _compare_captures(key: object, cached: GraphResources, fresh: GraphResources, change: str | None) -> str:
-    """Raise AuditError if the graphs differ. Otherwise say what could not be compared.
+    """Raise AuditError if the graphs differ. Otherwise return a note on what could not be compared.
 
-    `change` is what the guards find different, which only a false generation can have got past.
+    `change` describes a guard that fails for this call, which only a wrong generation can have let through.
     """
     if len(cached.graphs) != len(fresh.graphs):
         raise AuditError(f"The graph cached under {key!r} is stale: it has other segments.\n{REMEDY}")
@@ -73,11 +73,11 @@ def _compare_segments(
     if doubtful:
         notes.append(f"it could not compare {len(doubtful)} struct arguments, such as {doubtful[0]}")
     nodes = (node for body in graphs[1].graphs for node in body.nodes)
-    closed = {
+    opaque = {
         node.type
         for node in nodes
         if not (node.kernel or node.copy or node.fill or node.memory or node.children)
     }
-    if closed := closed - {"empty"}:
-        notes.append(f"it could not look inside nodes of type {', '.join(sorted(closed))}")
+    if opaque := opaque - {"empty"}:
+        notes.append(f"it could not look inside nodes of type {', '.join(sorted(opaque))}")
     return notes

@@ -16,7 +16,7 @@ MOST_BACKWARD_ENTRIES = 4096
 
 
 class ChildKey:
-    """A key in a child cache. It equals only itself, and `parent` is the key that it works for."""
+    """A key in a child cache, which equals only itself. `parent` is its key in the parent cache."""
 
     def __init__(self, parent: Hashable, name: str, is_backward: bool = False) -> None:
         self.parent, self.name, self.is_backward = parent, name, is_backward
@@ -26,7 +26,7 @@ class ChildKey:
 
 
 def name_of_graphs(call: Call) -> str:
-    """What reports call the graphs of this call."""
+    """Return the name under which reports list this call's graphs."""
     if isinstance(call.key, ChildKey):
         return repr(call.key)
     function = call.function.func if isinstance(call.function, partial) else call.function
@@ -76,7 +76,7 @@ class ChildCaches:
         self._ended: list[tuple[bool, ChildKey]] = []
 
     def new_cache(self, has_pure_calls: bool = False, **changes: Any) -> ChildCache:
-        """Make a cache with the parent's options, less those on the function's own parameters and results."""
+        """Make a cache with the parent's options, except those that describe parameters and results."""
         defaults = {"copy_inputs": (), "buckets": None, "outputs": "copy"}
         cache = self._make_cache(has_pure_calls, **{**self._options.keywords({}), **defaults, **changes})
         self.caches.append(cache)
@@ -105,6 +105,6 @@ class ChildCaches:
         return partial(cache.run, child_key, backward, stream=stream)
 
     def keys_under(self, keys: Collection[Hashable]) -> Iterator[tuple[ChildCache, ChildKey]]:
-        """Yield each child key that works for one of the parent's `keys`, with its cache."""
+        """Yield each child key that belongs to one of the parent's `keys`, after its cache."""
         for cache in self.caches:
             yield from ((cache, each) for each in cache.known_keys() if each.parent in keys)

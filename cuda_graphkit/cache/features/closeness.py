@@ -1,4 +1,4 @@
-"""Decides whether two results are the same but for rounding. Other shapes and types mean other kernels."""
+"""Compares two results up to rounding, which differs because other shapes and types run other kernels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cuda_graphkit.cache.state.rules import rule_of
 from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.interop.padding import Padding
 
-# Tolerances, as shares of a result's largest value. That of single precision allows for TF32.
+# Tolerances, as shares of a result's largest value. SINGLE allows for TF32.
 DOUBLE, SINGLE, HALF, COARSER = 1e-8, 2e-3, 1.5e-2, 5e-2
 
 
@@ -21,17 +21,17 @@ class Tolerance(NamedTuple):
     """How far two results may differ, as a share of the largest value."""
 
     working: float  # from `working_tolerance`
-    chosen: float | None  # overrides all else
+    chosen: float | None  # if given, it replaces the default
     factor: float  # scales the default
 
     def for_type(self, epsilon: float) -> float:
-        """The tolerance for values of a type with this epsilon."""
+        """Return the tolerance for values of a type with this epsilon."""
         own = DOUBLE if epsilon < 1e-10 else SINGLE if epsilon < 1e-5 else HALF if epsilon < 2e-3 else COARSER
         return self.factor * max(self.working, own) if self.chosen is None else self.chosen
 
 
 def working_tolerance(tracer: Tracer) -> float:
-    """The tolerance of the coarsest type that a call used, since no result is more exact than that."""
+    """Return the tolerance of the coarsest type that a call used, since no result is more exact."""
     types = {str(record.array.dtype) for record in tracer.snapshot.arrays if record.array}
     names = tracer.trace.users_names
     is_autocast = any(library.lowers_precision(names) for library in tracer.libraries)
@@ -43,7 +43,7 @@ def working_tolerance(tracer: Tracer) -> float:
 
 
 def largest(arrays: Iterable[Any]) -> float:
-    """The largest finite magnitude in any of the arrays."""
+    """Return the largest finite magnitude in any of the arrays."""
     return max((padding.largest(each) for each in arrays if (padding := padding_of(each))), default=0.0)
 
 

@@ -1,4 +1,4 @@
-"""Tells an extension that launches kernels from one that works on the host, such as a video reader.
+"""Distinguishes an extension that launches kernels from one that works on the host, such as a video reader.
 
 A replay repeats the first kind and would skip the second. Only a capture shows which one a function is, by
 whether its call adds a node. But by then the reader has consumed its frame, so the call cannot be undone and
@@ -36,7 +36,7 @@ def _is_unchecked(name: str, place: str) -> Refusal:
 
 
 def run_probe(capture: Capture, interrupts: InterruptsDeferred, history: History) -> Refusal | None:
-    """Return a refusal if the call has run to its end, and None if it has been undone for a real capture."""
+    """Run a probe. Return a refusal if the call has had its effects, and None if it has been undone."""
     tracer = capture.tracer
     (check,) = (each for each in capture.features if isinstance(each, ExtensionCheck))
     # A snapshot does not hold the bytes of large host arrays, and a probe runs on the arrays themselves.

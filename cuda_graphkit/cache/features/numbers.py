@@ -48,7 +48,7 @@ Types = tuple[str, ...]  # a dtype for each named number
 
 
 class Survey(NamedTuple):
-    """What a function's code and state say about the arrays to make, without running it."""
+    """The facts about a function that decide its numbers' arrays, found without running it."""
 
     library: Library
     has_doubles: bool
@@ -89,7 +89,7 @@ def _plain(number: Any) -> complex:
 
 
 def _types_for(number: complex, has_doubles: bool, is_raw: bool) -> Types:
-    """The types to try, the likeliest first. A raw kernel's pointer has one, which must not vary."""
+    """Return the types to try, the likeliest first. A raw kernel's must not depend on the value."""
     if isinstance(number, int):
         return ("bool",) if isinstance(number, bool) else ("int64", "int32", "float32")
     single, double = ("float32", "float64") if isinstance(number, float) else ("complex64", "complex128")
@@ -98,9 +98,9 @@ def _types_for(number: complex, has_doubles: bool, is_raw: bool) -> Types:
 
 
 def _precision_class(number: complex) -> Hashable:
-    """A key that is equal for numbers that lose about as much in single precision.
+    """Return a key that is equal for numbers that lose about as much in single precision.
 
-    Zero has its own, and so have the numbers that lose nothing, since they prove nothing about the others.
+    Zero and the numbers that lose nothing have their own keys, since they prove nothing about the others.
     """
     exponent, harmless = math.frexp(abs(number))[1], 16 if isinstance(number, int) else 4
     is_harmless = exponent <= harmless and abs(number) >= SMALLEST_SINGLE
@@ -112,7 +112,7 @@ def _in_single_precision(number: complex) -> float:
 
 
 def by_value_parameter(source: str, number: Any) -> str | None:
-    """A parameter of a kernel in `source` that could take the plain `number`."""
+    """Return a parameter of a kernel in `source` that could take the plain `number`."""
     other_float = r"\bdouble\b" if getattr(number, "itemsize", 8) == 4 else r"\bfloat\b"
     for parameter in ",".join(PARAMETERS.findall(source)).split(","):
         if len(parameter.split()) > 1 and not re.search(r"[*[]", parameter):
@@ -142,17 +142,17 @@ class NumberCall:
             (type(values[at]), _precision_class(each))
             for at, each in zip(positions, self.numbers, strict=True)
         ]
-        # One comparison speaks for all calls of a kind.
+        # One comparison covers all calls of the same kind.
         self.kind: tuple[object, ...] = call.key, *positions.values(), *dtypes, *flags, *classes
 
     def candidates(self) -> list[Types]:
-        """The types to try for all the numbers together, the likeliest first."""
-        each_ones = [_types_for(each, self._has_doubles, bool(self.raw_kernels)) for each in self.numbers]
-        ranks = range(max(map(len, each_ones)))
-        return [tuple(types[min(rank, len(types) - 1)] for types in each_ones) for rank in ranks]
+        """Return the types to try for all the numbers together, the likeliest first."""
+        per_number = [_types_for(each, self._has_doubles, bool(self.raw_kernels)) for each in self.numbers]
+        ranks = range(max(map(len, per_number)))
+        return [tuple(types[min(rank, len(types) - 1)] for types in per_number) for rank in ranks]
 
     def with_arrays(self, types: Types) -> Call:
-        """The call with 0-d arrays of these `types` in place of its numbers."""
+        """Return the call with 0-d arrays of these `types` in place of its numbers."""
         call, values = self.call, [*self.call.values()]
         stream = 0 if call.stream is None else stream_handle(call.stream)
         for at, number, dtype in zip(self.positions, self.numbers, types, strict=True):
@@ -160,7 +160,7 @@ class NumberCall:
         return call.with_values(values, call.generation)
 
     def refill(self, with_arrays: Call, numbers: Sequence[complex]) -> None:
-        """Store other `numbers` in the arrays of a call that has the likeliest types, keeping addresses."""
+        """Overwrite the arrays of `with_arrays`, which have the likeliest types, with other `numbers`."""
         stream = where(self.call.stream)[1]
         for at, number, dtype in zip(self.positions, numbers, self.candidates()[0], strict=True):
             source = self.library.scalar(number, dtype, stream)
@@ -173,16 +173,13 @@ class NumberCall:
         for at, name in self.positions.items():
             for source in self.raw_kernels:
                 if parameter := by_value_parameter(source, self.call.values()[at]):
-                    cause = (
-                        f"a raw kernel's parameter `{parameter}` could take it by value, and get an address"
-                    )
-                    raise self.error(name, cause)
+                    cause = f"a raw kernel's parameter `{parameter}` could take it by value"
+                    raise self.error(name, f"{cause}, and get an address")
 
     def refuse_rounding(self) -> None:
         """Raise AuditError if single precision would lose much of a number."""
-        for name, number, dtype in zip(
-            self.positions.values(), self.numbers, self.candidates()[0], strict=True
-        ):
+        names = self.positions.values()
+        for name, number, dtype in zip(names, self.numbers, self.candidates()[0], strict=True):
             if dtype == "float32" and abs((rounded := _in_single_precision(number)) - number) > NEGLIGIBLE:
                 raise self.error(name, f"its kernels would get {number} as the float32 {rounded}")
 
@@ -193,7 +190,7 @@ class NumberCall:
 
 
 class Numbers:
-    """One cache's named numbers, and the types that have been chosen for them."""
+    """Replaces the named numbers in one cache's calls, and remembers the types chosen for them."""
 
     def __init__(self, names: Collection[str], misses: MissHandler) -> None:
         self.names, self.misses = names, misses
@@ -229,12 +226,12 @@ class Numbers:
         return Rehearsal(numbers.call, self.misses, lambda run: run(with_arrays), most_bytes)
 
     def _choose_types(self, numbers: NumberCall) -> Rehearsal | None:
-        """Choose the types for this kind of call, or return a run that has to stand as the real call."""
+        """Choose the types for this kind of call. Return the first run if it must not be repeated."""
         key, with_arrays = numbers.call.key, numbers.with_arrays(numbers.candidates()[0])
         first = self._rehearse(numbers, with_arrays)
         if sources := _raw_kernels(numbers.library, first.tracer.snapshot):  # the survey may have missed some
             numbers.raw_kernels = self._surveys[key].raw_kernels[numbers.library] = sources
-        # A repeated line of output is a small price where the run has failed, or may have gone wrong.
+        # A run that has failed or may be wrong is undone even if that repeats an effect, such as a print.
         if obstacle := first.hard_obstacle if first.error or numbers.raw_kernels else first.obstacle:
             numbers.refuse_by_value_parameters()
             self._obstacles[key] = self._obstacles.get(key, 0) + 1
@@ -247,7 +244,7 @@ class Numbers:
             return None
         numbers.refuse_by_value_parameters()
         numbers.refuse_rounding()
-        if first.error is None and not all(numbers.raw_kernels):  # declarations leave no doubt
+        if first.error is None and not all(numbers.raw_kernels):  # some kernel's source is unknown
             self._refuse_unread_arrays(numbers, with_arrays, first)
         self._types[numbers.kind] = numbers.candidates()[0]
         return None
@@ -271,7 +268,7 @@ class Numbers:
                 raise numbers.error(name, cause)
 
     def _is_handed_on(self, numbers: NumberCall, with_arrays: Call, position: int, first: Rehearsal) -> bool:
-        """Whether a launch gets this array, as its TypeError for an object that is no array shows."""
+        """Return whether the array reaches a launch, which raises TypeError for an object in its place."""
         values = [object() if at == position else each for at, each in enumerate(with_arrays.values())]
         trial = self._rehearse(numbers, with_arrays.with_values(values, 0))
         trial.undo(bool(first.contested))
@@ -292,7 +289,7 @@ class Numbers:
                     self._types[numbers.kind] = types
                     return
         if plain.error is not None:
-            self._types[numbers.kind] = candidates[0]  # with which the real call will raise its own error
+            self._types[numbers.kind] = candidates[0]  # the real call will then raise its own error
             return
         self._types[numbers.kind] = None
         self._warn(numbers, f"which is passed as it is, since with an array {plain.difference(first)}")

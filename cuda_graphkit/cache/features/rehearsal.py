@@ -33,11 +33,11 @@ from cuda_graphkit.interop.base import Region, Uncacheable
 
 Run = Callable[[Call], Any]
 
-# A library that sets itself up can keep the first calls from being undone, so it takes this many to give up.
+# A library's lazy initialisation can keep the first calls from being undone, so we try this many times.
 MOST_OBSTACLES = 3
-# Among ignored arrays a meter is restored, and a dataset is not worth a copy.
+# Small ignored arrays, such as a running loss, are restored too. A dataset is not worth a copy.
 LARGEST_IGNORED = 1 << 20
-# These keep a call from being replayed, but not from being run again.
+# These refusals keep a call from being replayed, but not from being run again.
 HARMLESS = (Kind.HOST_READ, Kind.HOST_SOURCE, Kind.CONTEXT)
 CUDA_FUNCTION = re.compile(r"cu(da)?[A-Z]")
 IRREVERSIBLE = Refusal(Kind.IRREVERSIBLE, "it changes state in a way that cannot be undone")
@@ -58,7 +58,7 @@ class Write(NamedTuple):
 
 
 def _has_moved(record: Record) -> bool:
-    """Whether an array has let go of the memory that it had, as ``tensor.data = other`` makes it do."""
+    """Return whether an array now has other memory, as it does after ``tensor.data = other``."""
     reader = record.rule.reader if record.words else None
     try:
         return (reader or record.host_contents()).describe(record.value).span() != record.span()
@@ -67,7 +67,7 @@ def _has_moved(record: Record) -> bool:
 
 
 def can_rehearse(call: Call) -> bool:
-    """False inside another cached call or a caller's own capture, where nothing may wait for the device."""
+    """Return False inside another cached call or a caller's capture, where nothing may synchronise."""
     if is_inside_a_cached_call():
         return False
     stream = where(call.stream)[1]
@@ -75,10 +75,10 @@ def can_rehearse(call: Call) -> bool:
 
 
 class Rehearsal:
-    """One eager run of a call, which is made when the object is, and which `undo` can then take back.
+    """Runs a call eagerly when it is constructed, in a way that `undo` can take back.
 
-    The bytes of every array that the call reaches are backed up on the host. If there is an `obstacle`, the
-    run should stand as the real call, and `outcome` gives its result.
+    Every array that the call reaches is backed up on the host. If there is an `obstacle`, running the call
+    again would be wrong, so the caller should use `outcome` as the call's result.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class Rehearsal:
         around: Callable[[Run], Any] | None = None,
         most_bytes: float = math.inf,
     ) -> None:
-        """`around` makes the call in another form. It is given the function that runs a Call under watch."""
+        """`around` runs another form of the call, through the tracing function that it is passed."""
         self._stream, self._spare_bytes = where(call.stream)[1], most_bytes
         self._backups: dict[Record, bytearray] = {}
         self._restorers = [library.random_state_restorer() for library in interop.libraries()]
@@ -108,7 +108,7 @@ class Rehearsal:
         except Exception as error:
             self.error = error
         self._effects = tracer.without_modes(Effects, tracer)
-        # What rules out `undo`. A mere `obstacle`, like a line of output, would only happen again.
+        # A hard obstacle rules out `undo`. Any other, such as a print, would only happen twice.
         self.hard_obstacle = self._find_hard_obstacle() or self._differentiate(call)
         tracer.conclude()
         lasting = next((each for each in tracer.refusals if each.kind not in HARMLESS), None)
@@ -122,7 +122,7 @@ class Rehearsal:
         return eagerly(call, self.tracer.run)
 
     def extensions(self) -> frozenset[str]:
-        """The compiled functions that the run called and that could use up host state, such as a video."""
+        """Return the extensions that the run called, which could consume host state, such as a video."""
         return frozenset(each for each in self.tracer.trace.extensions if not CUDA_FUNCTION.match(each))
 
     def outcome(self) -> Any:
@@ -175,7 +175,7 @@ class Rehearsal:
         return refusal_for_settings(tracer)
 
     def _find_contested(self, call: Call) -> list[Record]:
-        """The changed arrays that another thread could have written: all but the call's own arguments."""
+        """Return the changed arrays that another thread could have written: all but the arguments."""
         if not self.tracer.is_disturbed:
             return []
         values = call.values()
@@ -188,7 +188,7 @@ class Rehearsal:
         ]
 
     def _differentiate(self, call: Call) -> Refusal | None:
-        """Run a backward pass from the results that need one. It is watched, for the effects of hooks."""
+        """Run a backward pass from the results that need one. It is traced, for the effects of hooks."""
         roots = [(padding_of(leaf), leaf) for _, leaf in self._outputs()]
         roots = [(padding, leaf) for padding, leaf in roots if padding and padding.needs_backward(leaf)]
         if not roots or (padding := roots[0][0]) is None:
@@ -205,19 +205,18 @@ class Rehearsal:
         return self._find_hard_obstacle()
 
     def _outputs(self) -> Iterator[tuple[str, Any]]:
-        """The leaves of the result and of what the call has stored on objects, with their paths."""
+        """Yield the leaves of the result and of what the call has stored on objects, after their paths."""
         known = self.tracer.snapshot.records
         yield from leaves("result", self._result, known).items()
         for change in self._effects.changes:
             if not change.record.is_memo and (change.record.array is None or not change.is_whole):
                 keys, values = change.part.accessor.read(change.record.value, change.keys)
                 for key, value in zip(keys, values, strict=True):
-                    yield from leaves(
-                        change.part.accessor.label(change.record.path, key), value, known
-                    ).items()
+                    path = change.part.accessor.label(change.record.path, key)
+                    yield from leaves(path, value, known).items()
 
     def _copy_of(self, leaf: Any) -> Any:
-        """A copy of an array, or its bytes if its library cannot compare values. Other leaves stay."""
+        """Copy an array, or its bytes if its library cannot compare values. Return other leaves as is."""
         if (padding := padding_of(leaf)) is not None:
             return padding.copy(leaf)
         return leaf if (span := span_of(leaf)) is None else self._read(span, True)
@@ -252,7 +251,7 @@ class Rehearsal:
             self._copy(record.span()[0], describe_buffer(before).address, len(before), bool(record.words))
 
     def difference(self, other: Rehearsal, chosen: float | None = None, factor: float = 1.0) -> str | None:
-        """After both have been undone: the first way in which `other` did not do what this run did.
+        """Describe the first difference between this run and `other`. Both must have been undone.
 
         The tolerance is the `chosen` one, or else `factor` times the default for the call's precision.
         """

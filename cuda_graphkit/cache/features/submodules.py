@@ -42,7 +42,7 @@ class Status(Enum):
 
 
 class ThreadState(threading.local):
-    """Whether the calling thread is running a search's model, and is outside its cached submodules."""
+    """`is_routed` is True while the thread runs a search's model, outside its cached submodules."""
 
     is_routed = False
 
@@ -125,7 +125,7 @@ class Submodule:
             self.status, self.reason = Status.REFUSED, history.why_it_never_replays()
 
 
-# While it is routed it is an attribute of the user's module, which another thread may be capturing.
+# A routed Submodule is an attribute of the user's module, and another thread's snapshot must not enter it.
 OPAQUE_TYPES.add(Submodule)
 
 

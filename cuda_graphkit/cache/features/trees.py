@@ -60,7 +60,7 @@ def padding_of(value: Any) -> Padding | None:
 
 
 def is_transparent(rule: Rule) -> bool:
-    """Whether `mapped` finds all that an object with this rule holds."""
+    """Return whether `mapped` finds all that an object with this rule holds."""
     is_plain = rule.reader is None and not (rule.by_identity or rule.member_tables or rule.is_stream)
     is_whole = all(isinstance(accessor, accessors.Entries | accessors.Items) for accessor in rule.accessors)
     return is_plain and is_whole and (rule.base in FILLED_TYPES or issubclass(rule.base, tuple))
@@ -73,18 +73,14 @@ def _contents(value: Any, rule: Rule) -> Iterator[tuple[PathStep, Any]]:
         (accessor, accessor.read(value, ())) for accessor in rule.accessors
     ]
     if rule.namespace is accessors.ATTRIBUTES:
-        parts.append(
-            (accessors.ATTRIBUTES, accessors.ATTRIBUTES.read(value, list(accessors.ATTRIBUTES.table(value))))
-        )
-    parts.append(
-        (accessors.FIELDS, accessors.FIELDS.read(value, [each for each in rule.fields if each.is_writable]))
-    )
+        names = list(accessors.ATTRIBUTES.table(value))
+        parts.append((accessors.ATTRIBUTES, accessors.ATTRIBUTES.read(value, names)))
+    writable = [each for each in rule.fields if each.is_writable]
+    parts.append((accessors.FIELDS, accessors.FIELDS.read(value, writable)))
     for accessor, (keys, values) in parts:
-        yield from (
-            (PathStep(accessor, key), each)
-            for key, each in zip(keys, values, strict=True)
-            if each is not ABSENT
-        )
+        for key, each in zip(keys, values, strict=True):
+            if each is not ABSENT:
+                yield PathStep(accessor, key), each
 
 
 def _rebuilt(rule: Rule, contents: list[tuple[PathStep, Any]]) -> Any:
@@ -102,7 +98,7 @@ def _rebuilt(rule: Rule, contents: list[tuple[PathStep, Any]]) -> Any:
 def mapped(value: Any, change: Callable[[Path, Any], Any], opaque: Collection[int] = ()) -> Any:
     """Return `value` with `change` applied to each leaf. Only containers that change are rebuilt.
 
-    An object that is met twice is changed once. The `opaque` ones, by identity, count as leaves.
+    An object that occurs twice is changed once. Objects whose ids are in `opaque` count as leaves.
     """
     done: dict[int, Any] = {}
 

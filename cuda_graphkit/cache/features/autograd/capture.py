@@ -27,8 +27,9 @@ from cuda_graphkit.interop.library import Library
 class TapeCapture(Feature):
     """Substitutes proxies for the arrays that need gradients, and is the tape's TapeContext.
 
-    `cache_backward` takes a stream, the backward pass and whether it is pure. `disable` makes calls like this one
-    eager. The tape outlives the capture and keeps this object's functions, so none may refer to the capture.
+    `cache_backward` takes a stream, the backward pass, and whether that runs no user code. `disable` makes
+    calls like this one eager. The tape keeps some of this object's functions and outlives the capture, so
+    they must not refer to the capture.
     """
 
     needs_replay = True  # The captured run's results lead back to proxies.
@@ -104,7 +105,7 @@ class TapeCapture(Feature):
             raise Refused(Refusal.of(Kind.UNSTORABLE, reason)) from None
 
     def _hold_referenced_objects(self) -> None:
-        """Guard by identity the objects that the tape refers to, since it would not see equal ones."""
+        """Guard by identity the objects that the tape refers to, since it would go on using the old ones."""
         if self.static_inputs.host.unread():
             detail = "its backward pass has hooks or custom functions, which could read a copied host array"
             raise Refused(Refusal(Kind.MISPLACED, detail))

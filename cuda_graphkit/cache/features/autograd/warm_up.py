@@ -16,7 +16,10 @@ from cuda_graphkit.interop.library import Library
 
 
 class GradientCheck(Feature):
-    """Sets the trace's `taped`. `disable` keeps calls like this one eager, if its backward pass needs it."""
+    """Sets `Trace.taped` if the results need gradients, and refuses calls that cannot have a tape.
+
+    `disable` makes calls like this one eager. It is called if the warm-up's backward pass shows a reason.
+    """
 
     def __init__(self, disable: Callable[[Refusal], object], warm_up: WarmUp) -> None:
         assert warm_up.tracer is not None

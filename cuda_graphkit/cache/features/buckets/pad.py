@@ -16,9 +16,8 @@ from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.padding import Padding
 
 Shape = tuple[int, ...]
-ResultShapes = dict[
-    str, tuple[Shape, Axes]
-]  # by path: each array's shape, and the axes along which it is cut
+# Each result array's shape and the axes along which it is cut, by its path.
+ResultShapes = dict[str, tuple[Shape, Axes]]
 
 
 def with_arguments(call: Call, spec: BucketSpec, change: Callable[[str, Axes, Path, Any], Any]) -> Call:
@@ -34,7 +33,7 @@ def with_arguments(call: Call, spec: BucketSpec, change: Callable[[str, Axes, Pa
 
 
 def resized(shape: Shape, axes: Axes, sizes: dict[str, int]) -> Shape:
-    """Return `shape`, whose leading axes are `axes`, with the `sizes` of those that have one."""
+    """Return `shape`, whose leading axes are named by `axes`, with the new `sizes` of those axes."""
     return (*(sizes.get(axis, size) for axis, size in zip(axes, shape, strict=False)), *shape[len(axes) :])
 
 
@@ -49,7 +48,7 @@ class PaddedArray(NamedTuple):
 
 
 class PaddedCall:
-    """One call's sizes and bucket. Its padded arrays are new, so their padding is never stale."""
+    """One call, with the sizes of its axes and their bucket. Each call gets newly padded copies."""
 
     def __init__(self, call: Call, spec: BucketSpec) -> None:
         self.call, self.spec = call, spec
@@ -64,12 +63,12 @@ class PaddedCall:
         self.padded_axes = frozenset(axis for axis, size in self.sizes.items() if size != self.bucket[axis])
 
     def kind(self) -> Hashable:
-        """A key that is equal for calls with the same bucket, types and flags."""
+        """Return a key that is equal for calls with the same bucket, types and flags."""
         flags = [each for each in self.call.values() if each is None or type(each) in (bool, str)]
         return self.call.key, tuple(self.call.kwargs), *self._layouts, *flags
 
     def padding_share(self) -> float:
-        """How much the least padded axis is padded, as a share of the most that its bucket pads."""
+        """Return the padding of the least padded axis, as a share of the most that its bucket adds."""
         amounts = (
             (self.bucket[axis] - self.sizes[axis]) / len(self.spec.sizes_in(axis, self.bucket[axis]))
             for axis in self.padded_axes
@@ -99,7 +98,7 @@ class PaddedCall:
         return leaf
 
     def has_aliased_arguments(self) -> bool:
-        """Whether an array that would get a padded copy shares memory with another argument."""
+        """Return whether an array that would get a padded copy shares memory with another argument."""
         arrays = dict(self._arrays)
         for name, value in zip(argument_names(self.call), self.call.values(), strict=True):
             if not self.spec.axes_of(name):
@@ -111,7 +110,7 @@ class PaddedCall:
 
     @cached_property
     def padded_call(self) -> Call:
-        """The call with padded copies of its arrays. The methods below are for use after this one."""
+        """The call with padded copies of its arrays. The methods below need it to have been read."""
         return with_arguments(self.call, self.spec, self._pad)
 
     def _pad(self, name: str, axes: Axes, path: Path, leaf: Any) -> Any:
@@ -127,12 +126,12 @@ class PaddedCall:
         return self._padded[id(leaf)].copy
 
     def original_spans(self) -> list[Region]:
-        """The memory of the arrays that have padded copies."""
+        """Return the memory of the arrays that have padded copies."""
         spans = (span_of(each.original) for each in self._padded.values())
         return [span for span in spans if span and span[0] < span[1]]
 
-    def blank_arguments(self, among: Collection[str] | None = None) -> frozenset[str]:
-        """The paths of the padded arrays that hold only zeros or only padding. It waits for the device."""
+    def trivial_arguments(self, among: Collection[str] | None = None) -> frozenset[str]:
+        """Return the paths of the padded arrays with only zeros or only padding. Waits for the device."""
         return frozenset(
             each.path
             for each in self._padded.values()
@@ -163,21 +162,21 @@ class PaddedCall:
         return mapped(result, cut, originals)
 
     def _originals(self) -> dict[int, Any]:
-        """The caller's object for each argument that a function could return, by that argument's identity."""
+        """Map the id of each padded argument, which the function could return, to the caller's object."""
         passed = zip(self.padded_call.values(), self.call.values(), strict=True)
         return {id(each.copy): each.original for each in self._padded.values()} | {
             id(new): old for new, old in passed
         }
 
     def _axes_to_cut(self, path: Path, shape: Shape) -> Axes:
-        """The axes that "results" gives this result. One counts only if it has its bucket's size."""
+        """Return the axes that "results" names for this result, if they have their bucket's size."""
         named = (self.spec.results.get(step.name()) for step in reversed(path))
         axes = next((each for each in named if each is not None), self.spec.results.get(None, ()))
         pairs = zip(axes, shape, strict=False)
         return tuple(axis if self.bucket.get(axis) == size else FIXED for axis, size in pairs)
 
     def result_shapes(self, result: Any) -> ResultShapes:
-        """Describe the arrays in the result of the padded or the unpadded call, but for its arguments."""
+        """Describe the arrays in the result of the padded or the unpadded call, other than arguments."""
         originals, shapes = self._originals(), {}
         arguments = {*originals, *map(id, originals.values())}
 

@@ -1,4 +1,4 @@
-"""Decides for each call whether to pad it, to compare it with the unpadded call first, or to leave it."""
+"""Decides for each call whether to pad it, to compare it with the unpadded call first, or not to pad it."""
 
 from __future__ import annotations
 
@@ -27,13 +27,13 @@ REMEDY = 'Mask the padding, choose another "pad", name that result\'s axes in "r
 
 
 class Buckets:
-    """One cache's buckets, and what is known so far about the safety of padding its calls."""
+    """Pads one cache's calls, once a comparison has shown that padding leaves their results the same."""
 
     def __init__(self, spec: BucketSpec, misses: MissHandler) -> None:
         self.spec, self.misses = spec, misses
         self._states: dict[Hashable, KnownStates] = {}  # by the kind of padded call
         self._obstacles: dict[Hashable, int] = {}  # by key: the calls in a row that could not be compared
-        self._extensions: dict[Hashable, frozenset[str]] = {}  # by key: the compiled code that those called
+        self._extensions: dict[Hashable, frozenset[str]] = {}  # by key: the extensions that it calls
 
     def run(self, call: Call, run: Run) -> Any:
         """Make the call through `run`, padded to its bucket if that gives the same result."""
@@ -61,7 +61,7 @@ class Buckets:
         return padded.run(run)
 
     def _awaits_a_probe(self, call: Call) -> bool:
-        """Whether the call uses an extension that no capture has yet seen launch kernels."""
+        """Return whether the call uses an extension that has not passed a probe (see extensions.py)."""
         return (
             not self._extensions.get(call.key, frozenset())
             <= self.misses.decider.state_of(call).history.launchers
@@ -101,7 +101,7 @@ class Buckets:
         if verification.is_aliased(trial) is not False:
             return run(call)
 
-        blank_arguments = trial.blank_arguments()
+        trivial_arguments = trial.trivial_arguments()
         larger = Rehearsal(call, self.misses, partial(trial.run, note_shapes=verification.note_shapes))
         larger.undo()
         if larger.contested:
@@ -114,10 +114,10 @@ class Buckets:
         # A little padding that leaks changes little, and could pass for rounding under the whole tolerance.
         share = trial.padding_share()
         if is_conclusive := share == 1 or not plain.difference(larger, self.spec.tolerance, share):
-            verification.add(trial, blank_arguments)
+            verification.add(trial, trivial_arguments)
         else:
             verification.add_inconclusive(trial)
-        del plain, larger, trial  # whose copies of the results take device memory
+        del plain, larger, trial  # their copies of the results take device memory
         return PaddedCall(call, self.spec).run(run) if is_conclusive else run(call)
 
     def _note_obstacle(self, call: Call, obstacle: Refusal) -> None:

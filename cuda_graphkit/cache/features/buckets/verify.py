@@ -1,7 +1,7 @@
-"""Records which padded calls the comparisons made so far can speak for.
+"""Records the comparisons of padded with unpadded calls, so that similar calls need none.
 
-A comparison with the unpadded call covers later calls in the same state that are padded no more than it was.
-It does not cover an argument that held only zeros or padding, because then padding may have changed nothing.
+A comparison covers later calls in the same state that are padded no more than it was. But if an argument held
+only zeros or padding, a leak would not have shown. It then covers only calls with such an argument too.
 """
 
 from __future__ import annotations
@@ -49,15 +49,15 @@ class Verification:
         ]
         compiler = Compiler(tracer, filled, [*on_device, *on_host])
         self._guards = tracer.without_modes(compiler.whole_call, place_of(tracer), None)
-        # The sizes of each comparison that succeeded, and its blank arguments.
+        # The sizes of each comparison that succeeded, and its `trivial_arguments`.
         self._comparisons: list[tuple[dict[str, int], frozenset[str]]] = []
-        self._inconclusive: list[dict[str, int]] = []  # the sizes of each that could not tell
+        self._inconclusive: list[dict[str, int]] = []  # the sizes of each inconclusive comparison
         self._padded_shapes: ResultShapes = {}
         self._checked_sizes: defaultdict[str, set[int]] = defaultdict(set)
         self._misshapen: set[tuple[int, ...]] = set()  # the sizes for which cutting gives other shapes
 
     def is_aliased(self, padded: PaddedCall) -> bool | None:
-        """Whether a padded argument shares memory with this state. None if the call is in another state."""
+        """Return whether a padded argument shares memory with this state, or None in another state."""
         arrays = self._guards.operands_for(padded.padded_call)
         if arrays is None:
             return None
@@ -70,9 +70,9 @@ class Verification:
             for address, (below, above) in zip(addresses, self._offsets, strict=True)
         )
 
-    def add(self, padded: PaddedCall, blank_arguments: frozenset[str]) -> None:
+    def add(self, padded: PaddedCall, trivial_arguments: frozenset[str]) -> None:
         """Record that this call gave the unpadded call's results."""
-        self._comparisons.append((padded.sizes, blank_arguments))
+        self._comparisons.append((padded.sizes, trivial_arguments))
         self._note_sizes(padded)
 
     def add_inconclusive(self, padded: PaddedCall) -> None:
@@ -81,7 +81,7 @@ class Verification:
         self._note_sizes(padded)
 
     def would_be_inconclusive(self, padded: PaddedCall) -> bool:
-        """Whether the call is padded no more than one whose comparison was inconclusive."""
+        """Return whether the call is padded no more than one whose comparison was inconclusive."""
         return any(_is_padded_no_more(padded, sizes) for sizes in self._inconclusive)
 
     def revoke(self) -> None:
@@ -89,19 +89,19 @@ class Verification:
         self._comparisons.clear()
 
     def covers(self, padded: PaddedCall, can_read: Callable[[], bool]) -> bool:
-        """Whether a comparison speaks for this call. It may have to read an argument, if it `can_read`."""
-        blanks = [blank for sizes, blank in self._comparisons if _is_padded_no_more(padded, sizes)]
-        if not blanks or not all(blanks):
-            return bool(blanks)
-        return can_read() and any(padded.blank_arguments(among=each) == each for each in blanks)
+        """Return whether a comparison covers this call. Arguments are read only if `can_read()`."""
+        trivial_sets = [paths for sizes, paths in self._comparisons if _is_padded_no_more(padded, sizes)]
+        if not trivial_sets or not all(trivial_sets):
+            return bool(trivial_sets)
+        return can_read() and any(padded.trivial_arguments(among=each) == each for each in trivial_sets)
 
     def note_shapes(self, shapes: ResultShapes) -> None:
         """Record the shapes of the padded call's results, before they are cut."""
         self._padded_shapes = shapes
 
     def has_checked_shapes(self, padded: PaddedCall) -> bool:
-        """Whether cutting is known to give the right shapes for this call's sizes."""
-        # Once one size has been wrong, no number of others says anything about a new one.
+        """Return whether cutting is known to give the right shapes for this call's sizes."""
+        # Once one size has been wrong, every new size is checked.
         enough = MOST_CHECKED_SIZES if not self._misshapen else float("inf")
         return tuple(padded.sizes.values()) not in self._misshapen and all(
             padded.sizes[axis] in self._checked_sizes[axis] or len(self._checked_sizes[axis]) >= enough
@@ -135,7 +135,7 @@ class KnownStates:
         self._verifications = [verification, *self._verifications][:MOST_STATES]
 
     def find(self, padded: PaddedCall) -> tuple[Verification | None, bool]:
-        """Return the verification for the call's state, and whether a padded argument is a view of that."""
+        """Return the verification for the call's state, and the answer of its `is_aliased`."""
         for verification in self._verifications:
             if (is_aliased := verification.is_aliased(padded)) is not None:
                 self._new_in_a_row = 0
@@ -144,5 +144,5 @@ class KnownStates:
         return None, False
 
     def is_worth_a_comparison(self) -> bool:
-        """While no state comes twice, as with a counter, comparisons are made more and more rarely."""
+        """Return True less and less often while every call is in a new state, as with a counter."""
         return self._new_in_a_row <= MOST_STATES or self._new_in_a_row.bit_count() == 1

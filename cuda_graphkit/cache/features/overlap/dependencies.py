@@ -1,4 +1,4 @@
-"""The fewest edges that keep a graph's conflicting nodes in the order of their capture.
+"""Finds the fewest edges that keep a graph's conflicting nodes in the order of their capture.
 
 Nodes are numbered as they were added, and a set of them is an integer with a bit for each.
 """
@@ -47,7 +47,7 @@ class MemoryUse:
 
 
 def _conflicts(count: int, accesses: Sequence[Access]) -> list[int]:
-    """For each node, those that it conflicts with. One without an access is a barrier, and has all."""
+    """Return each node's set of conflicting nodes. A node without an access conflicts with all."""
     everything = barriers = (1 << count) - 1
     conflicts = [everything] * count
     memory = MemoryUse(region for each in accesses for region in (*each.reads, *each.writes))
@@ -91,7 +91,7 @@ class EdgeBuilder:
 
 
 def true_dependencies(captured: Predecessors, accesses: Sequence[Access]) -> list[list[int]]:
-    """For each node, the predecessors that its memory accesses require.
+    """Return for each node the predecessors that its memory accesses require.
 
     No two nodes get an order that the capture did not give them, so the user's own streams still overlap.
     """
@@ -102,7 +102,7 @@ def true_dependencies(captured: Predecessors, accesses: Sequence[Access]) -> lis
 
 
 def depths_of(predecessors: Predecessors) -> list[int]:
-    """For each node, the number of nodes on the longest path that ends in it."""
+    """Return for each node the number of nodes on the longest path that ends in it."""
     depths: list[int] = []
     for sources in predecessors:
         depths.append(1 + max((depths[each] for each in sources), default=0))

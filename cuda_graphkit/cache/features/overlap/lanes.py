@@ -17,7 +17,7 @@ from cuda_graphkit.cache.features.overlap.dependencies import (
     with_ancestors,
 )
 
-# Decoding still gains from a fifth and a sixth, and the driver has eight queues by default.
+# Token decoding still gains from a fifth and a sixth lane, and the driver has eight queues by default.
 LANES = 6
 NO_DELAY = 0, 0
 
@@ -30,9 +30,9 @@ class Lane:
     expected: dict[int, int] = field(default_factory=dict)  # each with the longest path through it
 
     def delay(self, node: int, awaited: int) -> tuple[int, int]:
-        """The cost of appending `node`, for comparison with other lanes.
+        """Return the cost of appending `node`, for comparison with other lanes.
 
-        It is the longest path that `node` would hold up, and then how long `node` could wait for the tail.
+        The cost is the longest path that `node` would hold up, and then how long it could wait for the tail.
         """
         if node in self.expected:
             return -1, 0
@@ -40,7 +40,7 @@ class Lane:
 
 
 def _heights(needed: Predecessors) -> list[int]:
-    """For each node, the number of nodes on the longest path that starts from it."""
+    """Return for each node the number of nodes on the longest path that starts from it."""
     heights = [1] * len(needed)
     for node in reversed(range(len(needed))):
         for source in needed[node]:
@@ -49,7 +49,7 @@ def _heights(needed: Predecessors) -> list[int]:
 
 
 def _successors(needed: Predecessors, depths: list[int], heights: list[int]) -> dict[int, int]:
-    """Choose the node that continues each node's lane: of those that wait for it last, the most urgent."""
+    """Choose each node's successor in its lane: of those that wait for it last, the most urgent."""
     successors: dict[int, int] = {}
     for node, sources in enumerate(needed):
         if sources:

@@ -81,17 +81,15 @@ class OverlapPass(Feature):
             return sum(count_nodes(each) for each in graphs if each)
 
         involved = (each for each in tracer.libraries if tracer.involves(each))
-        log = next(
-            filter(None, (each.operator_log(nodes_so_far, self.spare_bytes) for each in involved)), None
-        )
-        if log is None:
+        logs = (each.operator_log(nodes_so_far, self.spare_bytes) for each in involved)
+        if (log := next(filter(None, logs), None)) is None:
             raise _refusal("its libraries do not say what memory their kernels use, so all are barriers")
-        self.log, self._watch, self._resources = log, weakref.ref(tracer), resources
+        self.log, self._tracer, self._resources = log, weakref.ref(tracer), resources
         return self
 
     def during(self, stack: ExitStack) -> None:
-        """Log operators, but for those that planning an eager step runs."""
-        tracer = self._watch()
+        """Log the operators, except those that run while an eager step is planned."""
+        tracer = self._tracer()
         assert tracer is not None and tracer.on_marked_call is not None
         on_marked_call = tracer.on_marked_call
         self.log.record(stack, lambda function: tracer.hidden_code.add(id(function.__code__)))
@@ -103,7 +101,7 @@ class OverlapPass(Feature):
         tracer.on_marked_call = while_paused
 
     def after(self) -> None:
-        """Rewrite each segment's graph. Its resources keep copies of them as captured, for audits."""
+        """Rewrite each segment's graph. A copy of each as it was captured is kept, for audits."""
         resources = self._resources
         if _kernels_of(resources.graphs) != _kernels_of(self._serial.graphs):
             raise _refusal("the library chooses other kernels while its operators are watched")
@@ -153,7 +151,7 @@ class OverlapPass(Feature):
 
 
 def _can_overlap(params: object) -> bool:
-    """Whether a node can run beside others, and touches nothing but what its addresses lead to."""
+    """Return whether a node can run beside others, and touches only the memory that it points to."""
     if isinstance(params, CopyParams):
         sides = params.source, params.destination
         return all(calls.memory_type(each.address) == calls.DEVICE_MEMORY for each in sides)

@@ -40,9 +40,9 @@ class Phase(Enum):
 
 
 def seconds_of(samples: Sequence[Stopwatch]) -> float | None:
-    """The time of a call on the host or the device, whichever is longer. None while the device is still busy.
+    """Return a call's time on the host or the device, whichever is longer. None if the device is busy.
 
-    The host's is the minimum, because a launch that finds the queue full only ever takes longer.
+    The host's time is the minimum, because a launch that finds the queue full only ever takes longer.
     """
     on_device = [seconds for each in samples if (seconds := each.device_seconds()) is not None]
     if len(on_device) < len(samples):
@@ -52,7 +52,7 @@ def seconds_of(samples: Sequence[Stopwatch]) -> float | None:
 
 @dataclass
 class Findings:
-    """What trials have shown about calls of one structure. It outlasts eviction to spare another trial."""
+    """The results of the trials for calls of one structure. They outlast eviction, to save another trial."""
 
     shares: list[float] = field(default_factory=lambda: list(SPARE_SHARES))  # those still to try
     serial_bytes: float = math.inf  # the least, since a later capture may find larger blocks in its pool
@@ -66,7 +66,7 @@ class Findings:
         self.growth[resources.pool] = self.growth.get(resources.pool, 0) + resources.added_bytes
 
     def has_overfilled(self, pool: Pool) -> bool:
-        """Whether overlapped graphs have grown `pool` too much. Their memory stays in it when they go."""
+        """Return whether overlapped graphs have grown `pool` too much. Dropping them does not shrink it."""
         return self.growth.get(pool, 0) > (MOST_MEMORY - 1) * self.serial_bytes
 
     def describe(self) -> Iterator[str]:
@@ -102,16 +102,14 @@ class TrialState:
     def restart(self) -> None:
         self.phase = Phase.CAPTURE
         self.candidate: Entry | None = None
-        self._samples: tuple[list[Stopwatch], list[Stopwatch]] = (
-            [],
-            [],
-        )  # the serial graph's, and the candidate's
+        # The serial graph's samples, and the candidate's.
+        self._samples: tuple[list[Stopwatch], list[Stopwatch]] = [], []
 
     def is_open(self) -> bool:
         return self.phase in (Phase.CAPTURE, Phase.TIMING)
 
     def new_pass(self, earlier: Entry) -> OverlapPass:
-        """The pass for another capture of the call that `earlier` replays."""
+        """Return the pass for another capture of the call that `earlier` replays."""
         spare_bytes = int(self.findings.shares[0] * self.findings.serial_bytes)
         return OverlapPass(earlier.resources, spare_bytes)
 
@@ -164,7 +162,7 @@ class TrialState:
 
 
 def enter_trial(entry: Entry, history: History, replaced: Entry | None) -> None:
-    """Put a new entry on trial. One from an audit takes over the trial of the one that it replaces."""
+    """Put a new entry on trial. An entry from an audit takes over the trial of the `replaced` one."""
     entry.trial = replaced.trial if replaced else TrialState(entry, history)
     entry.is_on_trial = entry.trial.is_open()
 

@@ -73,24 +73,24 @@ class OverlapTrial:
         return self._launch_candidate(call, trial, candidate, outcome.result, candidate.guards)
 
     def _conclude_without_candidate(self, trial: TrialState, outcome: Outcome) -> Any:
-        if (refusal := outcome.refusal) is None:  # it was postponed
+        if (refusal := outcome.refusal) is None:  # the capture was postponed
             return NOT_RUN
         trial.lose(refusal.detail)
-        if outcome.has_run:  # Its changes could not be undone.
+        if outcome.has_run:  # The failed capture could not be undone.
             raise outcome.take_error() or AssertionError
         return NOT_RUN
 
     def _run_timed(self, call: Call, serial: Entry, operands: tuple[Any, ...], is_bypass: bool) -> Any:
         trial, result = serial.trial, NOT_RUN
         if trial.is_candidates_turn() and (candidate := trial.candidate) is not None:
-            its_operands = candidate.guards.operands_for(call)
+            candidate_operands = candidate.guards.operands_for(call)
             stopwatch = Stopwatch(serial.program.lock.stream)
             result = self._launch_candidate(
-                call, trial, candidate, its_operands, None if is_bypass else candidate.guards
+                call, trial, candidate, candidate_operands, None if is_bypass else candidate.guards
             )
         else:
             stopwatch = Stopwatch(serial.program.lock.stream)
-            with suppress(NotLaunched):  # the caller's replay will meet the same obstacle, and handle it
+            with suppress(NotLaunched):  # the caller's replay will fail in the same way, and handle that
                 result = serial.launch(operands, call, None if is_bypass else serial.guards)
         if result is not NOT_RUN and trial.needs_samples():
             stopwatch.stop()
