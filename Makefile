@@ -24,11 +24,13 @@ demo: $(FAKE)/libcuda.so.1
 test: simulated-driver
 	$(PY) -m pytest $(PARALLEL) $(ARGS)
 
-# Every release is tried, even after one has failed.
+# Two releases run side by side, and each is tried even after one has failed. They do not use xdist, whose
+# workers have a second thread: beside one, a PyTorch before 2.12 may keep random draws eager.
 test-torch:
-	@failed=; for release in $(RELEASES); do \
-	  .ci/with-torch $$release python -m pytest $(PARALLEL) $(or $(ARGS),$(TORCH_TESTS)) || failed="$$failed $$release"; \
-	done; [ -z "$$failed" ] || { echo "Failed on PyTorch$$failed"; exit 1; }
+	@$(MAKE) --no-print-directory -k -j2 -O $(addprefix test-torch-,$(RELEASES))
+
+test-torch-%:
+	.ci/with-torch $* python -m pytest $(or $(ARGS),$(TORCH_TESTS))
 
 simulated-driver: $(FAKE)/libcuda.so.1 $(FAKE)/cupti/libcupti.so.13
 
