@@ -30,7 +30,7 @@ test-torch:
 	@$(MAKE) --no-print-directory -k -j2 -O $(addprefix test-torch-,$(RELEASES))
 
 test-torch-%:
-	.ci/with-torch $* python -m pytest $(or $(ARGS),$(TORCH_TESTS))
+	MAKEFLAGS= .ci/with-torch $* python -m pytest $(or $(ARGS),$(TORCH_TESTS))
 
 simulated-driver: $(FAKE)/libcuda.so.1 $(FAKE)/cupti/libcupti.so.13
 
