@@ -36,7 +36,8 @@ def test_show(command):
     assert all(part in text for part in ("9 nodes", "negate", "conditional (if)", "prepare", "float32"))
 
 
-def test_show_demangles_and_keeps_text_as_text(command):
+def test_show_demangles_and_keeps_text_as_text(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # so that the name is not wrapped
     text = command("show", long_chain(1, lambda _: [HOSTILE], lambda _: "_ZN2ns5scaleIfEEvPT_"), "--all")[1]
     assert "void ns::scale<float>(float*)" in text and '[bold]<b>"a"' in text and "\x1b" not in text
 
