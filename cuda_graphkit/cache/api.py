@@ -184,7 +184,7 @@ class GraphCache(Dispatcher):
         """
         state = self._table.states.get(key)
         owned = [entry.resources for entry in (state.entries() if state else [])]
-        own = [pair for resources in owned if resources.has_its_code() for pair in resources.lend()]
+        own = [pair for resources in owned if resources.has_loaded_code() for pair in resources.lend()]
         others = self._misses.child_caches.keys_under([key])
         return own + [pair for cache, child_key in others for pair in cache.graphs(child_key)]
 

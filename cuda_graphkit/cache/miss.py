@@ -411,7 +411,7 @@ class MissHandler:
         return self.fallback.refuse(Miss(call, state), refusal)
 
     def audit(self, call: Call, state: KeyState, entry: Entry, is_bypass: bool) -> Any:
-        if not entry.resources.has_its_code():
+        if not entry.resources.has_loaded_code():
             return self.not_launched(call, state, entry, FREED)
         miss = Miss(call, state)
         if not self.decider.identify(miss):

@@ -116,7 +116,7 @@ class Differentiating:
         """Return whether `array` was computed under autograd, and so is not a leaf."""
         return False
 
-    def can_be_fed_by_proxy(self, array: Any) -> bool:
+    def can_copy_with_proxy(self, array: Any) -> bool:
         """Return whether an array that needs gradients can be copied into a static input."""
         return False
 

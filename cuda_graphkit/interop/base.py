@@ -156,7 +156,7 @@ class Setting(NamedTuple):
 
     name: str
     read: Callable[[], object]
-    chooses_kernels: bool = False  # not guarded for a graph that `Library.has_no_choice` accepts
+    chooses_kernels: bool = False  # not guarded for a graph that `Library.is_independent_of_settings` accepts
     is_mode: bool = False  # restored by `Library.present_modes`
     is_left_to_tape: bool = False  # not guarded for a call with a tape, which handles any value
     named_by: tuple[str, ...] = ()  # if given, only code that mentions one of these needs the guard

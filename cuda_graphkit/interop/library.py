@@ -63,7 +63,7 @@ class Scope:
         """Put one free block of `size` bytes in the pool, as the capture begins."""
         raise NotImplementedError
 
-    def has_its_code(self) -> bool:
+    def has_loaded_code(self) -> bool:
         """Return False if the library may have unloaded one of the graph's kernels."""
         return True
 
@@ -200,7 +200,7 @@ class Tracing:
     def settings(self) -> Iterable[Setting]:
         return ()
 
-    def has_no_choice(self, kernel_names: Collection[str], code_names: Collection[str]) -> bool:
+    def is_independent_of_settings(self, kernel_names: Collection[str], code_names: Collection[str]) -> bool:
         """Return whether the library would have launched these kernels under any settings."""
         return False
 
@@ -251,7 +251,7 @@ class Tracing:
         """Return whether a call may rewind a generator, which a replay can do only within one segment."""
         return False
 
-    def is_housekeeping(self, code: CodeType) -> bool:
+    def needs_no_tracing(self, code: CodeType) -> bool:
         """Return whether `code` and its callees need no tracing, like a compiler: no replay needs them."""
         return False
 

@@ -133,7 +133,7 @@ class Adapter(Library):
         # A kernel freezes the globals that it names when it is compiled.
         return AsIdentity()
 
-    def is_housekeeping(self, code: CodeType) -> bool:
+    def needs_no_tracing(self, code: CodeType) -> bool:
         is_compiler = code.co_name == "compile" and code.co_filename.endswith("cuda/dispatcher.py")
         return is_compiler or code.co_filename.endswith("core/errors.py")  # colours Numba's warnings
 

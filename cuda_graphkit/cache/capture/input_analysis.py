@@ -165,7 +165,7 @@ class InputAnalysis:
     def _has_proxy(self, record: Record) -> bool:
         """Return whether the array needs gradients, and so is replaced by a new leaf under capture."""
         taped = self.tracer.trace.taped
-        return taped is not None and record.rule.library is taped and taped.can_be_fed_by_proxy(record.value)
+        return taped is not None and record.rule.library is taped and taped.can_copy_with_proxy(record.value)
 
     def copyable(self, wanted: Iterable[Record], named: Collection[Record]) -> list[Record]:
         """Return the `wanted` arrays that have no obstacle, and overlap no array that stays in place."""

@@ -78,7 +78,7 @@ class Substitution:
         return value if record is None else self._replacements.get(record, value)
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
+    def suspended(self) -> Iterator[None]:
         """Restore the originals for the length of the block."""
         taken = self.remove()
         try:

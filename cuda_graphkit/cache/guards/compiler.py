@@ -123,7 +123,7 @@ class Compiler:
             if tracer.involves(library) and not (
                 setting.chooses_kernels
                 and kernel_names is not None
-                and library.has_no_choice(kernel_names, self.snapshot.names)
+                and library.is_independent_of_settings(kernel_names, self.snapshot.names)
             ):
                 self.edges.append(self._edge(setting.read, value, setting.name))
                 names.append(setting.name)

@@ -61,7 +61,7 @@ class GraphResources(PoolMember):
             and not (donor.as_captured or self.as_captured)  # an update could pair parallel nodes either way
         )
         with suppress(CudaError):
-            if is_alike and donor.has_its_code() and have_one_launch(donor.graphs[0], self.graphs[0]):
+            if is_alike and donor.has_loaded_code() and have_one_launch(donor.graphs[0], self.graphs[0]):
                 donor.set_fence()
                 donor.executables[0].update(self.graphs[0])
                 self.executables, donor.executables = donor.executables, []
@@ -86,9 +86,9 @@ class GraphResources(PoolMember):
             graph._is_lent = executable._is_lent = True
         return pairs
 
-    def has_its_code(self) -> bool:
+    def has_loaded_code(self) -> bool:
         """Return whether the kernels are still loaded. If not, only destroying the graph is safe."""
-        return all(scope.has_its_code() for scope in self.scopes.values())
+        return all(scope.has_loaded_code() for scope in self.scopes.values())
 
     def set_fence(self) -> None:
         """Record an event that completes once all launches so far have finished.
@@ -105,7 +105,7 @@ class GraphResources(PoolMember):
     def is_idle(self, wait: bool) -> bool:
         """Return whether all launches have finished. With `wait`, block until they have."""
         try:
-            if self._fence is None and not self.has_its_code():
+            if self._fence is None and not self.has_loaded_code():
                 calls.call("cuCtxSynchronize")
                 return True
             self.set_fence()

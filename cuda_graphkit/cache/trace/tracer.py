@@ -185,7 +185,7 @@ class Tracer:
                     side_effects.reads_clock(f"datetime64({word!r})", self.place_of("datetime64"))
                 )
         if self.hooks.was_displaced:
-            self.refusals.append(Refusal(Kind.CONTEXT, "a profiler or a debugger kept it from being watched"))
+            self.refusals.append(Refusal(Kind.CONTEXT, "a profiler or a debugger kept it from being traced"))
         if self.asks_about_capture():
             # Code that asks whether it is being captured is expected to skip its host reads in a capture.
             self.refusals = [each for each in self.refusals if each.kind is not Kind.HOST_READ]
@@ -250,7 +250,7 @@ class Tracer:
             return Interest.ONLY_ITS_START
         is_generated = "__name__" not in namespace
         if (origin is Origin.LIBRARY or is_generated) and any(
-            each.is_housekeeping(code) for each in self.libraries
+            each.needs_no_tracing(code) for each in self.libraries
         ):
             return Interest.NOTHING_BELOW
         self.builder.add_code(code, namespace)

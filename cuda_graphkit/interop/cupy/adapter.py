@@ -113,7 +113,7 @@ class Adapter(Library):
             return ranks.COMMUNICATES
         return None if CALLBACK_NAMES.isdisjoint(users_names) else CALLS_BACK
 
-    def is_housekeeping(self, code: CodeType) -> bool:
+    def needs_no_tracing(self, code: CodeType) -> bool:
         return code.co_name == "_compile_module_with_cache"
 
     def is_on_stream(self, stream: int) -> bool:

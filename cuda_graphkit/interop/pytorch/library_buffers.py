@@ -95,7 +95,7 @@ class LibraryBuffers:
         if not RECURRENT_OPERATORS.isdisjoint(usage.code_names):
             self._add_dropout_state(usage.words)
 
-    def has_its_code(self) -> bool:
+    def has_loaded_code(self) -> bool:
         """Return whether the graph's kernels are still loaded. If not, even reading its nodes is unsafe."""
         return all(test() for test in self._code_tests)
 

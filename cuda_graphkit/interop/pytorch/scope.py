@@ -108,8 +108,8 @@ class TorchScope(Scope):
     def cached_regions(self) -> list[Region]:
         return list(map(_region, self.segments_outside))
 
-    def has_its_code(self) -> bool:
-        return self.buffers is None or self.buffers.has_its_code()
+    def has_loaded_code(self) -> bool:
+        return self.buffers is None or self.buffers.has_loaded_code()
 
     def has_survivors(self) -> bool:
         self.live_blocks = {

@@ -151,7 +151,7 @@ def present_modes() -> Callable[[], AbstractContextManager[object]]:
     return enter
 
 
-def has_no_choice(kernel_names: Collection[str], code_names: Collection[str]) -> bool:
+def is_independent_of_settings(kernel_names: Collection[str], code_names: Collection[str]) -> bool:
     """Return whether the graph is the same under any switches, so that its guards need not read them."""
     return SWITCH_NAMES.isdisjoint(code_names) and all(map(ELEMENTWISE.match, kernel_names))
 

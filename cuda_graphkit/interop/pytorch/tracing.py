@@ -141,8 +141,8 @@ class TorchTracing(Tracing):
     def settings(self) -> Iterable[Setting]:
         return settings.current()
 
-    def has_no_choice(self, kernel_names: Collection[str], code_names: Collection[str]) -> bool:
-        return settings.has_no_choice(kernel_names, code_names)
+    def is_independent_of_settings(self, kernel_names: Collection[str], code_names: Collection[str]) -> bool:
+        return settings.is_independent_of_settings(kernel_names, code_names)
 
     def is_public_state(self, name: str) -> bool:
         return name == "PRINT_OPTS" or bool(HOOK_TABLES.fullmatch(name))
@@ -203,7 +203,7 @@ class TorchTracing(Tracing):
     def rewinds_generators(self, builtin_names: Collection[str]) -> bool:
         return "get_state" in builtin_names
 
-    def is_housekeeping(self, code: CodeType) -> bool:
+    def needs_no_tracing(self, code: CodeType) -> bool:
         return code is MODULE_INIT or compiled.is_a_guard(code) or compiled.is_a_compiler(code)
 
     def runs_compiled_code(self, code: CodeType) -> bool:

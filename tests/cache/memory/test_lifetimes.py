@@ -72,8 +72,8 @@ def test_a_graph_whose_kernels_are_gone_is_only_destroyed(fake, stream, monkeypa
 
     def secure(scope, usage):
         count = len(unloadings)
-        scope.has_its_code = lambda: len(unloadings) == count
-        return [scope.has_its_code]
+        scope.has_loaded_code = lambda: len(unloadings) == count
+        return [scope.has_loaded_code]
 
     monkeypatch.setattr(CoreScope, "secure", secure)
     cached, x = gk.graphed(negated_square, stream=stream, audit=audit), filled(stream, 3)

@@ -120,7 +120,7 @@ class Segmenter(Feature):
         arrays = NewArrays(
             tracer.snapshot, self.stream, None, static_inputs.arrays, self.operands.segment_records()
         )
-        with static_inputs.substitution.lifted():
+        with static_inputs.substitution.suspended():
             changes = Effects(tracer).changes
         plan = EagerStepPlan(tracer, changes, self.operands, arrays)
         plan.add_call(marked, args, kwargs)

@@ -104,7 +104,7 @@ class OverlapPass(Feature):
         """Rewrite each segment's graph. A copy of each as it was captured is kept, for audits."""
         resources = self._resources
         if _kernels_of(resources.graphs) != _kernels_of(self._serial.graphs):
-            raise _refusal("the library chooses other kernels while its operators are watched")
+            raise _refusal("the library chooses other kernels while its operators are logged")
         operators, offset, depths = self.log.operators(), 0, []
         with calls.relaxed_capture_mode():
             for graph in resources.graphs:

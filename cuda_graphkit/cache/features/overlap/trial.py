@@ -56,7 +56,7 @@ class OverlapTrial:
 
     def _capture_candidate(self, call: Call, state: KeyState, serial: Entry) -> Any:
         miss, trial, store = Miss(call, state), serial.trial, self.store
-        if not serial.resources.has_its_code() or not self.decider.identify(miss):
+        if not serial.resources.has_loaded_code() or not self.decider.identify(miss):
             return NOT_RUN
         overlap_pass = trial.new_pass(serial)
         job = CaptureJob.like(serial, miss, features=[overlap_pass.join], is_installed=False)

@@ -308,7 +308,7 @@ class TorchAutograd(Tensors, Differentiating):
     def has_history(self, array: Any) -> bool:
         return type(array) is torch.Tensor and array.grad_fn is not None
 
-    def can_be_fed_by_proxy(self, array: Any) -> bool:
+    def can_copy_with_proxy(self, array: Any) -> bool:
         # cuDNN wants a recurrent layer's weights in their one storage.
         is_whole = type(array) is torch.nn.Parameter and array.nbytes == array.untyped_storage().nbytes()
         return (type(array) is torch.Tensor or is_whole) and bool(array.requires_grad)
