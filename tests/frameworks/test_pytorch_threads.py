@@ -122,3 +122,18 @@ def test_pinned_memory_still_works_after_a_capture_has_freed_some(is_alone):
             pool.submit(int).result()
         for _ in range(5):
             torch.testing.assert_close(cached(x), step(x))
+
+
+def test_a_pool_serves_a_call_that_draws_after_its_last_such_graph_has_gone():
+    x, done = torch.ones(8, device="cuda"), threading.Event()
+    first, plain, last = map(gk.graphed, (lambda: x.bernoulli(0.5), lambda: x * 2, lambda: x.bernoulli(0.2)))
+    threading.Thread(target=done.wait).start()
+    try:
+        for cached in (first, plain) * 3:
+            cached()
+        first.clear()
+        for _ in range(3):
+            last()
+    finally:
+        done.set()
+    assert (last.stats.captures, last.stats.checked_replays) == (1, 1)

@@ -125,6 +125,9 @@ class GeneratorCapture:
             generator.set_offset(offset)
         return bool(moved)
 
+    def has_graphs(self) -> bool:
+        return bool(self._graphs)
+
     def release(self) -> None:
         if self._graphs:
             while self._graphs:  # even after a reset, a CUDAGraph holds the generator's memory

@@ -44,6 +44,9 @@ class SharedPool:
     def __init__(self) -> None:
         self.id: tuple[int, int] = torch.cuda.graph_pool_handle()
         self.scope_count = self.size = 0
+        # Each CUDAGraph also refers to a pinned pool with this ID. Once the last has been reset, another
+        # capture_begin fails halfway and leaves the generator unusable. So one stays while the pool is in use.
+        self.spare_capture: captures.GeneratorCapture | None = None
 
 
 class TorchScope(Scope):
@@ -167,7 +170,13 @@ class TorchScope(Scope):
         return updates
 
     def release(self) -> None:
-        self.capture.release()
-        self.pool.scope_count -= 1
-        if not self.pool.scope_count:
-            self.tensors.note_released_pool(self.pool.size)
+        pool = self.pool
+        pool.scope_count -= 1
+        if pool.spare_capture is None and isinstance(self.capture, captures.GeneratorCapture):
+            pool.spare_capture = self.capture if self.capture.has_graphs() else None
+        if self.capture is not pool.spare_capture:
+            self.capture.release()
+        if not pool.scope_count:
+            if pool.spare_capture is not None:
+                pool.spare_capture.release()
+            self.tensors.note_released_pool(pool.size)
