@@ -33,6 +33,7 @@ cdef class Guards:
     cdef Py_ssize_t guard_count, edge_count, register_count, argument_count, operand_count
     cdef tuple keywords, must_not_alias, operands
     cdef list roots, held, deferred, everything
+    cdef dict seen_keys  # owns each guard's `seen_keys`
     cdef set reloaded_groups
     cdef frozenset names
     cdef object mode_switches

@@ -25,7 +25,7 @@ from libc.string cimport memcmp
 from cuda_graphkit._driver.api cimport CUstream
 from cuda_graphkit.cache.state._ambient cimport current_context, current_stream
 from cuda_graphkit.cache.state._arrays cimport MOST_WORDS, ArrayReader
-from cuda_graphkit.cache.state._call cimport Arguments, Call, PyTuple_GET_ITEM, is_ours
+from cuda_graphkit.cache.state._call cimport Arguments, Call, PyTuple_GET_ITEM, PyTuple_GET_SIZE, is_ours
 from cuda_graphkit.cache.guards._kinds cimport Edge, Flag, Guard, GuardKind
 from cuda_graphkit.cache.guards._shortcuts cimport (
     Shortcuts,
@@ -46,6 +46,7 @@ from cuda_graphkit.cache.guards.listing import CONSTANT
 
 
 cdef extern from "cache/guards/objects.h":
+    bint GK_HAS_VERSIONS
     uint64_t GK_VERSION(PyObject*)
     PyObject* gk_next_member(PyObject*, Py_ssize_t*)
     PyObject* gk_read_field(PyObject*, PyObject*)
@@ -67,6 +68,9 @@ cdef extern from "cache/guards/objects.h":
 
 cdef extern from "_weak.h":
     PyObject* gk_referent(PyObject*)
+
+cdef enum:
+    MOST_SEEN_KEYS = 128
 
 cdef object absent = PYTHON_ABSENT
 cdef PyObject* ABSENT = <PyObject*>absent
@@ -111,6 +115,7 @@ cdef class Guards:
         self.argument_count, self.keywords, self.operand_count = argument_count, keywords, operand_count
         self.must_not_alias, self.names, self.mode_switches = must_not_alias, names, mode_switches
         self.roots, self.held, self.deferred, self.reloaded_groups = list(roots), [], [], set()
+        self.seen_keys = {}
 
         for index, guard in enumerate(guards):
             compile_guard(self.guards + index, guard)
@@ -390,14 +395,21 @@ cdef bint check_names(Guards self, Guard* guard, PyObject* table) except -1:
     cdef Py_ssize_t index, position = 0, present = 0, deferred = len(self.deferred)
     cdef PyObject* key
     cdef PyObject* value
+    cdef PyObject* values[MOST_SEEN_KEYS]
+    cdef bint has_same_keys = guard.seen_keys != NULL and read_values(table, guard.seen_keys, values)
     guard.version = 0
     for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
-        value = PyDict_GetItem(table, self.edges[index].key)
+        if has_same_keys:
+            value = NULL if self.edges[index].offset < 0 else values[self.edges[index].offset]
+        else:
+            value = PyDict_GetItem(table, self.edges[index].key)
         present += value != NULL
         if value == NULL and self.edges[index].constant == NULL:
             return fail(self, VALUE, -1, index, ABSENT)
         if not check_edge(self, self.edges + index, ABSENT if value == NULL else value):
             return False
+    if has_same_keys:
+        return True
     cdef Py_ssize_t size = PyDict_GET_SIZE(table)
     cdef bint has_known_keys = size == present or (guard.flags & Flag.TRUSTED and size == guard.size)
     if guard.known_keys != <PyObject*>None and not has_known_keys:
@@ -411,6 +423,41 @@ cdef bint check_names(Guards self, Guard* guard, PyObject* table) except -1:
         return fail(self, ORDER, guard - self.guards, -1, ABSENT)
     if len(self.deferred) == deferred:
         guard.version = GK_VERSION(table)
+    if not GK_HAS_VERSIONS and guard.known_keys != <PyObject*>None and not guard.flags & Flag.TRUSTED:
+        remember_keys(self, guard, table)
+    return True
+
+
+cdef int remember_keys(Guards self, Guard* guard, PyObject* table) except -1:
+    """Keep the keys of a namespace that has passed, so that its next check needs no hash lookups.
+
+    Without dict versions, every namespace is read before every replay, and lookups would be most of the cost.
+    """
+    cdef Py_ssize_t index
+    guard.seen_keys = NULL
+    if PyDict_GET_SIZE(table) > MOST_SEEN_KEYS:
+        return 0
+    keys = tuple(dict.keys(<dict>table))
+    for key in keys:
+        if type(key) is not str:  # Any other key could be the user's data, which guards must not keep alive.
+            return 0
+    positions = {key: index for index, key in enumerate(keys)}
+    for index in range(guard.first_edge, guard.first_edge + guard.edge_count):
+        self.edges[index].offset = positions.get(<object>self.edges[index].key, -1)
+    self.seen_keys[guard - self.guards] = keys
+    guard.seen_keys = <PyObject*>keys
+    return 0
+
+
+cdef inline bint read_values(PyObject* table, PyObject* keys, PyObject** values) noexcept:
+    """Read a dict's values in order. Return False unless its keys are the very objects in `keys`."""
+    cdef Py_ssize_t index, position = 0
+    cdef PyObject* key
+    if PyDict_GET_SIZE(table) != PyTuple_GET_SIZE(keys):
+        return False
+    for index in range(PyTuple_GET_SIZE(keys)):
+        if not PyDict_Next(table, &position, &key, values + index) or key != PyTuple_GET_ITEM(keys, index):
+            return False
     return True
 
 

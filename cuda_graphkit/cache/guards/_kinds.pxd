@@ -32,7 +32,8 @@ cdef struct Edge:
     PyObject* key
     PyObject* constant  # NULL if the value goes to a register, or is not checked
     int32_t register    # negative if the value goes to none
-    int32_t offset      # of a field that is a plain pointer in its holder, or 0
+    # For a field, its offset if it is a plain pointer, or 0. For a name, its index in `seen_keys`, or -1.
+    int32_t offset
 
 
 # The fields up to `key_order` are those of `Guard` in listing.py.
@@ -48,3 +49,4 @@ cdef struct Guard:
     PyObject* key_order
     uint64_t version  # of a dict, when its edges were last read
     Py_ssize_t size   # of a namespace, when its keys were last read
+    PyObject* seen_keys  # a tuple of a namespace's keys that have passed, or NULL

@@ -86,7 +86,7 @@ cdef bint note_words(Guard* guard, Edge* edges, PyObject** registers, PyObject* 
         word = expect(word, GK_TYPE_AT(value))
     if guard.kind == GuardKind.DICT_ITEMS or guard.kind == GuardKind.GLOBALS:
         expect(word, GK_VERSION_AT(value))
-        return guard.version != 0
+        return guard.version != 0 or (guard.kind == GuardKind.DICT_ITEMS and guard.edge_count == 0)
     if guard.kind == GuardKind.ATTRIBUTES:
         table = _PyObject_GetDictPtr(value)
         if table == NULL:

@@ -4,13 +4,14 @@
 #include <structmember.h>
 
 /* From 3.13 on, a store to an instance's attribute can leave its dict's version as it was. */
-#if PY_VERSION_HEX < 0x030D0000
+#define GK_HAS_VERSIONS (PY_VERSION_HEX < 0x030D0000)
+#if GK_HAS_VERSIONS
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 #define GK_VERSION(dict) (((PyDictObject *)(dict))->ma_version_tag)
 #define GK_VERSION_AT(dict) ((void *)&GK_VERSION(dict))
 #else
 #define GK_VERSION(dict) 0
-#define GK_VERSION_AT(dict) ((void *)(dict))
+#define GK_VERSION_AT(dict) ((void *)&((PyDictObject *)(dict))->ma_used) /* enough for an empty dict */
 #endif
 
 #define GK_TYPE_AT(object) ((void *)&(object)->ob_type)
