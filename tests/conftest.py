@@ -91,6 +91,9 @@ def no_handle_leaks(request):
         yield
         return
     before, misuses = SIMULATED.live(), SIMULATED.misuses()
+    # Earlier tests' objects slow every collection. A frozen cycle is never freed, so it must hold no graph.
+    if not before["graphs"] and not before["executables"]:
+        gc.freeze()
     yield
     if not request.node.has_failed:  # a traceback keeps everything alive
         settle()

@@ -92,7 +92,8 @@ def host_callback(stream):
 
 def child_environment():
     paths = [str(ROOT / "examples"), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    # The threads of NumPy's BLAS spin as they start, which takes a quarter of a short program's CPU time.
+    return {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def run_python(*args, env=None, code=None):

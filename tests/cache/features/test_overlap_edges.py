@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from hypothesis import find, given
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 from cuda_graphkit.cache.features.overlap import dependencies
@@ -90,7 +90,8 @@ def test_dropping_one_kind_of_edge_is_caught(kind, monkeypatch):
             )
 
     monkeypatch.setattr(dependencies, "MemoryUse", Forgetful)
-    assert kind in unordered_hazards(find(captures(), unordered_hazards))
+    unshrunk = settings(max_examples=2000, phases=[Phase.generate])
+    assert kind in unordered_hazards(find(captures(), unordered_hazards, settings=unshrunk))
 
 
 def test_the_branches_of_a_diamond_are_side_by_side():
