@@ -45,7 +45,7 @@ class SharedPool:
         self.id: tuple[int, int] = torch.cuda.graph_pool_handle()
         self.scope_count = self.size = 0
         # Each CUDAGraph also refers to a pinned pool with this ID. Once the last has been reset, another
-        # capture_begin fails halfway and leaves the generator unusable. So one stays while the pool is in use.
+        # capture_begin fails halfway and leaves the generator unusable. So one is kept.
         self.spare_capture: captures.GeneratorCapture | None = None
 
 
