@@ -42,11 +42,11 @@ def trains(x: torch.Tensor) -> None:
 
 
 def hides_a_wait(x: torch.Tensor) -> torch.Tensor:
-    return work(x)[x > 0]
+    return work(x).unique()
 
 
 REASONS: dict[str, Callable[[torch.Tensor], Any]] = {
-    "reads a value to the host": lambda x: work(x).sum().item(),
+    "reads a value that keeps changing": lambda x: work(x) * torch.rand_like(x).sum().item(),
     "waits inside an operator": hides_a_wait,
     "counts its calls": counts,
     "advances an iterator": lambda x: work(x) + next(ticks),

@@ -38,6 +38,8 @@ BENCHMARKS = (
     "ordinary",
     "training",
     "breaks",
+    "reads",
+    "survey",
     "churn",
     "eager",
     "scaling",

@@ -11,12 +11,6 @@ import cuda_graphkit as gk
 TOLERANCE = 1e-8
 
 
-@gk.eager
-def has_converged(squared_residual: cupy.ndarray) -> bool:
-    """It waits for the device, which no graph can."""
-    return float(squared_residual) < TOLERANCE**2
-
-
 def iterate(matrix: Any, x: cupy.ndarray, residual: cupy.ndarray, direction: cupy.ndarray) -> bool:
     product, before = matrix @ direction, residual @ residual
     length = before / (direction @ product)
@@ -24,7 +18,7 @@ def iterate(matrix: Any, x: cupy.ndarray, residual: cupy.ndarray, direction: cup
     residual -= length * product
     after = residual @ residual
     direction[...] = residual + after / before * direction
-    return has_converged(after)
+    return bool(after < TOLERANCE**2)
 
 
 def solve(matrix: Any, target: cupy.ndarray, step: Callable[..., bool]) -> tuple[cupy.ndarray, int]:

@@ -7,7 +7,7 @@ from backend import ROOT
 
 PACKAGE = ROOT / "cuda_graphkit"
 # Each may import only itself and those after it.
-CACHE_LAYERS = """__init__ api _dispatch miss fallback features policy capture table replay memory
+CACHE_LAYERS = """__init__ api _dispatch branch miss fallback features policy capture table replay memory
     guards trace state options bucket_spec marked reasons""".split()  # noqa: SIM905
 # These features wrap whole calls, so they lie above the miss path. The others take part in it.
 FEATURE_LAYERS = {

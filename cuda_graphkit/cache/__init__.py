@@ -22,7 +22,7 @@ Static inputs (capture/)
     Fixed buffers that the graph reads in place of arrays whose addresses change. A replay copies into them.
 Program (replay/)
     The steps of a replay: copy in, launch, copy out, build the result and store the effects. Each graph is a
-    *segment*. A program with several has an *eager step*, which is Python code, between each two.
+    *segment*. Between two segments there is a *break*: a read to the host, or a marked function.
 Entry (table/)
     One cached call: its guards, its program and its resources. A *key* names a function, and can have many.
 Pool (memory/)
@@ -41,7 +41,9 @@ A call goes one of four ways. _dispatch.pyx has the first two, and miss.py the o
 4. A candidate's guards hold. The call is captured, its effects are undone, and the new entry replays.
    If the capture fails, the call runs eagerly on the state that it came with.
 
-Whichever way it goes, a call has its effects exactly once. Everything in features/ is optional, and can be
+A replay can find at a break that the call goes another way than its entry. branch.py finishes such a call.
+
+Whichever way it goes, a call has its effects exactly once. That file and everything in features/ can be
 skipped on a first reading.
 """
 

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar, final
 from typing_extensions import disjoint_base
 
 from cuda_graphkit.cache.api import CacheStats, GraphCache
+from cuda_graphkit.cache.features.breaks.fork import Fork as Fork
 from cuda_graphkit.cache.features.overlap.trial import NOT_RUN as NOT_RUN
 from cuda_graphkit.cache.guards.listing import GuardInfo
 from cuda_graphkit.cache.miss import MissHandler
@@ -19,6 +20,7 @@ _R_co = TypeVar("_R_co", covariant=True)
 @disjoint_base
 class Dispatcher:
     _table: Table
+    _forks: Any
     _overlap_trial: Any
     _misses: MissHandler
     _preparer: Any

@@ -22,6 +22,7 @@ from numbers import Complex
 from types import GenericAlias, MethodType
 
 from cuda_graphkit.cache.memory.resources import release_queue
+from cuda_graphkit.cache.features.breaks.fork import Fork
 from cuda_graphkit.cache.features.overlap.trial import NOT_RUN
 from cuda_graphkit.cache.replay._program import NotLaunched
 from cuda_graphkit.cache.replay._stream_lock import eagerly
@@ -62,13 +63,13 @@ cdef enum:
     VERY_MANY_MISSES = 1024
     SHORTEST_GAP = 32
 
-cdef object NO_MATCH = object()
+cdef object NO_MATCH = object(), FORK = Fork
 
 
 cdef class Dispatcher:
     """The compiled half of a GraphCache: its table, and `run`."""
     cdef readonly Table _table
-    cdef public object _misses, _overlap_trial, _preparer
+    cdef public object _misses, _forks, _overlap_trial, _preparer
     cdef public frozenset _named
     cdef public bint _pads
     cdef public bint _enabled
@@ -111,6 +112,13 @@ def dispatch_prepared(Dispatcher cache not None, Call call not None):
 
 
 cdef inline object dispatch(Dispatcher cache, object key, object function, Arguments* arguments):
+    result = begin_call(cache, key, function, arguments)
+    if type(result) is FORK:
+        return cache._forks.finish(make_call(key, function, arguments), result)
+    return result
+
+
+cdef inline object begin_call(Dispatcher cache, object key, object function, Arguments* arguments):
     cdef Table table = cache._table
     # Inside another cached call's warm-up or capture, this one is part of that call.
     if not cache._enabled or is_tracing():
@@ -224,9 +232,7 @@ cdef inline object replay(
             result = run_program(entry.program, operands)
         elif entry.program.fits(operands):
             guards = None if is_bypass else entry.guards
-            result = entry.segmented.run(
-                entry.program, operands, make_call(key, function, arguments), guards
-            )
+            result = entry.segmented.run(operands, make_call(key, function, arguments), guards)
         else:
             result = MISPLACED
     except NotLaunched as failure:
@@ -236,6 +242,8 @@ cdef inline object replay(
     # Outside the handler, so that the function's own exception does not get ours as its context.
     if result is NOT_LAUNCHED:
         return cache._misses.not_launched(make_call(key, function, arguments), state, entry, refusal)
+    if type(result) is FORK:
+        return result
     table.bypassed_replays += is_bypass
     table.checked_replays += not is_bypass
     table.clock += 1

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar, o
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache._dispatch import Dispatcher, Graphed
+from cuda_graphkit.cache.branch import ForkHandler
 from cuda_graphkit.cache.features.arguments import ArgumentPreparer
+from cuda_graphkit.cache.features.breaks.path import describe_path
 from cuda_graphkit.cache.features.overlap.state import describe_trials
 from cuda_graphkit.cache.features.overlap.trial import OverlapTrial
 from cuda_graphkit.cache.guards.listing import GuardInfo
@@ -128,6 +130,7 @@ class GraphCache(Dispatcher):
             overlap,
         )
         self._misses = self._make_miss_handler(options)
+        self._forks = ForkHandler(self._misses)
         self._overlap_trial = OverlapTrial(self._misses) if overlap else None
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
         self._audit_period = audit
@@ -154,6 +157,8 @@ class GraphCache(Dispatcher):
         if state is None:
             return "no call has been seen under this key"
         lines = [state.history.explain(), *(f"overlap: {each}" for each in describe_trials(state))]
+        for number, entry in enumerate((each for each in state.entries() if each.segmented), 1):
+            lines.append(f"path {number}, replayed {entry.replays} times: {describe_path(entry.info.trace)}")
         if state.submodules is not None:
             lines += state.submodules.explain()
         for cache, subkey in self._misses.child_caches.keys_under([key]):

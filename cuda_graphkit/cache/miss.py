@@ -26,13 +26,13 @@ from cuda_graphkit.cache.features.audit import Audit
 from cuda_graphkit.cache.features.autograd.capture import TapeCapture
 from cuda_graphkit.cache.features.autograd.warm_up import GradientCheck
 from cuda_graphkit.cache.features.breaks.capture import Segmenter
-from cuda_graphkit.cache.features.breaks.warm_up import BreakLearner
+from cuda_graphkit.cache.features.breaks.fork import Fork
+from cuda_graphkit.cache.features.breaks.warm_up import PathLearner
 from cuda_graphkit.cache.features.child_caches import ChildCaches, name_of_graphs
-from cuda_graphkit.cache.features.extensions import ExtensionCheck, run_probe
+from cuda_graphkit.cache.features.extensions import ExtensionCheck, fork_of, make_probe, run_probe
 from cuda_graphkit.cache.features.overlap.state import enter_trial
 from cuda_graphkit.cache.memory import budget
 from cuda_graphkit.cache.memory.garbage import collecting_afterwards
-from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.resources import capture_lock, release_queue
 from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.decider import Decider, Miss, Next
@@ -51,6 +51,7 @@ from cuda_graphkit.cache.trace.trace import Trace
 from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.errors import AuditError, CaptureError
 from cuda_graphkit.graph._stream import stream_handle
+from cuda_graphkit.interop.base import Purpose
 
 log = logging.getLogger("cuda_graphkit")
 
@@ -161,7 +162,7 @@ class MissHandler:
         self.table.eager += 1
         miss.state.skips_until_success = True
         try:
-            result = warm_up.run([BreakLearner, partial(GradientCheck, disable)])
+            result = warm_up.run([PathLearner, partial(GradientCheck, disable)])
         except Exception as error:
             miss.history.refusal = Refusal(Kind.RAISED, f"its warm-up ended with {type(error).__name__}")
             miss.backoff.note_failure()
@@ -206,9 +207,8 @@ class MissHandler:
             if not capture_lock.acquire(blocking=False):
                 return Outcome()
             try:
-                is_probe_due = not (job.trace.breaks or job.trace.extensions <= miss.history.launchers)
-                probed = is_probe_due and collecting_afterwards(self._attempt, miss, job, interrupts, True)
-                outcome = probed or collecting_afterwards(self._attempt, miss, job, interrupts, False)
+                attempt = partial(collecting_afterwards, self._attempt, miss, job, interrupts)
+                outcome = (self.needs_probe(miss, job.trace) and attempt(True)) or attempt(False)
                 assert outcome is not None
             finally:
                 capture_lock.release()
@@ -216,10 +216,13 @@ class MissHandler:
             self.store.relieve_pressure(outcome.refusal)
         return outcome
 
+    def needs_probe(self, miss: Miss, trace: Trace) -> bool:
+        return not (trace.has_marked_calls or trace.extensions <= miss.history.launchers)
+
     def _attempt(
         self, miss: Miss, job: CaptureJob, interrupts: InterruptsDeferred, is_probe: bool
     ) -> Outcome | None:
-        """Capture once. Return None after a probe that passed: see features/extensions.py."""
+        """Capture once. Return None after a probe that passed and was undone: see features/extensions.py."""
         capture = None
         try:
             tracer, lock = take_snapshot(miss.call, self.options, self.ignored, job.trace)
@@ -227,11 +230,8 @@ class MissHandler:
                 if not is_free:
                     return Outcome()
                 if is_probe:
-                    capture = Capture(
-                        tracer, lock, self.options, Pool(), InputPlan(), self._features(miss, None), {}
-                    )
-                    refusal = run_probe(capture, interrupts, miss.history)
-                    return Outcome(None, refusal, True, capture.result, capture.raised) if refusal else None
+                    capture = make_probe(tracer, lock, self.options, miss.history)
+                    return self._probe(miss, capture, interrupts)
                 capture, replaced = self._prepare(miss, job, tracer, lock)
                 del tracer
                 capture.run(interrupts)
@@ -250,7 +250,20 @@ class MissHandler:
                 self._note_host_reads(miss, capture, has_failed=True)
             if isinstance(error, AuditError) or not isinstance(error, Exception):
                 raise
-            return self._failure(miss, error, can_rerun)
+            outcome = self._failure(miss, error, can_rerun)
+            if can_rerun and is_probe and capture is not None and (fork := fork_of(capture, error)):
+                return Outcome(None, outcome.refusal, True, fork)
+            return outcome
+
+    def _probe(self, miss: Miss, capture: Capture, interrupts: InterruptsDeferred) -> Outcome | None:
+        refusal = run_probe(capture, interrupts, miss.history)
+        if not capture.has_launched:
+            return None
+        if refusal is None:
+            self.table.eager += 1
+            if miss.candidate is not None and self.needs_probe(miss, miss.candidate.warm_up.trace):
+                self.decider.forget(miss.candidate)  # Its warm-up took a path with other extensions.
+        return Outcome(None, refusal, True, capture.result, capture.raised)
 
     def _prepare(
         self, miss: Miss, job: CaptureJob, tracer: Tracer, lock: StreamLock
@@ -272,20 +285,16 @@ class MissHandler:
         # Until one capture has succeeded, nothing shows that the function keeps to the captured stream.
         inputs = replace(job.input_plan, named=options.copy_inputs, is_filled=not history.has_captured)
         reserves, history.reserves = history.reserves, {}
-        return Capture(tracer, lock, options, pool, inputs, self._features(miss, job), reserves), replaced
+        features = self._features(miss, job)
+        return Capture(tracer, lock, options, pool, inputs, features, reserves, Purpose.ENTRY), replaced
 
-    def _features(self, miss: Miss, job: CaptureJob | None) -> list[MakeFeature]:
-        """Return the features that take part in a capture, or without a `job` in a probe."""
-        disable = self.store.disabler(miss.call.key, miss.hashes.structure, evicts=True)
-        features: list[MakeFeature] = [
-            partial(ExtensionCheck, miss.history.launchers, job is None),
-            partial(Segmenter, disable),
-        ]
-        if job is not None and job.trace.taped is not None:
-            features.append(
-                partial(TapeCapture, partial(self.child_caches.cache_backward, miss.call.key), disable)
-            )
-        return [*features, *(job.features if job else ())]
+    def _features(self, miss: Miss, job: CaptureJob) -> list[MakeFeature]:
+        features: list[MakeFeature] = [partial(ExtensionCheck, miss.history.launchers), Segmenter]
+        if job.trace.taped is not None:
+            disable = self.store.disabler(miss.call.key, miss.hashes.structure, evicts=True)
+            cache_backward = partial(self.child_caches.cache_backward, miss.call.key)
+            features.append(partial(TapeCapture, cache_backward, disable))
+        return [*features, *job.features]
 
     def _note_host_reads(self, miss: Miss, capture: Capture, has_failed: bool) -> bool:
         """Return whether the call has read a host array whose contents were not compared so far."""
@@ -331,7 +340,7 @@ class MissHandler:
         is_update = plan.instantiate(next(donors, None))
         capture.steps.is_pure = self.has_pure_calls
         entry = plan.build()
-        # A program that runs the user's code is launched by `conclude`, once the locks have been released.
+        # A program that can run the user's code is launched by `conclude`, once the locks have been released.
         has_run = not capture.needs_replay()
         result = plan.launch(entry) if has_run else capture.operand_values()
         self.table.captures += 1
@@ -387,7 +396,7 @@ class MissHandler:
         elif refusal.kind is Kind.RAISED:
             miss.history.refusal = refusal
             raise outcome.take_error() or AssertionError
-        elif outcome.error is not None or self.options.strict:
+        elif outcome.error is not None or (self.options.strict and type(outcome.result) is not Fork):
             refusal = self.fallback.count_failure(miss, refusal)
             raise outcome.take_error() or CaptureError(
                 f"{call.key!r} ran once, but cannot be replayed: {refusal}."

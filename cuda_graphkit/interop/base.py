@@ -6,8 +6,9 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Sequence, Set
 from dataclasses import dataclass
+from enum import Enum, auto
 from types import CodeType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 HOST = -1
 UNKNOWN_DEVICE = -2
@@ -200,14 +201,20 @@ class DeviceMemory:
         return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 2}
 
 
-class Staging(Protocol):
-    """A capture's static inputs on the host, and the device buffers that a replay uploads them to."""
+class Allocation(NamedTuple):
+    """One allocation that a captured function has made, and whether it is still in use."""
 
-    def holds(self, address: int) -> bool:
-        """Return whether this host address lies in a static input."""
+    address: int
+    size: int
+    is_live: bool
 
-    def stage(self, source: ArrayInfo) -> DeviceMemory | None:
-        """Return a buffer that will hold the span of `source`, or None if that is not in a static input."""
+
+class Purpose(Enum):
+    """What a capture is for."""
+
+    ENTRY = auto()
+    PROBE = auto()  # checks extensions, and may launch its graphs once: see features/extensions.py
+    RESUME = auto()  # drops the work that a replay has done already, and must not fail
 
 
 class CaptureRequest(NamedTuple):
@@ -219,6 +226,8 @@ class CaptureRequest(NamedTuple):
     has_drawn: bool  # a default generator on the device moved during the warm-up
     generators: Sequence[Any]  # the sources of random numbers that the call reaches, of any library
     is_exclusive: bool  # with guard=True, the user keeps other threads away from the GPU
+    has_breaks: bool  # the call has eager steps, at which its allocations are listed
+    purpose: Purpose
 
 
 class Synchronizer(NamedTuple):

@@ -14,6 +14,7 @@ from cuda import core
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit.interop.base import (
+    Allocation,
     ArrayInfo,
     AsArray,
     AsEvent,
@@ -73,6 +74,7 @@ class CaptureResource(core.MemoryResource):  # type: ignore[misc]
         self._unused: defaultdict[int, list[int]] = defaultdict(list)
         self._streams: dict[int, int] = {}
         self.in_use: set[int] = set()
+        self.log: list[tuple[int, int]] = []  # the address and size of each of this capture's allocations
         self.scope_count = 0
         self._retired = False
 
@@ -94,6 +96,7 @@ class CaptureResource(core.MemoryResource):  # type: ignore[misc]
             self.blocks[address] = size
         self._streams[address] = handle
         self.in_use.add(address)
+        self.log.append((address, size))
         return core.Buffer.from_handle(address, size, mr=self, stream=stream)
 
     def deallocate(self, ptr: Any, size: int, *, stream: Any = None) -> None:
@@ -108,6 +111,7 @@ class CaptureResource(core.MemoryResource):  # type: ignore[misc]
         """Return the idle blocks. Any stream may reuse them, as earlier graphs end before this starts."""
         idle = self.blocks.keys() - self.in_use
         self._unused.clear()
+        self.log.clear()
         self._unused[ANY_STREAM] = list(idle)
         return idle
 
@@ -141,6 +145,14 @@ class CoreScope(Scope):
         # A Device object belongs to one thread, so other threads keep their resource.
         stack.callback(setattr, self.device, "memory_resource", self.device.memory_resource)
         self.device.memory_resource = self.resource
+
+    def allocations(self) -> list[Allocation]:
+        log, in_use = self.resource.log, self.resource.in_use
+        latest = {address: number for number, (address, _) in enumerate(log)}
+        return [
+            Allocation(address, size, address in in_use and latest[address] == number)
+            for number, (address, size) in enumerate(log)
+        ]
 
     def regions(self) -> list[Region]:
         return [(address, address + size) for address, size in self.resource.blocks.items()]

@@ -13,6 +13,7 @@ from typing import Any
 
 from cuda_graphkit.interop.autograd import Differentiating
 from cuda_graphkit.interop.base import (
+    Allocation,
     Blank,
     CaptureRequest,
     DeviceMemory,
@@ -23,7 +24,6 @@ from cuda_graphkit.interop.base import (
     Region,
     Rule,
     Setting,
-    Staging,
     Switch,
     Synchronizer,
     Uncacheable,
@@ -50,6 +50,16 @@ class Scope:
 
     def end(self) -> None:
         """End the last segment. The driver's capture has ended, and may have failed."""
+
+    def allocations(self) -> list[Allocation]:
+        """Return the capture's allocations so far, in order. The request must have had `has_breaks`."""
+        return []
+
+    def before_launch(self) -> None:
+        """Prepare for the only launch of the segment that has just ended, in place of `preparation`."""
+
+    def go_on_eagerly(self) -> None:
+        """Make what the captured code has left behind fit for eager code. Its device work has been done."""
 
     def regions(self) -> list[Region]:
         """Return the memory of the scope's pool, which holds the graph's temporaries."""
@@ -97,8 +107,6 @@ class Allocating:
     # Code that mentions one of these names could tell an array from a static input with the same bytes.
     storage_names: tuple[str, ...] = ()
     widening_names: tuple[str, ...] = ()  # the `storage_names` that lead from a view to its whole storage
-    # The name of the array class, if `host_view` returns a subclass of it, which `type(x)` would reveal.
-    subclassed_on_host: str | None = None
     makes_scalars = False  # whether `scalar` is implemented
 
     def storage_of(self, array: Any) -> Region:
@@ -136,8 +144,9 @@ class Allocating:
         """Return a host array like `array`, `offset` bytes into the buffer `pages`."""
         raise NotImplementedError
 
-    def divert_uploads(self, stack: ExitStack, staging: Staging, code_names: Set[str]) -> None:
-        """Until `stack` closes, make this thread's uploads from static inputs read their staging buffers."""
+    def take_layout(self, array: Any, other: Any) -> None:
+        """Give `array` the shape of `other`, a copy of it that a marked function has reshaped in place."""
+        array.shape = other.shape
 
     def scalar(self, value: complex, dtype: str, stream: int) -> Any:
         """Return a 0-d device array. If the library has a current stream, that is `stream` already."""
@@ -236,12 +245,15 @@ class Tracing:
         return False
 
     def is_noteworthy(self, builtin: Any) -> bool:
-        """Return whether a call of `builtin` can matter to `host_read`, `refusal_for_call` or a tape."""
+        """Return whether a call of `builtin` can matter to `refusal_for_call` or a tape."""
         return False
 
-    def host_read(self, builtin: Any) -> str | None:
-        """Return the operation's name, if calling `builtin` copies a value from the device to the host."""
+    def transfer_switch(self) -> Switch | None:
+        """Return a switch that makes this thread's transfers go to `transfers.this_thread` while it is on."""
         return None
+
+    def intercept_transfers(self, stack: ExitStack) -> None:
+        """Do the same until `stack` closes, in a library whose functions have to be wrapped for that."""
 
     def refusal_for_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
         """Refuse a builtin or code object that uses state which a graph would freeze, such as a seed."""

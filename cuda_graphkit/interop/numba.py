@@ -15,6 +15,7 @@ from cuda_graphkit._driver import calls
 from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import (
     UNKNOWN_DEVICE,
+    Allocation,
     ArrayInfo,
     AsArray,
     AsEvent,
@@ -60,9 +61,10 @@ class NumbaScope(Scope):
 
     def __init__(self, stream: int, previous: NumbaScope | None) -> None:
         self.stream = stream
-        self.allocations: list[Any] = list(previous.allocations) if previous else []
-        self._idle = sorted(filter(_is_idle, self.allocations), key=lambda each: each.size)
+        self.blocks: list[Any] = list(previous.blocks) if previous else []
+        self._idle = sorted(filter(_is_idle, self.blocks), key=lambda each: each.size)
         self._reused: list[Any] = []
+        self._log: list[Allocation] = []
         self.kernels: set[object] = set()
 
     def redirect(self, stack: ExitStack) -> None:
@@ -78,11 +80,15 @@ class NumbaScope(Scope):
         memory = next((each for each in self._idle if each.size >= size), None)
         if memory is None:
             with calls.relaxed_capture_mode():
-                self.allocations.append(memory := memalloc(size))
+                self.blocks.append(memory := memalloc(size))
         else:
             self._idle.remove(memory)
             self._reused.append(memory)
+        self._log.append(Allocation(int(memory.device_pointer_value), size, True))
         return memory.view(0, size)
+
+    def allocations(self) -> list[Allocation]:
+        return list(self._log)
 
     def has_survivors(self) -> bool:
         return not all(map(_is_idle, self._reused))
@@ -105,11 +111,11 @@ class NumbaScope(Scope):
         launch(stream, config, kernel, *args)
 
     def regions(self) -> list[Region]:
-        starts = [int(memory.device_pointer_value) for memory in self.allocations]
-        return [(start, start + memory.size) for start, memory in zip(starts, self.allocations, strict=True)]
+        starts = [int(memory.device_pointer_value) for memory in self.blocks]
+        return [(start, start + memory.size) for start, memory in zip(starts, self.blocks, strict=True)]
 
     def release(self) -> None:
-        self.allocations, self._idle, self._reused, self.kernels = [], [], [], set()
+        self.blocks, self._idle, self._reused, self.kernels = [], [], [], set()
 
 
 class Adapter(Library):

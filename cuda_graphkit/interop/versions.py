@@ -61,10 +61,12 @@ PYTORCH = Requirements(
             _dynamo.guards.GuardManager.get_source _dynamo.guards.RootGuardManager.get_epilogue_lambda_guards
             _functions.DelayedError _get_dispatch_stack_at _get_function_stack_at _has_storage
             _increment_version _is_any_autocast_enabled _is_multithreading_enabled _is_tracing
-            _jit_debug_module_iterators _len_torch_dispatch_stack _len_torch_function_stack _nn._parse_to
+            _jit_debug_module_iterators _len_torch_dispatch_stack _len_torch_function_stack
             _pop_torch_dispatch_stack _push_on_torch_dispatch_stack _set_conj _set_multithreading_enabled
             _set_neg _storage_Use_Count TensorBase._backward_hooks TensorBase._base
             TensorBase._post_accumulate_grad_hooks TensorBase._version _will_engine_execute_node
+            DisableTorchFunctionSubclass DispatchKeySet _ExcludeDispatchKeyGuard _SetExcludeDispatchKeyGuard
+            _disabled_torch_function_impl _dispatch_key_parse _dispatch_tls_set_dispatch_key_included
             """,
         ),
         *_in(
@@ -76,10 +78,11 @@ PYTORCH = Requirements(
             ops.aten.add.Tensor._schema library._impls library.CustomOpDef
             cuda.CUDAGraph.__new__(keep_graph) cuda.CUDAGraph.capture_begin(pool,capture_error_mode)
             cuda.memory._record_memory_history(context,stacks) cuda.memory._snapshot
+            cuda.graphs._cuda_isCurrentStreamCapturing library.fallthrough_kernel nonzero_static
             """,
         ),
         "torch.utils._python_dispatch:TorchDispatchMode",
-        *_in("torch.utils._pytree", "SUPPORTED_NODES tree_leaves"),
+        *_in("torch.utils._pytree", "SUPPORTED_NODES tree_leaves tree_map_only"),
         *_in(
             "torch._dynamo",
             """
@@ -111,9 +114,8 @@ CUPY = Requirements(
         *_in(
             "cupy",
             """
-            _core.matmul _core.raw._get_raw_module matmul._ops_register._default_func ndarray._c_contiguous
+            _core.raw._get_raw_module ndarray._c_contiguous ndarray._init ndarray._shape
             random._generator.RandomState cuda.compiler._compile_module_with_cache cuda.Stream.is_capturing
-            cuda.device.get_cublas_handle ndarray._init ndarray._shape
             """,
         ),
         *_in("cupy_backends.cuda.libs.cusparse", "spMM spMM_bufferSize spMV spMV_bufferSize"),

@@ -1,5 +1,6 @@
 """What a graphed call saves for its backward pass, under checkpoints and other saved-tensor hooks."""
 
+import threading
 from contextlib import nullcontext
 from functools import partial
 
@@ -146,9 +147,9 @@ def test_checkpointed_layers_of_a_model_that_has_fallen_back(dropout):
             self.layers = nn.ModuleList(attention(dropout) for _ in range(2))
 
         def forward(self, x):
-            x = x + (x.sum().item() > 1e9)
-            for layer in self.layers:
-                x = checkpoint(layer, x, use_reentrant=False)
+            with threading.Lock():
+                for layer in self.layers:
+                    x = checkpoint(layer, x, use_reentrant=False)
             return x
 
     def program(wrap):
@@ -156,4 +157,4 @@ def test_checkpointed_layers_of_a_model_that_has_fallen_back(dropout):
         yield from loop(model, lambda _: (model(randn(2, 5, 16)) * randn(16)).sum(), range(12))
 
     (cached,), (warning,) = like_eager(program, is_exact=False)
-    assert "`.item()`" in warning and cached.stats.checked_replays >= 4
+    assert "uses a lock" in warning and cached.stats.checked_replays >= 4

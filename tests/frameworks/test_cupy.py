@@ -152,10 +152,8 @@ def test_a_named_stream_becomes_current():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x * float(x.sum()),
-        lambda x: cupy.linalg.solve(x + cupy.eye(2), x),
-        lambda x: x + cupy.asarray(np.ones((1 << 14, 2)))[:2],
-        lambda x: x[x > 0],
+        lambda x: x * cupy.tile(x, 1 << 12).get().sum(),
+        lambda x: (cupy.cuda.get_current_stream().synchronize(), x + 1)[1],
     ],
 )
 def test_what_cannot_be_captured_runs_eagerly(function):
@@ -281,11 +279,11 @@ def test_a_refused_capture_leaves_no_uncomputed_array():
         @wrap
         def step():
             state["u"] = state["u"] + 1
-            return float(state["u"].sum())
+            cupy.cuda.get_current_stream().synchronize()
 
-        return [step() for _ in range(8)]
+        return [(step(), state["u"].tolist()) for _ in range(8)]
 
-    assert "reads a value to the host" in against_eager(program)[1][0]
+    assert against_eager(program)[0].stats.failures
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[::-1, 2], lambda x: x[1:, ::-3]])

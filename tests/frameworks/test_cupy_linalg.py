@@ -11,6 +11,7 @@ import cuda_graphkit as gk
 
 cupy = gpu_library("cupy")
 import cupy_cg  # noqa: E402
+from cupy_backends.cuda.libs import cublas  # noqa: E402
 from cupyx.scipy import ndimage, sparse  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -36,7 +37,7 @@ OPERANDS = [
 ]
 
 
-def replays_like_eager(function, make, tolerance):
+def replays_like_eager(function, make, tolerance=0):
     cached = gk.graphed(function)
     for _ in range(7):
         args = make()
@@ -53,7 +54,39 @@ def test_dense_products(name, dtype):
         return (cupy.random.rand(*shape) * (1 + 2j if dtype.isupper() else 1)).astype(dtype)
 
     for operands in OPERANDS:
-        replays_like_eager(PRODUCTS[name], lambda each=operands: each(random), 100 * np.finfo(dtype).eps)
+        replays_like_eager(PRODUCTS[name], lambda each=operands: each(random))
+
+
+CONTRACTIONS = {
+    "einsum": (lambda a, b: cupy.einsum("bij,bkj->bik", a, b), (6, 5, 7), (6, 3, 7)),
+    "tensordot": (lambda a, b: cupy.tensordot(a, b, ((0, 2), (1, 0))), (6, 5, 7), (7, 6, 3)),
+    "batched": (lambda a, b: a @ b, (6, 5, 7), (6, 7, 3)),
+    "broadcast": (lambda a, b: a @ b, (2, 1, 5, 7), (3, 7, 4)),
+    "a column": (lambda a, b: a @ b, (256, 256), (256, 1)),
+    "a long sum": (lambda a, b: a @ b, (24, 100_000), (100_000, 16)),
+    "a transpose": (lambda a, b: cupy.asfortranarray(a) + b, (30, 20), (20,)),
+}
+
+
+@pytest.mark.parametrize("dtype", "efdF")
+@pytest.mark.parametrize("name", CONTRACTIONS)
+def test_other_contractions(name, dtype):
+    function, *shapes = CONTRACTIONS[name]
+    replays_like_eager(function, lambda: [(cupy.random.rand(*each) - 0.5).astype(dtype) for each in shapes])
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda a: cupy.linalg.solve(a, a[0] + 1),
+        lambda a: cupy.linalg.inv(a),
+        lambda a: cupy.linalg.cholesky(a),
+        lambda a: cupy.linalg.eigh(a)[1],
+        lambda a: np.linalg.svd(a)[1],
+    ],
+)
+def test_a_solver_is_an_eager_step(solve):
+    replays_like_eager(lambda x: solve(x @ x.T + cupy.eye(8)) * 2, lambda: (cupy.random.rand(8, 8),))
 
 
 @pytest.mark.parametrize("dtype", "fd")
@@ -92,7 +125,7 @@ def test_a_constant_follows_what_it_is_made_from():
 
 def test_cupy_is_left_as_it_was_and_other_threads_are_not_diverted():
     def functions():
-        return cupy.ndarray.dot, cupy.ndarray.__matmul__, cupy._core.matmul, cupy.asfortranarray, cupy.asarray
+        return cublas.gemmEx, cupy.ndarray.get, cupy.ndarray.__getitem__, cupy.linalg.solve, cupy.asarray
 
     a, before, seen = cupy.ones((4, 4)), functions(), []
 
@@ -136,7 +169,7 @@ def test_the_solver_of_the_examples(is_dense):
 def test_another_release_of_cublas_in_the_process_is_left_alone(tmp_path):
     other = tmp_path / f"libcublas.so.{25 - cupy.cuda.runtime.runtimeGetVersion() // 1000}"  # 12 for 13
     command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{other.name}", "-o", other, "-xc", "-"]
-    subprocess.run(command, input="int cublasGetPointerMode_v2(void) { return 1; }", text=True, check=True)
+    subprocess.run(command, input="int cublasSetStream_v2(void) { return 1; }", text=True, check=True)
     code = """
     import ctypes, sys, cupy, cuda_graphkit as gk
     a = cupy.ones((4, 4), "f")

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -39,11 +40,11 @@ class Model(nn.Module):
 
     def forward(self, x):
         x = self.first(x)
-        scale = x.abs().max().item()
-        self.during()
+        with threading.Lock():
+            self.during()
         for block in self.blocks:
             x = x + block(x) / 100
-        return x / scale
+        return x / x.abs().max()
 
 
 @pytest.mark.parametrize("what", ["module", "method", "function"])
@@ -68,7 +69,7 @@ def test_the_largest_parts_that_can_replay_do(monkeypatch, trains, what):
 
     (cached,), (warning,) = like_eager(program)
     text = cached.explain()
-    assert "`.item()`" in warning and replays(cached) >= 3 * 20 and cached.stats.entries == 3 * (1 + trains)
+    assert "uses a lock" in warning and replays(cached) >= 3 * 20 and cached.stats.entries == 3 * (1 + trains)
     assert "`first` replays" in text and "`blocks[*].inner`, 2 times, replays" in text
     assert "`blocks[*]`, 2 times, runs eagerly: test_parts.py:" in text and "self.calls" in text
     assert len(cached.documents()) == cached.stats.entries
@@ -108,7 +109,7 @@ def test_a_part_that_does_not_pay_is_dropped():
             return x.sin()
 
     model = nn.Sequential(Heavy())
-    model.register_forward_hook(lambda module, args, out: out[0].item() and None)
+    model.register_forward_hook(lambda module, args, out: time.sleep(0))
     cached, x = gk.graphed(model), randn(1 << 26)
     for _ in range(40):
         cached(x)
@@ -117,15 +118,16 @@ def test_a_part_that_does_not_pay_is_dropped():
 
 @pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
 def test_request_threads_share_a_model_that_has_fallen_back():
-    class Reads(nn.Module):
+    class Sleeps(nn.Module):
         def __init__(self, *children):
             super().__init__()
             self.inner = nn.Sequential(*children)
 
         def forward(self, x):
-            return self.inner(x + (x.sum().item() > 1e9))
+            time.sleep(0)
+            return self.inner(x + 1)
 
-    model = Reads(tower(4), Reads(tower(4), tower(4))).cuda().eval()
+    model = Sleeps(tower(4), Sleeps(tower(4), tower(4))).cuda().eval()
     cached, before = gk.graphed(model), [set(vars(each)) for each in model.modules()]
 
     @torch.no_grad()

@@ -217,9 +217,11 @@ def test_training_steps(x, zero_grad):
     assert all(torch.equal(a, b) for a, b in zip(got, train(lambda step: step)[1], strict=True))
 
 
-def test_reading_a_value_to_the_host_a_hundred_times(x):
+def test_a_capture_that_fails_a_hundred_times(x):
     def normalised(x):
-        return torch.rand_like(x) * 0 + x / x.max().item()
+        noisy = torch.rand_like(x) * 0 + x / x.max()
+        torch.cuda.current_stream().synchronize()
+        return noisy
 
     cached, reserved = gk.graphed(normalised, strict=True), []
     cached(x)

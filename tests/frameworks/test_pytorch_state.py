@@ -250,19 +250,14 @@ def test_default_adam_warns_once_with_the_remedy():
     assert line_of(program, "optimizer.step()") + remedy in message
 
 
-def test_a_read_to_the_host_names_its_line():
+def test_a_memo_that_is_keyed_by_a_temporary_is_computed_in_every_replay():
     def program(wrap):
-        state = types.SimpleNamespace(total=numbers(4))
+        positions = functools.lru_cache(maxsize=1)(lambda mask: mask.cumsum(0))
+        step = wrap(lambda x: x + positions(x > 0))
+        return [step(numbers(8) + shift).tolist() for shift in range(-3, 4)]
 
-        @wrap
-        def step():
-            state.total = state.total + 1
-            return state.total.sum().item()
-
-        return [step() for _ in range(8)]
-
-    (message,) = against_eager(program)[1]
-    assert line_of(program, ".item()") + "`.item()` reads a value to the host. Return the tensor" in message
+    cached, texts = against_eager(program)
+    assert texts == [] and replays(cached) >= 4
 
 
 def test_a_wait_inside_an_operator_leaves_no_uncomputed_tensor():
@@ -272,7 +267,7 @@ def test_a_wait_inside_an_operator_leaves_no_uncomputed_tensor():
         @wrap
         def step():
             state.total = state.total + 0.25
-            return state.total[state.total > 0]
+            return state.total.unique()
 
         return [step().tolist() for _ in range(8)]
 

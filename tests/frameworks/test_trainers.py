@@ -32,7 +32,6 @@ def test_lightning_with_a_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True, "bf16": True}])
-@pytest.mark.other_kernels("under capture, transformers does not look at the mask's values")
 def test_transformers_trainer_with_lora(tmp_path, options):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     pytest.importorskip("accelerate")

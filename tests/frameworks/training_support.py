@@ -1,9 +1,11 @@
 """Holds a program that trains against its eager self."""
 
+import contextlib
 import warnings
 
 import faketorch
 import torch
+from faketorch.controls import reads
 from faketorch.oracle import launches_like_eager
 from torch import nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
@@ -15,6 +17,11 @@ STEPS = range(7)
 
 def randn(*shape, **options):
     return torch.randn(*shape, device="cuda", **options)
+
+
+def answering(*values):
+    """Choose what reads return on simulated PyTorch. On a GPU, the inputs have to lead to these values."""
+    return reads(*values) if faketorch.IS_ACTIVE else contextlib.nullcontext()
 
 
 def mlp(dropout=0.2):

@@ -11,6 +11,7 @@ from cuda_graphkit import interop
 from cuda_graphkit._driver import calls
 from cuda_graphkit._interrupts import InterruptsDeferred
 from cuda_graphkit.cache.capture import failures, findings
+from cuda_graphkit.cache.capture.constants import Constants
 from cuda_graphkit.cache.capture.feature import Feature
 from cuda_graphkit.cache.capture.recording import Recording
 from cuda_graphkit.cache.capture.static_inputs import InputPlan, StaticInputs
@@ -30,11 +31,11 @@ from cuda_graphkit.cache.replay.steps import Operands, Steps
 from cuda_graphkit.cache.state._ambient import library_bit
 from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.cache.state.ignoring import Ignored
-from cuda_graphkit.cache.trace.effects import Effects, undo_call
+from cuda_graphkit.cache.trace.effects import Change, Effects, clear_memos_of_temporaries, undo_call
 from cuda_graphkit.cache.trace.trace import Trace
 from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.errors import CudaError
-from cuda_graphkit.interop.base import CaptureRequest, Region
+from cuda_graphkit.interop.base import ArrayInfo, CaptureRequest, DeviceMemory, Purpose, Region
 from cuda_graphkit.interop.library import Library
 
 MakeFeature = Callable[["Capture"], Feature]
@@ -47,12 +48,17 @@ def take_snapshot(call: Call, options: Options, ignored: Ignored, trace: Trace) 
     inputs: list[Refusal] = tracer.without_modes(list, findings.refusals_for_inputs(tracer))
     if refusals := [*tracer.refusals, *tracer.refusals_for_context(), *inputs]:
         raise Refused(refusals[0])
+    return tracer, lock_of(tracer)
+
+
+def lock_of(tracer: Tracer) -> StreamLock:
+    """Return the lock of the call's stream. The caller holds the capture lock."""
     place = place_of(tracer)
     lock = lock_for(place.context, place.stream)
     if lock.side_stream is None:
         with calls.relaxed_capture_mode():
             lock.side_stream = SideStream(place.context)
-    return tracer, lock
+    return lock
 
 
 class Capture:
@@ -72,8 +78,10 @@ class Capture:
         input_plan: InputPlan,
         features: Sequence[MakeFeature],
         reserves: Mapping[Library, int],
+        purpose: Purpose,
     ) -> None:
         assert lock.side_stream is not None
+        self.purpose = purpose
         self.tracer, self.lock, self.options, self.place = tracer, lock, options, place_of(tracer)
         self.resources = GraphResources(lock.side_stream, pool)
         self.holder = ResourceOwner(self.resources)
@@ -85,6 +93,7 @@ class Capture:
         # `has_survivors` calls these with the memory of the capture's arrays that are still referenced.
         self.survivor_listeners: list[Callable[[list[Region]], object]] = []
         self._arena, self._reserves = ArenaAllocator(pool.arena), dict(reserves)
+        self._constants = Constants(tracer, options.keep_alive, self.place.context)
         self._effects: Effects | None = None
         self._failure: Refusal | None = None
 
@@ -98,7 +107,8 @@ class Capture:
             self._open_scopes(pool)
         pool.members.add(self.resources)
         # With check="graph", each graph updates its predecessor's executable, which copy nodes would prevent.
-        copies = (self.static_inputs.will_copy() or tracer.trace.breaks) and options.check == "arguments"
+        has_copies = self.static_inputs.will_copy() or tracer.trace.has_marked_calls
+        copies = has_copies and options.check == "arguments"
         self._copy_kernel = copy_kernel.copy_kernels(self.place.context)[0] if copies else 0
         self.recording = Recording(self.streams, self.resources, self._begin_segment)
 
@@ -106,8 +116,11 @@ class Capture:
         tracer = self.tracer
         generators = [each.value for each in tracer.snapshot.consumed.values()]
         common = tracer.snapshot.names, tracer.trace.has_drawn, generators, self.options.guard is True
+        has_breaks = bool(tracer.trace.breaks) or self.purpose is Purpose.RESUME
         for library in interop.libraries():
-            request = CaptureRequest(self.streams.captured, tracer.involves(library), *common)
+            request = CaptureRequest(
+                self.streams.captured, tracer.involves(library), *common, has_breaks, self.purpose
+            )
             if scope := library.scope(request, pool.latest_scope(library)):
                 self.resources.scopes[library] = scope
 
@@ -124,16 +137,21 @@ class Capture:
 
     def _call_function(self, interrupts: InterruptsDeferred) -> Any:
         tracer, call, substitution = self.tracer, self.tracer.call, self.static_inputs.substitution
+        if tracer.trace.writes and not tracer.is_disturbed:
+            # The libraries' set-up may have run the user's callbacks, whose changes are not the call's.
+            for change in filter(Change.can_be_stored, tracer.without_modes(Effects, tracer).changes):
+                tracer.without_modes(change.undo)
         with ExitStack() as stack:
             stack.callback(tracer.without_modes, substitution.remove)
             tracer.without_modes(substitution.install)
             args = tuple(map(substitution.instead_of, call.args))
             kwargs = {name: substitution.instead_of(value) for name, value in call.kwargs.items()}
-            self.static_inputs.host.track(stack, tracer.libraries, tracer.snapshot.names)
+            self.static_inputs.host.track(stack)
             for feature in self.features:
                 feature.during(stack)
             self.has_run = True
             result = interrupts.allow(tracer.run, call.function, args, call.with_stream(kwargs))
+        tracer.without_modes(clear_memos_of_temporaries, tracer)
         self._add_copy_node()
         return result
 
@@ -141,6 +159,15 @@ class Capture:
         """Fail the capture from inside the function, even if the function catches this exception."""
         self._failure = refusal
         raise Refused(refusal)
+
+    def upload(self, source: ArrayInfo) -> DeviceMemory | None:
+        """Return device memory that holds the span of a host array at each launch, if there can be any."""
+        if (staging_buffer := self.static_inputs.host.stage(source)) is not None:
+            return staging_buffer
+        if self.purpose is Purpose.ENTRY and not self._constants.can_keep(source):
+            return None
+        self.static_inputs.keep(memory := self._constants.add(source), self.resources)
+        return memory
 
     def cut(self) -> None:
         """End one segment and begin the next, from inside the function."""
@@ -201,6 +228,16 @@ class Capture:
             self.has_launched = False
             raise
 
+    def launch_latest_segment(self) -> None:
+        """Launch the segment that has just ended, in a capture that has no static inputs."""
+        resources, stream = self.resources, self.streams.launch
+        self.streams.leave()
+        resources.executables.append(resources.graphs[-1].instantiate())
+        with interop.on_stream(stream):
+            for scope in resources.scopes.values():
+                scope.before_launch()
+        resources.executables[-1].launch(stream)
+
     def has_survivors(self) -> bool:
         """Return whether an array in the pool has outlived the capture. Other graphs would overwrite it.
 
@@ -208,6 +245,7 @@ class Capture:
         """
         scopes = self.resources.scopes.values()
         self.result = self.raised = self._effects = None
+        del self._constants
         del self.tracer, self.static_inputs, self.operands, self.features, self.streams, self.recording
 
         def are_any_left() -> bool:

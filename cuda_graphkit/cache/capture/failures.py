@@ -9,7 +9,6 @@ import traceback
 
 from cuda_graphkit.cache.reasons import Kind, Refusal, first_line, is_out_of_memory
 from cuda_graphkit.cache.state.origins import Origin, origin_of, origin_of_namespace, place, users_place
-from cuda_graphkit.cache.trace import side_effects
 from cuda_graphkit.cache.trace._hooks import Hooks
 
 GPU_WORDS = re.compile(r"captur|cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|out of memory", re.I)
@@ -56,11 +55,11 @@ def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusa
     read = HOST_READS.search(linecache.getline(frame.f_code.co_filename, line))
     if read and not isinstance(error, NotImplementedError):
         operation = read[0] if read[1] else f"{read[2]}()"
-        refusal = side_effects.host_read(operation, where)
-        if origin_of_namespace(frame.f_globals) is Origin.USER:
-            return Refusal(Kind.CAPTURE_FAILED, refusal.detail, where, refusal.remedy)
-        detail = f"`{operation}` in {frame.f_globals.get('__name__')} reads a value to the host"
-        return Refusal(Kind.CAPTURE_FAILED, detail, where, MOVE_IT)
+        is_users = origin_of_namespace(frame.f_globals) is Origin.USER
+        module = "" if is_users else f" in {frame.f_globals.get('__name__')}"
+        return Refusal(
+            Kind.CAPTURE_FAILED, f"`{operation}`{module} reads a value to the host", where, MOVE_IT
+        )
     return Refusal(Kind.CAPTURE_FAILED, f"under capture it raised {message}", where, MOVE_IT)
 
 

@@ -21,6 +21,9 @@ class Feature:
     def during(self, stack: ExitStack) -> None:
         """Set up before the function runs. `stack` closes when the function has ended."""
 
+    def during_break(self, stack: ExitStack) -> None:
+        """Stop observing the libraries while one segment ends and the next begins."""
+
     def after(self) -> None:
         """Inspect the graphs, once the function has returned."""
 

@@ -8,7 +8,7 @@ Python code. Otherwise the guards have to compare them.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 
 from cuda_graphkit._driver.api import buffer_id
@@ -54,7 +54,7 @@ class HostInput:
 
 
 class HostInputs:
-    """The static inputs for one capture's host arrays. It is the `Staging` that the adapters upload from."""
+    """The static inputs for one capture's host arrays."""
 
     def __init__(self, arrays: Mapping[Record, Library], allocator: ArenaAllocator) -> None:
         self.inputs = [HostInput(record, library) for record, library in arrays.items()]
@@ -62,21 +62,17 @@ class HostInputs:
         self._copied_by_graph: list[HostInput] = []  # the sources of the graph's own copy nodes
         self._needed_in_place: list[HostInput] = []
 
-    def track(self, stack: ExitStack, libraries: list[Library], code_names: Set[str]) -> None:
-        """Divert the libraries' uploads until `stack` closes, and then note which copies were touched."""
+    def track(self, stack: ExitStack) -> None:
+        """Note which copies were touched, once `stack` closes."""
         if self.inputs:
             stack.callback(self._note_accesses)
-            for library in libraries:
-                library.divert_uploads(stack, self, code_names)
 
     def _note_accesses(self) -> None:
         for each, access in zip(self.inputs, accesses([each.buffer for each in self.inputs]), strict=True):
             each.access = access
 
-    def holds(self, address: int) -> bool:
-        return any(each.holds_any([address]) for each in self.inputs)
-
     def stage(self, source: ArrayInfo) -> DeviceMemory | None:
+        """Return a buffer that a replay uploads the span of `source` to, if that lies in a static input."""
         first, end = source.span()
         for each in self.inputs:
             if each.address <= first < end <= each.address + each.size:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from numbers import Number
-from types import CodeType
 from typing import NamedTuple
 
 from cuda_graphkit.cache.capture.tracked_memory import is_tracking_available
@@ -18,7 +16,6 @@ from cuda_graphkit.cache.replay.steps import Extent
 from cuda_graphkit.cache.state.accessors import MOST_HOST_BYTES, refusal_for_size
 from cuda_graphkit.cache.state.constants import are_scalars
 from cuda_graphkit.cache.state.integers import held_integers
-from cuda_graphkit.cache.state.origins import Origin, origin_of_namespace
 from cuda_graphkit.cache.state.records import FieldValues, Record
 from cuda_graphkit.cache.trace.trace import argument_names
 from cuda_graphkit.cache.trace.tracer import Tracer
@@ -86,16 +83,6 @@ def _can_put(holder: Record, part: FieldValues, index: int) -> bool:
         return False
     key = part.keys[index]
     return key.is_writable if isinstance(key, Field) else True
-
-
-def _compares_class(code: CodeType, name: str) -> bool:
-    """Return whether `code` has a test like ``type(x) is Tensor``, which a subclass fails."""
-    is_operand = False
-    for each in dis.get_instructions(code) if name in code.co_names else ():
-        if is_operand and each.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
-            return True
-        is_operand = each.argval == name or (is_operand and each.opname.startswith(("LOAD", "BUILD")))
-    return False
 
 
 class InputAnalysis:
@@ -190,20 +177,11 @@ class InputAnalysis:
             if library.is_copyable_on_host(record.value)
             if not self._inspects_storage(library) and self.can_be_replaced(record)
         }
-        if not found or not is_tracking_available() or self._could_notice_a_subclass():
+        if not found or not is_tracking_available():
             return {}
         sizes = {record: record.span()[1] - record.span()[0] for record in found}
         is_affordable = sum(sizes.values()) <= MOST_DUPLICATED_BYTES
         return {each: found[each] for each in found if is_affordable or sizes[each] <= MOST_HOST_BYTES}
-
-    def _could_notice_a_subclass(self) -> bool:
-        return any(
-            _compares_class(code, name)
-            for library in self.tracer.libraries
-            if (name := library.subclassed_on_host)
-            for code, namespace in self.tracer.trace.codes.values()
-            if origin_of_namespace(namespace) is Origin.USER
-        )
 
     def host_arrays_known_by_address(self) -> list[Record]:
         return [each for each in self.snapshot.arrays if not each.words and self._is_known_by_address(each)]

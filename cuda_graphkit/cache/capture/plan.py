@@ -95,9 +95,8 @@ class Plan:
                 return Refusal(Kind.TOO_LARGE, detail, remedy="Raise max_bytes")
             refusals = findings.all_refusals(self.tracer, capture.effects())
             refusals += filter(None, [refusal_for_settings(self.tracer)])
-            for refusal in filter(capture.options.is_stopped_by, refusals):
-                if refusal.kind is not Kind.HOST_READ:  # A real read would have failed the capture.
-                    return refusal
+            if refusal := next(filter(capture.options.is_stopped_by, refusals), None):
+                return refusal
             self._without_modes(self._plan_replay, not refusals)
         except Refused as refused:
             return refused.refusal

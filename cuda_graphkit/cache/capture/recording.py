@@ -26,13 +26,15 @@ class Recording:
         self.stream, self.has_stopped = streams.captured, False
         self._scopes = list(resources.scopes.values())
         self._opened: OpenCapture | None = None
-        self._redirections = ExitStack()
+        self._redirections, self._on_captured_stream = ExitStack(), ExitStack()
+        self._has_returned = False
 
     def run(self, body: Callable[[], Any]) -> tuple[Any, Exception | None]:
         """Return the function's result or else its exception. Raises Refused if the capture failed."""
         self.streams.enter()
         try:
-            with interop.on_stream(self.stream), self._redirections as stack:
+            with self._on_captured_stream, self._redirections as stack:
+                self._on_captured_stream.enter_context(interop.on_stream(self.stream))
                 defer_synchronization(
                     stack, [each for one in interop.libraries() for each in one.synchronizers()]
                 )
@@ -45,16 +47,19 @@ class Recording:
                 if not self.has_stopped:
                     self._end()
         finally:
-            self.streams.external.rerecord_events(self.streams.launch)
-        self.streams.leave()
+            if not self.has_stopped:
+                self.streams.external.rerecord_events(self.streams.launch)
+        if not self._has_returned:
+            self.streams.leave()
         return outcome
 
-    def cut(self) -> None:
+    def cut(self, between: Callable[[], object] = lambda: None) -> None:
         """End one segment and begin the next, from inside the function."""
         with calls.relaxed_capture_mode():
             self._end()
             for scope in self._scopes:
                 scope.pause()
+            between()
             self._begin()
 
     def stop(self) -> None:
@@ -64,6 +69,11 @@ class Recording:
         self.streams.external.rerecord_events(self.streams.launch)
         self.streams.leave()
         self.has_stopped = True
+
+    def return_to_launch_stream(self) -> None:
+        """After `stop`, make the launch stream current again. Other captures may then use the spare one."""
+        self._on_captured_stream.close()
+        self._has_returned = True
 
     def node_count(self) -> int | None:
         """Return the number of nodes in the open segment, or None if the capture has been invalidated."""
@@ -90,7 +100,7 @@ class Recording:
         opened, self._opened = self._opened, None
         try:
             if opened is None:
-                raise CaptureError("The capture failed at a marked function.")
+                raise CaptureError("The capture failed at a read or a marked function.")
             self.resources.graphs.append(opened.end())
         except CaptureError as error:
             raise Refused(failures.refusal_for_capture(error)) from error

@@ -149,21 +149,22 @@ class StaticInputs:
             raise Refused(TOO_COSTLY)
         buffers = [group.memory for group in self._copied_groups]
         for memory in (*buffers, *self.host.staging_buffers(), *self.placeholders):
-            self._keep(memory, resources)
+            self.keep(memory, resources)
         self.host.keep_sources(resources)
 
-    def _keep(self, memory: DeviceMemory, resources: GraphResources) -> int:
+    def keep(self, memory: DeviceMemory, resources: GraphResources) -> int:
+        """Make `memory` part of the graph's own, and return its address."""
         resources.kept.append(memory.owner)
         resources.arena_regions.append(memory.span())
         return memory.address
 
     def take(self, size: int, resources: GraphResources) -> int:
         """Return the address of `size` more bytes, which last as long as `resources`."""
-        return self._keep(self.pieces.take(size), resources)
+        return self.keep(self.pieces.take(size), resources)
 
     def take_table(self, resources: GraphResources) -> int:
         """Return the address of a table for the copy nodes. It is too small to justify a 1 MiB block."""
-        return self._keep(self.pieces.take(TABLE_SIZE, smallest_block=0), resources)
+        return self.keep(self.pieces.take(TABLE_SIZE, smallest_block=0), resources)
 
     def plan(self, steps: Steps, operands: Operands, contents: Contents, resources: GraphResources) -> None:
         """Add the copies that a replay makes, and the memory that the copied arrays must not overlap."""

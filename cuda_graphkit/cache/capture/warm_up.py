@@ -23,7 +23,13 @@ from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.cache.state.constants import is_constant
 from cuda_graphkit.cache.state.ignoring import Ignored
 from cuda_graphkit.cache.state.rules import rule_of
-from cuda_graphkit.cache.trace.effects import Change, Effects, refusal_for_change, refusal_for_settings
+from cuda_graphkit.cache.trace.effects import (
+    Change,
+    Effects,
+    clear_memos_of_temporaries,
+    refusal_for_change,
+    refusal_for_settings,
+)
 from cuda_graphkit.cache.trace.trace import Trace
 from cuda_graphkit.cache.trace.tracer import Tracer
 from cuda_graphkit.interop.base import Region
@@ -43,7 +49,7 @@ class WarmUpResult:
     copy_inputs_problem: str | None = None
     refusal: Refusal | None = None
     changes_own_state: Refusal | None = None  # set if the call's own changes make its guards fail
-    is_tentative: bool = False  # a second warm-up has to confirm what the marked functions return
+    is_tentative: bool = False  # another warm-up has to show that its path recurs
     owners: list[weakref.ref[Any]] = field(default_factory=list)  # see `owners_of`
 
 
@@ -69,7 +75,10 @@ class WarmUp:
         except Exception as error:
             self._failure = Refusal.for_error(error)
 
-    def run(self, features: Sequence[Callable[[WarmUp], Feature]]) -> Any:
+    def run(
+        self, features: Sequence[Callable[[WarmUp], Feature]], runner: Callable[..., Any] | None = None
+    ) -> Any:
+        """Run the call. A `runner` takes the place of `Tracer.run`, and has to call it."""
         if self.tracer is None:
             return eagerly(self.call)
         self._features = [make(self) for make in features]
@@ -78,7 +87,7 @@ class WarmUp:
         with ExitStack() as stack:
             for feature in self._features:
                 feature.during(stack)
-            result = eagerly(self.call, self.tracer.run)
+            result = eagerly(self.call, runner or self.tracer.run)
         self.tracer.trace.has_drawn |= offsets != [each.generator_offset() for each in libraries]
         return result
 
@@ -118,6 +127,7 @@ class WarmUp:
             summary.refusal = next(iter(tracer.refusals_for_context()), tracer.refusals[-1])
             return
         without_modes = tracer.without_modes
+        without_modes(clear_memos_of_temporaries, tracer)
         effects = without_modes(Effects, tracer)
         # Filling a memo or changing a setting may happen only once, so guard the state after the call.
         summary.changes_own_state = refusal_for_settings(tracer)

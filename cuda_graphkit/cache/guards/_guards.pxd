@@ -32,10 +32,10 @@ cdef class Guards:
     cdef Shortcuts shortcuts
     cdef Py_ssize_t guard_count, edge_count, register_count, argument_count, operand_count
     cdef tuple keywords, must_not_alias, operands
-    cdef list roots, held, deferred, everything
+    cdef list roots, held, deferred, everything, objects
     cdef dict seen_keys  # owns each guard's `seen_keys`
     cdef set reloaded_groups
-    cdef frozenset names
+    cdef readonly frozenset names
     cdef object mode_switches
     cdef bint is_busy, is_diagnosing
     cdef public bint checks_place

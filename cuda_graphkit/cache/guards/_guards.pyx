@@ -161,6 +161,16 @@ cdef class Guards:
                 return False
         return found is not None
 
+    def objects_for(self, Call call):
+        """Return the object in each register, or None if the guards do not hold."""
+        while self.is_busy:
+            time.sleep(0)
+        objects = self.objects = []
+        try:
+            return objects if self.hold_for(call) else None
+        finally:
+            self.objects = None
+
     def diagnose(self, Call call):
         """Return None if the guards hold, or else the fault, its guard and edge, and the value found."""
         self.is_diagnosing = True
@@ -174,6 +184,7 @@ cdef class Guards:
     cdef tuple check(self, object function, Arguments* arguments, list everything):
         """Return the operands if all guards hold, or else None. Checked objects are added to `everything`."""
         cdef bint holds = False
+        cdef PyObject* value
         if self.is_busy:
             self.fault = BUSY
             return None
@@ -186,6 +197,9 @@ cdef class Guards:
                 and (not (self.deferred or self.reloaded_groups) or check_deferred(self))
                 and (not self.checks_place or self.is_in_place(arguments))
             )
+            if holds and self.objects is not None:  # Some are alive only until `held` is emptied.
+                for value in self.registers[:self.register_count]:
+                    self.objects.append(None if value == NULL else <object>value)
         except Exception as error:  # A library's getter failed, so its object has changed.
             fail(self, UNREADABLE, self.failed_guard, -1, <PyObject*>error)
         finally:

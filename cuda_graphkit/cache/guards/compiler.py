@@ -116,7 +116,7 @@ class Compiler:
     def _compile_settings(self, kernel_names: Collection[str] | None) -> None:
         tracer, names = self.tracer, []
         for library, setting, value in tracer.settings:
-            if setting.is_left_to_tape and tracer.trace.taped is library and not tracer.asks_about_capture():
+            if setting.is_left_to_tape and tracer.trace.taped is library:
                 continue
             if not setting.counts_for(self.snapshot.names):
                 continue
@@ -274,7 +274,7 @@ class Compiler:
 
     def _compile_part(self, record: Record, part: FieldValues, is_slow: bool) -> None:
         accessor, path = part.accessor, record.path
-        add = partial(self._add, register=self.registers[record], source=path)
+        add = partial(self._add, register=self.registers[record], source=path, accessor=accessor)
         if isinstance(accessor, accessors.Entries):
             for key, value in zip(part.keys, part.values, strict=True):
                 self.edges.append(self._edge(None, key, f"a key of {path}"))

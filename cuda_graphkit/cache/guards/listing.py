@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.guards._kinds import Flag, GuardKind
 from cuda_graphkit.cache.state._arrays import ArrayReader, info_of
-from cuda_graphkit.cache.state.accessors import ABSENT
+from cuda_graphkit.cache.state.accessors import ABSENT, Accessor
 from cuda_graphkit.cache.state.constants import is_constant
 
 CONSTANT, ANYTHING = -1, -2  # in an edge, where its register would be
@@ -36,6 +36,7 @@ class Guard(NamedTuple):
     edges: range
     label: Callable[[str, Any], str] | None = None  # gives an edge's source, from `source` and one of `keys`
     keys: Sequence[Any] = ()
+    accessor: Accessor | None = None  # that which read the edges' values from the object
     flags: int = 0
     target: int = 0
     other_source: str = ""  # of the object in register `target`

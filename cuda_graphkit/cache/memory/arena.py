@@ -16,18 +16,29 @@ SMALLEST_BLOCK = 1 << 20
 ALIGNMENT = 256
 
 
-def _free(address: int) -> None:
+def _free(function: str, address: int) -> None:
     with suppress(GraphKitError), calls.relaxed_capture_mode():  # a forked child has no driver
-        calls.call("cuMemFree", address)
+        calls.call(function, address)
 
 
 class Block:
     """One device allocation. It is freed once no graph and no array uses a piece of it."""
 
+    ALLOCATE, FREE = "cuMemAlloc", "cuMemFree"
+
     def __init__(self, size: int) -> None:
         with calls.relaxed_capture_mode():
-            self.address, self.size = int(calls.call("cuMemAlloc", size)), size
-        weakref.finalize(self, _free, self.address).atexit = False
+            self.address, self.size = int(calls.call(self.ALLOCATE, size)), size
+        weakref.finalize(self, _free, self.FREE, self.address).atexit = False
+
+
+class PinnedBlock(Block):
+    """An allocation of pinned host memory."""
+
+    ALLOCATE, FREE = "cuMemAllocHost", "cuMemFreeHost"
+
+    def whole(self) -> DeviceMemory:
+        return DeviceMemory(self.address, self.size, self)
 
 
 class Arena:

@@ -12,7 +12,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from cuda_graphkit.cache.memory.arena import Arena
+from cuda_graphkit.cache.memory.arena import Arena, Block
 from cuda_graphkit.cache.memory.regions import Regions
 from cuda_graphkit.interop.autograd import PendingBackward
 from cuda_graphkit.interop.base import Region
@@ -54,6 +54,7 @@ class Pool:
         self.replay_lock = threading.Lock()  # held for the whole of a call with marked functions
         # A weak reference to the call whose saved activations are in the pool.
         self.pending: Callable[[], PendingBackward | None] = _no_call
+        self.spare_block: Block | None = None  # for the temporaries of the next fork
         self._held = Regions()
         _pools.add(self)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cuda_graphkit.cache.capture.warm_up import WarmUpResult
+from cuda_graphkit.cache.policy.branching import Path
 from cuda_graphkit.cache.policy.check_cost import CheckCost
 from cuda_graphkit.cache.policy.placement import Choice, Placement
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
@@ -55,6 +56,10 @@ class Candidate:
         self.check_cost = CheckCost()
         self._captured: dict[int, tuple[weakref.ref[Entry], frozenset[int]]] = {}  # by address key
         self.failures: int = earlier.failures if earlier else 0
+        # The paths of its warm-ups so far, while none has recurred.
+        self.paths: list[Path] = []
+        if warm_up.is_tentative:
+            self.paths = [*(earlier.paths if earlier else ()), warm_up.trace.breaks]
         self.wait = 0
         if self.refusal is not None and (earlier is not None or not self.refusal.kind.may_be_set_up):
             self.failures += 1

@@ -14,6 +14,7 @@ from cuda_graphkit.cache.capture.static_inputs import InputPlan
 from cuda_graphkit.cache.capture.warm_up import WarmUp, WarmUpResult, owners_of
 from cuda_graphkit.cache.guards.differences import difference
 from cuda_graphkit.cache.options import Options
+from cuda_graphkit.cache.policy import branching
 from cuda_graphkit.cache.policy.backoff import Backoff
 from cuda_graphkit.cache.policy.candidates import Candidate, Candidates, Hashes, Recurrence
 from cuda_graphkit.cache.policy.placement import Choice
@@ -43,7 +44,7 @@ WARM_UPS_THAT_CHANGE_STATE = 5
 class Next(Enum):
     """What to do with a miss."""
 
-    EAGER = auto()  # run it eagerly, and note_warm_up nothing
+    EAGER = auto()  # run it eagerly, and learn nothing
     TIME = auto()  # run it eagerly, and time it
     WARM_UP = auto()
     CAPTURE = auto()
@@ -256,11 +257,9 @@ class Decider:
     def note_warm_up(self, miss: Miss, summary: WarmUpResult) -> Refusal | None:
         """Make a candidate of a warm-up. Return a refusal once one call's warm-ups keep ending with one."""
         earlier, history = miss.candidate, miss.history
-        if any(each.is_relied_on() for each in summary.trace.breaks) and not summary.refusal:
-            summary.is_tentative = earlier is None
-            if earlier is not None:
-                pairs = zip(summary.trace.breaks, earlier.warm_up.trace.breaks, strict=False)
-                summary.refusal = next(filter(None, (now.refusal_if_unlike(was) for now, was in pairs)), None)
+        path, earlier_paths = summary.trace.breaks, earlier.paths if earlier else []
+        if not summary.refusal and branching.is_tentative(path, earlier_paths):
+            summary.is_tentative, summary.refusal = True, branching.refusal_for_changes(path, earlier_paths)
         candidate = miss.candidate = Candidate(miss.hashes, summary, earlier)
         candidate.is_speculative = not miss.recurrence.streak
         with self.store.lock:
@@ -277,7 +276,7 @@ class Decider:
 
         recurrence = miss.recurrence
         recurrence.warm_ups += 1
-        if recurrence.warm_ups > 1 or refusal:
+        if (recurrence.warm_ups > 1 and not earlier_paths) or refusal:
             miss.backoff.note_failure()
         recurrence.refusals = recurrence.refusals + 1 if summary.refusal else 0
         recurrence.state_changes = recurrence.state_changes + 1 if summary.changes_own_state else 0

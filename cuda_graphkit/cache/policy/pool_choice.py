@@ -25,7 +25,7 @@ def choose_pool(lock: StreamLock, options: Options, history: History, trace: Tra
         return shared_pool((lock, "autograd", history.serial))
     # A cache with a bound of its own must not be charged for another's large blocks.
     owner = None if options.max_bytes is None else id(options)
-    if not trace.breaks:
+    if not trace.has_marked_calls:
         return shared_pool((lock, owner))
     # Other graphs may run during an eager step, and those with such steps of their own need yet another pool.
     pools = (shared_pool((lock, owner, "breaks", depth)) for depth in itertools.count())

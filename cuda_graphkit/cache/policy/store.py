@@ -110,7 +110,9 @@ class EntryStore:
                 if refusal is not None:
                     state.history.disabled = {**state.history.disabled, structure: refusal}
                 for entry in state.groups.get(structure, ()) if evicts else ():
-                    store.lose(entry, "its graph was evicted after an error", is_waste=False)
+                    store.lose(
+                        entry, "its graph was evicted, since such calls now run eagerly", is_waste=False
+                    )
 
         return disable
 

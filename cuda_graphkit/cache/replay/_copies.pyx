@@ -45,7 +45,8 @@ cdef inline uint16_t widest_unit(uint64_t bits) noexcept:
 
 cdef inline bint suits_a_kernel(Copy* copy, bint is_among_many=False) noexcept:
     """Only a kernel can compare an input with its shadow, but the driver is faster on large results."""
-    return copy.shadow != 0 or copy.size <= (LARGEST_AMONG_MANY if is_among_many else LARGEST_BATCHED_RESULT)
+    cdef uint64_t largest = LARGEST_AMONG_MANY if is_among_many else LARGEST_BATCHED_RESULT
+    return copy.shadow != 0 or copy.size <= largest
 
 
 @cython.final

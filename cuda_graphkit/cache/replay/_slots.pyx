@@ -1,14 +1,6 @@
-"""The parts of a ResultPlan that run on every replay: filling its slots, and calling a marked function."""
+"""The part of a ResultPlan that runs on every replay."""
 
 cimport cython
-
-from cuda_graphkit.cache.state._arrays cimport ArrayReader
-
-from contextlib import ExitStack
-
-
-class Mismatch(Exception):
-    """A marked function has done something that the rest of the call was not captured for."""
 
 
 @cython.final
@@ -34,20 +26,3 @@ cdef class ResultBuilder:
         for step in self.steps:
             step(slots)
         return slots
-
-
-def call_marked(step, list slots, list outputs):
-    """Call the marked function of an eager step, and add the values that it returns to `outputs`."""
-    function = slots[step.function].__wrapped__ if step.is_marked else slots[step.function]
-    args = [slots[slot] for slot in <list?>step.args]
-    if step.modes or step.kwargs:
-        with ExitStack() as stack:
-            for mode in step.modes:
-                stack.enter_context(mode())
-            result = function(*args, **{name: slots[slot] for name, slot in step.kwargs.items()})
-    else:
-        result = function(*args)
-    for slot, reader, layout in <list?>step.layouts:
-        if (<ArrayReader?>reader).layout_of(slots[slot]) != layout:
-            raise Mismatch("but changed the shape of an array that it was given")
-    step.returned.collect(result, [slots[slot] for slot in <list?>step.passed], outputs)

@@ -78,7 +78,7 @@ def _steps(code: CodeType) -> Iterator[Step]:
                 )
             carried = 0
         elif each.opname not in BOOKKEEPING:
-            argument = each.argval if type(each.argval) in (str, int) else None
+            argument = each.argval if type(each.argval) in (str, int, float) else None
             yield Step(each.offset, line, each.opname, argument, carried)
             carried = 0
 

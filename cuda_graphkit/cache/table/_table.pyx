@@ -26,14 +26,18 @@ cdef class Entry:
         return self.program.holder.resources
 
     def launch(self, tuple operands, call, Guards guards):
-        """Replay on `operands`, or raise NotLaunched. `guards` are rechecked after each eager step."""
+        """Replay on `operands`, or raise NotLaunched. The result can be a Fork, for the dispatcher to finish.
+
+        Any `guards` are checked again after each marked function.
+        """
         if self.segmented is None:
             return self.program.launch(operands)
-        return self.segmented.run(self.program, operands, call, guards)
+        return self.segmented.run(operands, call, guards)
 
     def live_owners(self):
         """Return the objects whose collection evicts this entry."""
-        return [each for each in [reference() for reference in self.weak_references] if each is not None]
+        owners = [reference() for reference in self.weak_references or ()]
+        return [each for each in owners if each is not None]
 
 
 @cython.final

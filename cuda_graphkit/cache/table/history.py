@@ -44,6 +44,7 @@ class History:
     def __init__(self) -> None:
         self.serial = next(_serials)
         self.reserves: dict[Library, int] = {}  # the size of the first block of the next capture's pool
+        self.branching: dict[int, Any] = {}  # by the hash of a call's structure
         self.overlap_findings: dict[int, Any] = {}  # by the hash of a call's structure
 
     def explain(self) -> str:

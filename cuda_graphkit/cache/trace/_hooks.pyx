@@ -112,6 +112,9 @@ cdef class Hooks:
         self.unreported, self.result_receivers = set(), set()
         self.open_calls, self.capture_errors = [], []
 
+    def is_inside_an_extension(self):
+        return bool(self.open_calls)
+
     def report_frames_of(self, code):
         self.kept.append(code)
         self.interests[id(code)] = Interest.EVERY_FRAME

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import dis
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from types import FrameType, MemberDescriptorType
-from typing import cast
+from typing import NamedTuple, cast
 
 from cuda_graphkit.cache.state.accessors import ABSENT, read_field
 from cuda_graphkit.cache.state.bytecode import (
@@ -21,7 +22,7 @@ from cuda_graphkit.cache.state.bytecode import (
     facts_of,
 )
 
-SEQUENCE_BUILDERS = ("BUILD_TUPLE", "BUILD_LIST")
+CONTAINER_BUILDERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_CONST_KEY_MAP", "BUILD_MAP")
 # A return from inside a `with` block calls its __exit__ first.
 LEAVING_A_BLOCK = ("LOAD_CONST", "LOAD_CONST", "LOAD_CONST", "CALL", "POP_TOP")
 READS_LOCALS = frozenset({"locals", "vars", "eval", "exec", "f_locals"})
@@ -47,7 +48,7 @@ def callee(frame: FrameType) -> object:
 
 
 def variable(frame: FrameType, name: str) -> object:
-    return frame.f_locals.get(name, frame.f_globals.get(name, ABSENT))
+    return frame.f_locals.get(name, frame.f_globals.get(name, frame.f_builtins.get(name, ABSENT)))
 
 
 def argument_count(frame: FrameType) -> int | None:
@@ -95,21 +96,75 @@ def discards_result(frame: FrameType) -> bool:
     return index is not None and steps[index + 1].operation == "POP_TOP"
 
 
-def only_returns_result(frame: FrameType) -> bool:
-    """Return whether the frame only returns the call's result, alone or in a tuple or a list."""
+def called_method(frame: FrameType) -> object:
+    """Return the name of the method that the frame is calling without arguments, or None."""
+    steps, index = _call_in_progress(frame)
+    is_method = index and not steps[index].argument and steps[index - 1].operation.startswith(ATTRIBUTE_LOADS)
+    return steps[index - 1].argument if index and is_method else None
+
+
+def _uses_of_result(frame: FrameType) -> list[Sequence[Step]] | None:
+    """Return the steps that follow each load of the call's result, or None if those cannot all be found."""
     steps, index = _call_in_progress(frame)
     if index is None:
-        return False
+        return None
     if steps[index + 1].operation != "STORE_FAST":
-        return _leads_to_return(steps[index + 1 :])
-    loads = (
-        at
-        for at, step in enumerate(steps)
-        if step.operation.startswith("LOAD_FAST") and step.argument == steps[index + 1].argument
-    )
-    return READS_LOCALS.isdisjoint(frame.f_code.co_names) and all(
-        _leads_to_return(steps[at + 1 :]) for at in loads
-    )
+        return [steps[index + 1 :]]
+    if not READS_LOCALS.isdisjoint(frame.f_code.co_names):
+        return None
+    name = steps[index + 1].argument
+    is_load = [step.operation.startswith("LOAD_FAST") and step.argument == name for step in steps]
+    return [steps[at + 1 :] for at in range(len(steps)) if is_load[at]]
+
+
+def only_returns_result(frame: FrameType) -> bool:
+    """Return whether the frame only returns the call's result, alone or in a tuple, a list or a dict."""
+    uses = _uses_of_result(frame)
+    return uses is not None and all(map(_leads_to_return, uses))
+
+
+class NumberUses(NamedTuple):
+    """All that a frame does with a number: it compares it with others, and perhaps returns it."""
+
+    comparisons: list[tuple[str, float]]  # each operator, with the number on its right
+    is_returned: bool
+
+
+def uses_of_number(frame: FrameType, assigned_names: Set[str]) -> NumberUses | None:
+    """Describe the uses of the call's result, or return None if it has others.
+
+    `assigned_names` are the attributes and globals that the traced code could change before a comparison.
+    """
+    if (uses := _uses_of_result(frame)) is None:
+        return None
+    others = [each for each in uses if not _leads_to_return(each)]
+    comparisons = [found for each in others if (found := _comparison(each, frame, assigned_names))]
+    return NumberUses(comparisons, len(others) < len(uses)) if len(comparisons) == len(others) else None
+
+
+def _comparison(
+    steps: Sequence[Step], frame: FrameType, assigned_names: Set[str]
+) -> tuple[str, float] | None:
+    """Match steps that compare the top of the stack with a literal, or with a name such as ``self.tol``."""
+    attributes = list(itertools.takewhile(lambda each: each.operation == "LOAD_ATTR", steps[1:]))
+    first, last = steps[0], steps[: len(attributes) + 2][-1]
+    if first.operation in CONSTANT_LOADS and not attributes:
+        operand = first.argument
+    elif first.operation.startswith(VARIABLE_LOADS) and _is_settled(frame, first.argument):
+        is_assigned = any(each.argument in assigned_names for each in (first, *attributes))
+        operand = ABSENT if is_assigned else _named_by(steps, frame)
+    else:
+        return None
+    is_match = last.operation == "COMPARE_OP" and type(operand) in (int, float)
+    return (str(last.argument), cast(float, operand)) if is_match else None
+
+
+def _is_settled(frame: FrameType, name: object) -> bool:
+    """Return whether the frame is past every assignment to a variable, and no loop leads back to one."""
+    steps = facts_of(frame.f_code).steps
+    targets = (cast(int, each.argument) for each in steps if "JUMP" in each.operation and each.argument)
+    stores = (each.offset for each in steps if each.operation == "STORE_FAST" and each.argument == name)
+    return max(stores, default=-1) < min([frame.f_lasti, *targets])
 
 
 def _leads_to_return(steps: Sequence[Step]) -> bool:
@@ -118,7 +173,9 @@ def _leads_to_return(steps: Sequence[Step]) -> bool:
     for index, step in enumerate(steps):
         if step.operation.startswith((*VARIABLE_LOADS, *CONSTANT_LOADS)):
             above += 1
-        elif step.operation in SEQUENCE_BUILDERS:
+        elif step.operation in CONTAINER_BUILDERS:
+            if step.operation == "BUILD_MAP" and above % 2 and above <= -step.effect:
+                return False  # The value is a key.
             above = max(above + step.effect, 0)
         elif step.operation == "SWAP" and not above:
             following = tuple(each.operation for each in steps[index + 1 : index + 6])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import operator
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
 from types import CellType, ModuleType
@@ -17,6 +17,7 @@ from cuda_graphkit.cache.state.accessors import ABSENT, member_label
 from cuda_graphkit.cache.state.constants import are_equal, is_constant
 from cuda_graphkit.cache.state.origins import module_of
 from cuda_graphkit.cache.state.records import FieldValues, Record
+from cuda_graphkit.cache.state.rules import rule_of
 from cuda_graphkit.cache.state.snapshot import Snapshot
 from cuda_graphkit.cache.trace import side_effects
 from cuda_graphkit.cache.trace.trace import Trace
@@ -75,6 +76,17 @@ class Change(NamedTuple):
         is_plain = not self.record.is_memo and not isinstance(self.part.accessor, accessors.HostContents)
         return is_plain and self.can_be_undone()
 
+    def redo(self, translate: Callable[[Any], Any]) -> None:
+        """Make the change again, with each object replaced by what `translate` gives for it."""
+        holder, accessor = translate(self.record.value), self.part.accessor
+        if appended := self.appended():
+            list.extend(holder, map(translate, appended))
+        elif self.is_whole:
+            accessor.refill(holder, self.keys, [*map(translate, self.values)])
+        else:
+            for key, value in zip(self.keys, self.values, strict=True):
+                accessor.put(holder, key, translate(value))
+
     def undo(self) -> None:
         holder, accessor = self.record.value, self.part.accessor
         if self.record.clear_memo is not None:
@@ -102,17 +114,13 @@ def _change_of_keys(
     return Change(record, part, keys, values, [old.get(key, ABSENT) for key in keys], False) if keys else None
 
 
-def _change_in(snapshot: Snapshot, record: Record, part: FieldValues) -> Change | None:
+def change_in(record: Record, part: FieldValues, is_guarded: Callable[[Record, Any], bool]) -> Change | None:
+    """Compare one part with its object as it is now. A new name counts only if it `is_guarded`."""
     accessor, holder, keys, old = part.accessor, record.value, part.keys, part.values
     if part.present is not None and isinstance(accessor, accessors.Namespace):
         table = accessor.table(holder)
         if not part.present.issuperset(table):
-            added = [
-                key
-                for key in table
-                if key not in part.present and key not in snapshot.ignored.keys_of(holder)
-            ]
-            added = [key for key in added if record.is_exposed or key in snapshot.names]
+            added = [key for key in table if key not in part.present and is_guarded(record, key)]
             keys, old = [*keys, *added], [*old, *[ABSENT] * len(added)]
     new_keys, new = accessor.read(holder, keys)
     is_computed = accessor is accessors.PROPERTIES or (
@@ -190,7 +198,7 @@ class Effects:
         self.foreign: list[str] = []
         for record in snapshot.all_records():
             for part in record.parts:
-                change = _change_in(snapshot, record, part)
+                change = change_in(record, part, self._is_guarded)
                 if change is not None and part.is_trusted:
                     change = _keep_users_assignments(change, snapshot.users_assignments)
                 if change is not None and (change := self._without_foreign(change)) is not None:
@@ -208,6 +216,10 @@ class Effects:
             if each.words and each.rule.reader and each.rule.reader.words(each.value)[0] != each.words
             if self._is_own(each.path)
         ]
+
+    def _is_guarded(self, record: Record, key: Any) -> bool:
+        is_reached = record.is_exposed or key in self.snapshot.names
+        return is_reached and key not in self.snapshot.ignored.keys_of(record.value)
 
     def _is_own(self, path: str) -> bool:
         trace = self._disturbed_trace
@@ -273,6 +285,25 @@ def _left_in_place(record: Record, part: FieldValues) -> Iterator[Any]:
     yield from (was for was, current in zip(part.values, now, strict=False) if was is current)
     if isinstance(part.accessor, accessors.Entries):
         yield from part.keys
+
+
+def clear_memos_of_temporaries(tracer: Tracer) -> None:
+    """Clear each ``lru_cache`` that the call has filled under an array which it made itself.
+
+    No later call can hit such an entry, so the function runs every time, and a replay can do without it.
+    """
+
+    def is_temporary(value: Any) -> bool:
+        return rule_of(value).reader is not None and tracer.snapshot.record_of(value) is None
+
+    for record in () if tracer.has_exempted else tracer.snapshot.all_records():
+        if record.clear_memo is not None:
+            known = {id(key) for part in record.parts for key in part.keys}
+            added = [
+                key if isinstance(key, tuple) else (key,) for key in [*record.value] if id(key) not in known
+            ]
+            if any(is_temporary(each) for key in added for each in key):
+                record.clear_memo()
 
 
 def undo_call(tracer: Tracer, effects: Effects) -> None:

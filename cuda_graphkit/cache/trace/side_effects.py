@@ -152,7 +152,3 @@ def advanced(path: str) -> Refusal:
 def reads_frames(name: str, place: str) -> Refusal:
     detail = f"`{name}` reaches outside the call, to variables that no check follows"
     return Refusal(Kind.INPUT, detail, place, "Pass them as arguments")
-
-
-def host_read(operation: str, place: str) -> Refusal:
-    return Refusal(Kind.HOST_READ, f"`{operation}` reads a value to the host", place, "Return the tensor")

@@ -8,8 +8,9 @@ import gc
 import weakref
 from collections.abc import Hashable
 from types import CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, Protocol
 
+from cuda_graphkit.cache.reasons import Refusal
 from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.cache.state.bytecode import facts_of, nested_in
 from cuda_graphkit.cache.state.convention import convention_of
@@ -19,10 +20,26 @@ from cuda_graphkit.cache.state.rules import far_reaching_names, rule_of
 from cuda_graphkit.cache.state.snapshot import Snapshot
 from cuda_graphkit.cache.trace import modules
 from cuda_graphkit.interop.library import Library
+from cuda_graphkit.interop.transfers import HostDraw
 
 # Older cuda-bindings look up enum members in the driver calls that a capture adds. The names in this code,
 # such as `values`, would make the capture read more state than the warm-up did, so it is skipped.
 ENUM_LOOKUP = enum.Enum.__new__.__code__
+
+
+class Break(Protocol):
+    """A read to the host or a call of a marked function, with its outcome: see features/breaks."""
+
+    def may_vary(self) -> bool:
+        """Return whether its outcome is one of so many that it might never recur."""
+
+    def is_like(self, other: object) -> bool:
+        """Return whether the code goes the same way after both."""
+
+    def refusal_for_changes(self) -> Refusal:
+        """Return the reason to give if its outcome keeps changing."""
+
+    def describe(self) -> str: ...
 
 
 class Trace:
@@ -44,7 +61,9 @@ class Trace:
         self.extensions: set[str] = set()  # the names of the unknown compiled functions that were called
         self.reflecting: set[int] = set()  # the IDs of the code under rule 2 of reflection.py
         self.taped: Library | None = None  # the library whose autograd records the call
-        self.breaks: list[Any] = []  # the calls of marked functions, which become eager steps
+        self.breaks: list[Any] = []  # each Break in turn
+        self.has_marked_calls = False
+        self.draws: list[tuple[int, HostDraw]] = []  # each with the number of breaks before it
         self.exposing_names: set[str] = set()
         self.exposed_types: dict[type, Exposure] = {}
         self.exposed_paths: dict[str, Exposure] = {}
@@ -95,7 +114,8 @@ class TraceBuilder:
         self.add_names(frozenset(earlier.users_names), frozenset(), is_users=True)
         self.trace.writes, self.trace.reflecting = earlier.writes, set(earlier.reflecting)
         self.trace.assigned_names |= earlier.assigned_names
-        self.trace.breaks = earlier.breaks
+        self.trace.breaks, self.trace.draws = earlier.breaks, earlier.draws
+        self.trace.has_marked_calls = earlier.has_marked_calls
         for namespace in earlier.exposed_globals.values():
             self.expose_globals(namespace)
         for reference in earlier.hidden_functions:
@@ -103,6 +123,12 @@ class TraceBuilder:
                 self._add_hidden(function)
         for key, names in earlier.folded.items():
             self.add_folded(*earlier.codes[key], names)
+
+    def forget_path(self) -> None:
+        """Drop what was true only of the way that the earlier trace went, before a run that goes another."""
+        trace = self.trace
+        trace.breaks, trace.draws, trace.rng_offsets, trace.taped, trace.writes = [], [], [], None, None
+        trace.has_marked_calls = False
 
     def finish(self) -> Trace:
         trace, snapshot = self.trace, self.snapshot

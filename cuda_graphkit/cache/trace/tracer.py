@@ -13,6 +13,7 @@ import io
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from types import (
     BuiltinFunctionType,
@@ -25,7 +26,6 @@ from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit._interrupts import resume_collector, without_collector
-from cuda_graphkit.cache.marked import marked_calls
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.state import ignored_objects
 from cuda_graphkit.cache.state._call import Call
@@ -46,9 +46,10 @@ from cuda_graphkit.cache.state.snapshot import Snapshot
 from cuda_graphkit.cache.trace import side_effects, threads
 from cuda_graphkit.cache.trace._hooks import Hooks, Interest, Repeat
 from cuda_graphkit.cache.trace.extensions import ExtensionListener, is_extension, name_of_extension
+from cuda_graphkit.cache.trace.listening import Listener, Listening
 from cuda_graphkit.cache.trace.reflection import GETTERS, Reflection, is_reflective
 from cuda_graphkit.cache.trace.trace import Trace, TraceBuilder
-from cuda_graphkit.interop.base import Setting, Switch
+from cuda_graphkit.interop.base import Setting
 from cuda_graphkit.interop.library import Library
 
 ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
@@ -98,17 +99,19 @@ class Tracer:
         self.context_refusals: list[tuple[Library, Refusal]] = []
         self.refusals: list[Refusal] = []
         self.is_complete = True  # false once an error has stopped the snapshot from growing
+        self.has_exempted = False  # whether `_is_exempt` has let anything pass
         self.kernel_owners: list[object] = []
         self.has_loaded_kernels = False
         self.builtin_names: set[str] = set()  # the called builtins that an adapter reports as noteworthy
         self.hidden_code: set[int] = set()  # the IDs of code objects that are not traced
-        self.switches: list[Switch] = []  # turned on for the duration of the next run
+        self.listening: Listening | None = None  # set during a run that has a listener
         self.on_stream: Callable[[Any], object] | None = None  # gets the streams in frames' variables
-        self.on_marked_call: Callable[..., Any] | None = None  # is called in place of marked functions
+        self.listener: Listener | None = None  # answers for the next run's transfers and marked functions
         self.extension_listener: ExtensionListener | None = None
         # Whether another thread or a signal handler may have changed the snapshot's objects.
         self.is_disturbed = not threads.is_alone()
         self._handler_codes = threads.signal_handler_codes()
+        self._compiled_codes: set[int] = set()  # the IDs of the code that enters a compiler's output
         self._entered_from: dict[int, str] = {}
         self._caller: FrameType | None = None
         self.hooks = Hooks(switch for library in self.libraries for switch in library.mode_switches())
@@ -138,19 +141,21 @@ class Tracer:
         self._caller = sys._getframe()
         if is_extension(function):
             function, args = call_for_user, (function, *args)
-        if self.on_marked_call is not None:
-            self.hidden_code.add(id(self.on_marked_call.__code__))
-            put = partial(setattr, marked_calls, "listener")
-            self.switches.append(
-                Switch(partial(put, self.on_marked_call), partial(put, marked_calls.listener))
-            )
         try:
-            self.switches += [each for library in self.libraries for each in library.switches_for_tracing()]
-            # The collector would run unrelated finalisers, which would count as part of the call.
-            return without_collector(self.hooks.run, self, function, args, kwargs, self.switches)
+            with ExitStack() as stack:
+                switches = [each for library in self.libraries for each in library.switches_for_tracing()]
+                if self.listener is not None:
+                    self.listening = Listening(
+                        self.listener, self.libraries, self.snapshot, self.hidden_code, stack
+                    )
+                    switches += self.listening.switches
+                # The collector would run unrelated finalisers, which would count as part of the call.
+                return without_collector(self.hooks.run, self, function, args, kwargs, switches)
         finally:
-            self._caller, self.switches = None, []
-            self.on_marked_call = self.extension_listener = self.on_stream = None  # These make cycles.
+            self._caller = None
+            self.listener = self.listening = self.extension_listener = self.on_stream = (
+                None  # These make cycles.
+            )
             self.is_disturbed = self.is_disturbed or not threads.is_alone()
 
     def involves(self, library: Library) -> bool:
@@ -205,10 +210,15 @@ class Tracer:
 
     def on_code(self, frame: FrameType, code: CodeType) -> Interest:
         interest: Interest | None = self._carefully(self._on_code, frame, code)
+        if self.listening is not None:
+            self.listening.intercept_used_libraries()
         return interest or Interest.ONCE
 
     def on_frame(self, frame: FrameType, result: object) -> None:
-        self._carefully(self._on_frame, frame, result)
+        if id(frame.f_code) not in self._compiled_codes:
+            self._carefully(self._on_frame, frame, result)
+        elif self.listening is not None:
+            self.listening.on_compiled_frame(frame)
 
     def on_result(self, result: object, code: CodeType) -> None:
         self._carefully(self._reflection.on_result, result, code)
@@ -263,11 +273,14 @@ class Tracer:
             self._entered_from[id(code)] = caller
         for probe in self.snapshot.consumed.values():
             if getattr(probe.value, "gi_code", None) is code:
-                self._refuse(side_effects.advanced(probe.path), frame.f_back)
+                self.refuse(side_effects.advanced(probe.path), frame.f_back)
 
         shows_streams = self.on_stream is not None and facts_of(code).mentions_streams
         if origin is Origin.LIBRARY:
             self._ask_adapters(frame, code)
+            if any(each.runs_compiled_code(code) for each in self.libraries):
+                self._compiled_codes.add(id(code))
+                return Interest.EVERY_FRAME
             return Interest.EVERY_FRAME if shows_streams and code.co_name == "__exit__" else Interest.ONCE
         if origin is Origin.USER:
             self.builder.add_unreached_closure(frame)
@@ -300,7 +313,7 @@ class Tracer:
                     if rule_of(each).is_stream:
                         self.on_stream(each)
         elif is_for_user and (refusal := side_effects.refusal_for_code(code, frame.f_globals)):
-            self._refuse(refusal, frame)
+            self.refuse(refusal, frame)
         elif is_for_user and (frame.f_globals.get("__name__"), code.co_name) in LOOKUP_FUNCTIONS:
             self.snapshot.add(frame.f_locals.get("self", result), f"{code.co_name}()", is_root=True)
 
@@ -323,7 +336,7 @@ class Tracer:
                 self._ask_adapters(frame, function)
         elif function is io.FileIO:
             if is_on_behalf_of_user(frame):
-                self._refuse(side_effects.outside("`FileIO()`"), frame)
+                self.refuse(side_effects.outside("`FileIO()`"), frame)
         elif (is_unknown := is_extension(function)) or any(
             each.may_enqueue(function) for each in self.libraries
         ):
@@ -342,22 +355,26 @@ class Tracer:
             resume_collector()
         if refusal := side_effects.refusal_for_builtin(function, frame.f_globals, self.snapshot):
             self.snapshot.add_consumed(function.__self__, "random")
-            self._refuse(refusal, frame)
+            self.refuse(refusal, frame)
 
     def _ask_adapters(self, frame: FrameType, called: Any) -> None:
-        is_users_call = (
-            isinstance(called, BuiltinFunctionType) and origin_of_namespace(frame.f_globals) is Origin.USER
-        )
         for library in self.libraries:
             if (reason := library.refusal_for_call(called, frame)) is not None:
-                self._refuse(Refusal.of(Kind.IRREVERSIBLE, reason), frame)
-            elif is_users_call and (operation := library.host_read(called)):
-                self.refusals.append(side_effects.host_read(operation, self.users_line(frame)))
+                self.refuse(Refusal.of(Kind.IRREVERSIBLE, reason), frame)
 
     def frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while frame is not None and frame is not self._caller:
             yield frame
             frame = frame.f_back
+
+    def can_break_in(self, frame: FrameType) -> bool:
+        """Return whether a read in `frame` is the call's own, and a resumed run could go on from it."""
+        # Compiled code holds on to its stream. Untraced code, such as a signal handler, runs at other times.
+        untraced = self.hidden_code | self._handler_codes
+        return not self.hooks.is_inside_an_extension() and all(
+            id(each.f_code) not in untraced or origin_of_namespace(each.f_globals) is Origin.OURS
+            for each in self.frames(frame)
+        )
 
     def users_line(self, frame: FrameType | None) -> str:
         return users_place((each, each.f_lineno) for each in self.frames(frame))
@@ -367,7 +384,7 @@ class Tracer:
 
     def _is_exempt(self, frame: FrameType | None) -> bool:
         """Return whether `frame` runs inside a memoised function, or one that `ignore=` covers."""
-        return any(
+        is_exempt = any(
             id(each.f_code) in self.snapshot.memoised
             or (
                 self.ignored_state.records
@@ -375,8 +392,10 @@ class Tracer:
             )
             for each in self.frames(frame)
         )
+        self.has_exempted |= is_exempt
+        return is_exempt
 
-    def _refuse(self, refusal: Refusal, frame: FrameType | None) -> None:
+    def refuse(self, refusal: Refusal, frame: FrameType | None) -> None:
         if all(each.detail != refusal.detail for each in self.refusals) and not self._is_exempt(frame):
             self.refusals.append(
                 Refusal(refusal.kind, refusal.detail, self.users_line(frame), refusal.remedy)

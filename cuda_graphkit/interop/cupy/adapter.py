@@ -13,11 +13,9 @@ from typing import Any
 import cupy
 
 from cuda_graphkit.interop import ranks
-from cuda_graphkit.interop._intercept import intercept
 from cuda_graphkit.interop.base import (
     ASKS_ABOUT_MEMORY,
     USES_BARE_EVENTS,
-    ArrayInfo,
     AsArray,
     AsEvent,
     Blank,
@@ -26,13 +24,12 @@ from cuda_graphkit.interop.base import (
     Handles,
     Region,
     Rule,
-    Staging,
     StreamHandle,
     Synchronizer,
     Uncacheable,
 )
 from cuda_graphkit.interop.cupy.scope import HOST_SEEDED, CupyScope
-from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_staging, pointer_to
+from cuda_graphkit.interop.cupy.transfers import describe, intercept_transfers, pointer_to
 from cuda_graphkit.interop.library import Library, Scope
 from cuda_graphkit.interop.padding import NdarrayPadding, Padding
 from cuda_graphkit.interop.versions import CUPY
@@ -52,12 +49,6 @@ ENQUEUERS = {
     if ENQUEUES.match(name) and callable(function)
 }
 MEMORY_QUERIES = frozenset({"memGetInfo", "used_bytes", "free_bytes", "total_bytes"})
-
-
-def _describe(array: Any) -> ArrayInfo:
-    return ArrayInfo(
-        array.data.ptr, array.shape, array.strides, array.dtype, array.itemsize, array.data.device_id
-    )
 
 
 def _external(stream: int) -> Any:
@@ -91,7 +82,7 @@ class Adapter(Library):
     def rule(self, cls: type) -> Rule | None:
         if issubclass(cls, cupy.ndarray):
             flag = "_c_contiguous" if cls is cupy.ndarray else None
-            return AsArray(_describe, data_pointer=cupy.cuda.MemoryPointer, row_major_flag=flag)
+            return AsArray(describe, data_pointer=cupy.cuda.MemoryPointer, row_major_flag=flag)
         return AsEvent(operator.attrgetter("ptr")) if issubclass(cls, cupy.cuda.Event) else None
 
     def is_noteworthy(self, builtin: Any) -> bool:
@@ -136,7 +127,7 @@ class Adapter(Library):
         return CupyScope(request.is_used, previous if isinstance(previous, CupyScope) else None)
 
     def storage_of(self, array: Any) -> Region:
-        return _describe(array.base if isinstance(array.base, cupy.ndarray) else array).span()
+        return describe(array.base if isinstance(array.base, cupy.ndarray) else array).span()
 
     def is_view(self, array: Any) -> bool:
         return array.base is not None
@@ -170,9 +161,8 @@ class Adapter(Library):
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
         return cupy.ndarray((memory.size,), "uint8", pointer_to(memory))
 
-    def divert_uploads(self, stack: ExitStack, staging: Staging, code_names: Set[str]) -> None:
-        for name in CONSTRUCTORS:
-            intercept(stack, cupy, name, partial(from_staging, staging))
+    def intercept_transfers(self, stack: ExitStack) -> None:
+        intercept_transfers(stack)
 
     def scalar(self, value: complex, dtype: str, stream: int) -> Any:
         return cupy.full((), value, dtype)

@@ -14,10 +14,9 @@ from typing import Any
 import cupy
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.interop._intercept import intercept
-from cuda_graphkit.interop.base import DeviceMemory, Region, Uncacheable, Usage
+from cuda_graphkit.interop.base import Allocation, DeviceMemory, Region, Uncacheable, Usage
 from cuda_graphkit.interop.cupy.linalg import intercept_products
-from cuda_graphkit.interop.cupy.uploads import CONSTRUCTORS, from_constant, pointer_to
+from cuda_graphkit.interop.cupy.transfers import pointer_to
 from cuda_graphkit.interop.library import Scope
 
 CURAND_HOST_KERNELS = ("gen_sequenced", "gen_mtgp", "gen_quasi", "gen_mt19937")
@@ -66,7 +65,7 @@ class CupyScope(Scope):
         self.scope_ids: set[int] = previous.scope_ids if previous else set()
         self.scope_ids.add(id(self))
         self.borrowed: list[object] = []
-        self.constants: list[object] = []
+        self._log: list[tuple[int, int, weakref.ref[DeviceMemory]]] = []
         self._earlier_regions = self.regions()
         self._in_use: weakref.WeakSet[DeviceMemory] = weakref.WeakSet()
 
@@ -74,15 +73,17 @@ class CupyScope(Scope):
         stack.enter_context(cupy.cuda.using_allocator(self._allocate))
         if self.is_used:  # to skip these is safe, because the originals raise under capture
             intercept_products(stack)
-            for name in CONSTRUCTORS:
-                intercept(stack, cupy, name, partial(from_constant, self.constants))
 
     def _allocate(self, size: int) -> Any:
         pointer = self.pool.malloc(size)
         if not size:
             return pointer
         self._in_use.add(memory := DeviceMemory(pointer.ptr, size, pointer))
+        self._log.append((pointer.ptr, size, weakref.ref(memory)))
         return pointer_to(memory)
+
+    def allocations(self) -> list[Allocation]:
+        return [Allocation(address, size, memory() is not None) for address, size, memory in self._log]
 
     def reserve(self, size: int) -> None:
         with suppress(MemoryError):
@@ -108,7 +109,7 @@ class CupyScope(Scope):
         return [(block.ptr, block.ptr + block.size) for block in self.blocks]
 
     def release(self) -> None:
-        self.borrowed, self.constants = [], []
+        self.borrowed, self._log = [], []
         self.scope_ids.discard(id(self))
         if not self.scope_ids:  # a dropped pool would keep its blocks until the collector finds it
             self.blocks.clear()

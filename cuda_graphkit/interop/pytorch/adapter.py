@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.base import CaptureRequest, Handles, Staging, Synchronizer
+from cuda_graphkit.interop.base import CaptureRequest, Handles, Switch, Synchronizer
 from cuda_graphkit.interop.library import Library, Scope
 from cuda_graphkit.interop.operators import OperatorLog
-from cuda_graphkit.interop.pytorch import labels, module, scope, settings
+from cuda_graphkit.interop.pytorch import labels, module, scope, settings, transfers
 from cuda_graphkit.interop.pytorch.autograd.tape import TorchAutograd
 from cuda_graphkit.interop.pytorch.operators.log import TorchOperatorLog
 from cuda_graphkit.interop.pytorch.submodules import TorchSubmodules
 from cuda_graphkit.interop.pytorch.tracing import EXCHANGE_API, TorchTracing
-from cuda_graphkit.interop.pytorch.uploads import HostTensor, Uploads
 
 CURRENT_DEVICE = -1
 
@@ -46,7 +45,6 @@ class Adapter(TorchAutograd, TorchTracing, TorchSubmodules, Library):
 
     name = "PyTorch"
     has_current_stream = True
-    subclassed_on_host = "Tensor"
     exchange_api = EXCHANGE_API
 
     def graph_handles(self, obj: Any) -> Handles | None:
@@ -110,10 +108,13 @@ class Adapter(TorchAutograd, TorchTracing, TorchSubmodules, Library):
     def host_view(self, array: Any, pages: Any, offset: int) -> Any:
         with torch.inference_mode(array.is_inference()):
             whole = torch.frombuffer(pages, dtype=torch.uint8)
-            return self.viewer(array, offset)(whole).as_subclass(HostTensor)
+            return self.viewer(array, offset)(whole)
 
-    def divert_uploads(self, stack: ExitStack, staging: Staging, code_names: Set[str]) -> None:
-        Uploads(self, staging).divert(stack, code_names)
+    def transfer_switch(self) -> Switch | None:
+        return transfers.switch()
+
+    def take_layout(self, array: Any, other: Any) -> None:
+        array.data = other.data
 
     def meaningful_bytes(self, type_name: str, size: int) -> slice | None:
         if WHOLE_FUNCTORS.fullmatch(type_name):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from cuda_graphkit._driver import calls
-from cuda_graphkit.interop.base import CaptureRequest, Uncacheable
+from cuda_graphkit.interop.base import CaptureRequest, Purpose, Uncacheable
 from cuda_graphkit.interop.pytorch import release, workspaces
 from cuda_graphkit.interop.pytorch.threads import could_others_use_torch, other_threads
 
@@ -54,6 +54,9 @@ class PoolCapture:
 
     def generator_updates(self, may_use_hidden_generator: bool) -> dict[int, Callable[[], object]]:
         return {}
+
+    def update_generators(self) -> None:
+        """No generator takes part."""
 
     def release(self) -> None:
         while self._pool_references:
@@ -125,6 +128,10 @@ class GeneratorCapture:
             generator.set_offset(offset)
         return bool(moved)
 
+    def update_generators(self) -> None:
+        """Prepare the generators for a launch of the latest segment."""
+        self._graphs[-1].replay()
+
     def has_graphs(self) -> bool:
         return bool(self._graphs)
 
@@ -137,7 +144,12 @@ class GeneratorCapture:
 
 def choose(request: CaptureRequest, pool: PoolId) -> PoolCapture | GeneratorCapture:
     """Return the kind of capture that fails no other thread. Raise Uncacheable if neither would do."""
-    if torch.backends.cudnn.benchmark and not request.is_exclusive and could_others_use_torch():
+    must_succeed = request.purpose is Purpose.RESUME
+    if (
+        torch.backends.cudnn.benchmark
+        and not (request.is_exclusive or must_succeed)
+        and could_others_use_torch()
+    ):
         # The search synchronises the device from compiled code, where no wrapper can make it wait.
         raise Uncacheable(
             "another thread's search for a convolution's algorithm would fail during its capture",
@@ -155,7 +167,7 @@ def choose(request: CaptureRequest, pool: PoolId) -> PoolCapture | GeneratorCapt
         saves_state = "get_rng_state" in request.code_names  # as a checkpoint does
         if not (request.has_drawn or own_generators or saves_state):
             return PoolCapture(pool)
-        if could_others_use_torch():
+        if could_others_use_torch() and not must_succeed:
             if saves_state:
                 raise Uncacheable(*WOULD_FAIL_OTHER_THREADS)
             return PoolCapture(pool)  # the draws during the warm-up may all have been another thread's

@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import torch
 
-from cuda_graphkit.interop.base import CaptureRequest, Region, Uncacheable, Usage
+from cuda_graphkit.interop._intercept import intercept
+from cuda_graphkit.interop.base import Allocation, CaptureRequest, Purpose, Region, Uncacheable, Usage
 from cuda_graphkit.interop.library import Scope
-from cuda_graphkit.interop.pytorch import captures, collectives, library_buffers, pinned, release, workspaces
+from cuda_graphkit.interop.pytorch import (
+    captures,
+    collectives,
+    library_buffers,
+    pinned,
+    release,
+    transfers,
+    workspaces,
+)
+from cuda_graphkit.interop.pytorch.operators.allocations import PoolLog
 from cuda_graphkit.interop.pytorch.tensors import Tensors
 
 DEFAULT_POOL = (0, 0)
@@ -38,6 +49,18 @@ def _segments() -> list[Segment]:
     return segments
 
 
+def _is_capturing(original: Callable[[], bool]) -> bool:
+    """Tell only PyTorch and this package about the capture.
+
+    Other code that asks, such as transformers, then skips a read and so chooses other kernels than eager.
+    """
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "is_current_stream_capturing" and frame.f_back is not None:
+        frame = frame.f_back
+    caller = str((frame.f_back or frame).f_globals.get("__name__"))
+    return caller.startswith(("torch.", "cuda_graphkit.")) and original()
+
+
 class SharedPool:
     """A private pool of PyTorch's allocator, which the graphs of several scopes take temporaries from."""
 
@@ -59,7 +82,9 @@ class TorchScope(Scope):
         self.pool: SharedPool = previous.pool if previous else SharedPool()
         self.capture = captures.choose(request, self.pool.id)
         self.pool.scope_count += 1
-        self.has_begun = False
+        self.has_begun, self.purpose = False, request.purpose
+        self.log = PoolLog(self.pool.id) if request.has_breaks and request.is_used else None
+        self.attention_seeds: list[Any] = []
         self.has_lasting_workspaces = workspaces.need_lasting_pool()
         self.buffers: library_buffers.LibraryBuffers | None = None
         # A generator that only compiled code holds joins a capture by itself, so we cannot see it move.
@@ -76,20 +101,45 @@ class TorchScope(Scope):
     def redirect(self, stack: ExitStack) -> None:
         # A cast cached outside the capture would be freed under the graph; one cached inside is not computed.
         torch.clear_autocast_cache()
-        stack.callback(torch.clear_autocast_cache)
+        if self.purpose is not Purpose.RESUME:
+            stack.callback(torch.clear_autocast_cache)
+        if self.purpose is not Purpose.ENTRY:
+            self.attention_seeds = transfers.collect_attention_seeds(stack)
+        if self.log is not None:
+            self.log.record(stack)
+        intercept(stack, torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", _is_capturing)
         if not release.GENERATOR_STATE_IS_PER_CAPTURE:  # later releases are always captured with a CUDAGraph
             pinned.drop_captured_events_afterwards(stack)
         stack.push(self.capture.explain_failure)
 
     def begin(self) -> bool:
-        if self.has_lasting_workspaces and not self.has_begun:
+        is_first, self.has_begun = not self.has_begun, True
+        if is_first and self.has_lasting_workspaces:
             workspaces.recreate(self.stream)
-        self.has_begun = True
-        return self.capture.begin()
+        elif is_first and self.log is not None:  # Otherwise only a stream's first capture would list them.
+            workspaces.make()
+        has_begun_capture = self.capture.begin()
+        if is_first and self.log is not None:
+            self.log.restart()
+        return has_begun_capture
 
     def reserve(self, size: int) -> None:
         with suppress(torch.OutOfMemoryError):
             torch.UntypedStorage(size, device="cuda")
+        if self.log is not None:
+            self.log.restart()
+
+    def allocations(self) -> list[Allocation]:
+        return [] if self.log is None else self.log.allocations()
+
+    def before_launch(self) -> None:
+        self.capture.update_generators()
+
+    def go_on_eagerly(self) -> None:
+        # An eager backward pass reads these on the host: see autograd/seeds.py.
+        while self.attention_seeds:
+            seed = self.attention_seeds.pop()
+            seed.data = seed.cpu()
 
     def pause(self) -> None:
         self.capture.end()

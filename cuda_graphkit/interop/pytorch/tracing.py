@@ -40,7 +40,6 @@ INTERNAL_MODULES = re.compile(
     r"torch\.(_dynamo|_inductor|_functorch|_subclasses|_ops|_library|library|fx)\b|triton\b"
 )
 HOOK_TABLES = re.compile(r"_global_\w*hooks\w*")
-HOST_READS = frozenset({"item", "tolist", "cpu", "numpy", "nonzero"})
 SEED_METHODS = frozenset(
     {"manual_seed", "seed", "initial_seed", "get_state", "set_state", "get_offset", "set_offset"}
 )
@@ -48,7 +47,7 @@ MEMORY_QUERIES = frozenset(
     {"_cuda_memoryStats", "_cuda_resetPeakMemoryStats", "cudaMemGetInfo"}
     | {"_accelerator_getDeviceStats", "_accelerator_resetPeakStats", "_accelerator_getMemoryInfo"}
 )
-NOTEWORTHY = HOST_READS | SEED_METHODS | MEMORY_QUERIES | tape.HOOK_METHODS | tape.SAVING_HOOK_METHODS
+NOTEWORTHY = SEED_METHODS | MEMORY_QUERIES | tape.HOOK_METHODS | tape.SAVING_HOOK_METHODS
 # These save and restore the generator within one call, which a graph repeats.
 REWINDING_MODULES = ("torch.utils.checkpoint", "torch._dynamo.utils", "torch._functorch")
 # This code names all of a module's tables without reading any. Slicing a ModuleList runs it.
@@ -183,11 +182,6 @@ class TorchTracing(Tracing):
 
     def is_noteworthy(self, builtin: Any) -> bool:
         return builtin.__name__ in NOTEWORTHY
-
-    def host_read(self, builtin: Any) -> str | None:
-        tensor = builtin.__self__
-        is_read = builtin.__name__ in HOST_READS and isinstance(tensor, torch.Tensor) and tensor.is_cuda
-        return f".{builtin.__name__}()" if is_read else None
 
     def refusal_for_call(self, called: Any, frame: FrameType) -> Uncacheable | None:
         if type(called) is CodeType:

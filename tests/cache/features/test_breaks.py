@@ -189,18 +189,11 @@ def test_a_host_value_that_always_changes_makes_the_call_eager(stream):
         return [(cached(x), first(x)) for _ in CALLS]
 
     cached, (text,) = against_eager(program)
-    assert "`first` returns a host value or a shape that changes" in text and not cached.stats.captures
+    assert "`first` returns a host value or a shape that keeps changing" in text and not cached.stats.captures
 
 
-@pytest.mark.parametrize(
-    ("change", "text"),
-    [
-        ({"amount": 3}, "returned 3 instead of 2"),
-        ({"count": 8}, r"returned an array of .* \(32,\)"),
-        ({"scale": 5}, r"changed state .*settings.scale changed from 1 to 5"),
-    ],
-)
-def test_a_call_never_goes_on_with_what_it_has_frozen(stream, change, text):
+@pytest.mark.parametrize("change", [{"amount": 3}, {"count": 8}, {"scale": 5}])
+def test_another_result_or_a_change_to_the_state_is_a_branch(stream, change):
     own, settings = {"amount": 2, "count": 16, "scale": 1}, types.SimpleNamespace(scale=1)
 
     @gk.eager
@@ -219,12 +212,29 @@ def test_a_call_never_goes_on_with_what_it_has_frozen(stream, change, text):
     until_replayed(step, lambda: step(x))
     before = first(x)
     own.update(change)
-    with pytest.raises(gk.CaptureError, match=rf"choose`.* {text}.*up to and including .*1 of 1"):
+    for count in range(1, 7):
         step(x)
-    assert first(x) == before + 100
-    with pytest.warns(gk.EagerFallbackWarning, match="choose"):
-        step(x)
-    assert first(x) == before + 200 + own["amount"] * own["scale"]
+        assert first(x) == before + count * (100 + own["amount"] * own["scale"])
+    assert settings.scale == own["scale"] and len(until_replayed(step, lambda: step(x))) == 1
+
+
+def test_a_solver_returns_early_when_it_has_converged(stream):
+    def program(wrap):
+        calls = []
+        is_done = gk.eager(lambda x: calls.append(None) or first(x) % 5 == 0)
+
+        def step(x):
+            bump(x, stream)
+            out = negated(x, stream)
+            if is_done(x):
+                return out, True
+            bump(out, stream, 0.5)
+            return out, False
+
+        cached, x = wrap(step, stream=stream), filled(stream, 0)
+        return [(first(out), done) for out, done in (cached(x) for _ in range(22))], first(x), len(calls)
+
+    assert replays_like_eager(program, 17).stats.entries == 2
 
 
 def test_it_sees_the_effects_so_far_and_its_exception_leaves_them(stream):
@@ -392,7 +402,7 @@ def test_a_marked_function_may_clear_the_cache(stream):
     assert [first(cached(filled(stream, value))) for value in range(12)] == list(range(12))
 
 
-def test_a_driver_failure_between_segments_says_what_has_run(fake, stream):
+def test_a_driver_failure_between_segments_leaves_the_rest_to_python(fake, stream):
     plan = []
     pause = gk.eager(lambda: plan and plan.pop()())
 
@@ -405,9 +415,8 @@ def test_a_driver_failure_between_segments_says_what_has_run(fake, stream):
     x = filled(stream, 0)
     count = len(until_replayed(step, lambda: step(x)))
     plan.append(lambda: fake.fail("cuGraphLaunch"))
-    with pytest.raises(gk.CaptureError, match=r"could not run .* It has run up to and including"):
-        step(x)
-    assert first(x) == 101 * count + 1
+    step(x)
+    assert first(x) == 101 * (count + 1)
     until_replayed(step, lambda: step(x))
 
 

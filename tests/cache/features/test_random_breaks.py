@@ -14,9 +14,9 @@ import cuda_graphkit as gk
 
 SLOT = st.integers(0, 3)
 WORK = st.sampled_from(["bump", "negate", "view", "store", "load"])
-MARKED = st.sampled_from(["read", "keep", "write", "replace", "echo", "peek", "fail"])
+MARKED = st.sampled_from(["read", "keep", "write", "replace", "echo", "peek", "fail", "skip", "count"])
 PROGRAMS = st.lists(st.tuples(st.one_of(WORK, MARKED), SLOT, SLOT), min_size=1, max_size=8)
-CALLS = 9
+CALLS = 12
 FALLIBLE = ["cuGraphLaunch", "cuStreamEndCapture", "cuGraphExecKernelNodeSetParams", "cuGraphUpload"]
 
 
@@ -25,16 +25,23 @@ class Stopped(Exception):
 
 
 class World:
-    """The marked methods keep their own state, in `log` and `countdown`."""
+    """The marked methods keep their own state, in `log` and `countdown`. Only `count` changes other state."""
 
     def __init__(self, stream, countdown):
         self.stream, self.log, self.countdown = stream, [], countdown
-        self.state = types.SimpleNamespace(stored=filled(stream, 7))
+        self.state = types.SimpleNamespace(stored=filled(stream, 7), count=0)
 
     def step(self, program, x, y):
         arrays, stream = [x, y, x, self.negated(y)], self.stream
-        for name, target, source in program:
-            if name == "bump":
+        statements = iter(program)
+        for name, target, source in statements:
+            if name == "skip":
+                for _ in range(self.choose(arrays[source])):
+                    next(statements, None)
+            elif name == "count":
+                self.count(arrays[source])
+                enqueue("add", stream, arrays[target], np.float32(self.state.count), np.int32(4))
+            elif name == "bump":
                 enqueue(
                     "add", stream, arrays[target], np.float32(source + 1), np.int32(arrays[target].size // 4)
                 )
@@ -56,6 +63,15 @@ class World:
         out = Device().allocate(x.size, stream=self.stream)
         enqueue("negate", self.stream, out, x, np.int32(x.size // 4))
         return out
+
+    @gk.eager
+    def choose(self, x):
+        self.log.append(values_of(x))
+        return int(values_of(x)[0] + len(self.log)) % 7 // 3
+
+    @gk.eager
+    def count(self, x):
+        self.state.count += values_of(x)[0] == 5
 
     @gk.eager
     def makes(self, name, x):
@@ -100,8 +116,8 @@ def test_random_programs(device):
     assert sum(replayed) > 4 * len(replayed)
 
 
-def test_a_driver_failure_leaves_a_call_whole_or_ends_it_at_a_marked_function(fake, device):
-    stream, endings = device.create_stream(), set()
+def test_a_driver_failure_leaves_every_call_whole(fake, device):
+    stream = device.create_stream()
 
     @given(st.integers(1, 4), st.integers(0, 6), st.sampled_from(FALLIBLE), st.integers(0, 4))
     def check(stops, when, name, skip):
@@ -118,18 +134,11 @@ def test_a_driver_failure_leaves_a_call_whole_or_ends_it_at_a_marked_function(fa
             before = len(calls)
             if index == when:
                 fake.fail(name, skip=skip)
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", gk.EagerFallbackWarning)
-                    step(x)
-            except gk.CaptureError as error:
-                assert f"marked call {len(calls) - before} of {stops}" in str(error)
-                endings.add("error")
-            else:
-                assert len(calls) - before == stops
-                endings.add("whole")
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", gk.EagerFallbackWarning)
+                step(x)
+            assert len(calls) - before == stops
             fake.stop_failing()
             assert values_of(x)[0] == len(calls)
 
     check()
-    assert endings == {"whole", "error"}

@@ -52,10 +52,8 @@ class GradientCheck(Feature):
             return Refusal.of(Kind.UNSTORABLE, reason)
         if self.options.check == "graph":
             return Refusal(Kind.UNSTORABLE, "its result needs autograd", remedy="Use the default `check`")
-        if library.saving_hooks() and tracer.asks_about_capture():
-            detail = (
-                "it takes another path under capture, so a checkpoint's two runs could save other tensors"
-            )
+        if library.saving_hooks() and (trace.breaks or trace.draws):
+            detail = "it branches on the host, so a checkpoint's two runs could save other tensors"
             return Refusal(Kind.UNSTORABLE, detail, remedy="Put the checkpoint inside the function")
         if trace.takes_identities:
             name = "id" if "id" in trace.users_names else "hash"

@@ -1,53 +1,45 @@
-"""Replays a call that has marked functions in it: a segment, a stop, the next segment, and so on.
+"""Replays a call that has breaks: a segment, an eager step, the next segment, and so on.
 
 A temporary that a marked function is given leaves the graph as a copy. From then on that copy is the array,
-and the temporary is its buffer, as a placeholder is for what the function returns. These *crossings* join
-the operands. They are numbered from the end, since the others are not all known while they are planned.
+and the temporary is its static input. The same goes for an array that the function returns. These *segment
+values* join the operands. They are numbered from the end, since the other operands are not all known while
+they are planned.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cuda_graphkit.cache.features.breaks.returned import Returned
+from cuda_graphkit.cache.capture.warm_up import WarmUpResult
+from cuda_graphkit.cache.features.breaks.changes import ObjectContents, change_of, changes_to_guarded_state
+from cuda_graphkit.cache.features.breaks.fork import Called, Fork, Outcome, values_from
+from cuda_graphkit.cache.features.breaks.path import MarkedCall, Read
+from cuda_graphkit.cache.features.breaks.returned import Mismatch
+from cuda_graphkit.cache.features.breaks.temporaries import SavedTemporaries, Temporaries
 from cuda_graphkit.cache.guards._guards import Guards
 from cuda_graphkit.cache.guards.differences import difference
-from cuda_graphkit.cache.memory.pools import Pool
+from cuda_graphkit.cache.memory.resources import ResourceOwner
 from cuda_graphkit.cache.reasons import Kind, Refusal
-from cuda_graphkit.cache.replay._program import UNAVAILABLE, NotLaunched, Program
-from cuda_graphkit.cache.replay._slots import Mismatch, ResultBuilder, call_marked
+from cuda_graphkit.cache.replay._program import FREED, UNAVAILABLE, NotLaunched, Program
+from cuda_graphkit.cache.replay._reads import ReadBuffer
+from cuda_graphkit.cache.replay._slots import ResultBuilder
+from cuda_graphkit.cache.replay.arrays import storage_of
 from cuda_graphkit.cache.state import accessors
 from cuda_graphkit.cache.state._ambient import call_on_stream
 from cuda_graphkit.cache.state._arrays import ArrayReader
 from cuda_graphkit.cache.state._call import Call
-from cuda_graphkit.cache.state.constants import are_equal
-from cuda_graphkit.cache.state.rules import rule_of
-from cuda_graphkit.errors import CaptureError
-
-
-def contents_of(objects: Iterable[Any]) -> list[Any]:
-    """All that these containers and plain objects hold, in a list that `are_the_same` compares."""
-    found: list[Any] = []
-    for value in objects:
-        rule = rule_of(value)
-        for accessor in rule.accessors:
-            keys, values = accessor.read(value, ())
-            found += [*(keys if isinstance(accessor, accessors.Entries) else ()), *values, accessors.ABSENT]
-        found += accessors.FIELDS.read(value, rule.fields)[1]
-        if rule.namespace is accessors.ATTRIBUTES:
-            found += [each for pair in accessors.ATTRIBUTES.table(value).items() for each in pair]
-    return found
-
-
-def are_the_same(before: Sequence[Any], after: Sequence[Any]) -> bool:
-    return len(before) == len(after) and all(map(are_equal, before, after))
+from cuda_graphkit.cache.state.records import FieldValues
+from cuda_graphkit.cache.table._table import Entry
+from cuda_graphkit.cache.trace import side_effects
+from cuda_graphkit.interop.transfers import HostDraw
 
 
 class Touched(NamedTuple):
-    """State that the call has changed by the time of a stop: some keys of one holder, or with None all."""
+    """State that the call has changed before an eager step: some keys of one holder, or with None all."""
 
     holder: Callable[[Sequence[Any]], Any]  # finds it among the operands
     accessor: accessors.Accessor
@@ -71,14 +63,13 @@ class Touched(NamedTuple):
 
 
 @dataclass
-class EagerStep:
-    """One marked function's call. The numbers are slots of the `result_builder`.
+class MarkedStep:
+    """The eager step that calls a marked function. The numbers are slots of the `result_builder`.
 
-    The function sees the effects so far. Afterwards they are taken back, so that the guards can tell whether
-    it has changed anything, and the last segment stores them all.
+    The function sees the effects so far. Afterwards they are undone, so that the guards can tell whether it
+    has changed anything, and the last segment stores them all.
     """
 
-    name: str
     result_builder: ResultBuilder
     function: int
     is_marked: bool  # else the slot has the plain function, since the mark was made during the call
@@ -87,92 +78,177 @@ class EagerStep:
     passed: list[int]
     layouts: list[tuple[int, ArrayReader, bytes | None]]
     made: list[int]  # the mutable objects among what it is given
-    returned: Returned
-    touched: list[Touched] = field(default_factory=list)
+    addresses: list[int]  # of the temporaries that it is given copies of
+    touched: list[Touched]
     modes: list[Callable[[], AbstractContextManager[object]]] = field(default_factory=list)
 
-    def run(self, operands: Sequence[Any], outputs: list[Any]) -> None:
-        """Adds what crosses from the function to `outputs`. Raises Mismatch if the call cannot go on."""
-        if self.touched or self.made:
-            self._run_with_care(operands, outputs)
-        else:
-            call_marked(self, self.result_builder.fill(operands, outputs), outputs)
-
-    def _run_with_care(self, operands: Sequence[Any], outputs: list[Any]) -> None:
+    def run(self, operands: Sequence[Any], given: list[Any]) -> Called:
+        if not (self.touched or self.made):
+            return self._call(self.result_builder.fill(operands, given), given)
         old = [each.read(operands) for each in self.touched]
-        slots = self.result_builder.fill(operands, outputs)
-        before = self._state(operands, slots)
+        slots = self.result_builder.fill(operands, given)
+        made = ObjectContents(slots[slot] for slot in self.made)
+        stored = self._stored_parts(operands)
         try:
-            call_marked(self, slots, outputs)
-            if not are_the_same(before, self._state(operands, slots)):
-                raise Mismatch("but changed an object that the rest of the call made or set")
+            called = self._call(slots, given)
         except BaseException:
             for each, contents in zip(self.touched, old, strict=True):
                 if not each.lasts:
                     each.restore(operands, contents)
             raise
+        changes = [change for each in stored if (change := change_of(*each))]
+        called.made, called.stored, called.changes = made, stored, [*made.changes(), *changes]
+        called.has_changed_state |= bool(called.changes)
+        for change in changes:
+            change.undo()
         for each, contents in zip(self.touched, old, strict=True):
             each.restore(operands, contents)
+        return called
 
-    def _state(self, operands: Sequence[Any], slots: list[Any]) -> list[Any]:
-        stored = [value for each in self.touched for value in each.read(operands)[1]]
-        return stored + contents_of(slots[slot] for slot in self.made)
+    def _stored_parts(self, operands: Sequence[Any]) -> list[tuple[Any, FieldValues]]:
+        """Read the touched state. A container is read whole, and so only once."""
+        parts = {}
+        for each in self.touched:
+            holder = each.holder(operands)
+            keys, values = each.accessor.read(holder, each.keys or ())
+            identity = id(holder), id(each.accessor), id(each) if keys is each.keys else 0
+            parts[identity] = holder, FieldValues(each.accessor, keys, values)
+        return list(parts.values())
+
+    def _call(self, slots: list[Any], given: list[Any]) -> Called:
+        function = slots[self.function].__wrapped__ if self.is_marked else slots[self.function]
+        args = [slots[slot] for slot in self.args]
+        kwargs = {name: slots[slot] for name, slot in self.kwargs.items()}
+        if self.modes:
+            with ExitStack() as stack:
+                for mode in self.modes:
+                    stack.enter_context(mode())
+                result = function(*args, **kwargs)
+        else:
+            result = function(*args, **kwargs)
+        called = Called(given, [function, *args, *kwargs.values()], [slots[at] for at in self.passed], result)
+        for slot, reader, layout in self.layouts:
+            if reader.layout_of(slots[slot]) != layout:
+                called.reshaped.append(slots[slot])
+                called.has_changed_state = True
+        return called
+
+
+class Segment(NamedTuple):
+    """One graph's program, with the host draws that precede it and the break, if any, that ends it."""
+
+    draws: list[HostDraw]
+    program: Program
+    expected: Read | MarkedCall | None = None
+    step: ReadBuffer | MarkedStep | None = None
+    temporaries: Temporaries | None = None  # those that are alive at the break
 
 
 class SegmentedProgram:
-    """The segments after the first, whose program is the variant's own. The stream is free during a stop."""
+    """Runs the segments of one entry. Its methods return the call's result, or a Fork.
+
+    With only reads, the stream stays locked throughout. A marked function may run other graphs, so it runs
+    with the stream free, and the temporaries are in a pool that is locked instead.
+    """
 
     def __init__(
-        self,
-        stops: list[EagerStep],
-        programs: list[Program],
-        pool: Pool,
-        disable: Callable[[Refusal | None], object],
+        self, entry: Entry, segments: list[Segment], preconditions: list[Callable[[], bool]], context: int
     ) -> None:
-        self.legs, self.pool, self.disable = list(zip(stops, programs, strict=True)), pool, disable
+        self._entry, self._trace = weakref.ref(entry), entry.info.trace
+        self.segments, self._preconditions, self._context = segments, preconditions, context
+        self._lock, self._pool = entry.program.lock, entry.resources.pool
+        self._has_marked_steps = any(isinstance(each.step, MarkedStep) for each in segments)
+        # cache/branch.py keeps these here, so that they go with the entry.
+        self.learned_paths: list[WarmUpResult] = []  # those that resumed calls took from its forks
+        self.resumed_memory: ResourceOwner | None = None
 
-    def run(self, first: Program, operands: tuple[Any, ...], call: Call, guards: Guards | None) -> Any:
-        """Raises NotLaunched only if nothing has run. Any `guards` are checked again after each stop."""
-        pool = self.pool
-        if not pool.replay_lock.acquire(blocking=False):  # its temporaries last across stops
+    def run(self, own: tuple[Any, ...], call: Call, guards: Guards | None, fork: Fork | None = None) -> Any:
+        """Run the call, or what a `fork` has left of it. Raises NotLaunched if that has had no effect.
+
+        Any `guards` are checked again after each marked function.
+        """
+        if not self._has_marked_steps:
+            return self._lock.holding(self._run, own, call, None, fork)
+        if not self._pool.replay_lock.acquire(blocking=False):
             raise NotLaunched(UNAVAILABLE)
         try:
             if call.stream is None:
-                return self._travel(first, operands, call, guards)
-            return call_on_stream(first.lock.stream, self._travel, first, operands, call, guards)
+                return self._run(own, call, guards, fork)
+            return call_on_stream(self._lock.stream, self._run, own, call, guards, fork)
         finally:
-            pool.replay_lock.release()
+            self._pool.replay_lock.release()
 
-    def _travel(self, first: Program, own: tuple[Any, ...], call: Call, guards: Guards | None) -> Any:
-        result, operands = first.launch(own), own
-        segment_values: tuple[Any, ...] = ()
-        for stop, program in self.legs:
-            try:
-                stop.run(operands, result)
-                if guards is not None and not guards.lead_to(call, own):
-                    change = difference(guards, call) or "one of its arrays or objects is another"
-                    raise Mismatch(f"but changed state that the rest of the call reads ({change})")
-            except Mismatch as mismatch:
-                raise self._stranded(call, stop, Kind.BREAK, f"`{stop.name}` returned {mismatch}") from None
-            if result:
-                segment_values = tuple(result[::-1]) + segment_values
-                operands = own + segment_values
+    def _run(self, own: tuple[Any, ...], call: Call, guards: Guards | None, fork: Fork | None) -> Any:
+        outcomes: list[Outcome] = list(fork.outcomes) if fork else []
+        drawn: list[Any] = list(fork.drawn) if fork else []
+        values, known_draws = self._take_over(fork) if fork else ((), 0)
+        objects = guards.objects_for(call) if guards else None
+        for draws, program, expected, step, _ in self.segments[len(outcomes) :]:
+            for draw in draws[known_draws:]:
+                drawn.append(draw.make())
+                if not draw.accepts(drawn[-1]):
+                    return self._fork(outcomes, drawn, side_effects.RANDOM.at(draw.place))
+            known_draws, operands = 0, own + values
+            if isinstance(step, ReadBuffer):
+                step.clear()
             try:
                 result = program.launch(operands)
             except NotLaunched as failure:
-                detail = f"the graph after `{stop.name}` could not run ({failure.refusal.detail})"
-                raise self._stranded(call, stop, failure.refusal.kind, detail) from failure.__cause__
-        return result
+                if not (outcomes or drawn):
+                    raise
+                return self._fork(outcomes, drawn, failure.refusal)
+            if expected is None or step is None:
+                return result
+            if isinstance(step, ReadBuffer):
+                outcomes.append(step.wait(self._lock.stream))
+            else:
+                outcomes.append(called := step.run(operands, result))
+                if guards and not guards.lead_to(call, own):
+                    return self._fork(outcomes, drawn, _undo_changes(called, expected, guards, call, objects))
+            try:
+                values = (*values_from(expected, outcomes[-1])[::-1], *values)
+            except Mismatch:
+                return self._fork(outcomes, drawn, expected.refusal_for_changes())
 
-    def _stranded(self, call: Call, stop: EagerStep, kind: Kind, detail: str) -> CaptureError:
-        is_accident = kind not in (Kind.BREAK, Kind.MISPLACED)
-        remedy = (
-            "Return arrays of one shape, and keep what changes in device arrays or inside marked functions"
-        )
-        self.disable(None if is_accident else Refusal(Kind.BREAK, detail, remedy=remedy))
-        number = next(at for at, (each, _) in enumerate(self.legs, 1) if each is stop)
-        return CaptureError(
-            f"{call.key!r} could not go on: {detail}. It has run up to and including `{stop.name}`, "
-            f"marked call {number} of {len(self.legs)}, and no further."
-            + ("" if is_accident else f" Calls like it run eagerly from now on. {remedy}.")
-        )
+    def _fork(self, outcomes: list[Outcome], drawn: list[Any], cause: Refusal) -> Fork:
+        saved = None
+        if outcomes and (live := self.segments[len(outcomes) - 1].temporaries) is not None:
+            saved = SavedTemporaries(live, self._pool, self._context, self._lock.stream)
+        for segment, outcome in zip(self.segments, outcomes, strict=False):
+            if saved is not None and isinstance(segment.step, MarkedStep) and isinstance(outcome, Called):
+                for address, array in zip(segment.step.addresses, outcome.given, strict=True):
+                    first, end = storage_of(array)
+                    saved.overwrite(address, first, end - first)
+        return Fork(self._entry(), self._trace, outcomes, drawn, saved, cause)
+
+    def _take_over(self, fork: Fork) -> tuple[tuple[Any, ...], int]:
+        """Fill in the fork's temporaries. Return the segment values, and the next segment's draws so far."""
+        done = self.segments[: len(fork.outcomes)]
+        if fork.temporaries is not None and (live := done[-1].temporaries) is not None:
+            if self.segments[0].program.is_retired or not live.can_be_filled_from(fork.temporaries.source):
+                raise NotLaunched(UNAVAILABLE)
+            self._lock.holding(self._restore, fork.temporaries, live)
+        pairs = zip(self._trace.breaks, fork.outcomes, strict=False)
+        values = [value for expected, outcome in pairs for value in values_from(expected, outcome)]
+        return tuple(values[::-1]), len(fork.drawn) - sum(len(each.draws) for each in done)
+
+    def _restore(self, saved: SavedTemporaries, live: Temporaries) -> None:
+        if not all(holds() for holds in self._preconditions):
+            raise NotLaunched(FREED)
+        saved.restore(live)
+
+
+def _undo_changes(
+    called: Called, expected: Read | MarkedCall, guards: Guards, call: Call, objects: list[Any] | None
+) -> Refusal:
+    """Take back a marked function's changes to the guarded state, since the function has to run again."""
+    assert isinstance(expected, MarkedCall)
+    change = difference(guards, call) or "one of its arrays or objects is another"
+    changes = list(changes_to_guarded_state(guards, objects)) if objects else []
+    for each in changes:
+        each.undo()
+    called.changes[:0], called.has_changed_state = changes, True
+    detail = f"the marked function `{expected.name}` changes state that the rest of the call reads ({change})"
+    return Refusal(
+        Kind.BREAK, detail, expected.place, "Keep that state to marked functions, or on the device"
+    )

@@ -1,13 +1,11 @@
-"""What a marked function returned in the warm-up. A capture gets its like, and each replay is held to it."""
+"""The form of a marked function's result. A capture gets a placeholder of it, and a replay checks it."""
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cuda_graphkit.cache.replay._slots import Mismatch
 from cuda_graphkit.cache.replay.arrays import describe
 from cuda_graphkit.cache.state._arrays import ArrayReader
 from cuda_graphkit.cache.state.constants import are_equal, is_constant
@@ -19,14 +17,8 @@ DEEPEST = 8
 REMEDY = "Return None, or device arrays in tuples, lists or dicts"
 
 
-def text_of(value: Any) -> str:
-    if rule_of(value).reader is None:
-        return reprlib.repr(value) if is_constant(value) else f"a {type(value).__name__}"
-    try:
-        info = describe(value)
-    except Uncacheable as reason:
-        return reason.detail
-    return f"an array of {info.dtype} with the shape {info.shape} and the strides {info.strides}"
+class Mismatch(Exception):
+    """A break has had an outcome that the rest of the call was not captured for."""
 
 
 class Returned:
@@ -70,7 +62,7 @@ class Frozen(Returned):
 
     def collect(self, value: Any, passed: Sequence[Any], found: list[Any]) -> None:
         if value is not self.value and not are_equal(self.value, value):
-            raise Mismatch(f"{text_of(value)} instead of {text_of(self.value)}")
+            raise Mismatch
 
 
 @dataclass
@@ -84,7 +76,6 @@ class Array(Returned):
     offset: int
     is_itself: bool
     info: ArrayInfo = field(compare=False)
-    text: str = field(compare=False)
     reader: ArrayReader = field(compare=False)
     library: Library | None = field(compare=False)
     view: Callable[[Any], Any] = field(compare=False)
@@ -97,16 +88,16 @@ class Array(Returned):
     def collect(self, value: Any, passed: Sequence[Any], found: list[Any]) -> None:
         if self.source is not None and self.is_itself:
             if value is not passed[self.source]:
-                raise Mismatch("another object instead of its own argument")
+                raise Mismatch
             return
         if type(value) is not self.cls or self.reader.layout_of(value) != self.layout:
-            raise Mismatch(f"{text_of(value)} instead of {self.text}")
+            raise Mismatch
         if self.library is not None and self.library.flags(value) != self.flags:
-            raise Mismatch("an array that differs in its need for gradients, or in a lazy sign")
+            raise Mismatch
         if self.source is None:
             found.append(value)
         elif describe(value).address - describe(passed[self.source]).address != self.offset:
-            raise Mismatch("another array instead of a view of its argument")
+            raise Mismatch
 
 
 @dataclass
@@ -129,7 +120,7 @@ class Container(Returned):
             or len(value) != len(self.items)
             or (self.keys and tuple(value) != self.keys)
         ):
-            raise Mismatch(f"{text_of(value)} instead of the {self.cls.__name__} of {len(self.items)} items")
+            raise Mismatch
         for form, each in zip(self.items, value if self.keys is None else value.values(), strict=True):
             form.collect(each, passed, found)
 
@@ -173,7 +164,6 @@ def _form_of_array(array: Any, passed: Sequence[Any]) -> Array:
         offset,
         is_itself,
         info._replace(address=offset),
-        text_of(array),
         rule.reader,
         library,
         library.viewer(array, offset) if library and not is_itself else lambda base: base,

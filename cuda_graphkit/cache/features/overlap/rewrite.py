@@ -16,12 +16,13 @@ from cuda_graphkit._driver import calls
 from cuda_graphkit._driver.api import buffer_id
 from cuda_graphkit.cache.capture.capture import Capture
 from cuda_graphkit.cache.capture.feature import Feature
+from cuda_graphkit.cache.features.breaks.replay import Segment
 from cuda_graphkit.cache.features.overlap.dependencies import Access, depth_of, true_dependencies
 from cuda_graphkit.cache.features.overlap.lanes import in_lanes
 from cuda_graphkit.cache.memory.regions import Regions
-from cuda_graphkit.cache.memory.resources import GraphResources
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay import copy_kernel
+from cuda_graphkit.cache.table._table import Entry
 from cuda_graphkit.graph import Graph, GraphNode, NodeType
 from cuda_graphkit.graph._contents import addresses_in
 from cuda_graphkit.graph._graph import count_nodes
@@ -58,11 +59,12 @@ class OverlapPass(Feature):
     needs_replay = True  # Under its operator log, a library may choose other kernels than eager.
     log: OperatorLog
 
-    def __init__(self, serial: GraphResources, spare_bytes: int) -> None:
+    def __init__(self, serial: Entry, spare_bytes: int) -> None:
         self.spare_bytes = spare_bytes
         self.depths = 0, 0  # before and after
         self.barriers: Counter[str] = Counter()
-        self._serial = serial
+        self._serial = serial.resources
+        self._serial_segments: list[Segment] = serial.segmented.segments if serial.segmented else []
 
     def join(self, capture: Capture) -> OverlapPass:
         """Create the log before the capture begins. Raise Refused if no edge could be removed anyway."""
@@ -88,17 +90,12 @@ class OverlapPass(Feature):
         return self
 
     def during(self, stack: ExitStack) -> None:
-        """Log the operators, except those that run while an eager step is planned."""
         tracer = self._tracer()
-        assert tracer is not None and tracer.on_marked_call is not None
-        on_marked_call = tracer.on_marked_call
+        assert tracer is not None
         self.log.record(stack, lambda function: tracer.hidden_code.add(id(function.__code__)))
 
-        def while_paused(*args: Any) -> Any:
-            with self.log.paused():
-                return on_marked_call(*args)
-
-        tracer.on_marked_call = while_paused
+    def during_break(self, stack: ExitStack) -> None:
+        stack.enter_context(self.log.paused())
 
     def after(self) -> None:
         """Rewrite each segment's graph. A copy of each as it was captured is kept, for audits."""
@@ -109,12 +106,20 @@ class OverlapPass(Feature):
         with calls.relaxed_capture_mode():
             for graph in resources.graphs:
                 nodes = graph.nodes
-                own = [each for each in operators if offset <= each.nodes.start < offset + len(nodes)]
+                end = offset + len(nodes)  # An operator that reads to the host lies in two segments.
+                own = [each for each in operators if offset <= each.nodes.start and each.nodes.stop <= end]
                 accesses = list(self._accesses(own, nodes, offset))
                 resources.as_captured.append(graph.clone())
                 depths.append(_rewire(graph, nodes, accesses))
                 offset += len(nodes)
         self.depths = sum(before for before, _ in depths), sum(after for _, after in depths)
+
+    def on_entry(self, entry: Entry) -> None:
+        """Refuse a graph whose forks could not be resumed, which needs the allocations that eager makes."""
+        pairs = zip(entry.segmented.segments if entry.segmented else (), self._serial_segments, strict=False)
+        for own, serial in ((one.temporaries, other.temporaries) for one, other in pairs):
+            if own is not None and serial is not None and not serial.can_be_filled_from(own):
+                raise _refusal("the library allocates other arrays while its operators are logged")
 
     def _accesses(
         self, operators: Sequence[Operator], nodes: Sequence[GraphNode], offset: int

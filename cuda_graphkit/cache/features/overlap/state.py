@@ -111,7 +111,7 @@ class TrialState:
     def new_pass(self, earlier: Entry) -> OverlapPass:
         """Return the pass for another capture of the call that `earlier` replays."""
         spare_bytes = int(self.findings.shares[0] * self.findings.serial_bytes)
-        return OverlapPass(earlier.resources, spare_bytes)
+        return OverlapPass(earlier, spare_bytes)
 
     def add_candidate(self, candidate: Entry, overlap_pass: OverlapPass, has_room: bool) -> None:
         """Begin timing a new overlapped graph, unless it is too deep or too large to be worth it."""

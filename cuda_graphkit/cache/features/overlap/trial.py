@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from cuda_graphkit.cache.features.breaks.fork import Fork
 from cuda_graphkit.cache.features.overlap.state import Phase, TrialState
 from cuda_graphkit.cache.guards._guards import Guards
 from cuda_graphkit.cache.miss import CaptureJob, MissHandler, Outcome
@@ -92,7 +93,7 @@ class OverlapTrial:
             stopwatch = Stopwatch(serial.program.lock.stream)
             with suppress(NotLaunched):  # the caller's replay will fail in the same way, and handle that
                 result = serial.launch(operands, call, None if is_bypass else serial.guards)
-        if result is not NOT_RUN and trial.needs_samples():
+        if result is not NOT_RUN and type(result) is not Fork and trial.needs_samples():
             stopwatch.stop()
             trial.add_sample(stopwatch)
         return result

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cuda_graphkit.interop.base import Region, Uncacheable
+from cuda_graphkit.interop.base import Allocation, Region, Uncacheable
 
 SIZE_CLASSES = ("small_pool", "large_pool")
+INCOMPLETE = (
+    "PyTorch's memory history lacks some of its allocations",
+    "Stop recording it, or raise its max_entries",
+)
 
 
 class Counters(NamedTuple):
@@ -34,6 +38,46 @@ def sizes_freed(before: Counters, after: Counters) -> list[int]:
     return [size // count for count, size in changes for _ in range(count)]
 
 
+def _record_history(stack: ExitStack) -> None:
+    if not torch._C._cuda_isHistoryEnabled():
+        torch.cuda.memory._record_memory_history("all", context=None, stacks="python")
+        stack.callback(torch.cuda.memory._record_memory_history, None)
+
+
+class PoolLog:
+    """Lists what one capture allocates in its pool, from the allocator's history.
+
+    That history also has other threads' events, and perhaps older ones. The capture's own follow those of a
+    marker, which stays allocated so that its address identifies it.
+    """
+
+    def __init__(self, pool: tuple[int, int]) -> None:
+        self._pool = pool
+        self._marker: Any = None
+
+    def record(self, stack: ExitStack) -> None:
+        _record_history(stack)
+        stack.callback(setattr, self, "_marker", None)
+
+    def restart(self) -> None:
+        self._marker = torch.UntypedStorage(1, device="cuda")
+
+    def allocations(self) -> list[Allocation]:
+        snapshot = torch.cuda.memory._snapshot()
+        segments = [each for each in snapshot["segments"] if each["segment_pool_id"] == self._pool]
+        bounds = sorted(each["address"] + end for each in segments for end in (0, each["total_size"]))
+        blocks = (block for each in segments for block in each["blocks"])
+        live = {block["address"] for block in blocks if block["state"] == "active_allocated"}
+        found, marker = list[Allocation](), self._marker.data_ptr()
+        for event in reversed(snapshot["device_traces"][self._marker.device.index]):
+            if event["action"] == "alloc" and bisect.bisect_right(bounds, address := event["addr"]) % 2:
+                if address == marker:
+                    return found[::-1]
+                found.append(Allocation(address, event["size"], address in live))
+                live.discard(address)  # Earlier allocations at this address have been freed.
+        raise Uncacheable(*INCOMPLETE)
+
+
 class Allocations:
     """The allocations of one capture, from the allocator's history. `Counters.allocations` numbers them."""
 
@@ -46,9 +90,7 @@ class Allocations:
         self._applied = 0
 
     def record(self, stack: ExitStack) -> None:
-        if not torch._C._cuda_isHistoryEnabled():
-            torch.cuda.memory._record_memory_history("all", context=None, stacks="python")
-            stack.callback(torch.cuda.memory._record_memory_history, None)
+        _record_history(stack)
         self._first = read_counters(self.device).allocations
         stack.callback(self._read)
 
@@ -61,8 +103,7 @@ class Allocations:
 
     def between(self, start: int, stop: int) -> list[Region]:
         if self._blocks is None:
-            detail = "PyTorch's memory history lacks some of its allocations"
-            raise Uncacheable(detail, "Stop recording it, or raise its max_entries")
+            raise Uncacheable(*INCOMPLETE)
         return self._blocks[start - self._first : stop - self._first]
 
     def block_around(self, address: int, count: int) -> Region | None:

@@ -11,6 +11,7 @@ import torch
 
 from cuda_graphkit.interop.base import Region
 from cuda_graphkit.interop.operators import Operator, OperatorLog
+from cuda_graphkit.interop.pytorch import transfers
 from cuda_graphkit.interop.pytorch.operators.allocations import (
     Allocations,
     Counters,
@@ -77,7 +78,7 @@ class TorchOperatorLog(OperatorLog):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         started = self._begin(operator, args, kwargs)
-        result = operator._op(*args, **kwargs)
+        result = transfers.call_from_dispatch_mode(operator, args, kwargs)
         self._end(started, result)
         return result
 
