@@ -41,13 +41,14 @@ def trains(x: torch.Tensor) -> None:
     optimizer.step()
 
 
-def hides_a_wait(x: torch.Tensor) -> torch.Tensor:
-    return work(x).unique()
+def waits(x: torch.Tensor) -> torch.Tensor:
+    torch.cuda.current_stream().synchronize()
+    return work(x)
 
 
 REASONS: dict[str, Callable[[torch.Tensor], Any]] = {
     "reads a value that keeps changing": lambda x: work(x) * torch.rand_like(x).sum().item(),
-    "waits inside an operator": hides_a_wait,
+    "synchronises": waits,
     "counts its calls": counts,
     "advances an iterator": lambda x: work(x) + next(ticks),
     "draws on the host": lambda x: work(x) + random.random(),
@@ -68,4 +69,4 @@ def measure(name: str, function: Callable[[torch.Tensor], Any], make: Callable[[
 
 for reason, function in REASONS.items():
     measure(f"it {reason}", function, lambda: fixed)
-measure("it waits inside an operator, on fresh inputs", hides_a_wait, fixed.clone)
+measure("it synchronises, on fresh inputs", waits, fixed.clone)

@@ -60,7 +60,7 @@ def generating(wrap: Wrap) -> Workload:
     def call() -> object:
         cache.reset()
         prompt = torch.randint(3, 2000, (1, 8), device="cuda")
-        return generate.generate(model, prompt, 32, past_key_values=cache).tolist()
+        return generate.generate(model, prompt, 32, past_key_values=cache, disable_compile=True).tolist()
 
     model.forward = forward
     return Workload(call)

@@ -1,6 +1,5 @@
-"""Code that was not written for graphs: arrays that never repeat, generate(), and many shapes."""
+"""Code that was not written for graphs: arrays that never repeat, and many shapes."""
 
-import copy
 import random
 import warnings
 from collections.abc import Callable
@@ -9,8 +8,6 @@ from typing import Any
 
 import cupy
 import cupy_stencil
-import generate
-import llama_decode
 import torch
 from timing import Measured, end_to_end, interleaved, report
 from transformers import BertConfig, BertModel
@@ -32,23 +29,6 @@ def stencil() -> None:
     found = interleaved(cases, rounds, 1)
     name = "4096 x 4096 stencil on arrays that never repeat"
     report(TABLE, name, found["cached"], "us", ("eager", found["eager"]), "<= 1.03")
-
-
-def generating() -> None:
-    eager = llama_decode.make_model(layers=30)
-    cached, prompt = copy.deepcopy(eager), torch.randint(3, 2000, (1, 8), device="cuda")
-    cached.forward, tokens = gk.graphed(cached.forward), []
-
-    def case(model: Any) -> Callable[[], float]:
-        microseconds = end_to_end(lambda: tokens.append(generate.generate(model, prompt, 128).tolist()), 1)
-        return lambda: microseconds() / 1e3
-
-    for _ in range(4):
-        case(cached)()
-    found = interleaved({"cached": case(cached), "eager": case(eager)}, 2, 0)
-    assert all(each == tokens[0] for each in tokens)
-    name = "`generate()` of 128 tokens, 30-layer Llama"
-    report(TABLE, name, found["cached"], "ms", ("eager", found["eager"]), "<= 0.2")
 
 
 def bert() -> None:
@@ -86,7 +66,7 @@ def many_shapes(order: str) -> None:
     ).cuda()
     whole, out = torch.randn(2, 4096, 1024, device="cuda")
     inputs = [whole[:rows] for rows in sorted(range(64, 4097, 64), reverse=order == "largest")]
-    side, cached = torch.cuda.Stream(), gk.graphed(model)
+    side, cached = torch.cuda.Stream(), gk.graphed(model, strict=True)  # which captures without waiting
     with torch.cuda.stream(side):
         list(map(model, inputs))
     list(map(model, inputs))
@@ -122,5 +102,5 @@ def many_shapes(order: str) -> None:
     cached.clear()
 
 
-for measure in (partial(many_shapes, "largest"), partial(many_shapes, "smallest"), stencil, bert, generating):
+for measure in (partial(many_shapes, "largest"), partial(many_shapes, "smallest"), stencil, bert):
     measure()

@@ -40,6 +40,7 @@ BENCHMARKS = (
     "breaks",
     "reads",
     "survey",
+    "jobs",
     "churn",
     "eager",
     "scaling",

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, Cache, LlamaConfig, MistralConfig, StaticLayer
+from transformers import AutoModelForCausalLM, LlamaConfig, MistralConfig
 
 import cuda_graphkit as gk
 
@@ -18,35 +18,16 @@ def make_model(config: Any) -> Any:
 
 
 def generate(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> torch.Tensor:
-    """Each call makes a new static cache. Left to itself, transformers would compile the model for it."""
-    if "past_key_values" not in options:
-        options["cache_implementation"] = "static"
     lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    mask = torch.ones_like(prompt)
     return model.generate(
-        prompt, attention_mask=mask, pad_token_id=0, disable_compile=True, **lengths, **options
+        prompt, attention_mask=torch.ones_like(prompt), pad_token_id=0, **lengths, **options
     )
-
-
-def cache_for_sliding_windows(model: Any, length: int) -> Cache:
-    """A sliding layer counts its tokens on the host, so that no step is like another, and none can replay.
-
-    A plain static layer counts on the device, and the attention mask still applies the window. The price is
-    room for `length` tokens in every layer.
-    """
-    return Cache(layers=[StaticLayer(max_cache_len=length) for _ in range(model.config.num_hidden_layers)])
 
 
 if __name__ == "__main__":
     prompt = torch.randint(3, 2000, (1, 8), device="cuda")
-
-    llama = make_model(LlamaConfig(**SIZE, **HEADS))
-    llama.forward = gk.graphed(llama.forward)
-    for options in ({}, {"do_sample": True}, {"num_beams": 3}):
-        print(generate(llama, prompt, 24, **options)[0].tolist())
-    print(llama.forward.stats)
-
-    mistral = make_model(MistralConfig(**SIZE, **HEADS, sliding_window=16))
-    mistral.forward = gk.graphed(mistral.forward)
-    print(generate(mistral, prompt, 24, past_key_values=cache_for_sliding_windows(mistral, 32))[0].tolist())
-    print(mistral.forward.stats)
+    for config in (LlamaConfig(**SIZE, **HEADS), MistralConfig(**SIZE, **HEADS, sliding_window=16)):
+        model = gk.graphed(make_model(config))  # the only change
+        for options in ({}, {"do_sample": True}, {"num_beams": 3}, {"cache_implementation": "static"}):
+            print(generate(model, prompt, 24, **options)[0].tolist())
+        print(model.stats)

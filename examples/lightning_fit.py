@@ -1,6 +1,5 @@
 """Lightning's automatic optimisation with one line added. The forward and the backward pass replay."""
 
-from collections.abc import Callable
 from typing import Any
 
 import lightning
@@ -13,10 +12,10 @@ import cuda_graphkit as gk
 class Regression(lightning.LightningModule):
     """A deep, narrow network, whose time goes into launching kernels."""
 
-    def __init__(self, wrap: Callable[[nn.Module], nn.Module] = gk.graphed) -> None:
+    def __init__(self) -> None:
         super().__init__()
         blocks = (layer for _ in range(16) for layer in (nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()))
-        self.net = wrap(nn.Sequential(*blocks, nn.Linear(64, 1)))
+        self.net = nn.Sequential(*blocks, nn.Linear(64, 1))
 
     def training_step(self, batch: list[torch.Tensor], index: int) -> torch.Tensor:
         self.log("loss", loss := nn.functional.mse_loss(self.net(batch[0]), batch[1]))
@@ -40,5 +39,5 @@ def fit(task: Regression, epochs: int, resume: object = None, **options: Any) ->
 
 
 if __name__ == "__main__":
-    task = Regression()
-    print(fit(task, epochs=3).callback_metrics, task.net.stats)
+    task = gk.graphed(Regression())  # the only change
+    print(fit(task, epochs=3).callback_metrics, task.stats)

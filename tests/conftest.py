@@ -42,6 +42,12 @@ def pytest_collection_finish():
     gc.freeze()  # frameworks make millions of objects, and tests collect often
 
 
+@pytest.fixture(autouse=True)
+def unlimited_time(monkeypatch):
+    """Otherwise the machine's speed would decide which call is captured. The budget has tests of its own."""
+    monkeypatch.setattr("cuda_graphkit.cache.policy.time_budget.ALLOWANCE_SECONDS", 1e9)
+
+
 @pytest.fixture
 def fake():
     if not SIMULATED:

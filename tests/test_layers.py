@@ -15,6 +15,7 @@ FEATURE_LAYERS = {
         ("features.arguments", "features.buckets", "features.numbers", "features.rehearsal"), "api"
     ),
     "features.overlap.trial": "_dispatch",
+    "features.decoding": "_dispatch",
 }
 FOLDERS = "cli repro profiling cache graph interop document _cupti _driver".split()  # noqa: SIM905
 IMPORT = re.compile(

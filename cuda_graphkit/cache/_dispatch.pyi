@@ -24,6 +24,7 @@ class Dispatcher:
     _overlap_trial: Any
     _misses: MissHandler
     _preparer: Any
+    _decoding: Any
     _named: frozenset[str]
     _pads: bool
     _enabled: bool
@@ -44,6 +45,7 @@ def dispatch_prepared(cache: Dispatcher, call: Call) -> Any: ...
 @final
 class Graphed(Generic[_R_co]):
     cache: GraphCache
+    _key: Hashable
     _function: Callable[..., _R_co]
     __wrapped__: Callable[..., _R_co]
     _stream: object

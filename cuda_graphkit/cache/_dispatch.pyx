@@ -26,6 +26,7 @@ from cuda_graphkit.cache.features.breaks.fork import Fork
 from cuda_graphkit.cache.features.overlap.trial import NOT_RUN
 from cuda_graphkit.cache.replay._program import NotLaunched
 from cuda_graphkit.cache.replay._stream_lock import eagerly
+from cuda_graphkit.interop import versions
 
 
 cdef extern from "Python.h":
@@ -64,12 +65,13 @@ cdef enum:
     SHORTEST_GAP = 32
 
 cdef object NO_MATCH = object(), FORK = Fork
+cdef frozenset CACHE_KEYWORDS = versions.CACHE_KEYWORDS
 
 
 cdef class Dispatcher:
     """The compiled half of a GraphCache: its table, and `run`."""
     cdef readonly Table _table
-    cdef public object _misses, _forks, _overlap_trial, _preparer
+    cdef public object _misses, _forks, _overlap_trial, _preparer, _decoding
     cdef public frozenset _named
     cdef public bint _pads
     cdef public bint _enabled
@@ -81,9 +83,22 @@ cdef class Dispatcher:
 
 
 cdef inline object enter(Dispatcher cache, object key, object function, Arguments* arguments):
+    if cache._decoding is not None and has_key_value_cache(arguments) and not is_tracing():
+        result = cache._decoding.run(make_call(key, function, arguments))
+        if result is not NOT_RUN:
+            return result
     if cache._preparer is not None and (cache._pads or may_name_a_number(cache, key, arguments)):
         return cache._preparer.run(make_call(key, function, arguments))
     return dispatch(cache, key, function, arguments)
+
+
+cdef inline bint has_key_value_cache(Arguments* arguments) except -1:
+    cdef Py_ssize_t index
+    for index in range(arguments.keyword_count):
+        if <object>PyTuple_GET_ITEM(arguments.keywords, index) in CACHE_KEYWORDS:
+            if hasattr(type(<object>arguments.values[arguments.count + index]), versions.CACHE_METHOD):
+                return True
+    return False
 
 
 cdef inline bint is_number(object value) except -1:
@@ -333,27 +348,26 @@ cdef class Graphed:
     """
     cdef void* vectorcall
     cdef readonly Dispatcher cache
-    cdef readonly object _function, _stream
-    cdef object key
+    cdef readonly object _key, _function, _stream
     cdef dict __dict__
     cdef object __weakref__
 
     def __cinit__(self, Dispatcher cache not None, key, function, stream):
         self.vectorcall = <void*>call_graphed
-        self.cache, self.key, self._function, self._stream = cache, key, function, stream
+        self.cache, self._key, self._function, self._stream = cache, key, function, stream
 
     @classmethod
     def __class_getitem__(cls, result):
         return GenericAlias(cls, result)
 
     def __call__(self, *args, **kwargs):
-        return self.cache.run(self.key, self._function, *args, **{"stream": self._stream, **kwargs})
+        return self.cache.run(self._key, self._function, *args, **{"stream": self._stream, **kwargs})
 
     def __get__(self, instance, owner):
         return self if instance is None else MethodType(self, instance)
 
     def __repr__(self):
-        return f"<graphed {self.key}>"
+        return f"<graphed {self._key}>"
 
     def __reduce__(self):
         return self.cache._reduce(self)
@@ -378,23 +392,23 @@ cdef class Graphed:
 
     def explain(self):
         """Return why the latest call that missed the cache was not replayed."""
-        return self.cache.explain(self.key)
+        return self.cache.explain(self._key)
 
     def capture_buckets(self, /, *args, **kwargs):
         """Capture every bucket now, from one example call. The function runs several times for each."""
-        self.cache.capture_buckets(self.key, self._function, *args, **{"stream": self._stream, **kwargs})
+        self.cache.capture_buckets(self._key, self._function, *args, **{"stream": self._stream, **kwargs})
 
     def graphs(self):
         """Return the Graph and the GraphExec of each of its segments, oldest first. They are borrowed."""
-        return self.cache.graphs(self.key)
+        return self.cache.graphs(self._key)
 
     def guards(self):
         """List what is checked before a replay, for each of its entries."""
-        return self.cache.guards(self.key)
+        return self.cache.guards(self._key)
 
     def documents(self):
         """Export each of its graphs, oldest first, as a GraphDocument."""
-        return self.cache.documents(self.key)
+        return self.cache.documents(self._key)
 
     def clear(self):
         """Drop its graphs, and give their memory back. Later calls capture again."""
@@ -406,7 +420,7 @@ cdef object call_graphed(Graphed graphed, PyObject** values, size_t count, PyObj
     parse(&arguments, values, PyVectorcall_NARGS(count), keywords)
     if arguments.stream == <PyObject*>None:
         arguments.stream = <PyObject*>graphed._stream
-    return enter(graphed.cache, graphed.key, graphed._function, &arguments)
+    return enter(graphed.cache, graphed._key, graphed._function, &arguments)
 
 
 cdef Graphed sample = Graphed(Dispatcher(), None, None, None)

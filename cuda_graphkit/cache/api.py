@@ -15,17 +15,21 @@ from cuda_graphkit.cache._dispatch import Dispatcher, Graphed
 from cuda_graphkit.cache.branch import ForkHandler
 from cuda_graphkit.cache.features.arguments import ArgumentPreparer
 from cuda_graphkit.cache.features.breaks.path import describe_path
+from cuda_graphkit.cache.features.decoding import Decoding
 from cuda_graphkit.cache.features.overlap.state import describe_trials
 from cuda_graphkit.cache.features.overlap.trial import OverlapTrial
 from cuda_graphkit.cache.guards.listing import GuardInfo
 from cuda_graphkit.cache.memory.resources import release_queue
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.options import Keywords, Options, ignored, objects, parameter_names
+from cuda_graphkit.cache.policy.decider import Miss
+from cuda_graphkit.cache.policy.time_budget import TimeBudget
 from cuda_graphkit.cache.reasons import Kind
 from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.cache.state.convention import convention_of
 from cuda_graphkit.cache.state.rules import WRAPPERS
 from cuda_graphkit.cache.table._table import KeyState
+from cuda_graphkit.cache.trace._hooks import is_inside_a_cached_call
 from cuda_graphkit.graph._stream import stream_handle
 
 if TYPE_CHECKING:
@@ -136,9 +140,11 @@ class GraphCache(Dispatcher):
         self._audit_period = audit
         self._named, self._pads = options.copy_inputs, options.bucket_spec is not None
         self._preparer = ArgumentPreparer(self) if options.copy_inputs or self._pads else None
+        if self._enabled and self._preparer is None and check == "arguments":
+            self._decoding = Decoding(self._misses.child_caches, self._misses.ignored)
 
     def _make_miss_handler(self, options: Options) -> MissHandler:
-        return MissHandler(self._table, options, _ChildCache, is_child=False, has_pure_calls=False)
+        return MissHandler(self._table, options, _ChildCache, None, has_pure_calls=False)
 
     @property
     def stats(self) -> CacheStats:
@@ -159,11 +165,11 @@ class GraphCache(Dispatcher):
         lines = [state.history.explain(), *(f"overlap: {each}" for each in describe_trials(state))]
         for number, entry in enumerate((each for each in state.entries() if each.segmented), 1):
             lines.append(f"path {number}, replayed {entry.replays} times: {describe_path(entry.info.trace)}")
-        if state.submodules is not None:
-            lines += state.submodules.explain()
+        for feature in filter(None, (state.history.searches, self._decoding)):
+            lines += feature.explain()
         for cache, subkey in self._misses.child_caches.keys_under([key]):
             other = cache.state_of(subkey)
-            if subkey.is_backward and other is not None and other.history.refusal is not None:
+            if not subkey.is_submodule and other is not None and other.history.refusal is not None:
                 lines.append(f"{subkey.name} runs eagerly: {other.history.refusal}")
             lines += [
                 f"overlap in {subkey.name}: {each}" for each in (describe_trials(other) if other else ())
@@ -213,6 +219,16 @@ class GraphCache(Dispatcher):
         self._misses.forget(list(self._table.states))
         release_queue.sweep(wait=True)
 
+    def _run_method(self, wrapper: Graphed[Any], method: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a bound method of the module that `wrapper` wraps, or of one of its submodules."""
+        if not self._enabled or is_inside_a_cached_call():
+            return method(*args, **kwargs)
+        if method.__name__ == "forward":
+            return self.run(wrapper._key, method, *args, **{"stream": wrapper._stream, **kwargs})
+        call = Call.of(wrapper._key, method, args, kwargs, None)
+        miss = Miss(call, self._misses.decider.state_of(call))
+        return self._misses.fallback.run_method(miss, wrapper._function, wrapper)
+
     def _reduce(self, wrapper: Graphed[Any]) -> str | tuple[Any, ...]:
         """A decorated function is pickled by its name, as it would be without the decorator."""
         with suppress(AttributeError, KeyError):
@@ -228,22 +244,23 @@ class GraphCache(Dispatcher):
 class _ChildCache(GraphCache):
     """A cache for another's backward passes or submodules. It implements the protocol ChildCache."""
 
-    __slots__ = ("_has_pure_calls",)
+    __slots__ = ("_has_pure_calls", "_time_budget")
 
-    def __init__(self, has_pure_calls: bool, /, **options: Any) -> None:
-        self._has_pure_calls = has_pure_calls
+    def __init__(self, time_budget: TimeBudget, has_pure_calls: bool, /, **options: Any) -> None:
+        self._time_budget, self._has_pure_calls = time_budget, has_pure_calls
         super().__init__(**options)
 
     def _make_miss_handler(self, options: Options) -> MissHandler:
-        return MissHandler(
-            self._table, options, _ChildCache, is_child=True, has_pure_calls=self._has_pure_calls
-        )
+        return MissHandler(self._table, options, _ChildCache, self._time_budget, self._has_pure_calls)
 
     def eager_calls(self) -> int:
         return self._table.eager
 
     def replays(self) -> int:
-        return self._table.checked_replays
+        return self._table.checked_replays + self.decoding_replays()
+
+    def decoding_replays(self) -> int:
+        return 0 if self._decoding is None else int(self._decoding.replays())
 
     def known_keys(self) -> list[Any]:
         return list(self._table.states)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from cuda_graphkit.cache.capture.warm_up import WarmUp, WarmUpResult
@@ -88,7 +89,9 @@ class ForkHandler:
                 origin.segmented.learned_paths = [
                     each for each in origin.segmented.learned_paths if each is not path
                 ]
+                started = perf_counter()
                 outcome = self.misses.capture(miss, _job_for(path, arrays, CaptureJob.like(origin, miss)))
+                self.misses.decider.charge(miss, perf_counter() - started)
                 if outcome.has_run:  # The failed capture could not be undone.
                     raise outcome.take_error() or AssertionError
                 fork.cause = outcome.refusal or fork.cause

@@ -1,23 +1,25 @@
-"""Runs a call without a graph, and reports why."""
+"""Runs a call without a graph of its own, and reports why."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache.features.child_caches import ChildCaches
-from cuda_graphkit.cache.features.submodules import SubmoduleFallback
+from cuda_graphkit.cache.features.submodules import Status, SubmoduleSearches
 from cuda_graphkit.cache.policy.decider import Miss
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.replay._stream_lock import eagerly
-from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.cache.state.origins import place_of_definition
 from cuda_graphkit.cache.table._table import Table
 from cuda_graphkit.errors import CaptureError
+from cuda_graphkit.interop import versions
+from cuda_graphkit.interop.library import Library
 
 
 class Fallback:
-    """Runs one cache's eager calls. With `child_caches`, a refused model falls back to its submodules."""
+    """Runs one cache's eager calls. With `child_caches`, a refused call falls back to its modules."""
 
     def __init__(self, table: Table, is_strict: bool, child_caches: ChildCaches | None) -> None:
         self.table, self.is_strict, self.child_caches = table, is_strict, child_caches
@@ -61,12 +63,32 @@ class Fallback:
         return eagerly(miss.call, miss.state.submodules)
 
     def _warn(self, miss: Miss, refusal: Refusal) -> None:
-        if miss.state.submodules is None and refusal.kind.spares_submodules:
-            miss.state.submodules = self._submodules_of(miss.call)
+        if refusal.kind.spares_submodules and self.child_caches is not None and not self.is_strict:
+            found = interop.model_of(miss.call.function, miss.call.args)
+            reached = () if found else miss.history.reached_models
+            if found := found or next(filter(None, (interop.model_of(each()) for _, each in reached)), None):
+                miss.state.submodules = self._searches_of(miss, found[0])
+                miss.state.submodules.offer_reached(reached)
         miss.history.warn_once(miss.call.key, refusal)
 
-    def _submodules_of(self, call: Call) -> SubmoduleFallback | None:
-        for library in interop.libraries():
-            if self.child_caches is not None and library.model_of(call.function, call.args) is not None:
-                return SubmoduleFallback(call.key, library, self.child_caches)
-        return None
+    def _searches_of(self, miss: Miss, library: Library) -> SubmoduleSearches:
+        assert self.child_caches is not None
+        if miss.history.searches is None:
+            miss.history.searches = SubmoduleSearches(miss.call.key, library, self.child_caches)
+        searches: SubmoduleSearches = miss.history.searches
+        return searches
+
+    def run_method(self, miss: Miss, model: Any, model_call: Callable[..., Any]) -> Any:
+        """Run a method of a graphed `model` eagerly. The model's own calls go to `model_call`."""
+        method, args, kwargs = miss.call.function, miss.call.args, miss.call.kwargs
+        name, found = getattr(method, "__name__", ""), interop.model_of(model)
+        if name == "generate" and (adapter := versions.transformers_adapter()) is not None:
+            kwargs = adapter.without_compiling(model, kwargs)
+        if found is None or (search := self._searches_of(miss, found[0]).search_for(model, name)) is None:
+            return method(*args, **kwargs)
+        result = search.run(method, args, kwargs, model_call)
+        tried = [] if miss.history.has_captured or miss.history.warned else search.tried()
+        if tried and all(each.status in (Status.REFUSED, Status.NO_FASTER) for each in tried):
+            detail = f"`{name}()` calls no module that gains from a graph: {search.explain()[0]}"
+            miss.history.warn_once(miss.call.key, Refusal(Kind.NEVER_REPEATS, detail))
+        return result

@@ -30,6 +30,9 @@ class eager(Generic[P, R]):
     """
 
     __wrapped__: Callable[P, R]
+    # True for an adapter's own step, which neither reads nor changes the rest of the call's state.
+    _is_isolated = False
+    _may_raise = True
 
     def __init__(self, function: Callable[P, R], /) -> None:
         if not callable(function):

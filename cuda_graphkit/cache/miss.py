@@ -39,6 +39,7 @@ from cuda_graphkit.cache.policy.decider import Decider, Miss, Next
 from cuda_graphkit.cache.policy.pool_choice import choose_pool, review_pool
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.policy.store import SHORTAGE, EntryStore
+from cuda_graphkit.cache.policy.time_budget import TimeBudget
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay._program import FREED, UNAVAILABLE, NotLaunched
 from cuda_graphkit.cache.replay._stream_lock import StreamLock
@@ -102,16 +103,15 @@ class MissHandler:
         table: Table,
         options: Options,
         make_cache: Callable[..., Any],
-        is_child: bool,
+        parents_budget: TimeBudget | None,
         has_pure_calls: bool,
     ) -> None:
         self.table, self.options, self.has_pure_calls = table, options, has_pure_calls
         self.ignored, self.store = Ignored(options.ignore), EntryStore(table, options)
-        self.child_caches = ChildCaches(options, make_cache)
-        self.decider = Decider(self.store, options, self.ignored)
-        self.fallback = Fallback(
-            table, options.strict, None if is_child or options.strict else self.child_caches
-        )
+        time_budget = parents_budget or TimeBudget()
+        self.child_caches = ChildCaches(options, partial(make_cache, time_budget))
+        self.decider = Decider(self.store, options, self.ignored, time_budget)
+        self.fallback = Fallback(table, options.strict, None if parents_budget else self.child_caches)
 
     def handle(self, call: Call, state: KeyState | None) -> Any:
         if call.stream is not None:
@@ -170,9 +170,10 @@ class MissHandler:
         miss.state.skips_until_success = False
         summary = warm_up.summarize(result)
         refusal = self.decider.note_warm_up(miss, summary)
-        miss.backoff.note_overhead(
-            perf_counter() - started - warm_up.function_seconds(), warm_up.function_seconds()
-        )
+        overhead = perf_counter() - started - warm_up.function_seconds()
+        miss.backoff.note_overhead(overhead, warm_up.function_seconds())
+        self.decider.charge(miss, overhead)
+        miss.history.warm_up_overhead, miss.history.reached_models = overhead, summary.reached_models
         if refusal is not None and not self.options.strict:
             self.fallback.report(miss, refusal)
         miss.history.warn_of_copy_inputs(miss.call.key, summary.copy_inputs_problem)
@@ -188,6 +189,7 @@ class MissHandler:
             miss, CaptureJob(candidate.warm_up.trace, self.decider.input_plan(miss), miss.owners())
         )
         miss.arrays = ()
+        self.decider.charge(miss, perf_counter() - started)
         if is_outdated := (history.compared_paths, history.in_place_paths) != paths:
             # The candidate's guards omit the contents of a host array that the capture has read.
             self.decider.forget(candidate)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -26,6 +26,12 @@ def libraries() -> list[Library]:
         if module not in _loaded and sys.modules.get(module) is not None:
             _loaded.setdefault(module, versions.load(required))
     return list(_loaded.values())
+
+
+def model_of(function: Any, args: Sequence[Any] = ()) -> tuple[Library, Any] | None:
+    """Return the model that `function` is or is a method of, after its library."""
+    found = ((each, each.model_of(function, args)) for each in libraries())
+    return next((each for each in found if each[1] is not None), None)
 
 
 def graph_handles(obj: object) -> Handles | None:

@@ -120,8 +120,10 @@ class Differentiating:
         """Return whether an array that needs gradients can be copied into a static input."""
         return False
 
-    def refusal_for_taping(self, code_names: Collection[str]) -> Uncacheable | None:
-        """Refuse code that mentions these names, if its backward pass could not run from a tape."""
+    def refusal_for_taping(
+        self, code_ids: Collection[int], code_names: Collection[str]
+    ) -> Uncacheable | None:
+        """Refuse a call that ran this code, if its backward pass could not run from a tape."""
         return None
 
     def call_on_backward(

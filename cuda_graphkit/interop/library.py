@@ -301,7 +301,7 @@ class Submodules:
         """Return the model that `function` is, or is a method of. Otherwise return None."""
 
     def submodules_of(self, model: Any) -> Iterable[tuple[str, Any]]:
-        """Yield the children of `model` that could gain from a graph, each after its dotted name."""
+        """Yield all modules in `model` that could gain from a graph, each after its dotted name or ""."""
         return ()
 
     def route(self, routes: Sequence[tuple[Any, Callable[..., Any]]]) -> None:

@@ -53,7 +53,8 @@ class ThreadState(threading.local):
 
     transfers: Transfers | None = None
     # Calls a library's function, with a tuple and a dict of arguments, as an eager step between two segments.
-    call_eagerly: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] | None = None
+    # Its keyword `may_raise` says whether the calling code could be expecting an exception from it.
+    call_eagerly: Callable[..., Any] | None = None
 
 
 this_thread = ThreadState()

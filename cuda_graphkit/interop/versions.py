@@ -13,7 +13,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cuda_graphkit.interop.base import Uncacheable
 from cuda_graphkit.interop.library import Library
@@ -149,6 +149,11 @@ CUDA_CORE = Requirements(
         "Buffer.from_handle(mr,owner,stream) Stream.from_handle Stream.is_closed graph.GraphBuilder",
     ),
 )
+TRANSFORMERS = Requirements(
+    "transformers", "transformers", ("transformers",), ("transformers",), (5, 17), (5, 27)
+)
+# Its models take their key-value cache under one of these names, and each such cache has this method.
+CACHE_KEYWORDS, CACHE_METHOD = frozenset({"past_key_values", "cache"}), "get_mask_sizes"
 # The keys are the modules that users import.
 REQUIREMENTS = {
     "torch": PYTORCH,
@@ -215,6 +220,17 @@ def missing_names(required: Requirements, imports: bool = False) -> Iterator[str
             else:
                 if parts[3] and not _takes(found, parts[3].split(",")):
                     yield name
+
+
+def transformers_adapter() -> Any:
+    """Return the module that adapts transformers' decoding, if a supported release has been imported."""
+    return None if sys.modules.get("transformers") is None else _load_transformers_adapter()
+
+
+@functools.cache
+def _load_transformers_adapter() -> Any:
+    problem = problem_with_version(TRANSFORMERS, sys.modules["transformers"].__version__)
+    return None if problem else importlib.import_module(f"{__package__}.{TRANSFORMERS.adapter}")
 
 
 def load(required: Requirements) -> Library:

@@ -190,7 +190,7 @@ def test_small_weights_that_move_need_no_more_captures():
 
 
 @pytest.mark.parametrize(("batch", "width"), [(4, 1 << 14), (32, 128), (1 << 14, 8)])
-@pytest.mark.gpu("values")
+@pytest.mark.other_kernels("a product on the tape's stream makes its workspace again")
 def test_clearing_the_workspaces_again_needs_no_more_captures(batch, width):
     """cuBLAS uses one for long sums, which these shapes put into the forward or the backward pass."""
 
@@ -198,7 +198,7 @@ def test_clearing_the_workspaces_again_needs_no_more_captures(batch, width):
         model, others = wrap(nn.Sequential(nn.Linear(width, 128), nn.Linear(128, 128)).cuda()), []
         for _ in range(7):
             yield from loop(model, lambda _: model(randn(batch, width)).square().sum(), range(5))
-            assert all(bool((each == 7).all()) for each in others)
+            assert all(torch.equal(each, torch.full_like(each, 7)) for each in others)
             torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()
             others = [

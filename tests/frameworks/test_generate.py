@@ -17,7 +17,8 @@ def tokens_of(model, rounds, **options):
     for _ in range(rounds):
         prompt = torch.randint(3, 2000, (1, 8), device="cuda")
         fresh = {name: value() if callable(value) else value for name, value in options.items()}
-        yield example.generate(model, prompt, 16, **fresh).tolist()
+        fresh |= {} if "past_key_values" in fresh else {"cache_implementation": "static"}
+        yield example.generate(model, prompt, 16, disable_compile=True, **fresh).tolist()
 
 
 @pytest.mark.parametrize(
@@ -37,15 +38,16 @@ def test_each_new_static_cache_replays(options):
 
 @pytest.mark.parametrize("family", ["MistralConfig", "Gemma2Config"])
 @pytest.mark.gpu("values")
-def test_the_recipe_for_sliding_windows(family):
+def test_plain_static_layers_for_sliding_windows(family):
     config = getattr(transformers, family)(**SIZE, sliding_window=12, head_dim=64, tie_word_embeddings=False)
     model = example.make_model(config)
     wanted = list(tokens_of(model, 2))
     model.forward = cached = gk.graphed(model.forward)
-    assert (
-        list(tokens_of(model, 2, past_key_values=lambda: example.cache_for_sliding_windows(model, 24)))
-        == wanted
-    )
+
+    def new_cache():
+        return transformers.Cache(layers=[transformers.StaticLayer(max_cache_len=24) for _ in range(2)])
+
+    assert list(tokens_of(model, 2, past_key_values=new_cache)) == wanted
     assert replays(cached) >= 24
 
 

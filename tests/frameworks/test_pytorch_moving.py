@@ -311,7 +311,7 @@ def test_shapes_and_functions_share_their_memory():
     import torch, cuda_graphkit as gk
     torch.set_grad_enabled(False)
     model = torch.nn.Sequential(torch.nn.Linear(64, 8192), torch.nn.GELU(), torch.nn.Linear(8192, 64)).cuda()
-    cached = gk.graphed(model)
+    cached = gk.graphed(model, strict=True)  # which does not wait for the time budget
     inputs = [torch.randn(64 * rows, 64, device="cuda") for rows in range(16, 0, -1)]
     functions = [gk.graphed(lambda x, n=n: x * n + 1) for n in range(40)]
     results = [cached(x) for x in inputs * 3] + [each(inputs[-1]) for each in functions * 3]

@@ -254,20 +254,21 @@ def test_a_memo_that_is_keyed_by_a_temporary_is_computed_in_every_replay():
     def program(wrap):
         positions = functools.lru_cache(maxsize=1)(lambda mask: mask.cumsum(0))
         step = wrap(lambda x: x + positions(x > 0))
-        return [step(numbers(8) + shift).tolist() for shift in range(-3, 4)]
+        return [(step(numbers(8) + shift).tolist(), len(positions(numbers(3)))) for shift in range(-3, 4)]
 
     cached, texts = against_eager(program)
     assert texts == [] and replays(cached) >= 4
 
 
-def test_a_wait_inside_an_operator_leaves_no_uncomputed_tensor():
+def test_a_failed_capture_leaves_no_uncomputed_tensor():
     def program(wrap):
         state = types.SimpleNamespace(total=numbers(8))
 
         @wrap
         def step():
             state.total = state.total + 0.25
-            return state.total.unique()
+            torch.cuda.current_stream().synchronize()
+            return state.total
 
         return [step().tolist() for _ in range(8)]
 

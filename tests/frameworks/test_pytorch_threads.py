@@ -31,7 +31,7 @@ def during_capture(action, work):
     x, futures = torch.ones(4, device="cuda"), []
 
     def interfere():
-        if torch.cuda.is_current_stream_capturing():
+        if torch._C._cuda_isCurrentStreamCapturing():  # The public function gives eager's answer.
             futures.append(future := pool.submit(action))
             done = threading.Event()
             future.add_done_callback(lambda _: done.set())

@@ -76,13 +76,14 @@ def test_a_loop_whose_trip_count_changes():
                 x, trips = x / 2, trips + 1
             return x, trips
 
+        start = torch.empty(8, device="cuda")
         for count in counts:
             with answering(*[True] * count, False):
-                x, trips = shrink(torch.full((8,), 0.75 * 2**count, device="cuda"))
+                x, trips = shrink(start.fill_(0.75 * 2**count))
             assert trips == count
             yield (x,)
 
-    replays_like_eager(program, 7)
+    replays_like_eager(program, 9)
 
 
 def test_an_assertion_that_fails_leaves_what_eager_leaves():
@@ -199,6 +200,17 @@ def test_the_size_of_a_selection_is_a_branch(select):
     replays_like_eager(program, 10)
 
 
+@pytest.mark.gpu("values")
+@pytest.mark.parametrize("operator", [torch.unique, torch.bincount, lambda x: x.repeat_interleave(x)])
+def test_a_read_inside_an_operator(operator):
+    def program(wrap):
+        step = wrap(lambda x: operator(x + 1) * 2)
+        for count in [3] * 5 + [2, 5, 3, 2, 5] * 2:
+            yield (step(torch.arange(8, device="cuda") % count),)
+
+    like_eager(program)
+
+
 class LayerDrop(nn.Module):
     def __init__(self):
         super().__init__()
@@ -294,6 +306,23 @@ def test_transformers_chooses_eagers_attention_for_each_mask(name, trains, overl
             yield (out,)
 
     assert "not used" not in replays_like_eager(program, 7, overlap=overlap).explain()
+
+
+def test_code_that_goes_on_to_ask_about_other_devices():
+    def is_capturing():
+        try:
+            if not torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("This build cannot tell whether an XPU is capturing.")
+            return True
+        except RuntimeError:
+            return False
+
+    def program(wrap):
+        step = wrap(lambda x: x.sin() if is_capturing() else x.cos())
+        for _ in range(6):
+            yield (step(randn(8)),)
+
+    replays_like_eager(program, 4)
 
 
 def test_the_documents_and_the_explanation_of_a_program_with_reads():

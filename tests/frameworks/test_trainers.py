@@ -15,20 +15,28 @@ from training_support import like_eager  # noqa: E402
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
 
 
-def test_lightning_with_a_checkpoint(tmp_path):
+@pytest.mark.parametrize("wraps_the_task", [False, True])
+def test_lightning_with_a_checkpoint(tmp_path, monkeypatch, wraps_the_task):
     pytest.importorskip("lightning")
     import lightning_fit
 
+    monkeypatch.setattr("cuda_graphkit.cache.features.submodules.MOST_SHARE_OF_EAGER_TIME", float("inf"))
+
+    def make_task(wrap):
+        task = lightning_fit.Regression()
+        task.net = task.net if wraps_the_task else wrap(task.net)
+        return wrap(task) if wraps_the_task else task
+
     def program(wrap):
-        task = lightning_fit.Regression(wrap)
+        task = make_task(wrap)
         lightning_fit.fit(task, 1, **QUIET).save_checkpoint(tmp_path / "first.ckpt")
         yield list(torch.load(tmp_path / "first.ckpt")["state_dict"].values())
-        task = lightning_fit.Regression(wrap)
+        task = make_task(wrap)
         yield lightning_fit.fit(task, 2, tmp_path / "first.ckpt", **QUIET).callback_metrics.values()
         yield list(task.parameters())
 
     made, texts = like_eager(program)
-    assert texts == [] and all(replays(each) >= 36 for each in made)
+    assert texts == [] and all(replays(each) >= 36 - 6 * wraps_the_task for each in made)
 
 
 @pytest.mark.parametrize("options", [{}, {"gradient_checkpointing": True, "bf16": True}])

@@ -132,7 +132,9 @@ class Capture:
             self.resources.pool.note_growth(self.resources)
         if self.has_launched:
             return
-        if refusal := self._failure or failures.refusal_for_caught(self.tracer.hooks, self.raised):
+        if refusal := self._failure or failures.refusal_for_caught(
+            self.tracer.hooks, self.tracer.trace, self.raised
+        ):
             raise Refused(refusal)
 
     def _call_function(self, interrupts: InterruptsDeferred) -> Any:

@@ -10,6 +10,7 @@ import traceback
 from cuda_graphkit.cache.reasons import Kind, Refusal, first_line, is_out_of_memory
 from cuda_graphkit.cache.state.origins import Origin, origin_of, origin_of_namespace, place, users_place
 from cuda_graphkit.cache.trace._hooks import Hooks
+from cuda_graphkit.cache.trace.trace import Trace
 
 GPU_WORDS = re.compile(r"captur|cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|out of memory", re.I)
 HOST_READS = re.compile(r"\.(item|tolist|cpu|numpy|get|nonzero|copy_to_host)\(\)|\b(float|int|bool|print)\(")
@@ -63,11 +64,11 @@ def refusal_for_exception(error: Exception, has_escaped: bool = False) -> Refusa
     return Refusal(Kind.CAPTURE_FAILED, f"under capture it raised {message}", where, MOVE_IT)
 
 
-def refusal_for_caught(hooks: Hooks, raised: Exception | None) -> Refusal | None:
+def refusal_for_caught(hooks: Hooks, trace: Trace, raised: Exception | None) -> Refusal | None:
     """Refuse a function that caught a capture error, and so took a path that the eager call does not."""
     for namespace, file, line, text in hooks.capture_errors:
         was_reraised = raised is not None and text == BaseException.__str__(raised)
-        if origin_of_namespace(namespace) is Origin.USER and not was_reraised:
+        if origin_of_namespace(namespace) is Origin.USER and not (was_reraised or text in trace.eager_errors):
             detail = f"under capture it raised an error, and caught it ({text.splitlines()[0]})"
             return Refusal(Kind.CAPTURE_FAILED, detail, place(file, line), MOVE_IT)
     return None

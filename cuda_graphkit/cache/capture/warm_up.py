@@ -22,7 +22,7 @@ from cuda_graphkit.cache.replay.steps import Operands
 from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.cache.state.constants import is_constant
 from cuda_graphkit.cache.state.ignoring import Ignored
-from cuda_graphkit.cache.state.rules import rule_of
+from cuda_graphkit.cache.state.rules import WRAPPERS, rule_of
 from cuda_graphkit.cache.trace.effects import (
     Change,
     Effects,
@@ -49,8 +49,10 @@ class WarmUpResult:
     copy_inputs_problem: str | None = None
     refusal: Refusal | None = None
     changes_own_state: Refusal | None = None  # set if the call's own changes make its guards fail
+    own_change: str | None = None  # the first guard that those changes fail
     is_tentative: bool = False  # another warm-up has to show that its path recurs
     owners: list[weakref.ref[Any]] = field(default_factory=list)  # see `owners_of`
+    reached_models: Sequence[tuple[str, weakref.ref[Any]]] = ()  # the outermost ones, each after its path
 
 
 class WarmUp:
@@ -89,6 +91,7 @@ class WarmUp:
                 feature.during(stack)
             result = eagerly(self.call, runner or self.tracer.run)
         self.tracer.trace.has_drawn |= offsets != [each.generator_offset() for each in libraries]
+        self.tracer.trace.eager_errors.update(text for *_, text in self.tracer.hooks.capture_errors)
         return result
 
     def describe_state(self, summary: WarmUpResult, replaced: Sequence[Any] = ()) -> None:
@@ -116,6 +119,7 @@ class WarmUp:
         if tracer is None:
             return WarmUpResult(Trace(), refusal=self._failure)
         summary = WarmUpResult(tracer.builder.finish(), owners=owners_of(self.call))
+        summary.reached_models = _outermost_models(tracer)
         try:
             self._summarize(tracer, result, summary)
         except Exception as error:
@@ -156,7 +160,7 @@ class WarmUp:
         self.describe_state(summary, replaced)
         assert summary.guards is not None
         if effects.changes and summary.refusal is None and (change := difference(summary.guards, self.call)):
-            detail = f"it changes its own state on every call ({change})"
+            summary.own_change, detail = change, f"it changes its own state on every call ({change})"
             summary.changes_own_state = refusal_for_change(
                 tracer, _likeliest(effects.changes, change), Kind.CHANGES_STATE, detail
             )
@@ -174,6 +178,17 @@ class WarmUp:
         refusals += findings.refusals_for_inputs(tracer)
         displaced = findings.displaced_records(tracer, effects) if arrays.stored else []
         return [record.value for record in displaced if record.words]
+
+
+def _outermost_models(tracer: Tracer) -> list[tuple[str, weakref.ref[Any]]]:
+    """List the models that no other model holds, and that are not graphed already."""
+    models = [each for each in tracer.snapshot.records.values() if each.rule.member_tables]
+    inner = {id(child) for each in models for child in each.value.children()}
+    return [
+        (each.path, weakref.ref(each.value))
+        for each in models
+        if id(each.value) not in inner and not (each.parent and each.parent.rule.cls in WRAPPERS)
+    ]
 
 
 def _likeliest(changes: list[Change], description: str) -> Change:

@@ -1,4 +1,4 @@
-"""The caches that a cache makes for its functions' backward passes and submodules."""
+"""The caches that a cache makes for its functions' backward passes, decoding steps and submodules."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ MOST_BACKWARD_ENTRIES = 4096
 class ChildKey:
     """A key in a child cache, which equals only itself. `parent` is its key in the parent cache."""
 
-    def __init__(self, parent: Hashable, name: str, is_backward: bool = False) -> None:
-        self.parent, self.name, self.is_backward = parent, name, is_backward
+    def __init__(self, parent: Hashable, name: str, is_submodule: bool = False) -> None:
+        self.parent, self.name, self.is_submodule = parent, name, is_submodule
 
     def __repr__(self) -> str:
         return f"{self.name} of {self.parent!r}"
@@ -48,6 +48,9 @@ class ChildCache(Protocol):
 
     def replays(self) -> int:
         """Return how many calls have been replayed. This is cheaper than `stats`."""
+
+    def decoding_replays(self) -> int:
+        """Return how many of those were decoding steps, which have a cache of their own."""
 
     def known_keys(self) -> list[Any]:
         """Return the keys that the cache has seen and not forgotten."""
@@ -100,7 +103,7 @@ class ChildCaches:
         while self._ended:
             was_pure, ended = self._ended.pop()
             self._backward[was_pure].forget(ended)
-        cache, child_key = self._backward[is_pure], ChildKey(key, "the backward pass", is_backward=True)
+        cache, child_key = self._backward[is_pure], ChildKey(key, "the backward pass")
         weakref.finalize(backward, self._ended.append, (is_pure, child_key)).atexit = False
         return partial(cache.run, child_key, backward, stream=stream)
 

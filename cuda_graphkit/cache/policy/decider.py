@@ -19,6 +19,7 @@ from cuda_graphkit.cache.policy.backoff import Backoff
 from cuda_graphkit.cache.policy.candidates import Candidate, Candidates, Hashes, Recurrence
 from cuda_graphkit.cache.policy.placement import Choice
 from cuda_graphkit.cache.policy.store import EntryStore
+from cuda_graphkit.cache.policy.time_budget import Repertoire, TimeBudget, price_of_a_guess
 from cuda_graphkit.cache.reasons import Refusal, Refused
 from cuda_graphkit.cache.state._ambient import where
 from cuda_graphkit.cache.state._call import Call
@@ -28,6 +29,7 @@ from cuda_graphkit.cache.table._keys import addresses_of
 from cuda_graphkit.cache.table._keys import hashes as hashes_of
 from cuda_graphkit.cache.table._table import Entry, KeyState
 from cuda_graphkit.cache.table.history import History
+from cuda_graphkit.cache.trace.trace import argument_names
 from cuda_graphkit.graph._stream import is_being_captured
 
 log = logging.getLogger("cuda_graphkit")
@@ -39,6 +41,12 @@ FREE_WARM_UPS_PER_CAPTURE = 2
 MISSES_BEFORE_A_WARNING = 128
 # Lazy initialisation and a rotation of buffers also change state, for a few calls.
 WARM_UPS_THAT_CHANGE_STATE = 5
+FIRST_WARM_UPS = WARM_UPS_THAT_CHANGE_STATE  # It can take as many to reach a first graph, or a refusal.
+
+
+def _subject(change: str | None) -> str:
+    """Return a difference's description without its values."""
+    return (change or "").partition(" changed")[0]
 
 
 class Next(Enum):
@@ -58,6 +66,8 @@ class Miss:
     candidate: Candidate | None = None
     recurrence = Recurrence(0)
     stream = 0
+    is_free = False  # the time budget neither delays it nor counts it
+    change: str | None = None  # how its state differs from that of the latest warm-up or replay
     arrays: tuple[Any, ...] = ()  # in the order of the candidate's placement
     choice: Choice | None = None
     copy_inputs_problem: str | None = None
@@ -65,6 +75,12 @@ class Miss:
     def __init__(self, call: Call, state: KeyState) -> None:
         self.call, self.state, self.history = call, state, state.history
         self.backoff: Backoff = state.backoff
+        # Whether its warm-up or capture would count against the time budget.
+        self.is_extra = (
+            self.history.has_captured
+            or state.submodules is not None
+            or self.history.warm_ups >= FIRST_WARM_UPS
+        )
 
     def owners(self) -> list[object]:
         """Return the live objects that the first call with these weights was given."""
@@ -79,7 +95,10 @@ class Miss:
 class Decider:
     """Chooses the next step for each miss of one cache, and owns its candidates."""
 
-    def __init__(self, store: EntryStore, options: Options, ignored: Ignored) -> None:
+    def __init__(
+        self, store: EntryStore, options: Options, ignored: Ignored, time_budget: TimeBudget
+    ) -> None:
+        self.time_budget, self._counted_replays = time_budget, 0
         self.store, self.table, self.options, self.ignored = store, store.table, options, ignored
         self.most_remembered = max(FEWEST_REMEMBERED, 4 * options.max_entries)
         self.candidates = Candidates(
@@ -97,11 +116,13 @@ class Decider:
             raise TypeError(f"run() takes a key and then a function, not a {type(call.function).__name__}.")
         if len(states) >= self.most_remembered:
             with self.store.lock:
-                idle = [key for key, state in list(states.items()) if not (state.groups or state.submodules)]
+                idle = [
+                    key for key, state in list(states.items()) if not (state.groups or state.history.searches)
+                ]
                 for key in idle[: len(idle) // 2]:
                     self.table.remove(key)
         state = KeyState(History())
-        state.backoff = Backoff()
+        state.backoff, state.history.repertoire = Backoff(), Repertoire()
         return states.setdefault(call.key, state)
 
     def forget(self, candidate: Candidate) -> None:
@@ -140,6 +161,7 @@ class Decider:
             raise Refused(refusal)
         table.clock += 1
         history.misses += 1
+        history.repertoire.note_miss(miss.hashes.identity)
         miss.backoff.note_miss(perf_counter())
         recurrence = self.candidates.recurrence(miss.hashes)
         miss.recurrence = recurrence or self.candidates.note_first(miss.hashes, Recurrence(table.clock))
@@ -164,10 +186,17 @@ class Decider:
                 return Next.REFUSE
         if candidate is None and recurrence is None:
             table.misses_since_progress += 1
-            if self.free_warm_ups_used >= FREE_WARM_UPS:
+            miss.is_extra |= bool(history.warm_ups)  # This call may never come again.
+            has_time = not miss.is_extra or self._has_time(miss, price_of_a_guess(history.warm_up_overhead))
+            if self.free_warm_ups_used >= FREE_WARM_UPS or not has_time:
                 return Next.EAGER
             self.free_warm_ups_used += 1
             return Next.WARM_UP
+        if miss.is_extra and not self._can_afford(miss):
+            history.note = "runs eagerly for now: earlier calls have used up the time for capturing"
+            if candidate is None and miss.recurrence.warm_ups:  # Its warm-up has not matched it.
+                miss.backoff.note_failure()
+            return Next.EAGER
         if not self._is_admitted(miss):
             return Next.EAGER
         table.misses_since_progress = 0
@@ -177,6 +206,30 @@ class Decider:
             return step
         history.misses, history.never_replays = 0, False  # even if another thread's capture is in the way
         return Next.CAPTURE
+
+    def _can_afford(self, miss: Miss) -> bool:
+        """Return whether there is time to warm up or capture a call that has recurred."""
+        history = miss.history
+        if miss.state.submodules is not None:  # Its modules come first.
+            return self._has_time(miss, history.warm_up_overhead)
+        if history.repertoire.take_free_attempt(miss.hashes.identity):
+            miss.is_free = True
+            return True
+        # A capture may overdraw the budget by its own warm-up, which would otherwise lie unused.
+        return self._has_time(miss, -history.warm_up_overhead if miss.candidate else 0)
+
+    def _has_time(self, miss: Miss, seconds: float) -> bool:
+        """Return whether the budget has `seconds` left. Options that ask for graphs are exempt from it."""
+        options, replays = self.options, self.table.checked_replays + self.table.bypassed_replays
+        self.time_budget.note_replays(replays - self._counted_replays, miss.history.traced_seconds)
+        self._counted_replays = replays
+        is_exempt = options.strict or options.buckets or options.check == "graph" or miss.call.generation
+        return bool(is_exempt) or self.time_budget.balance() >= seconds
+
+    def charge(self, miss: Miss, seconds: float) -> None:
+        """Count the time of a warm-up or a capture, unless it goes towards the first graph."""
+        if (miss.is_extra or self.time_budget.is_in_use) and not miss.is_free:
+            self.time_budget.charge(seconds)
 
     def _weigh_check(self, miss: Miss, candidate: Candidate) -> Next | None:
         """Return None if a replay would be worth its guards' time. A generation bypasses the guards."""
@@ -244,7 +297,8 @@ class Decider:
             recent.guards if recent is not None and recent.last_used > history.latest_at else history.latest
         )
         if guards is not None and (change := difference(guards, miss.call)):
-            history.change, history.note = change, None
+            history.change, history.note, miss.change = change, None, change
+            history.has_argument_changed = change.partition(" ")[0] in argument_names(miss.call)
 
     def skip_if_backing_off(self, miss: Miss) -> bool:
         skips = 0 if self.options.strict else miss.backoff.calls_to_skip(perf_counter())
@@ -260,6 +314,14 @@ class Decider:
         path, earlier_paths = summary.trace.breaks, earlier.paths if earlier else []
         if not summary.refusal and branching.is_tentative(path, earlier_paths):
             summary.is_tentative, summary.refusal = True, branching.refusal_for_changes(path, earlier_paths)
+        # A change to an argument that is new each time, such as a batch, does not reach the next call.
+        if (
+            summary.own_change
+            and history.own_change
+            and _subject(miss.change) != _subject(history.own_change)
+        ):
+            summary.changes_own_state = None
+        history.own_change = summary.own_change
         candidate = miss.candidate = Candidate(miss.hashes, summary, earlier)
         candidate.is_speculative = not miss.recurrence.streak
         with self.store.lock:
@@ -275,12 +337,13 @@ class Decider:
         log.debug("%r warmed up: %s", miss.call.key, refusal or "it can be captured")
 
         recurrence = miss.recurrence
-        recurrence.warm_ups += 1
+        recurrence.warm_ups, history.warm_ups = recurrence.warm_ups + 1, history.warm_ups + 1
         if (recurrence.warm_ups > 1 and not earlier_paths) or refusal:
             miss.backoff.note_failure()
         recurrence.refusals = recurrence.refusals + 1 if summary.refusal else 0
         recurrence.state_changes = recurrence.state_changes + 1 if summary.changes_own_state else 0
-        if refusal and (recurrence.refusals > 1 or recurrence.state_changes >= WARM_UPS_THAT_CHANGE_STATE):
+        is_lasting = recurrence.refusals > 1 or (summary.is_tentative and summary.refusal)
+        if refusal and (is_lasting or recurrence.state_changes >= WARM_UPS_THAT_CHANGE_STATE):
             recurrence.failed_warm_up = summary
             return refusal
         return None
@@ -311,7 +374,7 @@ class Decider:
 
     def note_capture(self, miss: Miss, candidate: Candidate, entry: Entry, seconds: float) -> None:
         """Record a capture. The function took `seconds`, which unlike a warm-up's include no set-up."""
-        candidate.check_cost.traced_seconds = seconds
+        candidate.check_cost.traced_seconds = miss.history.traced_seconds = seconds
         if candidate.check_cost.is_in_doubt() and candidate.check_cost.needs_eager_sample():
             self.store.drop(entry)  # It is captured again if a timed call shows that it pays.
             return

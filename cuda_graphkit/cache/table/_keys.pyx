@@ -9,11 +9,13 @@ the addresses of the arrays that could have static inputs.
 from cpython.buffer cimport PyObject_CheckBuffer
 from cpython.dict cimport PyDict_Next
 from cpython.object cimport Py_TYPE, PyObject, PyObject_Hash
+from cpython.type cimport PyType_IsSubtype
 from libc.stdint cimport uint64_t, uintptr_t
 
 from cuda_graphkit.cache.state._arrays cimport ADDRESS_WORD, MOST_WORDS, ArrayReader
 from cuda_graphkit.cache.state._call cimport Arguments, Call, is_ours
 
+from collections import UserDict
 from types import FunctionType, MethodType
 
 from cuda_graphkit.cache.state.rules import rule_of
@@ -74,6 +76,8 @@ cdef int add(Key* key, uint64_t* hash, object value, int depth) except -1:
             for cell in <tuple>PyFunction_GET_CLOSURE(value):
                 mix(&key.identity, <uintptr_t>PyCell_GET(cell))
     elif (reader := reader_of(value)) is None:
+        if PyType_IsSubtype(cls, UserDict) and depth:  # as a tokeniser's batch is
+            return add(key, hash, object.__getattribute__(value, "__dict__").get("data"), depth - 1)
         mix(&key.identity, 0 if PyObject_CheckBuffer(value) else id(value))  # a host array's id varies
     else:
         may_move = recent_may_move

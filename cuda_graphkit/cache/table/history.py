@@ -6,7 +6,8 @@ import itertools
 import logging
 import sys
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -25,12 +26,14 @@ class History:
 
     refusal: Refusal | None = None
     change: str | None = None  # how the latest miss differed from the call before it
+    has_argument_changed = False  # whether that was an argument itself, and not state that it leads to
+    own_change: str | None = None  # how the latest warm-up changed its own state
     note: str | None = None
     delay: str | None = None  # why its capture was last put off
     # The guards that describe the latest miss, and the table's clock at the time.
     latest: Guards | None = None
     latest_at = 0
-    misses = 0
+    misses = warm_ups = 0
     has_captured = never_replays = False
     warned: frozenset[Kind] = frozenset()
     # What earlier calls have shown.
@@ -39,6 +42,12 @@ class History:
     in_place_paths: frozenset[str] = frozenset()  # the host arrays that cannot have static inputs
     disabled: Mapping[int, Refusal] = MappingProxyType({})  # by the hash of a call's structure
     launchers: frozenset[str] = frozenset()  # the extensions' functions that a probe has seen launch
+    warm_up_overhead = traced_seconds = (
+        0.0  # of the latest warm-up, and of the function in the latest capture
+    )
+    reached_models: Sequence[tuple[str, weakref.ref[Any]]] = ()  # by the latest warm-up, each after its path
+    repertoire: Any = None  # the kinds of its calls: see policy/time_budget.py
+    searches: Any = None  # for modules that can replay: see features/submodules.py
     survivals = 0  # the captures whose temporaries outlived them
 
     def __init__(self) -> None:
@@ -57,7 +66,10 @@ class History:
         if self.delay is not None:
             return Refusal(Kind.NEVER_REPEATS, self.delay)
         detail = f"no call has been like an earlier one ({self.change or 'its arguments change'})"
-        remedy = "Name changing numbers in copy_inputs, pad shapes with buckets, keep large arrays in place"
+        numbers = "Name changing numbers in copy_inputs"
+        if self.change and not self.has_argument_changed:
+            numbers = "Keep changing numbers in device arrays"
+        remedy = f"{numbers}, pad shapes with buckets, keep large arrays in place"
         return Refusal(Kind.NEVER_REPEATS, detail, remedy=remedy)
 
     def warn_of_copy_inputs(self, key: object, copy_inputs_problem: str | None) -> None:

@@ -304,6 +304,7 @@ def clear_memos_of_temporaries(tracer: Tracer) -> None:
             ]
             if any(is_temporary(each) for key in added for each in key):
                 record.clear_memo()
+                record.parts = []  # It needs no guard either.
 
 
 def undo_call(tracer: Tracer, effects: Effects) -> None:

@@ -60,11 +60,17 @@ class Listening:
 
     @staticmethod
     def _call_eagerly(
-        snapshot: Snapshot, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        snapshot: Snapshot,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        may_raise: bool,
     ) -> Any:
         assert marked_calls.listener is not None
         snapshot.unvisited[id(function)] = function
-        return marked_calls.listener(eager(function), args, kwargs, sys._getframe(1))
+        marked = eager(function)
+        marked._is_isolated, marked._may_raise = True, may_raise
+        return marked_calls.listener(marked, args, kwargs, sys._getframe(1))
 
     def call_directly(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a marked function's own code, whose transfers and marked calls are not part of the trace."""

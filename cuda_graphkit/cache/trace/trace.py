@@ -59,6 +59,7 @@ class Trace:
         self.assigned_names: set[str] = set()  # by the user's code or a library's
         self.writes: set[Hashable] | None = None  # what the warm-up changed: see Effects.signatures
         self.extensions: set[str] = set()  # the names of the unknown compiled functions that were called
+        self.eager_errors: set[str] = set()  # texts that mention capturing, though a warm-up raised them
         self.reflecting: set[int] = set()  # the IDs of the code under rule 2 of reflection.py
         self.taped: Library | None = None  # the library whose autograd records the call
         self.breaks: list[Any] = []  # each Break in turn
@@ -114,6 +115,7 @@ class TraceBuilder:
         self.add_names(frozenset(earlier.users_names), frozenset(), is_users=True)
         self.trace.writes, self.trace.reflecting = earlier.writes, set(earlier.reflecting)
         self.trace.assigned_names |= earlier.assigned_names
+        self.trace.eager_errors |= earlier.eager_errors
         self.trace.breaks, self.trace.draws = earlier.breaks, earlier.draws
         self.trace.has_marked_calls = earlier.has_marked_calls
         for namespace in earlier.exposed_globals.values():

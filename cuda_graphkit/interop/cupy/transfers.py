@@ -98,7 +98,7 @@ def _get(
 def _solve(solver: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if this_thread.call_eagerly is None:
         return solver(*args, **kwargs)
-    return this_thread.call_eagerly(solver, args, kwargs)
+    return this_thread.call_eagerly(solver, args, kwargs, may_raise=True)
 
 
 def intercept_transfers(stack: ExitStack) -> None:

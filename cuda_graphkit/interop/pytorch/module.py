@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -16,6 +17,40 @@ CHAINING_METHODS = frozenset(
     | {"bfloat16", "cpu", "cuda", "double", "float", "half", "to", "to_empty", "type"}
 )
 CONTAINER_METHODS = ("__contains__", "__delitem__", "__getitem__", "__iter__", "__len__", "__setitem__")
+# These call no module.
+PLAIN_METHODS = frozenset(dir(torch.nn.Module)) - {"forward"}
+
+
+class GraphedMethod:
+    """A bound method of a graphed module. Its calls of that module and of its submodules replay.
+
+    In all other ways it passes for the method, since libraries inspect the ones that they are to call.
+    """
+
+    __slots__ = ("__wrapped__", "_cached")
+    __class__ = property(lambda self: MethodType)
+    __doc__ = property(lambda self: self.__wrapped__.__doc__)
+
+    def __init__(self, cached: Any, method: MethodType) -> None:
+        self._cached, self.__wrapped__ = cached, method
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._cached.cache._run_method(self._cached, self.__wrapped__, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self.__wrapped__ == (other.__wrapped__ if type(other) is GraphedMethod else other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return f"graphed({self.__wrapped__!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol)
 
 
 class GraphedModule(torch.nn.Module):  # type: ignore[misc]
@@ -46,6 +81,12 @@ class GraphedModule(torch.nn.Module):  # type: ignore[misc]
         found = getattr(module, name)
         if name in CHAINING_METHODS:
             return _returning_the_wrapper(found, module, self)
+        if (
+            type(found) is MethodType
+            and name not in PLAIN_METHODS
+            and isinstance(found.__self__, torch.nn.Module)
+        ):
+            return GraphedMethod(cached, found)
         return found
 
     def __getattr__(self, name: str) -> Any:
@@ -55,7 +96,8 @@ class GraphedModule(torch.nn.Module):  # type: ignore[misc]
         return getattr(cached if is_ours else cached.__wrapped__, name)  # the module raises its own error
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.__wrapped__, name, value)
+        # Libraries replace a method for a while, and then assign the one that they had read.
+        setattr(self.__wrapped__, name, value.__wrapped__ if type(value) is GraphedMethod else value)
 
     def __delattr__(self, name: str) -> None:
         delattr(self.__wrapped__, name)

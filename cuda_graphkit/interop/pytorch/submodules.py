@@ -22,8 +22,8 @@ def _can_be_tried(module: Any) -> bool:
     """Return whether to try caching `module`. PyTorch's own layers launch too few kernels to gain."""
     cls = type(module)
     is_layer = str(cls.__module__).startswith("torch.nn.") and not module._modules
-    is_taken = issubclass(cls, GraphedModule) or ROUTE in vars(module)
-    return not (is_layer or is_taken) and cls.__hash__ is not None
+    is_container = cls.forward is nn.Module.forward and "forward" not in vars(module)
+    return not (is_layer or is_container) and cls.__hash__ is not None
 
 
 class TorchSubmodules(Submodules):
@@ -37,11 +37,18 @@ class TorchSubmodules(Submodules):
         return model if isinstance(model, nn.Module) and type(model).__hash__ is not None else None
 
     def submodules_of(self, model: Any) -> Iterator[tuple[str, Any]]:
-        for name, child in model.named_children():
-            if type(child).forward is nn.Module.forward:  # a container, such as ModuleList
-                yield from ((f"{name}.{inner}", each) for inner, each in self.submodules_of(child))
-            elif _can_be_tried(child):
-                yield name, child
+        pending, seen = [("", model)], set[int]()
+        while pending:
+            path, module = pending.pop()
+            # A module that is graphed or compiled already has its own way to run.
+            is_taken = (
+                issubclass(type(module), GraphedModule) or type(vars(module).get(ROUTE)) is FunctionType
+            )
+            if not (is_taken or id(module) in seen):
+                seen.add(id(module))
+                pending += [(f"{path}.{name}", child) for name, child in module.named_children()][::-1]
+                if _can_be_tried(module):
+                    yield path, module
 
     def route(self, routes: Sequence[tuple[Any, Callable[..., Any]]]) -> None:
         for module, target in routes:

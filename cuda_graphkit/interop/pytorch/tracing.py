@@ -31,7 +31,7 @@ from cuda_graphkit.interop.library import Tracing
 from cuda_graphkit.interop.pytorch import collectives, compiled, settings, tensors
 from cuda_graphkit.interop.pytorch.autograd import tape
 from cuda_graphkit.interop.pytorch.autograd.backward import TapeBackward
-from cuda_graphkit.interop.pytorch.module import GraphedModule
+from cuda_graphkit.interop.pytorch.module import GraphedMethod, GraphedModule
 from cuda_graphkit.interop.versions import PYTORCH
 
 EXCHANGE_API = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
@@ -109,6 +109,8 @@ class TorchTracing(Tracing):
             return AsArray(tensors.describe, EXCHANGE_API if cls in tensors.PLAIN_TYPES else None)
         if issubclass(cls, GraphedModule):
             return AsFields(("_cached",))
+        if cls is GraphedMethod:
+            return AsFields(("__wrapped__",))
         if issubclass(cls, torch.nn.Module):
             return AsMembers(("_modules", "_parameters", "_buffers"), MODULE_HOOKS)
         if issubclass(cls, torch.Generator):

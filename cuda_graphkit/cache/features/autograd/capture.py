@@ -54,12 +54,13 @@ class TapeCapture(Feature):
         capture.uses_stream_of(library)
         self.memory: ActivationMemory = activations
         self.disable: Callable[[Uncacheable], Any] = lambda why: disable(Refusal.of(Kind.HISTORY, why))
-        self.tape, self.runs_user_code = library.tape(tracer.trace.rng_offsets), False
+        self.runs_user_code = False
         self.held: tuple[Any, ...] = ()
         self._positions: dict[Record, int] = {}
         self._counts: dict[Record, int] = {}
         self._referenced: list[Record] = []
         with interop.on_stream(stream):
+            self.tape = library.tape(tracer.trace.rng_offsets)
             self._arrays = tracer.without_modes(self._substitute_proxies, library)
 
     def _substitute_proxies(self, library: Library) -> list[tuple[Region, ArrayInfo, Record]]:

@@ -48,7 +48,7 @@ class GradientCheck(Feature):
 
     def _refusal(self, library: Library) -> Refusal | None:
         tracer, trace = self.tracer, self.tracer.trace
-        if reason := library.refusal_for_taping(tracer.snapshot.names):
+        if reason := library.refusal_for_taping(trace.codes, tracer.snapshot.names):
             return Refusal.of(Kind.UNSTORABLE, reason)
         if self.options.check == "graph":
             return Refusal(Kind.UNSTORABLE, "its result needs autograd", remedy="Use the default `check`")

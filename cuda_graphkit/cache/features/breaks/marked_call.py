@@ -81,16 +81,18 @@ class CallCheck:
     ) -> None:
         self._tracer, self._marked, self._passed = tracer, marked, passed_values(args, kwargs)
         own = (each for each in tracer.frames(frame) if origin_of_namespace(each.f_globals) is Origin.USER)
-        if any(
+        if marked._may_raise and any(
             call_sites.is_inside_try(each)
             for each in own
             if not each.f_code.co_filename.startswith(INSTALLED_FOLDERS)
         ):
             raise Uncacheable("no `except` or `finally` block to raise into", "Move the `try` into it")
-        tracer.expose_namespaces()
-        self._earlier = Effects(tracer)
-        # A filled memo may be set-up. That is judged when the call ends, as it is without breaks.
-        changes = [each for each in self._earlier.changes if not each.record.is_memo]
+        self._earlier, changes = None, []
+        if not marked._is_isolated:
+            tracer.expose_namespaces()
+            self._earlier = Effects(tracer)
+            # A filled memo may be set-up. That is judged when the call ends, as it is without breaks.
+            changes = [each for each in self._earlier.changes if not each.record.is_memo]
         plan = CallPlan(tracer, changes, Operands(), NewArrays(tracer.snapshot))
         plan.add_call(marked, args, kwargs)
         self._made = ObjectContents(plan.result_plan.mutable)
@@ -100,6 +102,8 @@ class CallCheck:
 
     def check_changes(self) -> None:
         """Refuse a function that has changed what the rest of the call can see."""
+        if self._earlier is None:
+            return
         earlier, later = self._earlier, Effects(self._tracer)
         for probe in later.moved_on:
             if not any(probe is each for each in earlier.moved_on):

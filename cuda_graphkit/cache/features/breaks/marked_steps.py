@@ -70,8 +70,10 @@ class MarkedSteps:
         arrays = NewArrays(
             tracer.snapshot, self.stream, None, static_inputs.arrays, self.operands.segment_records()
         )
-        with static_inputs.substitution.suspended():
-            changes = Effects(tracer).changes
+        changes = []
+        if not marked._is_isolated:
+            with static_inputs.substitution.suspended():
+                changes = Effects(tracer).changes
         plan = CallPlan(tracer, changes, self.operands, arrays)
         plan.add_call(marked, args, kwargs)
         result_plan = plan.result_plan
@@ -80,15 +82,15 @@ class MarkedSteps:
         layouts = [
             (result_plan.slot_of(each), reader, reader.layout_of(each))
             for each in result_plan.new_arrays
-            if (reader := rule_of(each).reader)
+            if (reader := rule_of(each).reader) and not marked._is_isolated
         ]
-        made = [result_plan.slot_of(each) for each in result_plan.mutable]
+        made = [result_plan.slot_of(each) for each in result_plan.mutable if not marked._is_isolated]
         touched = list(map(self._touched, changes))
         result_builder = result_plan.finish(always=True)
         assert result_builder is not None
         addresses = [each.address for each in arrays.outputs]
         call = plan.function, plan.is_marked, plan.args, plan.kwargs, plan.passed
-        step = MarkedStep(result_builder, *call, layouts, made, addresses, touched)
+        step = MarkedStep(result_builder, *call, layouts, made, addresses, touched, marked._is_isolated)
         self._planned.append((step, changes))
         self.outputs[index] = arrays.outputs
         containers = ObjectContents(each for each in result_plan.mutable if type(each) is not CellType)

@@ -80,6 +80,7 @@ class MarkedStep:
     made: list[int]  # the mutable objects among what it is given
     addresses: list[int]  # of the temporaries that it is given copies of
     touched: list[Touched]
+    is_isolated: bool  # It is an adapter's own, so no guard needs to run again after it.
     modes: list[Callable[[], AbstractContextManager[object]]] = field(default_factory=list)
 
     def run(self, operands: Sequence[Any], given: list[Any]) -> Called:
@@ -157,7 +158,8 @@ class SegmentedProgram:
         self._entry, self._trace = weakref.ref(entry), entry.info.trace
         self.segments, self._preconditions, self._context = segments, preconditions, context
         self._lock, self._pool = entry.program.lock, entry.resources.pool
-        self._has_marked_steps = any(isinstance(each.step, MarkedStep) for each in segments)
+        self._marked_steps = [each.step for each in segments if isinstance(each.step, MarkedStep)]
+        self._checks_again = not all(each.is_isolated for each in self._marked_steps)
         # cache/branch.py keeps these here, so that they go with the entry.
         self.learned_paths: list[WarmUpResult] = []  # those that resumed calls took from its forks
         self.resumed_memory: ResourceOwner | None = None
@@ -167,7 +169,7 @@ class SegmentedProgram:
 
         Any `guards` are checked again after each marked function.
         """
-        if not self._has_marked_steps:
+        if not self._marked_steps:
             return self._lock.holding(self._run, own, call, None, fork)
         if not self._pool.replay_lock.acquire(blocking=False):
             raise NotLaunched(UNAVAILABLE)
@@ -182,7 +184,7 @@ class SegmentedProgram:
         outcomes: list[Outcome] = list(fork.outcomes) if fork else []
         drawn: list[Any] = list(fork.drawn) if fork else []
         values, known_draws = self._take_over(fork) if fork else ((), 0)
-        objects = guards.objects_for(call) if guards else None
+        objects = guards.objects_for(call) if guards and self._checks_again else None
         for draws, program, expected, step, _ in self.segments[len(outcomes) :]:
             for draw in draws[known_draws:]:
                 drawn.append(draw.make())
@@ -203,7 +205,7 @@ class SegmentedProgram:
                 outcomes.append(step.wait(self._lock.stream))
             else:
                 outcomes.append(called := step.run(operands, result))
-                if guards and not guards.lead_to(call, own):
+                if guards and not step.is_isolated and not guards.lead_to(call, own):
                     return self._fork(outcomes, drawn, _undo_changes(called, expected, guards, call, objects))
             try:
                 values = (*values_from(expected, outcomes[-1])[::-1], *values)

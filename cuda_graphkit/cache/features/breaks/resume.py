@@ -93,9 +93,10 @@ class Resumption:
         recording.stop()
         resources.pool.note_growth(resources)
         saved.restore(live)
-        if capture.streams.captured == capture.streams.launch or STREAM_GETTERS.isdisjoint(
-            self.tracer.trace.users_names
-        ):
+        # A read can lie inside an operator, such as `unique`, which goes on with the stream that it began on.
+        is_read = isinstance(self.fork.outcomes[-1], bytes)
+        may_hold_stream = is_read or not STREAM_GETTERS.isdisjoint(self.tracer.trace.users_names)
+        if capture.streams.captured == capture.streams.launch or not may_hold_stream:
             recording.return_to_launch_stream()
             self._locks.close()
         else:

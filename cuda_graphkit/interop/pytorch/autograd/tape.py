@@ -313,8 +313,12 @@ class TorchAutograd(Tensors, Differentiating):
         is_whole = type(array) is torch.nn.Parameter and array.nbytes == array.untyped_storage().nbytes()
         return (type(array) is torch.Tensor or is_whole) and bool(array.requires_grad)
 
-    def refusal_for_taping(self, code_names: Collection[str]) -> Uncacheable | None:
-        if "run_backward" in code_names:
+    def refusal_for_taping(
+        self, code_ids: Collection[int], code_names: Collection[str]
+    ) -> Uncacheable | None:
+        if (
+            id(torch.autograd.backward.__code__) in code_ids
+        ):  # `autograd.grad` leaves the leaves as they were.
             return Uncacheable(
                 "it runs a backward pass, and a result still needs autograd", "Detach that tensor"
             )
