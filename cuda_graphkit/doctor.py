@@ -52,6 +52,13 @@ def _cupti() -> str:
         return f"missing. {error}"
 
 
+def _nvrtc() -> str:
+    from cuda_graphkit.cache.features.fusion.compiler import nvrtc_version
+
+    found = nvrtc_version()
+    return f"missing. {found}." if isinstance(found, str) else "from NVRTC {}.{}".format(*found)
+
+
 def examine() -> tuple[list[tuple[str, str]], bool]:
     """Return the findings, and whether graphs can be captured and identified."""
     findings = [("cuda_graphkit", __version__), ("cuda-bindings", metadata.version("cuda-bindings"))]
@@ -68,6 +75,6 @@ def examine() -> tuple[list[tuple[str, str]], bool]:
     except UnavailableError as error:
         findings.append((topic, f"missing. {error}"))
         healthy = False
-    findings += [("profiles and repros", _cupti()), *_libraries()]
+    findings += [("profiles and repros", _cupti()), ("fusion", _nvrtc()), *_libraries()]
     findings.append(("SVG pictures", "yes" if shutil.which("dot") else "missing. Install graphviz."))
     return findings, healthy

@@ -14,6 +14,8 @@ pytest_plugins = ["faketorch.plugin"] if faketorch.IS_ACTIVE else []
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
     os.environ.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / "build" / "bytecode"))
 
+os.environ["XDG_CACHE_HOME"] = str(ROOT / "build" / "cache")  # Fused kernels stay out of the user's own.
+
 # A shell's background job ignores interrupts, and some tests wait for one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

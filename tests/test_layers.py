@@ -14,7 +14,7 @@ FEATURE_LAYERS = {
     **dict.fromkeys(
         ("features.arguments", "features.buckets", "features.numbers", "features.rehearsal"), "api"
     ),
-    "features.overlap.trial": "_dispatch",
+    "features.passes.trial": "_dispatch",
     "features.decoding": "_dispatch",
 }
 FOLDERS = "cli repro profiling cache graph interop document _cupti _driver".split()  # noqa: SIM905

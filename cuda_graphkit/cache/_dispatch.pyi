@@ -6,7 +6,7 @@ from typing_extensions import disjoint_base
 
 from cuda_graphkit.cache.api import CacheStats, GraphCache
 from cuda_graphkit.cache.features.breaks.fork import Fork as Fork
-from cuda_graphkit.cache.features.overlap.trial import NOT_RUN as NOT_RUN
+from cuda_graphkit.cache.features.passes.trial import NOT_RUN as NOT_RUN
 from cuda_graphkit.cache.guards.listing import GuardInfo
 from cuda_graphkit.cache.miss import MissHandler
 from cuda_graphkit.cache.state._call import Call
@@ -21,7 +21,7 @@ _R_co = TypeVar("_R_co", covariant=True)
 class Dispatcher:
     _table: Table
     _forks: Any
-    _overlap_trial: Any
+    _trial: Any
     _misses: MissHandler
     _preparer: Any
     _decoding: Any

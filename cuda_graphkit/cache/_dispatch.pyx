@@ -23,7 +23,7 @@ from types import GenericAlias, MethodType
 
 from cuda_graphkit.cache.memory.resources import release_queue
 from cuda_graphkit.cache.features.breaks.fork import Fork
-from cuda_graphkit.cache.features.overlap.trial import NOT_RUN
+from cuda_graphkit.cache.features.passes.trial import NOT_RUN
 from cuda_graphkit.cache.replay._program import NotLaunched
 from cuda_graphkit.cache.replay._stream_lock import eagerly
 from cuda_graphkit.interop import versions
@@ -71,7 +71,7 @@ cdef frozenset CACHE_KEYWORDS = versions.CACHE_KEYWORDS
 cdef class Dispatcher:
     """The compiled half of a GraphCache: its table, and `run`."""
     cdef readonly Table _table
-    cdef public object _misses, _forks, _overlap_trial, _preparer, _decoding
+    cdef public object _misses, _forks, _trial, _preparer, _decoding
     cdef public frozenset _named
     cdef public bint _pads
     cdef public bint _enabled
@@ -238,7 +238,7 @@ cdef inline object replay(
     refusal, result = None, NO_MATCH
     if entry.is_on_trial and entry.program.fits(operands):
         call = make_call(key, function, arguments)
-        result = cache._overlap_trial.run_call(call, state, entry, operands, is_bypass)
+        result = cache._trial.run_call(call, state, entry, operands, is_bypass)
         result = NO_MATCH if result is NOT_RUN else result
     try:
         if result is not NO_MATCH:

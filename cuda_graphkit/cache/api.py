@@ -16,8 +16,8 @@ from cuda_graphkit.cache.branch import ForkHandler
 from cuda_graphkit.cache.features.arguments import ArgumentPreparer
 from cuda_graphkit.cache.features.breaks.path import describe_path
 from cuda_graphkit.cache.features.decoding import Decoding
-from cuda_graphkit.cache.features.overlap.state import describe_trials
-from cuda_graphkit.cache.features.overlap.trial import OverlapTrial
+from cuda_graphkit.cache.features.passes.state import describe_trials
+from cuda_graphkit.cache.features.passes.trial import Trial
 from cuda_graphkit.cache.guards.listing import GuardInfo
 from cuda_graphkit.cache.memory.resources import release_queue
 from cuda_graphkit.cache.miss import MissHandler
@@ -98,6 +98,8 @@ class GraphCache(Dispatcher):
         The axes that vary and the sizes to pad them to, as in ``{"axes": "batch", "batch": [1, 8, 64]}``.
     overlap
         Let kernels that touch different memory run side by side, wherever that is measured to be faster.
+    fuse
+        Replace each run of element-wise kernels with one that has the same bits, wherever that is faster.
     """
 
     # With a __dict__, every `cache.run` would first be looked for in there.
@@ -118,6 +120,7 @@ class GraphCache(Dispatcher):
         ignore: list[object] | tuple[object, ...] = (),
         buckets: Mapping[str, Any] | None = None,
         overlap: bool = False,
+        fuse: bool = False,
     ) -> None:
         options = Options(
             max_entries,
@@ -132,10 +135,11 @@ class GraphCache(Dispatcher):
             ignored(ignore),
             buckets,
             overlap,
+            fuse,
         )
         self._misses = self._make_miss_handler(options)
         self._forks = ForkHandler(self._misses)
-        self._overlap_trial = OverlapTrial(self._misses) if overlap else None
+        self._trial = Trial(self._misses) if overlap or fuse else None
         self._enabled = os.environ.get(DISABLE_VARIABLE, "").lower() in ("", "0", "false", "no", "off")
         self._audit_period = audit
         self._named, self._pads = options.copy_inputs, options.bucket_spec is not None
@@ -162,7 +166,7 @@ class GraphCache(Dispatcher):
         state = self._table.states.get(key)
         if state is None:
             return "no call has been seen under this key"
-        lines = [state.history.explain(), *(f"overlap: {each}" for each in describe_trials(state))]
+        lines = [state.history.explain(), *describe_trials(state)]
         for number, entry in enumerate((each for each in state.entries() if each.segmented), 1):
             lines.append(f"path {number}, replayed {entry.replays} times: {describe_path(entry.info.trace)}")
         for feature in filter(None, (state.history.searches, self._decoding)):
@@ -171,9 +175,8 @@ class GraphCache(Dispatcher):
             other = cache.state_of(subkey)
             if not subkey.is_submodule and other is not None and other.history.refusal is not None:
                 lines.append(f"{subkey.name} runs eagerly: {other.history.refusal}")
-            lines += [
-                f"overlap in {subkey.name}: {each}" for each in (describe_trials(other) if other else ())
-            ]
+            trials = describe_trials(other) if other else ()
+            lines += [each.replace(":", f" in {subkey.name}:", 1) for each in trials]
         return "\n".join(dict.fromkeys(lines))
 
     def capture_buckets(

@@ -30,7 +30,7 @@ from cuda_graphkit.cache.features.breaks.fork import Fork
 from cuda_graphkit.cache.features.breaks.warm_up import PathLearner
 from cuda_graphkit.cache.features.child_caches import ChildCaches, name_of_graphs
 from cuda_graphkit.cache.features.extensions import ExtensionCheck, fork_of, make_probe, run_probe
-from cuda_graphkit.cache.features.overlap.state import enter_trial
+from cuda_graphkit.cache.features.passes.state import enter_trial
 from cuda_graphkit.cache.memory import budget
 from cuda_graphkit.cache.memory.garbage import collecting_afterwards
 from cuda_graphkit.cache.memory.resources import capture_lock, release_queue
@@ -356,8 +356,8 @@ class MissHandler:
     def _install(self, miss: Miss, job: CaptureJob, plan: Plan, entry: Entry) -> None:
         call = miss.call
         entry.replays = job.replaces.replays + 1 if job.replaces else 0
-        if self.options.overlap:
-            enter_trial(entry, miss.history, job.replaces)
+        if self.options.overlap or self.options.fuse:
+            enter_trial(entry, miss.history, self.options, job.replaces)
         self.store.install(
             call.key, miss.state, entry, plan.owners_to_outlive(job.owners) if entry.guards else ()
         )
@@ -429,7 +429,7 @@ class MissHandler:
             return self.fallback.run(miss)
         features: list[MakeFeature] = [Audit(entry, call, miss.history).join]
         if entry.resources.as_captured:
-            features.append(entry.trial.new_pass(entry).join)
+            features.append(entry.trial.new_capture(entry).join)
         outcome = self.capture(miss, CaptureJob.like(entry, miss, features=features, replaces=entry))
         if outcome.entry is not None:
             self.table.audits += 1

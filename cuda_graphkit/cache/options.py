@@ -26,6 +26,7 @@ class Keywords(TypedDict, total=False):
     ignore: Sequence[object]
     buckets: Mapping[str, Any] | None
     overlap: bool
+    fuse: bool
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Options:
     ignore: tuple[object, ...]
     buckets: Mapping[str, Any] | None
     overlap: bool
+    fuse: bool
 
     def __post_init__(self) -> None:
         _check_count("max_entries", self.max_entries, 1)
@@ -55,6 +57,7 @@ class Options:
             ("outputs", ("copy", "borrow")),
             ("guard", (None, True, False)),
             ("overlap", (True, False)),
+            ("fuse", (True, False)),
         ):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}.")

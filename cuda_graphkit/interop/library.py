@@ -384,7 +384,9 @@ class Library(Allocating, Differentiating, Tracing, Submodules):
         """Return a scope for a new capture. It shares the pool of `previous`, if there is one."""
         return None
 
-    def operator_log(self, count_nodes: Callable[[], int], spare_bytes: int) -> OperatorLog | None:
+    def operator_log(
+        self, count_nodes: Callable[[], int], spare_bytes: int, has_steps: bool
+    ) -> OperatorLog | None:
         """Return a log for one capture. It may keep `spare_bytes` idle, so that operators share less."""
         return None
 

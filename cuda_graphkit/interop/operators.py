@@ -1,4 +1,4 @@
-"""The interface through which a library reports the memory that its operators touch, for ``overlap=True``."""
+"""The interface through which a library reports its operators, for ``overlap=True`` and ``fuse=True``."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 from cuda_graphkit.interop.base import Region
+from cuda_graphkit.interop.elementwise import Step
 
 
 class Operator(NamedTuple):
@@ -17,6 +18,7 @@ class Operator(NamedTuple):
     reads: Sequence[Region]
     writes: Sequence[Region]
     is_known: bool  # False if the operator may touch any memory
+    step: Step | None = None  # set if it is element-wise, and the log was asked for steps
 
 
 class OperatorLog:
@@ -43,3 +45,11 @@ class OperatorLog:
     def declares_all(self, kernel_name: str) -> bool:
         """Return whether a kernel uses only its operator's arrays, so other addresses are stale padding."""
         return False
+
+    def sample_step(self, step: Step) -> Step:
+        """Return `step` with the layouts that `has_eagers_bits` will give it."""
+        raise NotImplementedError
+
+    def has_eagers_bits(self, step: Step, launch: Callable[[Step], object]) -> bool:
+        """Return whether the step's operator and `launch` compute the same from samples."""
+        raise NotImplementedError

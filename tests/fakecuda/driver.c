@@ -153,6 +153,7 @@ static const struct { const char *name; int since; void *function; } FUNCTIONS[]
     F(cuGraphAddKernelNode) F(cuGraphAddChildGraphNode) EDGES(cuGraphAddNode) F(cuGraphConditionalHandleCreate)
     EDGES(cuGraphAddDependencies) EDGES(cuGraphRemoveDependencies) F(cuGraphGetNodes) F(cuGraphGetRootNodes) EDGES(cuGraphGetEdges)
     EDGES(cuGraphNodeGetDependencies) EDGES(cuGraphNodeGetDependentNodes) F(cuGraphNodeGetType)
+    F(cuGraphKernelNodeSetParams)
     F(cuGraphKernelNodeGetParams) F(cuGraphKernelNodeGetAttribute) F(cuGraphKernelNodeSetAttribute) F(cuGraphMemcpyNodeGetParams)
     F(cuGraphMemsetNodeGetParams) F(cuGraphMemAllocNodeGetParams) F(cuGraphMemFreeNodeGetParams)
     F(cuGraphChildGraphNodeGetGraph) F(cuUserObjectCreate) F(cuUserObjectRelease) F(cuGraphRetainUserObject)

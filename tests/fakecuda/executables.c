@@ -157,14 +157,7 @@ CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) { ON_EXECUTABLE;
 CUresult cuGraphExecKernelNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *params) {
     TRACE(692, cuGraphExecKernelNodeSetParams(executable, node, params), executable, node, (void *)params);
     ON_WORK(work->type == CU_GRAPH_NODE_TYPE_KERNEL);
-    Work new;
-    TRY(kernel_work(&new, params));
-    new.is_disabled = work->is_disabled, memcpy(new.attributes, work->attributes, sizeof new.attributes);
-    own_arguments(&new);
-    free(work->copies), free(work->laid_out);
-    *work = new;
-    if (!work->kernel.func->run) work->copies = memcpy(malloc(COPIES_SIZE), params->kernelParams[0], COPIES_SIZE);
-    return 0;
+    return replace_kernel(work, params);
 }
 
 CUresult cuGraphExecMemcpyNodeSetParams(CUgraphExec executable, CUgraphNode node, const CUDA_MEMCPY3D *copy, CUcontext context) {

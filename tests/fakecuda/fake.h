@@ -29,7 +29,7 @@ struct CUfunc_st {
     const char *name;
     void (*run)(void **arguments);
     const char *parameters; /* one letter each: p is a pointer, l has 8 bytes, c is the copies, and the rest have 4 */
-    const Parameter *layout; /* instead, for a kernel of PyTorch's: any parameters, and then one of size 0 */
+    const Parameter *layout; /* instead, for a compiled kernel: any parameters, and then one of size 0 */
 };
 
 enum { MOST_ATTRIBUTES = 19, ATTRIBUTE_SIZE = sizeof(CUaccessPolicyWindow) };
@@ -84,6 +84,7 @@ typedef struct {
 CONTROL extern Tracer fake_tracer;
 
 /* Set by tests/faketorch. They are called as each kernel with a layout, each copy and each fill has run. */
+CONTROL const Parameter *fake_layout_in_image(const char *image, const char *kernel);
 CONTROL extern void (*fake_on_kernel)(const char *name, const Parameter *layout, void **arguments, const CUDA_KERNEL_NODE_PARAMS *launch);
 CONTROL extern void (*fake_on_copy)(CUdeviceptr to, CUdeviceptr from, size_t size);
 CONTROL extern void (*fake_on_fill)(CUdeviceptr to, size_t size);
@@ -123,6 +124,7 @@ CUgraphNode add_node(CUgraph graph, const CUgraphNode *after, size_t count, cons
 /* memory.c, kernels.c, executables.c */
 CUresult check_range(CUdeviceptr address, size_t size);
 CUresult kernel_work(Work *work, const CUDA_KERNEL_NODE_PARAMS *params);
+CUresult replace_kernel(Work *work, const CUDA_KERNEL_NODE_PARAMS *params);
 void own_arguments(Work *work);
 CUresult run_kernel(Work *work);
 CUresult run_plain(Work *work);

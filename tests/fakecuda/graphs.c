@@ -208,6 +208,11 @@ CUresult cuGraphKernelNodeGetAttribute(CUgraphNode node, CUkernelNodeAttrID attr
     return attribute >= (int)MOST_ATTRIBUTES ? CUDA_ERROR_INVALID_VALUE : (memcpy(value, node->work.attributes[attribute], ATTRIBUTE_SIZE), 0);
 }
 
+CUresult cuGraphKernelNodeSetParams(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS *params) {
+    ON_NODE_OF(KERNEL);
+    return replace_kernel(&node->work, params);
+}
+
 CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID attribute, const CUkernelNodeAttrValue *value) {
     ON_NODE_OF(KERNEL);
     return attribute >= (int)MOST_ATTRIBUTES ? CUDA_ERROR_INVALID_VALUE : (memcpy(node->work.attributes[attribute], value, ATTRIBUTE_SIZE), 0);

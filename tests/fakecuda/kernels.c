@@ -53,6 +53,17 @@ void own_arguments(Work *work) {
     work->laid_out = copy;
 }
 
+CUresult replace_kernel(Work *work, const CUDA_KERNEL_NODE_PARAMS *params) {
+    Work new;
+    TRY(kernel_work(&new, params));
+    new.is_disabled = work->is_disabled, memcpy(new.attributes, work->attributes, sizeof new.attributes);
+    own_arguments(&new);
+    free(work->copies), free(work->laid_out);
+    *work = new;
+    if (!work->kernel.func->run) work->copies = memcpy(malloc(COPIES_SIZE), params->kernelParams[0], COPIES_SIZE);
+    return 0;
+}
+
 /* The cache's own kernels. */
 typedef struct { char *array, *inside, *shadow; unsigned size, width, pitch; unsigned short unit_in, unit_out; } Copy;
 typedef struct { Copy *table; size_t is_after; Copy copies[]; } Batch;
@@ -102,11 +113,9 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *
 }
 
 CUresult cuLibraryUnload(CUlibrary library) { return 0; }
-CUresult cuModuleLoadData(CUmodule *module, const void *image) { return *module = (CUmodule)KERNELS, 0; }
 CUresult cuModuleUnload(CUmodule module) { return 0; }
 CUresult cuFuncGetModule(CUmodule *module, CUfunction function) { return *module = (CUmodule)KERNELS, 0; }
 CUresult cuKernelGetLibrary(CUlibrary *library, CUkernel kernel) { return *library = (CUlibrary)KERNELS, 0; }
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) { return cuLibraryGetKernel((CUkernel *)function, NULL, name); }
 CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) { return *function = (CUfunction)kernel, 0; }
 CUresult cuFuncGetName(const char **name, CUfunction function) { ENTER; return *name = function->name, 0; }
 
@@ -126,6 +135,16 @@ CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *nam
     CUfunction function = &numbered[atoi(name + 1) % 256];
     if (!function->name) *function = (struct CUfunc_st){strdup(name), run_nothing, ""};
     return *kernel = (CUkernel)function, 0;
+}
+
+static _Thread_local const char *latest_image;
+CUresult cuModuleLoadData(CUmodule *module, const void *image) { return latest_image = image, *module = (CUmodule)KERNELS, 0; }
+
+/* A fused kernel computes nothing here. It has the parameters of the image that was loaded just before. */
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    if (strstr(name, "graphkit_fused") != name) return cuLibraryGetKernel((CUkernel *)function, NULL, name);
+    *function = malloc(sizeof **function);
+    return **function = (struct CUfunc_st){strdup(name), run_nothing, "", fake_layout_in_image(latest_image, name)}, 0;
 }
 
 CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, size_t *size) {

@@ -1,8 +1,5 @@
 /* The offsets and sizes of a kernel's parameters, which a graph needs in order to keep a copy of the arguments.
- * Only the compiled kernel has them: a fatbin holds an ELF image for each architecture, and an image holds a
- * section of attributes for each kernel. */
-#include <elf.h>
-
+ * Only the compiled kernel has them: a fatbin holds an ELF image for each architecture. */
 #include "runtime.h"
 
 /* Declared here because most machines have these two libraries, and few have their headers. */
@@ -17,12 +14,8 @@ typedef struct {
     uint32_t packed_size, unknown[2], architecture, name_offset, name_size;
     uint64_t flags, reserved, unpacked_size;
 } Entry;
-typedef struct { uint8_t format, kind; uint16_t size; } Attribute; /* `size` bytes follow if the format is SIZED */
-typedef struct { uint32_t index; uint16_t ordinal, offset; uint32_t bits; } ParameterInfo;
 
 enum { ELF_ENTRY = 2, ARCHITECTURE = 90, PACKED_BY_LZ4 = 0x2000, PACKED_BY_ZSTD = 0x8000 };
-enum { SIZED = 4, KPARAM_INFO = 0x17, KPARAM_INFO_V2 = 0x45 };
-static const char SECTION_PREFIX[] = ".nv.info.";
 
 static char *unpack(const Entry *entry) {
     const char *data = (const char *)entry + entry->header_size;
@@ -31,29 +24,6 @@ static char *unpack(const Entry *entry) {
     if (entry->flags & PACKED_BY_ZSTD) ZSTD_decompress(image, entry->unpacked_size, data, entry->packed_size);
     else LZ4_decompress_safe(data, image, entry->packed_size, entry->unpacked_size);
     return image;
-}
-
-static const Parameter *read_attributes(const char *at, size_t size) {
-    Parameter *layout = calloc(size / sizeof(ParameterInfo) + 1, sizeof *layout);
-    for (const char *end = at + size; at < end;) {
-        const Attribute *attribute = (const Attribute *)at;
-        const ParameterInfo *info = (const ParameterInfo *)(attribute + 1);
-        if (attribute->kind == KPARAM_INFO) layout[info->ordinal] = (Parameter){info->offset, info->bits >> 18};
-        if (attribute->kind == KPARAM_INFO_V2) layout[info->ordinal] = (Parameter){info->offset, info->bits & 0xFFFF};
-        at += sizeof *attribute + (attribute->format == SIZED ? attribute->size : 0);
-    }
-    return layout;
-}
-
-static const Parameter *layout_in_image(const char *image, const char *kernel) {
-    const Elf64_Ehdr *header = (const Elf64_Ehdr *)image;
-    const Elf64_Shdr *sections = (const Elf64_Shdr *)(image + header->e_shoff);
-    for (int i = 0; i < header->e_shnum; i++) {
-        const char *name = image + sections[header->e_shstrndx].sh_offset + sections[i].sh_name;
-        if (!strncmp(name, SECTION_PREFIX, strlen(SECTION_PREFIX)) && !strcmp(name + strlen(SECTION_PREFIX), kernel))
-            return read_attributes(image + sections[i].sh_offset, sections[i].sh_size);
-    }
-    return NULL;
 }
 
 /* Returns null if the kernel was not compiled for the simulated GPU. */
@@ -65,7 +35,7 @@ const Parameter *layout_in(const char *fatbin, const char *kernel) {
         at += entry->header_size + entry->size;
         if (entry->kind != ELF_ENTRY || entry->architecture != ARCHITECTURE) continue;
         char *image = unpack(entry);
-        layout = layout_in_image(image, kernel);
+        layout = fake_layout_in_image(image, kernel);
         free(image);
     }
     return layout;

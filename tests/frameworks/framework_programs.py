@@ -1,6 +1,7 @@
 """Programs that need a process of their own: `python framework_programs.py NAME [FOLDER]`."""
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -60,6 +61,16 @@ def wide_graph():
     for _ in range(3):
         cached(x)
     assert "being tried; depth" in cached.explain(), cached.explain()
+
+
+def fused_graph():
+    """The last execution is the fused graph's."""
+    cached = gk.graphed(lambda x: x.sin() * x.cos() + x.exp(), fuse=True)
+    x, deadline = torch.rand(256, device="cuda"), time.monotonic() + 60
+    while "kernels and copies" not in cached.explain():
+        assert time.monotonic() < deadline, cached.explain()
+        cached(x)
+        time.sleep(0.1)
 
 
 def libraries():

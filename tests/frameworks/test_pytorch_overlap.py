@@ -10,7 +10,7 @@ from support import ROOT, gpu_library
 
 import cuda_graphkit as gk
 from cuda_graphkit.cache.features.overlap import dependencies, rewrite
-from cuda_graphkit.cache.features.overlap import state as rules
+from cuda_graphkit.cache.features.passes import state as rules
 
 torch = gpu_library("torch")
 from training_support import like_eager, randn  # noqa: E402
@@ -41,13 +41,14 @@ def delays(monkeypatch, stream):
     with gk.capture(stream) as slow:
         enqueue("spin", stream, np.int64(200_000))
 
-    def rewire_with_delays(graph, nodes, accesses):
-        depths = rewire(graph, nodes, accesses)
-        for node in (each for each in nodes if chance.random() < 0.3):
+    def rewire_with_delays(logged):
+        rewire(logged)
+        graph, without_delays = logged.graph, logged.predecessors()
+        logged.predecessors = lambda: without_delays
+        for node in (each for each in logged.nodes if chance.random() < 0.3):
             sources = [each.handle for each in node.predecessors]
             delay = checked(driver.cuGraphAddChildGraphNode(graph.handle, sources, len(sources), slow.handle))
             graph._change_edges([], [(int(delay), int(node.handle), 0, 0, 0)])
-        return depths
 
     monkeypatch.setattr(rewrite, "_rewire", rewire_with_delays)
 

@@ -379,8 +379,12 @@ def test_the_other_allocators(backend):
     assert done.stderr.count("EagerFallbackWarning") == is_async
 
 
-@pytest.mark.parametrize(("family", "replays_too"), [("Llama", True), ("Mistral", False), ("Gemma2", False)])
-def test_decoding_with_a_static_cache(family, replays_too):
+# A sliding window's position is counted on the device, where eager adds a number from the host.
+SLIDING = [pytest.param(family, marks=pytest.mark.other_kernels) for family in ("Mistral", "Gemma2")]
+
+
+@pytest.mark.parametrize("family", ["Llama", *SLIDING])
+def test_decoding_with_a_static_cache(family):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 100}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
@@ -392,10 +396,11 @@ def test_decoding_with_a_static_cache(family, replays_too):
         cache = transformers.StaticCache(config=config, max_cache_len=32)
         token = torch.ones(1, 1, dtype=torch.long, device="cuda")
         step = wrap(torch.no_grad()(lambda: model(token, past_key_values=cache, use_cache=True).logits))
-        return [token.copy_(step().argmax(-1)).item() for _ in range(12)], int(cache.get_seq_length())
+        return [token.copy_(step().argmax(-1)).item() for _ in range(24)], int(cache.get_seq_length())
 
     cached, warned = against_eager(program)
-    assert replays(cached) >= 8 if replays_too else "cumulative_length" in warned[0]
+    assert replays(cached) >= 8
+    assert not warned if family == "Llama" else "`model` replays" in cached.explain()
 
 
 def before_and_after(step, change):

@@ -13,7 +13,7 @@ from typing import Any
 
 from cuda_graphkit import interop
 from cuda_graphkit.cache.features.child_caches import ChildCache, ChildCaches, ChildKey
-from cuda_graphkit.cache.features.overlap.trial import NOT_RUN
+from cuda_graphkit.cache.features.passes.trial import NOT_RUN
 from cuda_graphkit.cache.reasons import first_line
 from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.cache.state.ignoring import Ignored

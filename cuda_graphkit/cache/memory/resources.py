@@ -40,7 +40,7 @@ class GraphResources(PoolMember):
         super().__init__()
         self.side_stream, self.pool = side_stream, pool
         self.graphs: list[Graph] = []
-        self.as_captured: list[Graph] = []  # the original graphs, if overlap has changed their edges
+        self.as_captured: list[Graph] = []  # the original graphs, if passes have rewritten them
         self.executables: list[GraphExec] = []
         self.kept: list[object] = []
         self.arena_regions: list[Region] = []  # its static inputs

@@ -54,7 +54,7 @@ class History:
         self.serial = next(_serials)
         self.reserves: dict[Library, int] = {}  # the size of the first block of the next capture's pool
         self.branching: dict[int, Any] = {}  # by the hash of a call's structure
-        self.overlap_findings: dict[int, Any] = {}  # by the hash of a call's structure
+        self.trial_findings: dict[int, Any] = {}  # by the hash of a call's structure
 
     def explain(self) -> str:
         refusal = f"runs eagerly: {self.refusal}" if self.refusal else None

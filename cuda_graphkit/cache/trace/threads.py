@@ -14,7 +14,7 @@ from cuda_graphkit.cache.state.origins import Origin, origin_of_namespace
 # The service threads of these packages use neither the GPU nor a program's objects.
 SERVICE_PACKAGES = (
     *("IPython", "ipykernel", "zmq", "debugpy", "_pydev", "pydevd"),
-    *("tqdm", "execnet", "torch._inductor.compile_worker"),
+    *("tqdm", "execnet", "torch._inductor.compile_worker", "cuda_graphkit.cache.features.fusion"),
 )
 
 

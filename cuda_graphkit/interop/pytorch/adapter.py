@@ -102,8 +102,10 @@ class Adapter(TorchAutograd, TorchTracing, TorchSubmodules, Library):
             return None
         return scope.TorchScope(self, request, previous if isinstance(previous, scope.TorchScope) else None)
 
-    def operator_log(self, count_nodes: Callable[[], int], spare_bytes: int) -> OperatorLog | None:
-        return TorchOperatorLog(count_nodes, spare_bytes) if torch.cuda.is_initialized() else None
+    def operator_log(
+        self, count_nodes: Callable[[], int], spare_bytes: int, has_steps: bool
+    ) -> OperatorLog | None:
+        return TorchOperatorLog(count_nodes, spare_bytes, has_steps) if torch.cuda.is_initialized() else None
 
     def host_view(self, array: Any, pages: Any, offset: int) -> Any:
         with torch.inference_mode(array.is_inference()):

@@ -11,7 +11,7 @@ from support import replays, settle
 
 import cuda_graphkit as gk
 from cuda_graphkit import interop
-from cuda_graphkit.cache.features.overlap import state as rules
+from cuda_graphkit.cache.features.passes import state as rules
 from cuda_graphkit.cache.memory import pools
 from cuda_graphkit.interop.operators import Operator, OperatorLog
 
@@ -38,7 +38,7 @@ class Declaring(interop.Library):
     packages = ("cuda.core",)
     logs = []  # noqa: RUF012
 
-    def operator_log(self, count_nodes, spare_bytes):
+    def operator_log(self, count_nodes, spare_bytes, has_steps):
         return Log(count_nodes, spare_bytes)
 
 
@@ -102,7 +102,7 @@ def test_a_loser_is_dropped_and_not_tried_again(stream, monkeypatch):
     monkeypatch.setattr(rules, "LEAST_GAIN", 1e9)
     cached = overlapped(branches)
     first = run_branches(cached, stream)
-    assert "not used, since the overlapped graph was not clearly faster" in cached.explain()
+    assert "not used, since the rewritten graph was not clearly faster" in cached.explain()
     assert len({edge.source for edge in edges(cached)}) == 2
     (entry,) = cached.cache._misses.store.admission.entries
     entry.resources.evict("its pool has closed")

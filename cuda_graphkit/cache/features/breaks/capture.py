@@ -215,8 +215,13 @@ class Segmenter(Feature):
     def _mark_ends(self) -> None:
         """Annotate the ends of the segments, so that a profile can tell the time between two."""
         graphs = self.capture.resources.graphs
-        for each, before, after in zip(self._path, graphs, graphs[1:], strict=False):
-            serial, last = next(_serials), len(before.nodes)
+        for each, contents, before, after in zip(
+            self._path, self._contents, graphs, graphs[1:], strict=False
+        ):
+            serial, last = (
+                next(_serials),
+                len(contents.params) + len(contents.own_nodes),
+            )  # as it was captured
             name = each.name if isinstance(each, MarkedCall) else f"the read at {each.place}"
             annotations_of(before).marks.append(
                 Mark(f"before {name}", {STOPS: serial}, max(last - 1, 0), last)

@@ -7,19 +7,11 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
+from cuda_graphkit.cache.features.passes.logged_graph import Access
 from cuda_graphkit.interop.base import Region
 
 Predecessors = Sequence[Sequence[int]]  # for each node
-
-
-class Access(NamedTuple):
-    """The nodes of one operator, which keep their order, and all the memory that they touch."""
-
-    nodes: range
-    reads: Sequence[Region]
-    writes: Sequence[Region]
 
 
 class MemoryUse:

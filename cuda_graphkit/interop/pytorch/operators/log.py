@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 import torch
 
 from cuda_graphkit.interop.base import Region
+from cuda_graphkit.interop.elementwise import Step
 from cuda_graphkit.interop.operators import Operator, OperatorLog
 from cuda_graphkit.interop.pytorch import transfers
+from cuda_graphkit.interop.pytorch.operators import steps
 from cuda_graphkit.interop.pytorch.operators.allocations import (
     Allocations,
     Counters,
     read_counters,
     sizes_freed,
 )
+from cuda_graphkit.interop.pytorch.operators.lifetimes import Lifetimes
 from cuda_graphkit.interop.pytorch.operators.quarantine import Quarantine
 from cuda_graphkit.interop.pytorch.operators.schemas import Writes, tensors_in, writes_of
 from cuda_graphkit.interop.pytorch.tensors import PLAIN_TYPES
@@ -52,9 +55,11 @@ class TorchOperatorLog(OperatorLog):
 
     supports_higher_order_operators = False
 
-    def __init__(self, count_nodes: Callable[[], int], spare_bytes: int) -> None:
+    def __init__(self, count_nodes: Callable[[], int], spare_bytes: int, has_steps: bool) -> None:
         self.count_nodes, self.device = count_nodes, torch.cuda.current_device()
         self.allocations, self.quarantine = Allocations(self.device), Quarantine(spare_bytes)
+        self._lifetimes = Lifetimes(self.quarantine.is_only_holder) if has_steps else None
+        self._logged_nodes = 0  # how many nodes there were when the latest operator ended
         self._operators: list[Operator] = []
         self._allocated: dict[range, range] = {}  # by an operator's nodes, the numbers of its allocations
 
@@ -62,12 +67,19 @@ class TorchOperatorLog(OperatorLog):
         for bookkeeping in (self._begin, self._end):
             hide(bookkeeping)
         stack.callback(self.quarantine.release)
+        stack.callback(self._end_run)
         self.allocations.record(stack)
         torch._C._push_on_torch_dispatch_stack(self)
         stack.callback(torch._C._pop_torch_dispatch_stack, None)
 
+    def _end_run(self, nodes: int | None = None) -> None:
+        """End a run of element-wise operators. A node that no operator has added may have read anything."""
+        if self._lifetimes is not None:
+            self._lifetimes.end_run((self.count_nodes() if nodes is None else nodes) == self._logged_nodes)
+
     @contextmanager
     def paused(self) -> Iterator[None]:
+        self._end_run()
         depth = torch._C._len_torch_dispatch_stack()
         with ExitStack() as stack:
             if depth and torch._C._get_dispatch_stack_at(depth - 1) is self:
@@ -79,7 +91,7 @@ class TorchOperatorLog(OperatorLog):
         kwargs = kwargs or {}
         started = self._begin(operator, args, kwargs)
         result = transfers.call_from_dispatch_mode(operator, args, kwargs)
-        self._end(started, result)
+        self._end(started, (operator, args, kwargs, result))
         return result
 
     def _begin(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> StartedOperator:
@@ -88,15 +100,20 @@ class TorchOperatorLog(OperatorLog):
         tensors = [(each, declared.includes(place)) for place, value in places for each in tensors_in(value)]
         with torch._C.DisableTorchFunction():
             regions = [_region_of(each) for each, _ in tensors]
-        return StartedOperator(declared, self.count_nodes(), read_counters(self.device), tensors, regions)
+        if (first_node := self.count_nodes()) != self._logged_nodes:
+            self._end_run(first_node)
+            self._logged_nodes = first_node
+        return StartedOperator(declared, first_node, read_counters(self.device), tensors, regions)
 
-    def _end(self, started: StartedOperator, result: Any) -> None:
+    def _end(self, started: StartedOperator, call: tuple[Any, Any, Any, Any]) -> None:
+        """`call` has the operator, its positional and its keyword arguments, and its result."""
         nodes, after = range(started.first_node, self.count_nodes()), read_counters(self.device)
         with torch._C.DisableTorchFunction():
-            results = [(each, _region_of(each)) for each in tensors_in(result)]
+            results = [(each, _region_of(each)) for each in tensors_in(call[-1])]
             new = [(each, region) for each, region in results if region not in started.regions]
             if nodes:
-                self._add_operator(started, nodes, [region for _, region in new])
+                step = self._step_for(call, nodes, is_new=bool(new))
+                self._add_operator(started, nodes, [region for _, region in new], step)
                 self._allocated[nodes] = range(started.counters.allocations, after.allocations)
             for (tensor, _), region in zip(started.tensors, started.regions, strict=True):
                 if region is not None:
@@ -108,14 +125,30 @@ class TorchOperatorLog(OperatorLog):
             self.quarantine.hold_freed_block(size)
         self.quarantine.sweep()
 
-    def _add_operator(self, started: StartedOperator, nodes: range, results: list[Region | None]) -> None:
+    def _step_for(self, call: tuple[Any, Any, Any, Any], nodes: range, is_new: bool) -> Step | None:
+        if self._lifetimes is None:
+            return None
+        with torch._C._ExcludeDispatchKeyGuard(transfers.KEYS):
+            step = steps.step_for(*call)
+        if step is None:
+            self._end_run(nodes.start)
+        else:
+            self._lifetimes.note_step(step, nodes[-1], call[-1].untyped_storage() if is_new else None)
+        self._logged_nodes = nodes.stop
+        return step
+
+    def _add_operator(
+        self, started: StartedOperator, nodes: range, results: list[Region | None], step: Step | None
+    ) -> None:
         reads: list[Region | None] = []
         writes = results
         for (tensor, is_written), region in zip(started.tensors, started.regions, strict=True):
             (writes if is_written else reads).extend({region, _region_of(tensor)})
         is_known = started.declared.is_known and None not in (*reads, *writes)
         self._operators.append(
-            Operator(started.declared.name, nodes, [*filter(None, reads)], [*filter(None, writes)], is_known)
+            Operator(
+                started.declared.name, nodes, [*filter(None, reads)], [*filter(None, writes)], is_known, step
+            )
         )
 
     def operators(self) -> Sequence[Operator]:
@@ -130,3 +163,6 @@ class TorchOperatorLog(OperatorLog):
 
     def declares_all(self, kernel_name: str) -> bool:
         return bool(OWN_KERNEL.match(kernel_name))
+
+    sample_step = staticmethod(steps.sample_step)
+    has_eagers_bits = staticmethod(steps.has_eagers_bits)

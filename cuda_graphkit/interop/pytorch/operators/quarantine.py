@@ -18,12 +18,15 @@ class Quarantine:
         self._unswept = 0
 
     def mark_used(self, storage: Any) -> None:
-        if id(storage) in self._held:
-            self._held[id(storage)] = self._held.pop(id(storage))
+        if storage._cdata in self._held:
+            self._held[storage._cdata] = self._held.pop(storage._cdata)
 
     def hold(self, storage: Any) -> None:
-        self._held[id(storage)] = storage
+        self._held[storage._cdata] = storage
         self._unswept += storage.nbytes()
+
+    def is_only_holder(self, identity: int) -> bool:
+        return identity in self._held and bool(torch._C._storage_Use_Count(identity) == 1)
 
     def hold_freed_block(self, size: int) -> None:
         """Hold a temporary that an operator has just freed, by allocating its size: it is the best fit."""

@@ -1,4 +1,4 @@
-"""The progress of one overlap trial, and the rules by which the overlapped graph wins or loses."""
+"""The progress of one trial, and the rules by which the rewritten graph wins or loses."""
 
 from __future__ import annotations
 
@@ -6,27 +6,29 @@ import math
 import statistics
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
-from cuda_graphkit.cache.features.overlap.rewrite import OverlapPass
+from cuda_graphkit.cache.features.passes.logged_capture import LoggedCapture, passes_for
 from cuda_graphkit.cache.memory.pools import Pool
 from cuda_graphkit.cache.memory.resources import GraphResources
+from cuda_graphkit.cache.options import Options
 from cuda_graphkit.cache.policy.admission import footprint_of
 from cuda_graphkit.cache.policy.stopwatch import Stopwatch
 from cuda_graphkit.cache.table._table import Entry, KeyState
 from cuda_graphkit.cache.table.history import History
 
-MOST_MEMORY = 2  # times the serial graph's temporaries
-# The memory that may lie idle so that operators share less of it, as a share of the serial graph's. The
+MOST_MEMORY = 2  # times the plain graph's temporaries
+# The memory that may lie idle so that operators share less of it, as a share of the plain graph's. The
 # allocator rounds up, so a capture can exceed MOST_MEMORY. The next capture then tries the next share.
 SPARE_SHARES = (0.75, 0.3, 0.1)
-MOST_DEPTH = 0.98  # times the number of nodes on the serial graph's longest path
+MOST_DEPTH = 0.98  # times the number of nodes on the plain graph's longest path
 SAMPLES = 7  # of each graph
 LEAST_GAIN = 1.03
-MOST_NAMED_BARRIERS = 5
+MOST_COMPILATIONS = 4  # A formula that fails its check changes the kernels that are needed.
 MOST_FINDINGS = 1024
 
 
@@ -34,6 +36,7 @@ class Phase(Enum):
     """How far a trial has got."""
 
     CAPTURE = auto()
+    COMPILING = auto()
     TIMING = auto()
     WON = auto()
     LOST = auto()
@@ -55,46 +58,42 @@ class Findings:
     """The results of the trials for calls of one structure. They outlast eviction, to save another trial."""
 
     shares: list[float] = field(default_factory=lambda: list(SPARE_SHARES))  # those still to try
-    serial_bytes: float = math.inf  # the least, since a later capture may find larger blocks in its pool
+    plain_bytes: float = math.inf  # the least, since a later capture may find larger blocks in its pool
     growth: weakref.WeakKeyDictionary[Pool, int] = field(default_factory=weakref.WeakKeyDictionary)
     why_lost: str | None = None
     gain: float | None = None
     depths: tuple[int, int] | None = None
-    barriers: Counter[str] = field(default_factory=Counter)
+    descriptions: Sequence[str] = ()  # one from each pass
 
     def note_candidate(self, resources: GraphResources) -> None:
         self.growth[resources.pool] = self.growth.get(resources.pool, 0) + resources.added_bytes
 
     def has_overfilled(self, pool: Pool) -> bool:
-        """Return whether overlapped graphs have grown `pool` too much. Dropping them does not shrink it."""
-        return self.growth.get(pool, 0) > (MOST_MEMORY - 1) * self.serial_bytes
+        """Return whether rewritten graphs have grown `pool` too much. Dropping them does not shrink it."""
+        return self.growth.get(pool, 0) > (MOST_MEMORY - 1) * self.plain_bytes
 
     def describe(self) -> Iterator[str]:
-        from cuda_graphkit.document._names import short_kernel_name
-
         if self.depths is None:
             return
         yield "depth {:,} before and {:,} after".format(*self.depths)
         if self.gain is not None:
             yield f"{self.gain:.2f}x as fast"
-        most = self.barriers.most_common(MOST_NAMED_BARRIERS)
-        # An operator's name has its namespace, and a kernel's is mangled.
-        short = ((name if "::" in name else short_kernel_name(name), count) for name, count in most)
-        names = ", ".join(f"{name} ({count})" for name, count in short)
-        yield f"barriers: {self.barriers.total()}, such as {names}" if most else "no barriers"
+        yield from self.descriptions
 
 
 class TrialState:
-    """The trial of one serial graph. It owns the overlapped `candidate` until that has won or lost."""
+    """The trial of one plain graph. It owns the rewritten `candidate` until that has won or lost."""
 
-    def __init__(self, serial: Entry, history: History) -> None:
-        if len(history.overlap_findings) >= MOST_FINDINGS:
-            history.overlap_findings.clear()
-        self.findings: Findings = history.overlap_findings.setdefault(serial.structure, Findings())
-        self.findings.serial_bytes = min(self.findings.serial_bytes, footprint_of(serial).size())
+    def __init__(self, plain: Entry, history: History, options: Options) -> None:
+        self._options, self._compilations = options, 0
+        self._unfinished: list[Future[Any]] = []
+        if len(history.trial_findings) >= MOST_FINDINGS:
+            history.trial_findings.clear()
+        self.findings: Findings = history.trial_findings.setdefault(plain.structure, Findings())
+        self.findings.plain_bytes = min(self.findings.plain_bytes, footprint_of(plain).size())
         self.lock = threading.Lock()
         self.restart()
-        if serial.guards is None:
+        if plain.guards is None:
             self.lose("with check='graph' no graph is kept for long")
         elif self.findings.why_lost is not None:
             self.phase = Phase.LOST
@@ -102,30 +101,40 @@ class TrialState:
     def restart(self) -> None:
         self.phase = Phase.CAPTURE
         self.candidate: Entry | None = None
-        # The serial graph's samples, and the candidate's.
+        # The plain graph's samples, and the candidate's.
         self._samples: tuple[list[Stopwatch], list[Stopwatch]] = [], []
 
     def is_open(self) -> bool:
-        return self.phase in (Phase.CAPTURE, Phase.TIMING)
+        return self.phase not in (Phase.WON, Phase.LOST)
 
-    def new_pass(self, earlier: Entry) -> OverlapPass:
-        """Return the pass for another capture of the call that `earlier` replays."""
-        spare_bytes = int(self.findings.shares[0] * self.findings.serial_bytes)
-        return OverlapPass(earlier, spare_bytes)
+    def wait_for(self, unfinished: list[Future[Any]]) -> None:
+        self.phase, self._unfinished, self._compilations = Phase.COMPILING, unfinished, self._compilations + 1
+        if self._compilations > MOST_COMPILATIONS:
+            self.lose("each capture needs other kernels")
 
-    def add_candidate(self, candidate: Entry, overlap_pass: OverlapPass, has_room: bool) -> None:
-        """Begin timing a new overlapped graph, unless it is too deep or too large to be worth it."""
-        findings, (before, after) = self.findings, overlap_pass.depths
-        findings.depths, findings.barriers = overlap_pass.depths, overlap_pass.barriers
+    def is_waiting(self) -> bool:
+        if self.phase is Phase.COMPILING and all(each.done() for each in self._unfinished):
+            self.phase = Phase.CAPTURE
+        return self.phase is Phase.COMPILING
+
+    def new_capture(self, earlier: Entry) -> LoggedCapture:
+        """Return the feature for another capture of the call that `earlier` replays."""
+        spare_bytes = int(self.findings.shares[0] * self.findings.plain_bytes)
+        return LoggedCapture(earlier, spare_bytes, self._options)
+
+    def add_candidate(self, candidate: Entry, logged: LoggedCapture, has_room: bool) -> None:
+        """Begin timing a new rewritten graph, unless it is too deep or too large to be worth it."""
+        findings, (before, after) = self.findings, logged.depths
+        findings.depths, findings.descriptions = logged.depths, [each.describe() for each in logged.passes]
         has_room &= not findings.has_overfilled(candidate.resources.pool)
         if after > MOST_DEPTH * before:
-            self.lose("too few of its nodes are independent")
-        elif has_room and footprint_of(candidate).size() <= MOST_MEMORY * findings.serial_bytes:
+            self.lose("too few of its nodes are independent, or can be fused")
+        elif has_room and footprint_of(candidate).size() <= MOST_MEMORY * findings.plain_bytes:
             self.candidate, self.phase = candidate, Phase.TIMING
         elif len(findings.shares) > 1:
             del findings.shares[0]
         else:
-            self.lose("an overlapped graph would take too much memory")
+            self.lose("a rewritten graph would take too much memory")
 
     def lose(self, reason: str) -> None:
         self.restart()
@@ -144,12 +153,12 @@ class TrialState:
         """Decide the trial once the device has finished all samples. Return the candidate if it has won."""
         if self.phase is not Phase.TIMING or self.needs_samples():
             return None
-        serial, overlapped = map(seconds_of, self._samples)
-        if serial is None or overlapped is None:
+        plain, rewritten = map(seconds_of, self._samples)
+        if plain is None or rewritten is None:
             return None
-        gain = self.findings.gain = None if math.isinf(serial + overlapped) else serial / overlapped
+        gain = self.findings.gain = None if math.isinf(plain + rewritten) else plain / rewritten
         if gain is None or gain < LEAST_GAIN:
-            self.lose("the overlapped graph was not clearly faster")
+            self.lose("the rewritten graph was not clearly faster")
             return None
         winner = self.candidate
         self.restart()
@@ -158,12 +167,13 @@ class TrialState:
 
     def explain(self) -> str:
         standing = {Phase.WON: "in use", Phase.LOST: f"not used, since {self.findings.why_lost}"}
-        return "; ".join([standing.get(self.phase, "being tried"), *self.findings.describe()])
+        names = " and ".join(each.name for each in passes_for(self._options))
+        return f"{names}: " + "; ".join([standing.get(self.phase, "being tried"), *self.findings.describe()])
 
 
-def enter_trial(entry: Entry, history: History, replaced: Entry | None) -> None:
+def enter_trial(entry: Entry, history: History, options: Options, replaced: Entry | None) -> None:
     """Put a new entry on trial. An entry from an audit takes over the trial of the `replaced` one."""
-    entry.trial = replaced.trial if replaced else TrialState(entry, history)
+    entry.trial = replaced.trial if replaced else TrialState(entry, history, options)
     entry.is_on_trial = entry.trial.is_open()
 
 
