@@ -1,11 +1,11 @@
-"""Whole workloads as users would time them, each in every way that applies.
+"""Whole workloads in every way that applies. Each result is read back, and compared with eager's.
 
 Each compilation has a process and an empty cache of its own, and they all run side by side.
 """
 
 from __future__ import annotations
 
-import gc
+import importlib
 import os
 import sys
 import tempfile
@@ -16,16 +16,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from headline_page import TABLE
-from headline_workloads import BY_HAND, COMPILED, EAGER, GRAPHED, OVERLAP, REDUCED, ROWS
-from timing import Measured, interleaved, report
+from headline_workloads import BY_HAND, EAGER, GRAPHED, REDUCED, REWRITTEN, ROWS
+from timing import bits_verdict, digest_of, interleaved, report
 from workers import Remote, end_processes, new_process
 
 import cuda_graphkit as gk
-from cuda_graphkit.cache.memory import pools
 
-ROUNDS, CALLS_TO_SETTLE = 15, 45
-OWN_POOL = {"max_bytes": 1 << 34}
+MOST_SECONDS_TO_SETTLE = 12
 
 
 def by_hand(function: Any) -> Callable[..., Any]:
@@ -51,96 +48,96 @@ def by_hand(function: Any) -> Callable[..., Any]:
     return call
 
 
-def wrapped(way: str, function: Any) -> Any:
+def wrapped(way: str, target: Any) -> Any:
     """Of a pair, the first takes the second as `forward`, and only that can be compiled."""
-    whole, forward = function if isinstance(function, tuple) else (function, None)
-    if way in (REDUCED, COMPILED):
-        compiled = torch.compile(forward or whole, mode="reduce-overhead" if way == REDUCED else None)
-        whole = partial(whole, forward=compiled) if forward else compiled
-    if way in (GRAPHED, OVERLAP, COMPILED):
-        return gk.graphed(whole, overlap=way == OVERLAP, **OWN_POOL)
+    whole, forward = target if isinstance(target, tuple) else (target, None)
+    if way == REDUCED:
+        compiled = torch.compile(forward or whole, mode="reduce-overhead")
+        return partial(whole, forward=compiled) if forward else compiled
+    if way in (GRAPHED, REWRITTEN):
+        return gk.graphed(whole, fuse=way == REWRITTEN, overlap=way == REWRITTEN)
     return by_hand(whole) if way == BY_HAND else whole
-
-
-def held_bytes(row: str) -> int:
-    if row.startswith("CuPy"):
-        return sys.modules["cupy"].get_default_memory_pool().total_bytes() + pools.bytes_in_pools()
-    return torch.cuda.memory_reserved() + sum(each.arena.size() for each in pools._pools)
 
 
 class Cell:
     """One workload in one way."""
 
-    def __init__(self, row: str, way: str) -> None:
-        self.row, self.way, self.wrappers = row, way, []
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp()
+    def __init__(self, row: str, way: str, folder: str) -> None:
+        self.row, self.way, self.wrapper = ROWS[row], way, None
+        self._seed = importlib.import_module("cupy").random.seed if "CuPy" in row else torch.manual_seed
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=folder)
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-        if way in (EAGER, REDUCED, COMPILED):  # the first in its process, where libraries have yet to load
-            ROWS[row].build(partial(wrapped, EAGER)).call()
-        self.workload = ROWS[row].build(self._wrap)
-        if way in (REDUCED, COMPILED):
-            self.start()
-            print(f"{row}, {way}: compiled in {self.first_rounds[0]:.0f} s", file=sys.stderr)
+        torch.backends.cudnn.deterministic = True
+        torch.manual_seed(0)
+        self.workload = self.row.build(self._wrap)
+        self.digests = {self.digest() for _ in range(2)} if way == EAGER else set()
+        self.start_up = self.settle() if way == REDUCED else 0
 
-    def _wrap(self, function: Any) -> Any:
-        self.wrappers.append(wrapped(self.way, function))
-        return self.wrappers[-1]
+    def _wrap(self, target: Any) -> Any:
+        if isinstance(target, tuple) and target[1] == "generate":
+            # With a static cache, generate() compiles its own steps in the mode `reduce-overhead`.
+            if self.way == REDUCED:
+                return target[0], {"cache_implementation": "static"}
+            return self._wrap(target[0]), {}
+        self.wrapper = wrapped(self.way, target)
+        return self.wrapper
 
-    def start(self) -> None:
-        gc.collect()
-        torch.cuda.empty_cache()
-        if self.row.startswith("CuPy"):
-            sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
-        before, calls = held_bytes(self.row), ROWS[self.row].calls
-        rounds = 2 if calls == 1 else CALLS_TO_SETTLE // calls if self.way == OVERLAP else 1
-        self.first_rounds = [self.time() * calls for _ in range(rounds)]
-        self.mebibytes = (held_bytes(self.row) - before) / 2**20
+    def settle(self) -> float:
+        """Call until the way is in full use. Return the seconds that this took."""
+        started, is_ours = time.perf_counter(), self.way in (GRAPHED, REWRITTEN)
+        self.time()
+        while is_ours and (not self.wrapper.stats.checked_replays or "being tried" in self.wrapper.explain()):
+            if time.perf_counter() - started > MOST_SECONDS_TO_SETTLE:
+                break
+            self.time()
+        if is_ours:
+            print(self.way, self.wrapper.stats, self.wrapper.explain(), file=sys.stderr)
+        return time.perf_counter() - started
+
+    def start(self) -> tuple[float, set[str]]:
+        """Return the seconds of start-up, and the digests of the results."""
+        start_up = self.start_up if self.way in (EAGER, REDUCED) else self.settle()
+        return start_up, self.digests or {self.digest()}
+
+    def digest(self) -> str:
+        self.workload.reset()
+        self._seed(1)
+        return digest_of(self.workload.call() for _ in range(self.row.calls))
 
     def time(self) -> float:
-        """Seconds for a call."""
+        """Return the seconds for a call."""
         self.workload.reset()
         torch.cuda.synchronize()
-        started, calls = time.perf_counter(), ROWS[self.row].calls
-        for _ in range(calls):
-            self.workload.call()
-        return (time.perf_counter() - started) / calls
-
-    def costs(self, seconds: float) -> dict[str, float]:
-        if self.way in (GRAPHED, OVERLAP, COMPILED):
-            print(self.row, self.way, self.wrappers[0].stats, self.wrappers[0].explain(), file=sys.stderr)
-        steady = seconds * ROWS[self.row].calls * len(self.first_rounds)
-        return {"start_up": max(sum(self.first_rounds) - steady, 0), "mebibytes": self.mebibytes}
+        started = time.perf_counter()
+        for _ in range(self.row.calls):
+            self.workload.call().ravel()[0].item()
+        return (time.perf_counter() - started) / self.row.calls
 
 
 def measure(row: str, cells: dict[str, Remote]) -> None:
-    for way in cells.keys() - {REDUCED, COMPILED}:
-        cells[way].ask("start")
-    cases = {way: lambda cell=cell: cell.ask("time") * 1e6 for way, cell in cells.items()}
-    found: dict[str, Measured] = interleaved(cases, ROUNDS, 1)
-    for way, cell in cells.items():
-        costs = cell.ask("costs", found[way].median / 1e6)
-        report(TABLE, row, found[way], "us", (EAGER, found[EAGER]), way=way, **costs)
-    if row.startswith("Llama"):
-        name = f"{row}, {COMPILED}"
-        report("Over torch.compile", name, found[COMPILED], "us", (REDUCED, found[REDUCED]), "<= 0.8")
+    print(row, file=sys.stderr)
+    started = {way: cell.ask("start") for way, cell in cells.items()}
+    found = interleaved({way: partial(cell.ask, "time") for way, cell in cells.items()}, ROWS[row].rounds, 0)
+    for way, (start_up, digests) in started.items():
+        bits = bits_verdict(min(digests), started[EAGER][1])
+        report(name=row, way=way, seconds=found[way], start_up=start_up, bits=bits)
 
 
-def main() -> None:
+def main(folder: str) -> None:
     cells: dict[str, dict[str, Remote]] = {}
     for row in (each for each in ROWS if each.startswith(tuple(sys.argv[1:] or [""]))):
         shared = new_process()
         cells[row] = {
-            way: Remote(new_process() if way in (REDUCED, COMPILED) else shared, Cell, row, way)
+            way: Remote(new_process() if way == REDUCED else shared, Cell, row, way, folder)
             for way in ROWS[row].ways
         }
     wait([cell.made for ways in cells.values() for cell in ways.values()])
     failed = []
     for row, ways in cells.items():
-        failed += [
-            f"{row}, {way}: {each.made.exception()!r}" for way, each in ways.items() if each.made.exception()
-        ]
+        errors = {way: error for way, each in ways.items() if (error := each.made.exception())}
+        failed += [f"{row}, {way}: {error!r}" for way, error in errors.items()]
         try:
-            measure(row, {way: each for way, each in ways.items() if not each.made.exception()})
+            measure(row, {way: each for way, each in ways.items() if way not in errors})
         except Exception as error:
             failed.append(f"{row}: {error!r}")
     end_processes()
@@ -148,4 +145,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as caches:
+        main(caches)

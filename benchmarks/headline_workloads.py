@@ -1,4 +1,4 @@
-"""The workloads of headline.py. Each call makes fresh inputs, and reads its result back."""
+"""The workloads of headline.py. In each, `wrap` stands for the line that a user adds."""
 
 from __future__ import annotations
 
@@ -8,62 +8,68 @@ from typing import Any, NamedTuple
 
 import torch
 
-EAGER, BY_HAND, GRAPHED, OVERLAP = "eager", "hand-written graph", "`graphed`", "with `overlap`"
-REDUCED, COMPILED = "reduce-overhead", "over `torch.compile`"
-WAYS = (EAGER, BY_HAND, REDUCED, GRAPHED, OVERLAP, COMPILED)
+EAGER, BY_HAND, REDUCED = "eager", "hand-written graph", "`reduce-overhead`"
+GRAPHED, REWRITTEN = "`graphed`", "with `fuse` and `overlap`"
+WAYS = (EAGER, BY_HAND, REDUCED, GRAPHED, REWRITTEN)
 Wrap = Callable[[Any], Any]
+DECODERS = {  # hidden size, intermediate size, layers, query heads, key heads
+    "Llama": (576, 1536, 30, 9, 3),
+    "Qwen3": (1024, 3072, 28, 16, 8),
+}
 
 
 class Workload(NamedTuple):
-    call: Callable[[], object]
-    reset: Callable[[], object] = lambda: None  # before each round of calls
+    """`call` makes fresh inputs and returns a device array. `reset` restores all that calls change."""
+
+    call: Callable[[], Any]
+    reset: Callable[[], object] = lambda: None
 
 
 class Row(NamedTuple):
     build: Callable[[Wrap], Workload]
     calls: int  # in a round
     ways: tuple[str, ...] = WAYS
+    rounds: int = 9
 
 
-def llama(wrap: Wrap) -> Workload:
-    import llama_decode
+def decoder(family: str) -> Any:
+    import transformers
+
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    config = getattr(transformers, f"{family}Config")(
+        **dict(zip(names.split(), DECODERS[family], strict=True))
+    )
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(config).bfloat16().eval()
+
+
+def decoding(family: str, wrap: Wrap) -> Workload:
     from transformers import StaticCache
 
-    model, fresh = llama_decode.make_model(layers=30), partial(torch.randint, 2000, (1, 1), device="cuda")
+    model, fresh = decoder(family), partial(torch.randint, 2000, (1, 1), device="cuda")
     cache = StaticCache(config=model.config, max_cache_len=256)
 
     @torch.no_grad()
     def step(token: torch.Tensor) -> torch.Tensor:
-        return model(token, past_key_values=cache, use_cache=True).logits.argmax(-1)
+        return model(token, past_key_values=cache, use_cache=True).logits
 
-    step(fresh())  # the prompt, which also makes the cache's tensors
+    step(fresh())  # The first call makes the cache's tensors.
     wrapped = wrap(step)
-    return Workload(lambda: wrapped(fresh()).item(), cache.reset)
+    return Workload(lambda: wrapped(fresh()), cache.reset)
 
 
 def generating(wrap: Wrap) -> Workload:
-    """As in transformers' own compilation, the prompt goes through the plain model."""
-    import generate
-    import llama_decode
-    from transformers import StaticCache
+    """The cache is the default one, except where transformers compiles, for which it needs a static cache."""
+    from generate import generate
 
-    model = llama_decode.make_model(layers=12)
-    cache, plain = StaticCache(config=model.config, max_cache_len=64), model.forward
-    wrapped = wrap(plain)
+    model, options = wrap((decoder("Llama"), "generate"))
+    return Workload(lambda: generate(model, torch.randint(3, 2000, (1, 16), device="cuda"), 128, **options))
 
-    def forward(
-        input_ids: torch.Tensor, attention_mask: Any = None, position_ids: Any = None, **more: Any
-    ) -> Any:
-        chosen = wrapped if input_ids.shape[1] == 1 else plain
-        return chosen(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids, **more)
 
-    def call() -> object:
-        cache.reset()
-        prompt = torch.randint(3, 2000, (1, 8), device="cuda")
-        return generate.generate(model, prompt, 32, past_key_values=cache, disable_compile=True).tolist()
-
-    model.forward = forward
-    return Workload(call)
+def padded_text(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return tokens and their mask."""
+    mask = (torch.arange(128, device="cuda") < torch.randint(64, 128, (rows, 1), device="cuda")).long()
+    return torch.randint(1, 30000, (rows, 128), device="cuda") * mask, mask
 
 
 def bert_serving(wrap: Wrap) -> Workload:
@@ -71,16 +77,22 @@ def bert_serving(wrap: Wrap) -> Workload:
 
     with torch.device("cuda"):
         model = BertForSequenceClassification(BertConfig()).half().eval()
-    wrapped = wrap(torch.no_grad()(lambda ids: model(ids).logits))
-    return Workload(lambda: wrapped(torch.randint(30000, (1, 128), device="cuda")).tolist())
+    wrapped = wrap(torch.no_grad()(lambda ids, mask: model(ids, mask).logits))
+    return Workload(lambda: wrapped(*padded_text(2)))
 
 
 def classifying(name: str, size: int, wrap: Wrap, **options: Any) -> Workload:
     import torchvision
 
     model = torchvision.models.get_model(name, **options).cuda().half().eval()
-    wrapped = wrap(torch.no_grad()(lambda images: model(images).argmax(1)))
-    return Workload(lambda: wrapped(torch.randn(1, 3, size, size, device="cuda", dtype=torch.half)).item())
+    wrapped = wrap(torch.no_grad()(lambda images: model(images)))
+    return Workload(lambda: wrapped(torch.randn(1, 3, size, size, device="cuda", dtype=torch.half)))
+
+
+def restoring(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    """Return a function that takes training back to its start."""
+    start = {name: each.clone() for name, each in model.state_dict().items()}
+    return lambda: (model.load_state_dict(start), optimizer.state.clear())
 
 
 def bert_training(wrap: Wrap) -> Workload:
@@ -92,20 +104,20 @@ def bert_training(wrap: Wrap) -> Workload:
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights, 1e-5, fused=True)
 
-    def loss_of(ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(model(ids).logits.float(), labels)
+    def loss_of(ids: torch.Tensor, mask: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(model(ids, mask).logits.float(), labels)
 
-    def passes(ids: torch.Tensor, labels: torch.Tensor, forward: Any = loss_of) -> torch.Tensor:
+    def passes(*batch: torch.Tensor, forward: Any = loss_of) -> torch.Tensor:
         optimizer.zero_grad(set_to_none=False)
-        (loss := forward(ids, labels)).backward()
+        (loss := forward(*batch)).backward()
         return loss.detach()
 
-    def fresh() -> tuple[torch.Tensor, torch.Tensor]:
-        return torch.randint(30000, (4, 128), device="cuda"), torch.randint(2, (4,), device="cuda")
+    def fresh() -> tuple[torch.Tensor, ...]:
+        return *padded_text(4), torch.randint(2, (4,), device="cuda")
 
-    passes(*fresh())  # which makes the gradients
+    passes(*fresh())  # The first call makes the gradients.
     wrapped = wrap((passes, loss_of))
-    return Workload(lambda: (wrapped(*fresh()), optimizer.step())[0].item())
+    return Workload(lambda: (wrapped(*fresh()), optimizer.step())[0], restoring(model, optimizer))
 
 
 def resnet_training(wrap: Wrap) -> Workload:
@@ -113,18 +125,29 @@ def resnet_training(wrap: Wrap) -> Workload:
     import torchvision
 
     model, fresh = torchvision.models.resnet18().cuda(), partial(torch.randn, 8, 3, 224, 224, device="cuda")
-    optimizer, scaler, wrapped = torch.optim.Adam(model.parameters()), torch.amp.GradScaler(), wrap(model)
+    optimizer, wrapped = torch.optim.Adam(model.parameters()), wrap(model)
 
-    def call() -> float:
+    def call() -> torch.Tensor:
         optimizer.zero_grad()
-        with torch.autocast("cuda", cache_enabled=False):
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
             loss = torch.nn.functional.cross_entropy(wrapped(fresh()), torch.randint(10, (8,), device="cuda"))
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        return loss.item()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
 
-    return Workload(call)
+    return Workload(call, restoring(model, optimizer))
+
+
+def smoothing(wrap: Wrap) -> Workload:
+    start = torch.rand(4096, 4096, device="cuda")
+    u = start.clone()
+
+    def sweeps() -> torch.Tensor:
+        for _ in range(5):
+            u[1:-1, 1:-1] = 0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
+        return u[::64, ::64].clone()
+
+    return Workload(wrap(sweeps), lambda: u.copy_(start))
 
 
 def conjugate_gradients(wrap: Wrap) -> Workload:
@@ -132,25 +155,18 @@ def conjugate_gradients(wrap: Wrap) -> Workload:
     import cupy_cg
 
     matrix, step = cupy_cg.laplacian(4096), wrap(cupy_cg.iterate)
-    return Workload(lambda: cupy_cg.solve(matrix, cupy.random.rand(4096), step)[0].get())
-
-
-def relaxation(wrap: Wrap) -> Workload:
-    import cupy
-    import cupy_stencil
-
-    relax = wrap(cupy_stencil.relax)
-    return Workload(lambda: relax(cupy.random.rand(512, 512, dtype="f")).sum().get())
+    return Workload(lambda: cupy_cg.solve(matrix, cupy.random.rand(4096), step)[0])
 
 
 ROWS = {
-    "Llama decode, a token": Row(llama, 10),
-    "`generate()`, 32 tokens": Row(generating, 1, (EAGER, REDUCED, GRAPHED, OVERLAP, COMPILED)),
+    "`generate()`, 128 tokens": Row(generating, 1, (EAGER, REDUCED, GRAPHED, REWRITTEN), rounds=2),
+    "Llama decoding step": Row(partial(decoding, "Llama"), 10),
+    "Qwen3 decoding step": Row(partial(decoding, "Qwen3"), 10),
     "BERT serving": Row(bert_serving, 10),
     "ResNet-50": Row(partial(classifying, "resnet50", 224), 10),
     "Inception v3": Row(partial(classifying, "inception_v3", 299, init_weights=False), 10),
-    "BERT training step": Row(bert_training, 5),
-    "ResNet-18 training step": Row(resnet_training, 5, WAYS[:-1]),
-    "CuPy conjugate gradients": Row(conjugate_gradients, 1, (EAGER, GRAPHED)),
-    "CuPy stencil": Row(relaxation, 10, (EAGER, GRAPHED)),
+    "BERT training step": Row(bert_training, 8),
+    "ResNet-18 training step": Row(resnet_training, 8),
+    "Stencil on 4096 x 4096": Row(smoothing, 10),
+    "CuPy conjugate gradients": Row(conjugate_gradients, 1, (EAGER, GRAPHED), rounds=5),
 }

@@ -1,16 +1,15 @@
-"""Other libraries' models, unedited, behind `gk.graphed`: whether they replay, their bits, and their gain.
+"""Other people's models and jobs, unedited, behind `gk.graphed`: how they replay, their bits, and their gain.
 
-The weights are random, and each call gets a new batch. Text is padded. A training step has the loss, the
-backward pass and AdamW, of which only the model is wrapped. Name models as arguments to run only those.
+Each call gets a new batch, and text is padded. A model's training step has the loss, the backward pass and
+AdamW, of which only the model is wrapped. Give the beginnings of names as arguments to run only those.
 """
 
 from __future__ import annotations
 
 import copy
-import hashlib
 import itertools
-import statistics
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -18,167 +17,126 @@ from functools import partial
 from typing import Any
 
 import torch
-from timing import Measured, end_to_end, interleaved, report
+from survey_jobs import JOBS, Step
+from survey_models import MODELS
+from timing import bits_verdict, digest_of, end_to_end, interleaved, report
 from workers import Remote, end_processes, new_process
 
 import cuda_graphkit as gk
 
-TABLE, SUMMARY = "Survey, per call", "Survey, in all"
-PROCESSES, COMPARED_CALLS, ROWS, LENGTH, WORDS = 14, 16, 4, 64, 4000
-Batch = dict[str, torch.Tensor]
-Built = tuple[torch.nn.Module, Callable[[], Batch]]
-
-ENCODER = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "intermediate_size": 1024}
-TEXT = {**ENCODER, "vocab_size": WORDS, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-DECODER = {**TEXT, "num_key_value_heads": 2, "dtype": torch.bfloat16}
-TWO_STACKS = {
-    f"{stack}_{name}": size
-    for stack in ("encoder", "decoder")
-    for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 1024))
-} | {"d_model": 256, "vocab_size": WORDS, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+PROCESSES, COMPARED_CALLS, MOST_CALLS_TO_SETTLE = 10, 6, 60
+Result = dict[str, Any]
 
 
-def words(length: int) -> torch.Tensor:
-    return torch.randint(3, WORDS, (ROWS, length), device="cuda")
+def how_it_replays(wrapper: Any, run: Callable[[], Result]) -> Result:
+    """Add to the result of `run` what the calls of `wrapper` did meanwhile."""
+    before, result, after = wrapper.stats, run(), wrapper.stats
+    if after.checked_replays == before.checked_replays:
+        return {**result, "replays": "no"}
+    return {**result, "replays": "whole" if after.eager == before.eager else "in parts"}
 
 
-def text() -> Batch:
-    lengths = torch.randint(LENGTH // 2, LENGTH, (ROWS, 1), device="cuda")
-    mask = (torch.arange(LENGTH, device="cuda") < lengths).long()
-    return {"input_ids": words(LENGTH) * mask, "attention_mask": mask}
+class ModelRun:
+    """One model in one mode: eager, graphed, and with both passes."""
 
-
-def text_pair() -> Batch:
-    return {**text(), "decoder_input_ids": words(32)}
-
-
-def speech() -> Batch:
-    return {"input_features": torch.randn(ROWS, 80, 400, device="cuda"), "decoder_input_ids": words(32)}
-
-
-def images(name: str = "pixel_values") -> Batch:
-    return {name: torch.randn(ROWS, 3, 224, 224, device="cuda")}
-
-
-def from_transformers(name: str, batch: Callable[[], Batch], **settings: Any) -> Built:
-    import transformers
-
-    return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **settings)), batch
-
-
-def from_timm(name: str) -> Built:
-    import timm
-
-    return timm.create_model(name), partial(images, "x")
-
-
-MODELS: dict[str, Callable[[], Built]] = {
-    name: partial(from_transformers, name, batch, **settings)
-    for name, batch, settings in (
-        ("bert", text, TEXT),
-        ("deberta-v2", text, {**TEXT, "relative_attention": True, "position_buckets": 64}),
-        ("electra", text, TEXT),
-        ("gpt2", text, {**TEXT, "dtype": torch.bfloat16}),
-        ("llama", text, DECODER),
-        ("qwen3", text, {**DECODER, "head_dim": 64}),
-        ("gemma2", text, {**DECODER, "head_dim": 64}),
-        ("mistral", text, {**DECODER, "sliding_window": 32}),
-        ("mixtral", text, {**DECODER, "num_local_experts": 4}),
-        ("opt", text, {**TEXT, "ffn_dim": 1024, "word_embed_proj_dim": 256, "dtype": torch.bfloat16}),
-        ("t5", text_pair, {"vocab_size": WORDS, "d_model": 256, "d_ff": 1024, "num_layers": 2}),
-        ("bart", text_pair, TWO_STACKS),
-        ("whisper", speech, {**TWO_STACKS, "max_source_positions": 200}),
-        ("vit", images, ENCODER),
-        ("dinov2", images, ENCODER),
-    )
-} | {
-    name: partial(from_timm, name)
-    for name in ("resnet50", "efficientnet_b0", "convnext_atto", "swin_tiny_patch4_window7_224", "levit_128s")
-}
-
-
-def make_step(model: Any, batch: Callable[[], Batch], trains: bool) -> Callable[[], torch.Tensor]:
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-
-    @torch.set_grad_enabled(trains)
-    def step() -> torch.Tensor:
-        result = model(**batch())
-        result = result if isinstance(result, torch.Tensor) else result.last_hidden_state
-        if trains:
-            optimizer.zero_grad()
-            result.float().sub(1).square().mean().backward()
-            optimizer.step()
-        return result.detach()
-
-    return step
-
-
-def digest_of(step: Callable[[], torch.Tensor]) -> bytes:
-    """In training, each result also depends on all earlier gradients."""
-    torch.manual_seed(1)
-    results = torch.stack([step().float() for _ in range(COMPARED_CALLS)])
-    return hashlib.sha256(results.cpu().numpy().tobytes()).digest()
-
-
-class Run:
-    """One model in one mode, eagerly and through the cache."""
-
-    def __init__(self, name: str, trains: bool) -> None:
+    def __init__(self, name: str, mode: str) -> None:
         warnings.simplefilter("ignore")
         torch.set_num_threads(1)
         torch.backends.cudnn.deterministic = True
         torch.manual_seed(0)
-        model, batch = MODELS[name]()
-        model.cuda().train(trains)
-        self.wrapped = gk.graphed(copy.deepcopy(model))
-        self.eager, self.cached = (
-            make_step(each, batch, trains) for each in (copy.deepcopy(model), self.wrapped)
-        )
-        wanted = digest_of(self.eager)
-        self.bits = "eager's bits"
-        if digest_of(self.cached) != wanted:
-            is_repeatable = digest_of(make_step(model, batch, trains)) == wanted
-            self.bits = "other bits" if is_repeatable else "eager does not repeat itself"
+        model, self._batch = MODELS[name]()
+        self._trains = mode == "training"
+        self._start = model.cuda().train(self._trains).state_dict()
+        self._models = {
+            "eager": copy.deepcopy(model),
+            "graphed": gk.graphed(copy.deepcopy(model)),
+            "rewritten": gk.graphed(copy.deepcopy(model), fuse=True, overlap=True),
+        }
+        self._eager = {self._digest("eager") for _ in range(2)}
+        self._digests = {"graphed": self._digest("graphed")}
+        # Kernels are compiled now, while other processes work. The trial's timing waits for a quiet machine.
+        self._settle(lambda line: "being tried" in line and "kernels" not in line, pause=1)
 
-    def measure(self) -> tuple[dict[str, Measured], bool, str]:
-        """Return the times, whether every timed call replayed whole, and the verdict on the bits."""
-        before = self.wrapped.stats
-        times = interleaved({"eager": end_to_end(self.eager, 3), "cached": end_to_end(self.cached, 3)}, 4, 1)
-        after = self.wrapped.stats
-        return (
-            times,
-            after.eager == before.eager and after.checked_replays > before.checked_replays,
-            self.bits,
-        )
+    def _step(self, way: str) -> Step:
+        model = self._models[way]
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+
+        @torch.set_grad_enabled(self._trains)
+        def step() -> torch.Tensor:
+            result = model(**self._batch())
+            result = result if isinstance(result, torch.Tensor) else result.last_hidden_state
+            if self._trains:
+                optimizer.zero_grad()
+                result.float().sub(1).square().mean().backward()
+                optimizer.step()
+            return result.detach()
+
+        return step
+
+    def _digest(self, way: str) -> str:
+        """In training, each result also depends on all earlier gradients."""
+        self._models[way].load_state_dict(self._start)
+        step = self._step(way)
+        torch.manual_seed(1)
+        return digest_of(step() for _ in range(COMPARED_CALLS))
+
+    def _settle(self, is_open: Callable[[str], bool], pause: float = 0) -> None:
+        step, wrapper = self._step("rewritten"), self._models["rewritten"]
+        for call in range(MOST_CALLS_TO_SETTLE):
+            step().sum().item()
+            if call >= 4 and not any(map(is_open, wrapper.explain().splitlines())):
+                return
+            time.sleep(pause * (call >= 4))
+
+    def measure(self) -> Result:
+        self._settle(lambda line: "being tried" in line)
+        self._digests["rewritten"] = self._digest("rewritten")
+        cases = {way: end_to_end(self._step(way), 1 if way == "eager" else 3) for way in self._models}
+        bits = {way: bits_verdict(each, self._eager) for way, each in self._digests.items()}
+        return how_it_replays(self._models["graphed"], lambda: {**interleaved(cases, 7, 1), "bits": bits})
+
+
+class JobRun:
+    """One job, eagerly and through the cache."""
+
+    def __init__(self, name: str, mode: str) -> None:
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(1)
+        self._job, self._steps, digests = JOBS[name], {}, {}
+        for way, wrap in {"eager": lambda each: each, "graphed": self._wrap}.items():
+            torch.manual_seed(0)
+            step = self._steps[way] = self._job.make(wrap)
+            digests[way] = digest_of(step() for _ in range(self._job.compared_steps))
+        self._bits = {"graphed": bits_verdict(digests["graphed"], {digests["eager"]})}
+
+    def _wrap(self, target: Any) -> Any:
+        self._wrapper = gk.graphed(target)
+        return self._wrapper
+
+    def measure(self) -> Result:
+        cases = {way: end_to_end(step, self._job.steps_in_a_round) for way, step in self._steps.items()}
+        timed = partial(interleaved, cases, self._job.rounds, 0)
+        return how_it_replays(self._wrapper, lambda: {**timed(), "bits": self._bits})
 
 
 def main() -> None:
-    processes = itertools.cycle([new_process() for _ in range(PROCESSES)])
-    runs = {
-        (name, mode): Remote(next(processes), Run, name, mode == "training")
-        for mode in ("training", "inference")
-        for name in sys.argv[1:] or MODELS
+    processes, wanted = (
+        itertools.cycle([new_process() for _ in range(PROCESSES)]),
+        tuple(sys.argv[1:] or [""]),
+    )
+    cases = [*itertools.product(MODELS, ["training"]), *itertools.product(MODELS, ["inference"])]
+    runs = {each: Remote(next(processes), ModelRun, *each) for each in cases if each[0].startswith(wanted)}
+    runs |= {
+        (each, "job"): Remote(new_process(), JobRun, each, "job") for each in JOBS if each.startswith(wanted)
     }
     wait([each.made for each in runs.values()])
-    gains: dict[str, list[float]] = {"inference": [], "training": []}
-    whole, different, failed = 0, 0, []
-    for name, mode in sorted(runs):
+    failed = []
+    for (name, mode), run in runs.items():
         try:
-            times, is_whole, bits = runs[name, mode].ask("measure")
+            report(name=name, mode=mode, **run.ask("measure"))
         except Exception as error:
             failed.append(f"{name}, {mode}: {error!r}")
-            continue
-        gains[mode].append(times["eager"].median / times["cached"].median)
-        whole, different = whole + is_whole, different + (bits == "other bits")
-        label = f"{name}, {mode}: {'whole' if is_whole else 'not whole'}, {bits}"
-        report(TABLE, label, times["cached"], "us", ("eager", times["eager"]))
     end_processes()
-    for mode, values in gains.items():
-        report(
-            SUMMARY, f"speed-up in {mode}, geometric mean", Measured(statistics.geometric_mean(values)), "x"
-        )
-    report(SUMMARY, "runs that replay whole", Measured(100 * whole / len(runs)), "%")
-    report(SUMMARY, "runs with other bits than a repeatable eager's", Measured(different), "runs")
     sys.exit("\n".join(failed) or None)
 
 

@@ -1,24 +1,20 @@
-"""Interleaved timing, and the rows that every benchmark reports."""
+"""What every benchmark shares: interleaved timing, the comparison of bits, and the report of a row."""
 
 from __future__ import annotations
 
 import gc
+import hashlib
 import json
 import random
 import statistics
 import timeit
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from cuda.bindings import driver
 
 BURST = 8
 Case = Callable[[], float]
-
-
-class Measured(NamedTuple):
-    median: float
-    spread: float = 0  # the interquartile range
 
 
 def warmed(case: Case) -> Case:
@@ -49,8 +45,8 @@ def end_to_end(call: Callable[[], object], count: int) -> Case:
     return lambda: timeit.timeit(run, number=1) / count * 1e6
 
 
-def interleaved(cases: dict[str, Case], rounds: int, warm_up: int = 3) -> dict[str, Measured]:
-    """Run the cases in a new order each round, each on an idle device, so that drift hits all alike."""
+def interleaved(cases: dict[str, Case], rounds: int, warm_up: int = 3) -> dict[str, float]:
+    """Return each case's median. They take turns in a new order each round, so that drift hits all alike."""
     samples: dict[str, list[float]] = {name: [] for name in cases}
     order, shuffler = list(cases), random.Random(0)
     gc.collect()
@@ -59,29 +55,20 @@ def interleaved(cases: dict[str, Case], rounds: int, warm_up: int = 3) -> dict[s
         for name in order:
             driver.cuCtxSynchronize()
             samples[name].append(cases[name]())
-    quartiles = {name: statistics.quantiles(values[warm_up:], n=4) for name, values in samples.items()}
-    return {name: Measured(middle, high - low) for name, (low, middle, high) in quartiles.items()}
+    return {name: statistics.median(values[warm_up:]) for name, values in samples.items()}
 
 
-def report(
-    table: str,
-    name: str,
-    value: Measured,
-    unit: str,
-    against: tuple[str, Measured] | None = None,
-    target: str = "",
-    **details: object,
-) -> None:
-    """Print one row for run.py. `target` bounds the ratio, or else the value, as in "<= 1.1"."""
-    row = {
-        "table": table,
-        "name": name,
-        "median": value.median,
-        "spread": value.spread,
-        "unit": unit,
-        "target": target,
-        **details,
-    }
-    if against:
-        row |= {"against": against[0], "ratio": value.median / against[1].median}
-    print(json.dumps(row), flush=True)
+def digest_of(results: Iterable[Any]) -> str:
+    """Return a hash of the bits of some PyTorch tensors or CuPy arrays."""
+    arrays = (each.get() if hasattr(each, "get") else each.double().cpu().numpy() for each in results)
+    return hashlib.sha256(b"".join(each.tobytes() for each in arrays)).hexdigest()
+
+
+def bits_verdict(found: str, eager: set[str]) -> str:
+    """Compare a digest with those of two eager runs."""
+    return "same bits" if found in eager else "other bits" if len(eager) == 1 else "eager varies"
+
+
+def report(**row: object) -> None:
+    """Print one row for run.py."""
+    print(json.dumps({"row": row}), flush=True)

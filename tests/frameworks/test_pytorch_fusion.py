@@ -211,7 +211,7 @@ def test_what_is_alive_at_a_read_is_stored_for_the_other_branch():
     def program(wrap):
         @wrap
         def step(x):
-            kept = (x + 1) * 2
+            kept = (x.sort().values + 1) * 2  # A sort has temporaries of its own.
             if (kept.sin() * 0 + x).sum() > 0:
                 return x.exp() * 3
             return kept.cos() + 1

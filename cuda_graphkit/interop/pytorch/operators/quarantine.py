@@ -31,7 +31,8 @@ class Quarantine:
     def hold_freed_block(self, size: int) -> None:
         """Hold a temporary that an operator has just freed, by allocating its size: it is the best fit."""
         if size <= self.budget // SWEEPS_PER_BUDGET:
-            self.hold(torch.UntypedStorage(size, device="cuda"))
+            # Two captures' temporaries are matched by their exact sizes, so this one must not pass for one.
+            self.hold(torch.UntypedStorage(max(size - 1, 1), device="cuda"))
 
     def sweep(self) -> None:
         """Free the storages that only we hold, beyond the budget. It is slow, so it runs at intervals."""

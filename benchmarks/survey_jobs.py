@@ -1,35 +1,28 @@
-"""Whole jobs, with `gk.graphed(...)` as the only change. Each result is compared with eager's."""
+"""The survey's whole jobs. In each, `wrap` stands for `gk.graphed`, and is the only change."""
 
 from __future__ import annotations
 
 import random
-import sys
 import tempfile
-import warnings
 from collections.abc import Callable
-from concurrent.futures import wait
 from functools import partial
 from typing import Any, NamedTuple
 
+import cupy
 import generate
 import llama_decode
 import torch
 import transformers
-from timing import Measured, end_to_end, interleaved, report
 from torch import nn
-from workers import Remote, end_processes, new_process
 
-import cuda_graphkit as gk
-
-TABLE = "Whole jobs"
 Wrap = Callable[[Any], Any]
-Step = Callable[[], torch.Tensor]
+Step = Callable[[], Any]
 
 
-def llama(wrap: Wrap, **options: Any) -> Step:
-    """Each prompt has another length. The plain model is kept from compiling itself for a static cache."""
+def static_llama(wrap: Wrap) -> Step:
+    """Each prompt has another length. The plain model is kept from compiling itself."""
     model = wrap(plain := llama_decode.make_model(layers=30))
-    options |= {"disable_compile": True} if options and model is plain else {}
+    options = {"cache_implementation": "static", **({"disable_compile": True} if model is plain else {})}
     lengths = iter(range(24, 0, -1))
     return lambda: generate.generate(
         model, torch.randint(3, 2000, (1, next(lengths)), device="cuda"), 128, **options
@@ -111,60 +104,77 @@ def pinn(wrap: Wrap) -> Step:
     return step
 
 
+def jacobi(wrap: Wrap) -> Step:
+    """A sweep of a damped Poisson problem, which starts again once it has converged."""
+    load = cupy.random.default_rng(0).standard_normal((126, 126))
+
+    @wrap
+    def sweep(grid: Any) -> Any:
+        better = grid.copy()
+        better[1:-1, 1:-1] = (grid[:-2, 1:-1] + grid[2:, 1:-1] + grid[1:-1, :-2] + grid[1:-1, 2:] + load) / 5
+        if cupy.linalg.norm(better - grid) < 0.02:
+            return cupy.zeros_like(grid)
+        return better
+
+    grids = [cupy.zeros((128, 128))]
+
+    def step() -> Any:
+        grids[0] = sweep(grids[0])
+        return grids[0]
+
+    return step
+
+
+class Agent(nn.Module):
+    """An actor and a critic. The distribution validates its arguments, which reads to the host."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.actor, self.critic = (
+            nn.Sequential(nn.Linear(17, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs))
+            for outputs in (6, 1)
+        )
+        self.log_deviation = nn.Parameter(torch.zeros(6))
+
+    def forward(self, states: torch.Tensor, actions: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        policy = torch.distributions.Normal(self.actor(states), self.log_deviation.exp())
+        return policy.log_prob(actions).sum(1), policy.entropy().sum(1), self.critic(states)[:, 0]
+
+
+def ppo(wrap: Wrap) -> Step:
+    """An update with the clipped objective. Only the agent is wrapped."""
+    agent = wrap(Agent().cuda())
+    optimizer = torch.optim.Adam(agent.parameters(), 3e-4)
+
+    def step() -> torch.Tensor:
+        states, actions = (torch.randn(64, size, device="cuda") for size in (17, 6))
+        earlier, advantages, returns = torch.randn(3, 64, device="cuda")
+        likelihood, entropy, value = agent(states, actions)
+        ratio = (likelihood - earlier + 8).exp()
+        gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages) + entropy / 100
+        loss = nn.functional.mse_loss(value, returns) - gain.mean()
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(agent.parameters(), 0.5)
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
 class Job(NamedTuple):
     make: Callable[[Wrap], Step]
     compared_steps: int
     steps_in_a_round: int
-    speed_up: float
+    rounds: int = 5
 
 
 JOBS = {
-    "`generate()`, 128 tokens of a 30-layer Llama": Job(llama, 2, 1, 4),
-    "the same with a static cache": Job(partial(llama, cache_implementation="static"), 3, 1, 7),
-    "Whisper's `generate()`, 48 tokens": Job(whisper, 12, 1, 3),
-    "`SentenceTransformer.encode`, 16 sentences": Job(sentences, 1000, 20, 3),
-    "a GPT training step that cannot replay whole": Job(gpt, 40, 10, 2),
-    "a PINN's step": Job(pinn, 20, 20, 2),
+    "`generate()` with a static cache, 128 tokens of a 30-layer Llama": Job(static_llama, 3, 1, 2),
+    "Whisper's `generate()`, 48 tokens": Job(whisper, 12, 1),
+    "`SentenceTransformer.encode`, 16 sentences": Job(sentences, 1000, 20),
+    "A GPT training step with AdamW, a schedule, clipping and `loss.item()`": Job(gpt, 40, 10),
+    "A PINN's step, with second derivatives": Job(pinn, 20, 20),
+    "A PPO update, with `torch.distributions`": Job(ppo, 100, 40),
+    "A Jacobi sweep in CuPy that tests its residual": Job(jacobi, 100, 100),
 }
-
-
-class Pair:
-    """One job, eagerly and through the cache."""
-
-    def __init__(self, name: str) -> None:
-        warnings.simplefilter("ignore", gk.EagerFallbackWarning)
-        torch.set_num_threads(1)
-        self.job, self.steps, results = JOBS[name], [], []
-        for wrap in (lambda each: each, gk.graphed):
-            torch.manual_seed(0)
-            self.steps.append(step := self.job.make(wrap))
-            results.append([step() for _ in range(self.job.compared_steps)])
-        self.has_eagers_bits = all(map(torch.equal, *results))
-
-    def measure(self) -> tuple[dict[str, Measured], bool]:
-        eager, cached = (end_to_end(each, self.job.steps_in_a_round) for each in self.steps)
-        cases = {"eager": lambda: eager() / 1e3, "cached": lambda: cached() / 1e3}
-        return interleaved(cases, 2, 0), self.has_eagers_bits
-
-
-def main() -> None:
-    pairs = {name: Remote(new_process(), Pair, name) for name in JOBS}
-    wait([each.made for each in pairs.values()])
-    failed = []
-    for name, pair in pairs.items():
-        try:
-            times, has_eagers_bits = pair.ask("measure")
-        except Exception as error:
-            failed.append(f"{name}: {error!r}")
-            continue
-        label, target = (
-            name + ("" if has_eagers_bits else " (other bits)"),
-            f"<= {1 / JOBS[name].speed_up:.3}",
-        )
-        report(TABLE, label, times["cached"], "ms", ("eager", times["eager"]), target)
-    end_processes()
-    sys.exit("\n".join(failed) or None)
-
-
-if __name__ == "__main__":
-    main()
