@@ -3,6 +3,7 @@
 import os
 import re
 
+import faketorch
 import pytest
 from backend import ROOT
 from support import gpu_library, run_python
@@ -11,14 +12,18 @@ import cuda_graphkit as gk
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
-    page.stem: code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
+    f"{page.stem}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
 }
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_example(page, tmp_path):
-    if "import torch" in EXAMPLES[page]:
-        gpu_library("torch")
+    for library in re.findall(r"^(?:import|from) (torch|transformers|cupy)", EXAMPLES[page], re.M):
+        gpu_library(library)
+    if ".generate(" in EXAMPLES[page] and faketorch.IS_ACTIVE:
+        pytest.skip("generate() needs values to know when to stop")
     done = run_python(code=f"import os, cuda_graphkit; os.chdir({os.fspath(tmp_path)!r})\n{EXAMPLES[page]}")
     assert done.returncode == 0 and "EagerFallbackWarning" not in done.stderr, done.stderr
 
@@ -26,6 +31,19 @@ def test_example(page, tmp_path):
 def test_links():
     links = [page.parent / link for page in PAGES for link in re.findall(r"\]\(([^)#]+)", page.read_text())]
     assert len(links) > 10 and [link for link in links if not link.exists()] == []
+
+
+def test_links_to_headings():
+    def anchors_of(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings}
+
+    links = [
+        (page.parent / file if file else page, anchor)
+        for page in [*PAGES, ROOT / "CHANGELOG.md"]
+        for file, anchor in re.findall(r"\]\(([^)#]*)#([^)]+)", page.read_text())
+    ]
+    assert len(links) > 10 and [each for each in links if each[1] not in anchors_of(each[0])] == []
 
 
 def test_the_api_page_is_complete():

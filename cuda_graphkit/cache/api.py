@@ -167,6 +167,8 @@ class GraphCache(Dispatcher):
         if state is None:
             return "no call has been seen under this key"
         lines = [state.history.explain(), *describe_trials(state)]
+        if self._decoding is not None and self._decoding.replays() and not state.history.warned:
+            lines[0] = "a prompt runs eagerly until its shape has come several times"
         for number, entry in enumerate((each for each in state.entries() if each.segmented), 1):
             lines.append(f"path {number}, replayed {entry.replays} times: {describe_path(entry.info.trace)}")
         for feature in filter(None, (state.history.searches, self._decoding)):

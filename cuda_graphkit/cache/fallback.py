@@ -28,7 +28,7 @@ class Fallback:
         """Run a call that was not refused. Warn if its key has stayed eager for a long time."""
         result, history = self._run(miss), miss.history
         if history.never_replays and not (history.has_captured or history.warned):
-            refusal = history.why_it_never_replays().at(place_of_definition(miss.call.function))
+            refusal = history.why_it_never_replays()
             if refusal.kind is not Kind.RAISED:
                 self._warn(miss, refusal)
         return result
@@ -69,7 +69,10 @@ class Fallback:
             if found := found or next(filter(None, (interop.model_of(each()) for _, each in reached)), None):
                 miss.state.submodules = self._searches_of(miss, found[0])
                 miss.state.submodules.offer_reached(reached)
-        miss.history.warn_once(miss.call.key, refusal)
+        postscript = (
+            "" if miss.state.submodules is None else " Meanwhile, the modules that it calls are tried."
+        )
+        miss.history.warn_once(miss.call, refusal, postscript)
 
     def _searches_of(self, miss: Miss, library: Library) -> SubmoduleSearches:
         assert self.child_caches is not None
@@ -90,5 +93,6 @@ class Fallback:
         tried = [] if miss.history.has_captured or miss.history.warned else search.tried()
         if tried and all(each.status in (Status.REFUSED, Status.NO_FASTER) for each in tried):
             detail = f"`{name}()` calls no module that gains from a graph: {search.explain()[0]}"
-            miss.history.warn_once(miss.call.key, Refusal(Kind.NEVER_REPEATS, detail))
+            remedy = "Mend a cause that explain() lists, or call the original module"
+            miss.history.warn_once(miss.call, Refusal(Kind.NEVER_REPEATS, detail, remedy=remedy))
         return result

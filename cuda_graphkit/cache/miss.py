@@ -124,7 +124,7 @@ class MissHandler:
             step = self.decider.decide(miss)
         except Exception as error:
             step, refusal = Next.REFUSE, Refusal.for_error(error)
-        miss.history.warn_of_copy_inputs(call.key, miss.copy_inputs_problem)
+        miss.history.warn_of_copy_inputs(call, miss.copy_inputs_problem)
         if step is Next.WARM_UP:
             return collecting_afterwards(self._warm_up, miss)
         if step is Next.CAPTURE:
@@ -176,7 +176,7 @@ class MissHandler:
         miss.history.warm_up_overhead, miss.history.reached_models = overhead, summary.reached_models
         if refusal is not None and not self.options.strict:
             self.fallback.report(miss, refusal)
-        miss.history.warn_of_copy_inputs(miss.call.key, summary.copy_inputs_problem)
+        miss.history.warn_of_copy_inputs(miss.call, summary.copy_inputs_problem)
         return result
 
     # 2. A call that matches a candidate is captured. If that fails it is undone, and runs eagerly.

@@ -55,6 +55,25 @@ class Kind(Enum):
         """Whether the cause could be something that a program does only on its first call."""
         return self in (Kind.HOST_SOURCE, Kind.IRREVERSIBLE, Kind.INTERNAL, Kind.DRIVER)
 
+    @property
+    def consequence(self) -> str:
+        others = {Kind.UNCOPYABLE: "does not copy an input", Kind.UNPADDABLE: "runs without padding"}
+        return others.get(self, "runs eagerly")
+
+
+# For a refusal that has no more particular remedy.
+REMEDIES = {
+    Kind.UNCOPYABLE: "Remove that name from copy_inputs",
+    Kind.UNPADDABLE: "Pad its arguments yourself",
+    Kind.MISPLACED: "Keep that array at one address",
+    Kind.TOO_COSTLY: "Update that array in place",
+    Kind.DISTURBED: "If this keeps happening, hold a lock around the graphed call",
+    Kind.FREED: "Nothing is needed, since a later call captures it again",
+    Kind.DRIVER: "A later call tries again. If that fails too, see `cuda-graphkit doctor`",
+    Kind.CONTEXT: "Make the first calls without it",
+}
+GENERAL_REMEDY = "Move that step out of the function, or mark it with `gk.eager`"
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -93,6 +112,9 @@ class Refusal:
     def at(self, place: str) -> Refusal:
         """Return this refusal with `place`, unless it already has one."""
         return self if self.place else replace(self, place=place)
+
+    def with_a_remedy(self) -> Refusal:
+        return self if self.remedy else replace(self, remedy=REMEDIES.get(self.kind, GENERAL_REMEDY))
 
     def __str__(self) -> str:
         sentences = ". ".join(filter(None, (self.detail.rstrip("."), self.remedy.rstrip("."))))

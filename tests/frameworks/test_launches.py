@@ -2,6 +2,7 @@
 
 import re
 
+import faketorch
 import pytest
 from support import ROOT, gpu_library, replays, run_python
 
@@ -87,12 +88,18 @@ def test_overlapped_kernels_keep_their_dependencies():
     replays_like_eager(program, overlap=True)
 
 
-def test_the_readmes_example_as_it_is_written():
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+@pytest.mark.parametrize(("page", "at_least"), [("README.md", 30), ("docs/guide.md", 12)])
+def test_the_first_example_as_it_is_written(page, at_least):
+    example = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)[0]
+    if "transformers" in example:
+        pytest.importorskip("transformers")
+    if faketorch.IS_ACTIVE:  # Without values, only a read can end the loop of generate().
+        answers = "(answers := controls.reads(*[False] * 150, True)).__enter__()"
+        example = f"import torch; from faketorch import controls; {answers}\n{example}"
     done = run_python(code=f"{example}\nprint(model.stats.failures, model.stats.checked_replays)")
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
     failures, replayed = map(int, done.stdout.split()[-2:])
-    assert failures == 0 and replayed >= 12, done.stdout  # of ten forward and ten backward passes
+    assert failures == 0 and replayed >= at_least, done.stdout
 
 
 def test_the_release_has_every_name_that_the_adapter_needs():

@@ -296,5 +296,5 @@ class Numbers:
 
     def _warn(self, numbers: NumberCall, text: str) -> None:
         names = ", ".join(f"`{name}`" for name in numbers.positions.values())
-        refusal = Refusal(Kind.UNCOPYABLE, f"has in copy_inputs the number {names}, {text}")
-        self.misses.decider.state_of(numbers.call).history.warn_once(numbers.call.key, refusal)
+        refusal = Refusal(Kind.UNCOPYABLE, f"copy_inputs names the number {names}, {text}")
+        self.misses.decider.state_of(numbers.call).history.warn_once(numbers.call, refusal)

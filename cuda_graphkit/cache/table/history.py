@@ -13,6 +13,8 @@ from typing import Any
 
 from cuda_graphkit.cache.guards._guards import Guards
 from cuda_graphkit.cache.reasons import Kind, Refusal
+from cuda_graphkit.cache.state._call import Call
+from cuda_graphkit.cache.state.origins import place_of_definition
 from cuda_graphkit.errors import EagerFallbackWarning
 from cuda_graphkit.interop.library import Library
 
@@ -64,7 +66,9 @@ class History:
         if self.refusal is not None:
             return self.refusal
         if self.delay is not None:
-            return Refusal(Kind.NEVER_REPEATS, self.delay)
+            return Refusal(
+                Kind.NEVER_REPEATS, self.delay, remedy="Raise max_entries or max_bytes, or use buckets"
+            )
         detail = f"no call has been like an earlier one ({self.change or 'its arguments change'})"
         numbers = "Name changing numbers in copy_inputs"
         if self.change and not self.has_argument_changed:
@@ -72,15 +76,17 @@ class History:
         remedy = f"{numbers}, pad shapes with buckets, keep large arrays in place"
         return Refusal(Kind.NEVER_REPEATS, detail, remedy=remedy)
 
-    def warn_of_copy_inputs(self, key: object, copy_inputs_problem: str | None) -> None:
-        if copy_inputs_problem:
-            self.warn_once(key, Refusal(Kind.UNCOPYABLE, f"has in copy_inputs {copy_inputs_problem}"))
+    def warn_of_copy_inputs(self, call: Call, problem: str | None) -> None:
+        if problem:
+            self.warn_once(call, Refusal(Kind.UNCOPYABLE, f"copy_inputs names {problem}"))
 
-    def warn_once(self, key: object, refusal: Refusal) -> None:
+    def warn_once(self, call: Call, refusal: Refusal, postscript: str = "") -> None:
+        """Give the consequence, the user's line, the cause and a remedy, in that order."""
         if refusal.kind in self.warned:
             return
         self.warned |= {refusal.kind}
-        text = f"{refusal}." if refusal.kind is Kind.UNCOPYABLE else f"runs eagerly: {refusal}."
+        refusal = refusal.at(place_of_definition(call.function)).with_a_remedy()
+        key, text = call.key, f"{refusal.kind.consequence}: {refusal}.{postscript}"
         log.info("%r %s", key, text)
         frame, level = sys._getframe(), 1
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("cuda_graphkit."):

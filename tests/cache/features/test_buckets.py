@@ -17,7 +17,9 @@ import cuda_graphkit as gk
 
 pytestmark = [
     pytest.mark.usefixtures("device"),
-    pytest.mark.filterwarnings("ignore:.*runs eagerly:cuda_graphkit.errors.EagerFallbackWarning"),
+    pytest.mark.filterwarnings(
+        "ignore:.*runs (eagerly|without padding):cuda_graphkit.errors.EagerFallbackWarning"
+    ),
 ]
 ROWS = {"axes": "rows", "rows": [4, 8]}
 GRID = {"axes": "rows columns", "rows": [4, 8], "columns": [4]}
@@ -368,7 +370,7 @@ def test_state_that_padding_changes_is_an_error(is_in_place):
 
 def test_a_function_that_cannot_run_twice_is_not_padded(capsys):
     cached = gk.graphed(lambda x: print(len(x)), buckets=ROWS)
-    with pytest.warns(gk.EagerFallbackWarning, match="it is not padded"):
+    with pytest.warns(gk.EagerFallbackWarning, match="runs without padding"):
         for _ in range(4):
             cached(np.ones(3))
     assert capsys.readouterr().out == "3\n" * 4

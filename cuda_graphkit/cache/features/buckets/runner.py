@@ -72,8 +72,8 @@ class Buckets:
         self.misses.table.eager += 1
         result = eagerly(padded.call)
         if difference := verification.check_shapes(padded, result):
-            detail = f"it is not padded from {padded.sizes}, since {difference}"
-            self._warn(padded.call, Refusal(Kind.UNPADDABLE, detail, remedy="Pad its arguments yourself"))
+            detail = f"when it is padded from {padded.sizes}, {difference}"
+            self._warn(padded.call, Refusal(Kind.UNPADDABLE, detail))
         return result
 
     def _compare_and_run(self, call: Call, verification: Verification | None, run: Run) -> Any:
@@ -123,11 +123,11 @@ class Buckets:
     def _note_obstacle(self, call: Call, obstacle: Refusal) -> None:
         count = self._obstacles[call.key] = self._obstacles.get(call.key, 0) + 1
         if count == MOST_OBSTACLES:
-            detail = f"it is not padded, since it cannot be run twice for a comparison: {obstacle.detail}"
+            detail = f"it cannot be run twice for a comparison: {obstacle.detail}"
             self._warn(call, Refusal(Kind.UNPADDABLE, detail, obstacle.place, obstacle.remedy))
 
     def _warn(self, call: Call, refusal: Refusal) -> None:
-        self.misses.decider.state_of(call).history.warn_once(call.key, refusal)
+        self.misses.decider.state_of(call).history.warn_once(call, refusal)
 
     def capture_all(self, example: Call, make_call: Run) -> None:
         """Capture every bucket, the largest first, so that the others fit in its memory."""
