@@ -185,6 +185,8 @@ class Tracing:
     # Names that hint at work on the default stream, or at kernels being loaded.
     default_stream_names: tuple[str, ...] = ()
     kernel_loading_names: tuple[str, ...] = ()
+    # Python functions that return the default stream. A call of one is seen, so its mention does not count.
+    default_stream_getters: tuple[Callable[..., Any], ...] = ()
     # Advances the `version` of each array in a tuple, after a replay has changed them in place.
     note_writes: Callable[[tuple[Any, ...]], object] | None = None
 

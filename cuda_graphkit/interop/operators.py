@@ -50,6 +50,6 @@ class OperatorLog:
         """Return `step` with the layouts that `has_eagers_bits` will give it."""
         raise NotImplementedError
 
-    def has_eagers_bits(self, step: Step, launch: Callable[[Step], object]) -> bool:
-        """Return whether the step's operator and `launch` compute the same from samples."""
+    def has_eagers_bits(self, step: Step, prepare: Callable[[Step], Callable[[], object]]) -> bool:
+        """Compare the step's operator on samples with a kernel of ours, whose launch `prepare` returns."""
         raise NotImplementedError

@@ -137,3 +137,18 @@ def test_a_pool_serves_a_call_that_draws_after_its_last_such_graph_has_gone():
     finally:
         done.set()
     assert (last.stats.captures, last.stats.checked_replays) == (1, 1)
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_beside_a_thread_only_a_call_that_fetches_the_default_stream_is_refused(offloads):
+    """transformers' caches have such a branch."""
+
+    def work(x):
+        if offloads:
+            torch.cuda.default_stream()
+        return x * 2
+
+    cached, _ = during_capture(lambda: None, work)
+    assert (
+        "mentions the default stream" in cached.explain() if offloads else cached.stats.checked_replays == 3
+    )

@@ -59,12 +59,13 @@ class Streams:
         tracer.on_stream = self._note
 
     def _refuse_default_stream(self, tracer: Tracer) -> None:
-        names = (
-            name for each in filter(tracer.involves, tracer.libraries) for name in each.default_stream_names
+        trace, involved = tracer.trace, list(filter(tracer.involves, tracer.libraries))
+        is_mentioned = any(
+            name in trace.users_names for each in involved for name in each.default_stream_names
         )
-        if not (
-            tracer.trace.users_names.isdisjoint(names) and self._named.isdisjoint((0, PER_THREAD_STREAM))
-        ):
+        getters = (getter for each in involved for getter in each.default_stream_getters)
+        is_fetched = any(id(each.__code__) in trace.codes for each in getters)
+        if is_mentioned or is_fetched or not self._named.isdisjoint((0, PER_THREAD_STREAM)):
             raise Refused(NAMES_DEFAULT_STREAM)
         if not calls.call("cuStreamGetFlags", self.captured) & NON_BLOCKING:
             raise Refused(BLOCKS_DEFAULT_STREAM)

@@ -101,7 +101,7 @@ class TorchTracing(Tracing):
     """The part of the adapter that describes PyTorch's state on the host."""
 
     packages = PYTORCH.packages
-    default_stream_names = ("default_stream",)
+    default_stream_getters = (torch.cuda.default_stream,)
     note_writes = torch._C._increment_version
 
     def rule(self, cls: type) -> Rule | None:

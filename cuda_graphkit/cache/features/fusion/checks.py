@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.features.fusion.compiler import CompileError, Compiler
@@ -52,14 +53,14 @@ class FormulaChecks:
                 )
 
     def _matches(self, step: Step, expression: str) -> bool:
-        def launch(sample: Step) -> None:
+        def prepare(sample: Step) -> Callable[[], object]:
             kernel = kernel_for([sample], 0, {step.formula: expression})
-            function, arguments = self._compiler.function_of(kernel), packed(kernel)
-            shape = kernel.blocks, 1, 1, BLOCK, 1, 1
-            calls.call("cuLaunchKernel", function, *shape, 0, self._stream, ctypes.addressof(arguments), 0)
+            arguments, shape = packed(kernel), (kernel.blocks, 1, 1, BLOCK, 1, 1)
+            launch = partial(calls.call, "cuLaunchKernel", self._compiler.function_of(kernel), *shape, 0)
+            return lambda: launch(self._stream, ctypes.addressof(arguments), 0)
 
         with suppress(CompileError):  # The expression is not for this dtype, or the GPU lacks the dtype.
-            return self._log.has_eagers_bits(step, launch)
+            return self._log.has_eagers_bits(step, prepare)
         return False
 
     def expressions(self) -> dict[Formula, str]:

@@ -17,7 +17,7 @@ from cuda_graphkit.interop.pytorch.operators.schemas import tensors_in
 from cuda_graphkit.interop.pytorch.tensors import PLAIN_TYPES
 
 MOST_JOINED, LARGEST_SPAN = 8, 1 << 31
-SAMPLE_SIZE = 1 << 17
+SAMPLE_SIZE, ROUNDS_IN_16_BITS = 1 << 17, 96
 SPECIAL_VALUES = (0.0, -0.0, 1.0, -1.0, 0.5, 3.0, -3.0, math.inf, -math.inf, math.nan, 1e-40, 1e-7, 6e4, 3e38)
 
 
@@ -191,28 +191,36 @@ def _plain_modes() -> Iterator[None]:
         yield
 
 
-def has_eagers_bits(step: Step, launch: Callable[[Step], object]) -> bool:
-    """Compare the operator with a kernel of ours, which `launch` runs on the current stream.
+def _eager_result(check: Check, samples: Sequence[Any]) -> Any:
+    copies = (each.clone() for each in samples)  # The operator may work in place.
+    arguments = {name: next(copies) if isinstance(each, Operand) else each for name, each in check.arguments}
+    declared = () if check.operator is _convert else check.operator._schema.arguments
+    by_keyword = {each.name: arguments.pop(each.name) for each in declared if each.kwarg_only}
+    return check.operator(*arguments.values(), **by_keyword)
+
+
+def has_eagers_bits(step: Step, prepare: Callable[[Step], Callable[[], object]]) -> bool:
+    """Compare the operator with a kernel of ours, for which `prepare` gives a launch on the current stream.
 
     A NaN may have any payload.
     """
     check = cast(Check, step.formula.check)
+    operands = [each for _, each in check.arguments if isinstance(each, Operand)]
     with _plain_modes():
-        samples, arguments = list[Any](), dict(check.arguments)
-        for name, each in check.arguments:
-            if isinstance(each, Operand):
-                values = _host_sample(each.dtype, len(samples))
-                samples.append((values if each.has_axes else values[0]).cuda())
-                arguments[name] = samples[-1].clone()
-        is_schema = check.operator is not _convert
-        by_keyword = (
-            {each.name for each in check.operator._schema.arguments if each.kwarg_only} if is_schema else ()
-        )
-        positional = [each for name, each in arguments.items() if name not in by_keyword]
-        wanted = check.operator(*positional, **{name: arguments[name] for name in by_keyword})
+        arrays = [_host_sample(each.dtype, position).cuda() for position, each in enumerate(operands)]
+        samples = [array if each.has_axes else array[0] for array, each in zip(arrays, operands, strict=True)]
+        wanted = _eager_result(check, samples)
         if wanted.shape != (SAMPLE_SIZE,) or _name_of(wanted.dtype) != step.output.dtype:
             return False
-        found = torch.empty_like(wanted)
-        launch(Step(step.name, step.formula, tuple(map(view_of, samples)), view_of(found)))
-        are_equal = (found.view(torch.uint8) == wanted.view(torch.uint8)).view(SAMPLE_SIZE, -1).all(1)
-        return bool((are_equal | (found.isnan() & wanted.isnan())).all())
+        found, agrees = torch.empty_like(wanted), torch.ones_like(wanted, dtype=torch.bool)
+        launch = prepare(Step(step.name, step.formula, tuple(map(view_of, samples)), view_of(found)))
+        # Rounding to 16 bits hides nearly all differences in a float's last bit, so it takes more pairs.
+        is_hidden = len(samples) > 1 and ITEM_SIZES[step.output.dtype] == 2
+        for _ in range(ROUNDS_IN_16_BITS if is_hidden else 1):
+            launch()
+            bits = (found.view(torch.uint8) == wanted.view(torch.uint8)).view(SAMPLE_SIZE, -1)
+            agrees &= bits.all(1) | (found.isnan() & wanted.isnan())
+            for shift, array in enumerate(arrays, 1):  # Ordinary numbers stay in their half.
+                array.copy_(array.view(2, -1).roll(shift, 1).flatten())
+            wanted = _eager_result(check, samples)
+        return bool(agrees.all())
