@@ -41,4 +41,4 @@ def changing(make, stream, wrap):
 
 def assert_replays_on_both_sides(make, stream):
     cached, texts = against_eager(partial(changing, make, stream), stream=stream)
-    assert texts == [] and cached.stats.captures == 2 and replays(cached) >= 4
+    assert texts == [] and cached.stats.captures == 2 and replays(cached) >= 4, (texts, cached.explain())

@@ -24,7 +24,7 @@ import numpy as np
 import pytest
 from changes import Cases, assert_replays_on_both_sides
 from kernels import Vector, add
-from support import against_eager, beside, replays, until_replayed
+from support import against_eager, beside, replays, run_python, until_replayed
 
 import cuda_graphkit as gk
 
@@ -133,12 +133,6 @@ def module_that_is_got(patch):
 
 
 @state
-def module_under_a_computed_name(patch):
-    patch.setitem(sys.modules, "a_plugin", module := module_with(1))
-    return lambda: sys.modules["_".join(["a", "plugin"])].gain, partial(setattr, module, "gain", 5)
-
-
-@state
 def module_that_is_imported_if_it_can_be(patch):
     def read():
         try:
@@ -160,6 +154,28 @@ def module_from_importlib(patch):
 @pytest.mark.parametrize("name", state)
 def test_a_changed_setting_is_noticed(stream, name):
     assert_replays_on_both_sides(state[name], stream)
+
+
+def test_a_change_in_a_module_under_a_computed_name_is_noticed():
+    """This has a process of its own. With all frameworks imported, sys.modules is too large to compare."""
+    done = run_python(
+        code="""
+        import sys, types
+        import cuda_graphkit as gk
+        from cuda.core import Device
+        from kernels import Vector, add
+
+        Device().set_current()
+        x, stream = Vector([0]), Device().create_stream()
+        plugin = sys.modules["a_plugin"] = types.ModuleType("a_plugin")
+        add(x, 0, stream)
+        step = gk.graphed(lambda: add(x, sys.modules["_".join(["a", "plugin"])].gain, stream), stream=stream)
+        for plugin.gain in [1] * 5 + [5] * 5:
+            step()
+        print(x.read(), step.stats.captures, step.stats.checked_replays >= 4)
+        """
+    )
+    assert done.stdout == "[30.0] 2 True\n" and "Warning" not in done.stderr, done.stderr
 
 
 def test_a_message_is_logged_once_its_level_is_enabled(stream, caplog):

@@ -1,6 +1,7 @@
 """`overlap=True` from end to end, with a small library that declares its kernels' memory."""
 
 import itertools
+from types import SimpleNamespace
 
 import kernels
 import pytest
@@ -138,10 +139,13 @@ def test_an_undeclared_kernel_is_a_barrier(stream, overlap_wins):
     assert "barriers: 1, such as negate (1)" in cached.explain()
 
 
-def test_an_address_that_an_operator_hides_counts_as_written(stream, overlap_wins):
+@pytest.mark.parametrize("has_neighbour", [False, True])
+def test_an_address_that_an_operator_hides_counts_as_written(stream, overlap_wins, has_neighbour):
+    """A workspace can begin just where one of the operator's arrays ends."""
+
     def step(x, left, right, stream):
         kernels.add(x, 1, stream)
-        note([], [])
+        note([SimpleNamespace(address=x.address - 4, size=1)] * has_neighbour, [])
         scale(left, x, 2, stream)
         scale(right, x, 3, stream)
 

@@ -100,8 +100,8 @@ class Pass:
 
 def _undeclared(log: OperatorLog, operator: Operator, params: Sequence[Any]) -> Iterator[Region]:
     """Yield allocations that the nodes point into besides the operator's arrays, such as workspaces."""
-    # A kernel may be given the end of an array.
-    declared = Regions((first, end + 1) for first, end in (*operator.reads, *operator.writes))
+    # The end of an array counts as undeclared, since a workspace can begin just there.
+    declared = Regions([*operator.reads, *operator.writes])
     written = Regions(operator.writes)
     for each in params:
         has_only_padding = isinstance(each, KernelParams) and log.declares_all(each.name)
