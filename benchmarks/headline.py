@@ -22,7 +22,7 @@ from workers import Remote, end_processes, new_process
 
 import cuda_graphkit as gk
 
-MOST_SECONDS_TO_SETTLE = 12
+QUIET_SECONDS, MOST_SECONDS_TO_SETTLE = 3, 30
 
 
 def by_hand(function: Any) -> Callable[..., Any]:
@@ -84,15 +84,24 @@ class Cell:
 
     def settle(self) -> float:
         """Call until the way is in full use. Return the seconds that this took."""
-        started, is_ours = time.perf_counter(), self.way in (GRAPHED, REWRITTEN)
+        started = time.perf_counter()
         self.time()
-        while is_ours and (not self.wrapper.stats.checked_replays or "being tried" in self.wrapper.explain()):
-            if time.perf_counter() - started > MOST_SECONDS_TO_SETTLE:
-                break
-            self.time()
-        if is_ours:
+        changed = time.perf_counter()
+        if self.way in (GRAPHED, REWRITTEN):
+            # A trial stays open if its entry is never called again, so this waits for a time without changes.
+            state = self._state()
+            while (
+                time.perf_counter() - changed < QUIET_SECONDS and changed - started < MOST_SECONDS_TO_SETTLE
+            ):
+                self.time()
+                if state != (state := self._state()):
+                    changed = time.perf_counter()
             print(self.way, self.wrapper.stats, self.wrapper.explain(), file=sys.stderr)
-        return time.perf_counter() - started
+        return changed - started
+
+    def _state(self) -> tuple[int, ...]:
+        stats = self.wrapper.stats
+        return stats.eager, stats.captures, self.wrapper.explain().count("being tried")
 
     def start(self) -> tuple[float, set[str]]:
         """Return the seconds of start-up, and the digests of the results."""
@@ -107,6 +116,8 @@ class Cell:
     def time(self) -> float:
         """Return the seconds for a call."""
         self.workload.reset()
+        if self.row.calls > 1:  # After a reset, an optimiser's first step has to make its state.
+            self.workload.call()
         torch.cuda.synchronize()
         started = time.perf_counter()
         for _ in range(self.row.calls):

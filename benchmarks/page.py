@@ -66,8 +66,8 @@ def survey(rows: list[Row]) -> list[str]:
     lines = [[name, *cells(own)] for name, own in sorted(models.items())]
     lines.append(["Geometric mean", "", *(f"{each:.1f}x" for each in means)])
     header = ["Model", "Replays", "Inference", "with both options", "Training", "with both options"]
-    jobs = ([row["name"], row["replays"], gain(row, "graphed")] for row in rows if row["mode"] == "job")
-    return [*_table(header, lines), "", *_table(["Job", "Replays", "Speed-up"], jobs)]
+    jobs = [[row["name"], row["replays"], gain(row, "graphed")] for row in rows if row["mode"] == "job"]
+    return _table(header, lines) + (["", *_table(["Job", "Replays", "Speed-up"], jobs)] if jobs else [])
 
 
 def overheads(rows: list[Row]) -> list[str]:

@@ -33,7 +33,7 @@ def how_it_replays(wrapper: Any, run: Callable[[], Result]) -> Result:
     before, result, after = wrapper.stats, run(), wrapper.stats
     if after.checked_replays == before.checked_replays:
         return {**result, "replays": "no"}
-    return {**result, "replays": "whole" if after.eager == before.eager else "in parts"}
+    return {**result, "replays": "whole" if after.eager == before.eager else "partly"}
 
 
 class ModelRun:
@@ -92,8 +92,9 @@ class ModelRun:
         self._settle(lambda line: "being tried" in line)
         self._digests["rewritten"] = self._digest("rewritten")
         cases = {way: end_to_end(self._step(way), 1 if way == "eager" else 3) for way in self._models}
+        interleaved(cases, 3, 0)  # The new optimiser moves the batches, which can lead to one more capture.
         bits = {way: bits_verdict(each, self._eager) for way, each in self._digests.items()}
-        return how_it_replays(self._models["graphed"], lambda: {**interleaved(cases, 7, 1), "bits": bits})
+        return how_it_replays(self._models["graphed"], lambda: {**interleaved(cases, 7, 0), "bits": bits})
 
 
 class JobRun:
