@@ -86,6 +86,7 @@ def test_without_a_driver(monkeypatch):
         pytest.skip("there is a real driver")
     done = run_python("-m", "cuda_graphkit", "doctor")
     assert done.returncode == 1 and "Install an NVIDIA driver" in done.stdout
+    assert "CUPTI needs a CUDA driver" in done.stdout  # Some releases crash if they are called without one.
     done = run_python(code="import cuda_graphkit as gk; print(gk.graphed(lambda x: x + 1)(1))")
     assert done.stdout == "2\n" and "runs eagerly: No CUDA driver" in done.stderr
 

@@ -23,6 +23,11 @@ HELD_BY_ANOTHER = 39
 def open_cupti() -> ctypes.CDLL:
     from cuda import pathfinder
 
+    # Without a driver, CUPTI 13.2 crashes at the first call. A recording must not start CUDA this early.
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise UnavailableError("CUPTI needs a CUDA driver. Install an NVIDIA driver first.") from error
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cupti").abs_path)
     except (pathfinder.DynamicLibNotFoundError, OSError) as error:
