@@ -4,6 +4,7 @@ Line 1 of the contract: A graphed call returns what the eager call would, bit fo
 device memory and Python objects. Otherwise it runs eagerly, and says why.
 """
 
+import dis
 import functools
 import gc
 import signal
@@ -22,6 +23,11 @@ from cuda_graphkit.cache.memory.resources import capture_lock
 from cuda_graphkit.cache.state._ambient import where
 
 
+def is_leaving_a_handler(frame):
+    """Python delivers no signal here, and raising from a trace function would leave the handler open."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "POP_EXCEPT"
+
+
 @pytest.mark.parametrize("call", [0, 1])
 def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call, request):
     # Python swallows an interrupt in the collector's callbacks, such as Hypothesis's, and in finalisers.
@@ -35,7 +41,7 @@ def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call, req
         cached = gk.graphed(add, stream=stream)
 
         def trace(frame, event, detail):
-            if next(lines, None) is None:
+            if next(lines, None) is None and not is_leaving_a_handler(frame):
                 sys.settrace(None)
                 signal.raise_signal(signal.SIGINT)
             return trace
@@ -52,7 +58,7 @@ def test_an_interrupt_at_each_moment_of_a_warm_up_or_a_capture(stream, call, req
         finally:
             sys.settrace(None)
         assert gc.isenabled() and sys.getprofile() is None and not capture_lock.locked()
-        assert where(None) == surroundings
+        assert where(None) == surroundings and sys.exc_info()[1] is None
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert x.read()[0] in (call, call + 1) and len(chain(stream, x, 1).nodes) == 1
         x.write([0])
