@@ -51,6 +51,14 @@ def memory_type(address: int) -> int:
     return 0 if failed else int(kind)
 
 
+def current_architecture() -> str:
+    """Return the name of the current device's architecture, such as "sm_90"."""
+    kinds, device = bindings().CUdevice_attribute, call("cuCtxGetDevice")
+    major = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    return f"sm_{major}{minor}"
+
+
 @contextmanager
 def relaxed_capture_mode() -> Iterator[None]:
     """Let this thread allocate, free and query without invalidating any open capture."""

@@ -34,13 +34,6 @@ class AddressTaken(ReproError):
     """A recorded address is in use. It may be free in another process, whose own memory lies elsewhere."""
 
 
-def current_architecture() -> str:
-    kinds, device = calls.bindings().CUdevice_attribute, calls.call("cuCtxGetDevice")
-    major = calls.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-    minor = calls.call("cuDeviceGetAttribute", kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-    return f"sm_{major}{minor}"
-
-
 def _covering(memory: Sequence[Allocation], unit: int) -> list[int]:
     ranges = (range(each.address // unit, (each.address + each.size - 1) // unit + 1) for each in memory)
     return sorted({number * unit for numbers in ranges for number in numbers})
@@ -75,7 +68,7 @@ class Machine:
         self._driver = calls.bindings()
         if not int(calls.call("cuCtxGetCurrent")):
             calls.call("cuCtxSetCurrent", calls.call("cuDevicePrimaryCtxRetain", 0))
-        if (here := current_architecture()) != architecture:
+        if (here := calls.current_architecture()) != architecture:
             raise ReproError(
                 f"Every kernel node was built for {architecture:.20}, and this GPU is {here}. "
                 "Run it on the same architecture."

@@ -22,7 +22,6 @@ from cuda_graphkit.document._flat import flatten
 from cuda_graphkit.errors import CudaError, GraphKitError
 from cuda_graphkit.graph._exec import GraphExec, launch_recorders
 from cuda_graphkit.repro._executables import Executable, Executables, Snapshot
-from cuda_graphkit.repro._machine import current_architecture
 from cuda_graphkit.repro._memory import read_chunks
 from cuda_graphkit.repro._survey import Kernels, dump_memory, locate_tensors
 from cuda_graphkit.repro._writer import Writer
@@ -90,7 +89,9 @@ class Recorder:
             images, variables = written.kernels.find(written.flat, executable.code())
             memory = dump_memory(written.document, written.flat, variables, stream, self._writer.store_chunk)
             tensors = locate_tensors(written.document, memory)
-            execution.dump = Dump(current_architecture(), images, memory, tensors, variables=tuple(variables))
+            execution.dump = Dump(
+                calls.current_architecture(), images, memory, tensors, variables=tuple(variables)
+            )
 
     def _after(self, dump: Dump, stream: int) -> None:
         try:

@@ -21,6 +21,7 @@ import torch
 
 from cuda_graphkit.interop.base import Usage
 from cuda_graphkit.interop.pytorch.clear_counter import ClearCounter
+from cuda_graphkit.interop.pytorch.plain_modes import plain_modes
 from cuda_graphkit.interop.pytorch.release import RESET_FREES_WORKSPACES
 
 SMALLEST_BLOCK = 512  # a block of this size is no workspace, but may be a generator's state
@@ -46,9 +47,7 @@ def need_lasting_pool() -> bool:
 
 def make() -> None:
     """Make PyTorch allocate the workspaces of this thread and the current stream. No capture may be open."""
-    with ExitStack() as stack:
-        for mode in (torch._C.DisableTorchFunction(), torch.no_grad(), torch.autocast("cuda", enabled=False)):
-            stack.enter_context(mode)
+    with plain_modes(), ExitStack() as stack:
         if need_lasting_pool():  # the pool is never released
             place = torch.cuda.current_device(), _lasting_pool()
             torch._C._cuda_beginAllocateCurrentThreadToPool(*place)

@@ -218,10 +218,8 @@ class Segmenter(Feature):
         for each, contents, before, after in zip(
             self._path, self._contents, graphs, graphs[1:], strict=False
         ):
-            serial, last = (
-                next(_serials),
-                len(contents.params) + len(contents.own_nodes),
-            )  # as it was captured
+            serial = next(_serials)
+            last = len(contents.params) + len(contents.own_nodes)  # A pass may have removed nodes since.
             name = each.name if isinstance(each, MarkedCall) else f"the read at {each.place}"
             annotations_of(before).marks.append(
                 Mark(f"before {name}", {STOPS: serial}, max(last - 1, 0), last)

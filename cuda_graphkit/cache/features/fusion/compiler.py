@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
-import tempfile
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -13,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from cuda_graphkit._driver import calls
+from cuda_graphkit._files import write_atomically
 from cuda_graphkit.cache.features.fusion.source import Kernel
+from cuda_graphkit.cache.reasons import first_line
 
 MOST_THREADS = 8
 DIGEST_SIZE = 32
-COMPUTE_CAPABILITY = 75, 76  # the device attributes for its two parts
 # Without contraction, a formula has the same bits in every kernel, so one comparison holds for all.
 OPTIONS = ("--fmad=false", "--std=c++17")
 
@@ -45,7 +45,7 @@ def nvrtc_version() -> tuple[int, ...] | str:
     try:
         return tuple(_nvrtc("nvrtcVersion"))
     except Exception as error:  # Each release of cuda-bindings has its own class for a missing library.
-        return f"NVRTC did not load ({str(error).partition(chr(10))[0][:120]}). Install nvidia-cuda-nvrtc"
+        return f"NVRTC did not load ({first_line(error)[:120]}). Install nvidia-cuda-nvrtc"
 
 
 def compile_source(source: str, architecture: str) -> bytes:
@@ -85,9 +85,7 @@ def _compile_and_keep(source: str, architecture: str, file: Path) -> bytes | str
         return str(error)
     with suppress(OSError):  # Without a writable folder, each process compiles for itself.
         file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
-            partial.write(hashlib.sha256(image).digest() + image)
-        os.replace(partial.name, file)
+        write_atomically(file, hashlib.sha256(image).digest() + image, durable=False)
     return image
 
 
@@ -95,9 +93,7 @@ class Compiler:
     """Provides kernels for the current `context`."""
 
     def __init__(self, context: int) -> None:
-        device, names = calls.call("cuCtxGetDevice"), calls.bindings().CUdevice_attribute
-        parts = (calls.call("cuDeviceGetAttribute", names(each), device) for each in COMPUTE_CAPABILITY)
-        self._context, self.architecture = context, "sm_{}{}".format(*parts)
+        self._context, self.architecture = context, calls.current_architecture()
 
     def request(self, kernels: Iterable[Kernel]) -> list[Future[bytes | str]]:
         """Begin to compile the kernels that are not on disk. Return the compilations that have not ended."""

@@ -58,7 +58,7 @@ class Kernel(NamedTuple):
     writes: list[Region]
 
 
-class Access(NamedTuple):
+class ElementAccess(NamedTuple):
     """One element that each thread of a `branch` loads or stores, for the step with the number `step`."""
 
     branch: int
@@ -129,8 +129,8 @@ class KernelWriter:
     ) -> None:
         self.steps, self.expressions, self._stored = steps, expressions, stored
         self.pointers: dict[tuple[int, str], str] = {}  # the parameters, by address and dtype
-        self.loads: list[Access] = []
-        self.stores: list[Access] = []
+        self.loads: list[ElementAccess] = []
+        self.stores: list[ElementAccess] = []
 
     def kernel(self) -> Kernel:
         by_size: dict[int, list[int]] = {}
@@ -221,7 +221,9 @@ class Branch:
             positions = self._variables.unravel(element, view.shape, _dense_strides(view))
             values.append(self._result(number, positions))
             offsets.append(self._variables.offset(positions, view.strides, start))
-        self._writer.stores += (Access(self._id, pointer, each, view.span(), number) for each in offsets)
+        self._writer.stores += (
+            ElementAccess(self._id, pointer, each, view.span(), number) for each in offsets
+        )
         are_adjacent = all(each == weighted_sum([(offsets[0], 1)], lane) for lane, each in enumerate(offsets))
         width = _vector_width(offsets[0], view.dtype, self._lanes) if are_adjacent else 1
         if width == 1 or offsets[0].constant % width:
@@ -301,7 +303,7 @@ class Branch:
     def _load(self, reader: int, view: View, positions: Positions) -> str:
         pointer, start = self._writer.pointer_to(view)
         offset = self._variables.offset(positions, view.strides, start)
-        self._writer.loads.append(Access(self._id, pointer, offset, view.span(), reader))
+        self._writer.loads.append(ElementAccess(self._id, pointer, offset, view.span(), reader))
         if (width := _vector_width(offset, view.dtype, self._lanes)) == 1:
             return self._named((pointer, offset), f"{pointer}[{offset}]")
         # An aligned vector may reach beyond the array, but never beyond its allocation.

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,6 +13,7 @@ import torch
 from cuda_graphkit.interop.elementwise import COPY, ITEM_SIZES, Formula, Step, View
 from cuda_graphkit.interop.pytorch.operators.formulas import COPIES, FILLS, FORMULAS, PREDICATES
 from cuda_graphkit.interop.pytorch.operators.schemas import tensors_in
+from cuda_graphkit.interop.pytorch.plain_modes import plain_modes
 from cuda_graphkit.interop.pytorch.tensors import PLAIN_TYPES
 
 MOST_JOINED, LARGEST_SPAN = 8, 1 << 31
@@ -185,12 +185,6 @@ def sample_step(step: Step) -> Step:
     )
 
 
-@contextmanager
-def _plain_modes() -> Iterator[None]:
-    with torch.no_grad(), torch.autocast("cuda", enabled=False), torch._C.DisableTorchFunction():
-        yield
-
-
 def _eager_result(check: Check, samples: Sequence[Any]) -> Any:
     copies = (each.clone() for each in samples)  # The operator may work in place.
     arguments = {name: next(copies) if isinstance(each, Operand) else each for name, each in check.arguments}
@@ -206,7 +200,7 @@ def has_eagers_bits(step: Step, prepare: Callable[[Step], Callable[[], object]])
     """
     check = cast(Check, step.formula.check)
     operands = [each for _, each in check.arguments if isinstance(each, Operand)]
-    with _plain_modes():
+    with plain_modes():
         arrays = [_host_sample(each.dtype, position).cuda() for position, each in enumerate(operands)]
         samples = [array if each.has_axes else array[0] for array, each in zip(arrays, operands, strict=True)]
         wanted = _eager_result(check, samples)
