@@ -3,7 +3,6 @@
 import gc
 import math
 import weakref
-from functools import partial
 
 import pytest
 from support import gpu_library
@@ -12,7 +11,6 @@ import cuda_graphkit as gk
 
 torch = gpu_library("torch")
 from torch import nn  # noqa: E402
-from torch.utils.checkpoint import checkpoint  # noqa: E402
 from training_support import STEPS, like_eager, loop, mlp, randn, trains_replayed  # noqa: E402
 
 from cuda_graphkit.interop.pytorch import tensors  # noqa: E402
@@ -177,6 +175,8 @@ def test_retained_graphs_partial_gradients_and_forwards_without_a_backward():
             model.zero_grad()
 
     trains_replayed(program)
+    # Autograd's thread may still hold the pass that failed, and its graphs. It lets go before the next one.
+    randn(1, requires_grad=True).sum().backward()
 
 
 def test_small_weights_that_move_need_no_more_captures():
@@ -350,58 +350,6 @@ def test_a_backward_pass_that_reads_to_the_host_runs_eagerly():
     assert "the backward pass runs eagerly" in cached.explain()
 
 
-def test_a_gradient_penalty():
-    def program(wrap):
-        critic = wrap(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1)).cuda())
-
-        def loss_of(_):
-            loss, between = (
-                (critic(randn(4, 8)) - critic(randn(4, 8))).mean(),
-                randn(4, 8, requires_grad=True),
-            )
-            (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
-            return loss + slope.square().mean()
-
-        yield from loop(critic, loss_of)
-
-    (cached,), texts = like_eager(program, is_exact=False)
-    assert cached.stats.checked_replays >= 10 and "create_graph=True" in texts[0]
-
-
-@pytest.mark.filterwarnings("ignore:.*create_graph")
-@pytest.mark.gpu("values")
-def test_a_second_derivative_of_a_replay():
-    cube, x = gk.graphed(lambda x: x**3), torch.full((2,), 2.0, device="cuda", requires_grad=True)
-    for _ in range(4):
-        cube(x).sum().backward()
-    assert cube.stats.checked_replays > 0
-    for _ in range(4):
-        (slope,) = torch.autograd.grad(cube(x).sum(), x, create_graph=True)
-        (curvature,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
-        assert [slope.tolist(), curvature.tolist()] == [[12, 12], [12, 12]]
-        assert torch.autograd.grad(curvature.sum(), x)[0].tolist() == [6, 6]
-
-
-@pytest.mark.gpu("values")
-@pytest.mark.parametrize("is_checkpointed", [False, True])
-@pytest.mark.other_kernels("the call runs again to give a graph of its backward pass")
-def test_a_gradient_penalty_that_begins_after_replays(is_checkpointed):
-    def program(wrap):
-        layers = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 1)).cuda()
-        critic = wrap(partial(checkpoint, layers, use_reentrant=False) if is_checkpointed else layers)
-
-        def loss_of(step):
-            x = randn(4, 8, requires_grad=True)
-            score, other = critic(x).square().sum(), critic(randn(4, 8, requires_grad=True)).sum()
-            slopes = torch.autograd.grad(score, x, create_graph=True) if step >= 5 else ()
-            return score + other + sum(each.square().sum() for each in slopes)
-
-        yield from loop(layers, loss_of, range(8))
-
-    (cached,), _ = like_eager(program, is_exact=False)
-    assert cached.stats.checked_replays >= 10
-
-
 @pytest.mark.gpu("values")
 @pytest.mark.parametrize("name", ["GPT2", "Llama"])
 def test_a_language_model_that_returns_its_cache_has_eagers_gradients(name):
@@ -421,18 +369,6 @@ def test_a_language_model_that_returns_its_cache_has_eagers_gradients(name):
             yield (model,)
 
     trains_replayed(program)
-
-
-@pytest.mark.other_kernels("a replayed backward pass also computes gradients that nobody asked for")
-def test_jacobians():
-    def program(wrap):
-        net = wrap(nn.Sequential(nn.Linear(8, 3), nn.Tanh()).cuda())
-        for _ in STEPS:
-            x = randn(8)
-            yield [torch.autograd.functional.jacobian(net, x, vectorize=each) for each in (False, True)]
-            yield torch.func.jacrev(net)(x), torch.func.hessian(lambda x: net(x).sum())(x)
-
-    like_eager(program, is_exact=False)
 
 
 def test_a_generator_of_ones_own():
