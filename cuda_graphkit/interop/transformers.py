@@ -5,7 +5,8 @@ the model is given stand-ins for its cache and its padding mask, which record wh
 in transformers' two registries then do that work on the real objects, as eager steps between segments. The
 kernels are eager's own. A model that uses a stand-in in any other way raises TypeError, and is not adapted.
 
-Import this module only once transformers has been imported.
+The module also tells the tracer how a tokenizer's batch is read. Import it only once transformers has been
+imported.
 """
 
 from __future__ import annotations
@@ -30,6 +31,9 @@ KNOWN_LAYERS = {*GROWING_LAYERS, *COUNTING_LAYERS, cache_utils.StaticLayer}
 
 # These arguments of an encoder-decoder stay in place for a whole prompt, and so would seem to stay for good.
 NEW_FOR_EACH_PROMPT = ("outer_cache", "encoder_outputs", "attention_mask")
+
+# Given a name, this returns an item of `data`. Given an index, it returns one of the tokenizer's own objects.
+BATCH_LOOKUP = transformers.BatchEncoding.__getitem__.__code__
 
 # The name of a real object, followed by the methods to call on it in turn, each with its arguments.
 Recipe = tuple[Any, ...]

@@ -13,6 +13,7 @@ import inspect
 import re
 import sys
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any, NamedTuple
 
 from cuda_graphkit.interop.base import Uncacheable
@@ -225,6 +226,12 @@ def missing_names(required: Requirements, imports: bool = False) -> Iterator[str
 def transformers_adapter() -> Any:
     """Return the module that adapts transformers' decoding, if a supported release has been imported."""
     return None if sys.modules.get("transformers") is None else _load_transformers_adapter()
+
+
+def is_batch_lookup(code: CodeType, namespace: dict[str, Any]) -> bool:
+    """Return whether `code` subscripts a tokenizer's batch. For a string, it reads only `self.data`."""
+    is_likely = code.co_name == "__getitem__" and str(namespace.get("__name__")).startswith("transformers.")
+    return is_likely and code is getattr(transformers_adapter(), "BATCH_LOOKUP", None)
 
 
 @functools.cache

@@ -64,3 +64,31 @@ def test_a_result_with_a_new_dynamic_cache():
         )
         torch.testing.assert_close(*steps)
     assert replays(cached) >= 2
+
+
+def tokenized(count):
+    """Yield a tokenizer's own batches, each of other words."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(f"w{number}" for number in range(count + 1))]
+    tokenizer = transformers.BertTokenizer(vocab={word: number for number, word in enumerate(words)})
+    for number in range(count):
+        yield tokenizer([f"w{number} w{number + 1}", "w0"], padding=True, return_tensors="pt").to("cuda")
+
+
+def test_a_tokenizers_batch_replays():
+    def mask(batch):
+        return batch["input_ids"] * batch.attention_mask + dict(**batch)["token_type_ids"]
+
+    cached = gk.graphed(mask)
+    for batch in tokenized(8):
+        assert torch.equal(cached(batch), mask(batch))
+    assert replays(cached) >= 5, cached.explain()
+
+
+@pytest.mark.filterwarnings("ignore::cuda_graphkit.errors.EagerFallbackWarning")
+@pytest.mark.parametrize(
+    "words_of", [lambda batch: batch[0].tokens, lambda batch: batch.tokens()], ids=["index", "method"]
+)
+def test_a_batchs_words_are_its_own(words_of):
+    cached = gk.graphed(lambda batch: (batch["input_ids"] + 1, words_of(batch)))
+    found = [cached(batch)[1][1] for batch in tokenized(8)]
+    assert found == [f"w{number}" for number in range(8)]

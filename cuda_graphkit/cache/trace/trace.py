@@ -21,6 +21,7 @@ from cuda_graphkit.cache.state.snapshot import Snapshot
 from cuda_graphkit.cache.trace import modules
 from cuda_graphkit.interop.library import Library
 from cuda_graphkit.interop.transfers import HostDraw
+from cuda_graphkit.interop.versions import is_batch_lookup
 
 # Older cuda-bindings look up enum members in the driver calls that a capture adds. The names in this code,
 # such as `values`, would make the capture read more state than the warm-up did, so it is skipped.
@@ -148,7 +149,9 @@ class TraceBuilder:
             return
         facts = facts_of(code)
         snapshot.packages.add(package_of(namespace.get("__name__")))
-        self.add_names(facts.names, facts.assigned_names, origin is Origin.USER)
+        # The rest of a batch is new in each call, so it is guarded only if the tracer sees a lookup by index.
+        names = frozenset({"data"}) if is_batch_lookup(code, namespace) else facts.names
+        self.add_names(names, facts.assigned_names, origin is Origin.USER)
         self.trace.may_write_items |= facts.may_write_items
         if origin is not Origin.STANDARD:
             snapshot.add_globals(namespace, facts.global_names)

@@ -51,6 +51,7 @@ from cuda_graphkit.cache.trace.reflection import GETTERS, Reflection, is_reflect
 from cuda_graphkit.cache.trace.trace import Trace, TraceBuilder
 from cuda_graphkit.interop.base import Setting
 from cuda_graphkit.interop.library import Library
+from cuda_graphkit.interop.versions import is_batch_lookup
 
 ASKS_ABOUT_CAPTURE = re.compile("capturing|captured")
 # These standard functions use registries that no snapshot follows, so their `self` or result is added to it.
@@ -295,7 +296,7 @@ class Tracer:
         reflects = facts.reflects_on_unknown or facts.dict_owners or id(code) in self.trace.reflecting
         return (
             Interest.EVERY_FRAME
-            if reflects or is_notable or loads_kernels or shows_streams
+            if reflects or is_notable or loads_kernels or shows_streams or is_batch_lookup(code, namespace)
             else Interest.ONCE
         )
 
@@ -303,6 +304,8 @@ class Tracer:
         code, origin = frame.f_code, origin_of_namespace(frame.f_globals)
         if is_for_user := is_on_behalf_of_user(frame):
             self._reflection.on_frame(frame)
+        if is_batch_lookup(code, frame.f_globals) and type(frame.f_locals[code.co_varnames[1]]) is not str:
+            self.builder.add_names(facts_of(code).names, frozenset(), is_users=True)
         if origin is not Origin.STANDARD:
             values = [*frame.f_locals.values(), result]
             self.kernel_owners += [each for each in values if rule_of(each).owns_kernels]
