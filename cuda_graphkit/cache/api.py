@@ -175,7 +175,7 @@ class GraphCache(Dispatcher):
             lines += feature.explain()
         for cache, subkey in self._misses.child_caches.keys_under([key]):
             other = cache.state_of(subkey)
-            if not subkey.is_submodule and other is not None and other.history.refusal is not None:
+            if other is not None and not other.history.is_submodule and other.history.refusal is not None:
                 lines.append(f"{subkey.name} runs eagerly: {other.history.refusal}")
             trials = describe_trials(other) if other else ()
             lines += [each.replace(":", f" in {subkey.name}:", 1) for each in trials]
@@ -273,8 +273,9 @@ class _ChildCache(GraphCache):
     def state_of(self, key: Hashable) -> KeyState | None:
         return self._table.states.get(key)
 
-    def mute(self, key: Hashable, function: Callable[..., Any]) -> None:
-        self._misses.decider.state_of(Call.of(key, function, (), {}, None)).history.warned = frozenset(Kind)
+    def add_submodule(self, key: Hashable, function: Callable[..., Any]) -> None:
+        history = self._misses.decider.state_of(Call.of(key, function, (), {}, None)).history
+        history.is_submodule, history.warned = True, frozenset(Kind)
 
     def forget(self, key: Hashable) -> None:
         self._misses.forget([key])

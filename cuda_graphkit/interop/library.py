@@ -129,6 +129,10 @@ class Allocating:
         """Return whether a static input with the same bytes could take the place of `array`."""
         return True
 
+    def watch_memory(self, array: Any) -> Callable[[], bool] | None:
+        """Return a test of whether the memory of `array` has been freed. It must not keep that alive."""
+        return None
+
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
         """Wrap `memory` in a byte array that keeps it alive, as a base for `viewer`'s views.
 

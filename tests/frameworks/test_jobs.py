@@ -10,6 +10,7 @@ import pytest
 from support import gpu_library, replays
 
 import cuda_graphkit as gk
+from cuda_graphkit.cache.policy.time_budget import TimeBudget
 
 torch = gpu_library("torch")
 from torch import nn  # noqa: E402
@@ -80,6 +81,40 @@ def test_a_module_that_adds_to_its_batch_replays_for_each_shape():
 
     (cached,), texts = like_eager(program)
     assert texts == [] and replays(cached) >= 24, cached.explain()
+
+
+@torch.no_grad()
+def test_a_submodule_that_waits_for_time_is_not_given_up(monkeypatch):
+    class Encoder(Translator):
+        def encode(self, x):
+            return self.stacks["encoder"](x)
+
+    model, batches = gk.graphed(Encoder().cuda()), [randn(rows, 8) for rows in range(2, 62)]
+    with monkeypatch.context() as patch:
+        patch.setattr(TimeBudget, "balance", lambda self: -1e9)
+        for batch in batches * 5:
+            model.encode(batch)
+    before = replays(model)
+    for batch in batches * 5:
+        model.encode(batch)
+    assert replays(model) - before >= 120, model.explain()
+
+
+@torch.no_grad()
+def test_once_a_model_has_a_graph_its_other_submodules_wait_for_time(monkeypatch):
+    class Pair(Translator):
+        def run(self, x, names):
+            return [self.stacks[name](x) for name in names]
+
+    model, x = gk.graphed(Pair().cuda()), randn(4, 8)
+    with monkeypatch.context() as patch:
+        patch.setattr(TimeBudget, "balance", lambda self: -1e9)
+        for names in [["encoder"]] * 3 + [["encoder", "decoder"]] * 20:
+            model.run(x, names)
+        assert model.stats.captures == 1
+    for _ in range(20):
+        model.run(x, ["encoder", "decoder"])
+    assert "`stacks.decoder` replays" in model.explain()
 
 
 def test_a_method_goes_below_a_model_that_cannot_replay():

@@ -469,3 +469,18 @@ def test_the_comparison_with_eager_takes_back_draws_and_statistics():
         return [(step(x).tolist(), x.tolist()) for x in inputs], calls.item()
 
     assert replays(against_eager(program, buckets={"axes": "n", "n": [4, 8]})[0]) >= 3
+
+
+@pytest.mark.parametrize("size", [1 << 16, 1 << 21], ids=["256 KiB", "8 MiB"])
+def test_a_new_batch_at_the_old_address_needs_no_later_capture(size, monkeypatch):
+    monkeypatch.setattr("cuda_graphkit.cache.policy.stopwatch.SECONDS_PER_COPIED_BYTE", 1e-20)
+    cached, kept, addresses = gk.graphed(lambda batch: batch["x"][:8] * 2), [], []
+    for step in range(10):
+        x = torch.full((size,), float(step), device="cuda")
+        assert torch.equal(cached({"x": x}), torch.full((8,), 2.0 * step, device="cuda"))
+        addresses.append(x.data_ptr())
+        kept += [x] * (step >= 6)  # From here on, the allocator has to find other places.
+        del x
+        torch.cuda.synchronize()
+    assert len(set(addresses[6:])) == 4
+    assert cached.stats.captures == 1 and replays(cached) >= 7, cached.explain()

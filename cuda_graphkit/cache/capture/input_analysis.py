@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from numbers import Number
 from typing import NamedTuple
 
@@ -44,6 +44,8 @@ class InputInfo(NamedTuple):
     is_argument: bool
     is_replaced: bool  # the call drops the array from its state
     is_weight: bool = False  # it needs gradients, and is no argument
+    # For an array among the arguments, this tells whether the one that the warm-up was given has been freed.
+    is_freed: Callable[[], bool] | None = None
 
 
 def extent_of(arrays: Sequence[ArrayInfo]) -> Extent:
@@ -199,9 +201,9 @@ class InputAnalysis:
     ) -> list[InputInfo]:
         """Describe `arrays`, given the `names` in ``copy_inputs`` and the arrays that the call replaces."""
         named, arguments = set(self.named_arrays(names)), set(map(id, self._arguments().values()))
-        found = []
+        passed, found = set(self.arrays_in(self._arguments().values())) - named, []
         for record in arrays:
-            assert record.array is not None
+            assert record.array is not None and record.rule.library is not None
             (first, end), extent = record.span(), extent_of([record.array])
             found.append(
                 InputInfo(
@@ -214,6 +216,7 @@ class InputAnalysis:
                     id(record.value) in arguments,
                     record in replaced,
                     id(record.value) not in arguments and self._has_proxy(record),
+                    record.rule.library.watch_memory(record.value) if record in passed else None,
                 )
             )
         return found

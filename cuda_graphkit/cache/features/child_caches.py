@@ -18,8 +18,8 @@ MOST_BACKWARD_ENTRIES = 4096
 class ChildKey:
     """A key in a child cache, which equals only itself. `parent` is its key in the parent cache."""
 
-    def __init__(self, parent: Hashable, name: str, is_submodule: bool = False) -> None:
-        self.parent, self.name, self.is_submodule = parent, name, is_submodule
+    def __init__(self, parent: Hashable, name: str) -> None:
+        self.parent, self.name = parent, name
 
     def __repr__(self) -> str:
         return f"{self.name} of {self.parent!r}"
@@ -58,8 +58,8 @@ class ChildCache(Protocol):
     def state_of(self, key: Hashable) -> KeyState | None:
         """Return the key's entries and the history of its misses."""
 
-    def mute(self, key: Hashable, function: Callable[..., Any]) -> None:
-        """Stop calls under this key from warning that they run eagerly."""
+    def add_submodule(self, key: Hashable, function: Callable[..., Any]) -> None:
+        """Mark this key as a submodule's. It gives no warnings, because its model's explain() covers it."""
 
     def forget(self, key: Hashable) -> None:
         """Drop the key's graphs, without waiting for their launches."""

@@ -30,7 +30,8 @@ TIMED_CALLS = 3
 MOST_SHARE_OF_EAGER_TIME = 0.85
 MOST_MODELS = 64
 FALLBACK = "__call__"  # the caller of a search, when the model itself cannot replay
-CACHE_KEYWORDS = frozenset({"stream", "generation"})
+# The cache would take these keywords for itself, so a call that has one goes straight to its module.
+RESERVED_KEYWORDS = frozenset({"stream", "generation"})
 
 
 class Status(Enum):
@@ -56,7 +57,7 @@ class Submodule:
     def __init__(self, search: SubmoduleSearch, path: str, module: Any, is_model: bool) -> None:
         self.is_model = is_model  # It is no part of another module.
         self.path, self.module = path, weakref.ref(module)
-        self.key, self.status = ChildKey(search.key, f"`{path}`", is_submodule=True), Status.TRYING
+        self.key, self.status = ChildKey(search.key, f"`{path}`"), Status.TRYING
         self.cache: ChildCache | None = None  # made by the first call
         self.reason: object = None
         self.runs_without_a_call, self._search = 0, weakref.ref(search)
@@ -68,7 +69,7 @@ class Submodule:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function, search = self._library.unrouted(self.module()), self._search()
-        if not self._thread.is_routed or not CACHE_KEYWORDS.isdisjoint(kwargs) or search is None:
+        if not self._thread.is_routed or not RESERVED_KEYWORDS.isdisjoint(kwargs) or search is None:
             return function(*args, **kwargs)
         search.withdraw_offers_under(self.module())
         try:
@@ -99,7 +100,7 @@ class Submodule:
         """Run one call of the trial. Once the cache replays, calls alternate between it and eager."""
         if (cache := self.cache) is None:
             cache = self.cache = self._child_caches.new_cache()
-            cache.mute(self.key, function)  # the model has already warned, and its explain() has the details
+            cache.add_submodule(self.key, function)
         replays, times_eager = cache.replays(), len(self._eager_times) < len(self._replay_times)
         stopwatch = Stopwatch(stream_handle(self._library.current_stream() or 0))
         result = function(*args, **kwargs) if times_eager else cache.run(self.key, function, *args, **kwargs)
@@ -145,7 +146,7 @@ class ModelRoute:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         thread, search = self._thread, self._search()
         model_call, was_routed = thread.model_call, thread.is_routed
-        if model_call is None or not CACHE_KEYWORDS.isdisjoint(kwargs) or search is None:
+        if model_call is None or not RESERVED_KEYWORDS.isdisjoint(kwargs) or search is None:
             return self._library.unrouted(self.module())(*args, **kwargs)
         if FALLBACK not in search.callers:  # Otherwise the offers are for the model's own calls.
             search.withdraw_offers_under(self.module())

@@ -39,6 +39,19 @@ def difference(guards: Guards, call: Call) -> str | None:
     }.get(fault, "another thread was checking the same graph")
 
 
+def remedy_for_change(change: str, is_argument: bool) -> str:
+    """Return what to do about a `change` that comes with every call."""
+    if not change or ".shape changed" in change or ".strides changed" in change:
+        return "Pad the arrays to a few shapes, as `buckets=` does"
+    if ".address changed" in change or "are aligned" in change:
+        return "Reuse that array, or name it in `copy_inputs=` if it is an argument"
+    if " is no longer " in change or " is another " in change:
+        return "Reuse that object, or pass only the arrays that the function needs from it"
+    if is_argument:
+        return "Name changing numbers in `copy_inputs=`"
+    return "Keep changing numbers in device arrays"
+
+
 def _object_difference(fault: Fault, guard: Guard, found: Any) -> str:
     path = guard.source
     if fault == Fault.CLASS:

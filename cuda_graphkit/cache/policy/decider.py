@@ -39,6 +39,7 @@ FEWEST_REMEMBERED = 1024
 FREE_WARM_UPS = 16
 FREE_WARM_UPS_PER_CAPTURE = 2
 MISSES_BEFORE_A_WARNING = 128
+SKIPS_WHILE_WAITING = 4  # Dozens of submodules can be waiting for time, and their misses would add up.
 # Lazy initialisation and a rotation of buffers also change state, for a few calls.
 WARM_UPS_THAT_CHANGE_STATE = 5
 FIRST_WARM_UPS = WARM_UPS_THAT_CHANGE_STATE  # It can take as many to reach a first graph, or a refusal.
@@ -98,7 +99,7 @@ class Decider:
     def __init__(
         self, store: EntryStore, options: Options, ignored: Ignored, time_budget: TimeBudget
     ) -> None:
-        self.time_budget, self._counted_replays = time_budget, 0
+        self.time_budget, self._savings = time_budget, time_budget.savings_of(store.table)
         self.store, self.table, self.options, self.ignored = store, store.table, options, ignored
         self.most_remembered = max(FEWEST_REMEMBERED, 4 * options.max_entries)
         self.candidates = Candidates(
@@ -173,6 +174,7 @@ class Decider:
         is_unsure = candidate is not None and bool(
             candidate.warm_up.refusal or candidate.warm_up.is_tentative
         )
+        miss.is_extra |= self._is_later_submodule(history) and (candidate is None or is_unsure)
         if candidate is not None and candidate.warm_up.guards is not None and not is_unsure:
             if (step := self._place(miss, candidate)) is not None:
                 return step
@@ -196,6 +198,10 @@ class Decider:
             history.note = "runs eagerly for now: earlier calls have used up the time for capturing"
             if candidate is None and miss.recurrence.warm_ups:  # Its warm-up has not matched it.
                 miss.backoff.note_failure()
+            else:  # It only waits for its turn, which is no sign that the key will never replay.
+                history.misses -= 1
+            if self._is_later_submodule(history):
+                miss.state.skips_left = SKIPS_WHILE_WAITING
             return Next.EAGER
         if not self._is_admitted(miss):
             return Next.EAGER
@@ -207,12 +213,18 @@ class Decider:
         history.misses, history.never_replays = 0, False  # even if another thread's capture is in the way
         return Next.CAPTURE
 
+    def _is_later_submodule(self, history: History) -> bool:
+        """Return whether the key is a submodule's without a graph, in a model that already has one."""
+        return history.is_submodule and self.time_budget.has_graph and not history.has_captured
+
     def _can_afford(self, miss: Miss) -> bool:
         """Return whether there is time to warm up or capture a call that has recurred."""
         history = miss.history
         if miss.state.submodules is not None:  # Its modules come first.
             return self._has_time(miss, history.warm_up_overhead)
-        if history.repertoire.take_free_attempt(miss.hashes.identity):
+        if not self._is_later_submodule(history) and history.repertoire.take_free_attempt(
+            miss.hashes.identity
+        ):
             miss.is_free = True
             return True
         # A capture may overdraw the budget by its own warm-up, which would otherwise lie unused.
@@ -220,9 +232,7 @@ class Decider:
 
     def _has_time(self, miss: Miss, seconds: float) -> bool:
         """Return whether the budget has `seconds` left. Options that ask for graphs are exempt from it."""
-        options, replays = self.options, self.table.checked_replays + self.table.bypassed_replays
-        self.time_budget.note_replays(replays - self._counted_replays, miss.history.traced_seconds)
-        self._counted_replays = replays
+        options = self.options
         is_exempt = options.strict or options.buckets or options.check == "graph" or miss.call.generation
         return bool(is_exempt) or self.time_budget.balance() >= seconds
 
@@ -255,8 +265,12 @@ class Decider:
             weight_set = placement.observe(addresses, owners_of(miss.call))
             history.arguments_move |= placement.has_moving_argument(weight_set)
             choice = placement.choose(weight_set, addresses, self._arguments_move(history))
-            # Large arrays that come again are better used in place, even where a copy is affordable.
-            if choice.is_over_budget and self.candidates.recurrence(candidate.hashes_of(choice)) is None:
+            # Large arrays that come again are better used in place, unless they only come again by chance.
+            is_by_chance = choice.is_over_budget and not weight_set.reallocated <= choice.copied
+            if is_by_chance and candidate.stopwatch is None:
+                return Next.TIME
+            is_new = self.candidates.recurrence(candidate.hashes_of(choice)) is None
+            if choice.is_over_budget and (is_new or is_by_chance):
                 generous = placement.choose(
                     weight_set, addresses, self._arguments_move(history), placement.allowance()
                 )
@@ -374,7 +388,8 @@ class Decider:
 
     def note_capture(self, miss: Miss, candidate: Candidate, entry: Entry, seconds: float) -> None:
         """Record a capture. The function took `seconds`, which unlike a warm-up's include no set-up."""
-        candidate.check_cost.traced_seconds = miss.history.traced_seconds = seconds
+        candidate.check_cost.traced_seconds = self._savings.traced_seconds = seconds
+        self.time_budget.has_graph = True
         if candidate.check_cost.is_in_doubt() and candidate.check_cost.needs_eager_sample():
             self.store.drop(entry)  # It is captured again if a timed call shows that it pays.
             return

@@ -33,6 +33,8 @@ class WeightSet:
     addresses: Sequence[int]  # of all the arrays in the first such call
     owners: list[weakref.ref[Any]]  # the plain objects, such as the model, that the first call was given
     moved: set[int] = field(default_factory=set)  # the positions of the arrays seen elsewhere since
+    # The positions of the arguments that were freed and allocated again at one address, which cannot last.
+    reallocated: set[int] = field(default_factory=set)
 
 
 class Choice(NamedTuple):
@@ -75,6 +77,11 @@ class Placement:
         if len(self._weight_sets) >= MOST_WEIGHT_SETS:
             del self._weight_sets[next(iter(self._weight_sets))]
         self._weight_sets[name] = weight_set
+        freed = {at for at, each in enumerate(self.arrays) if each.is_freed and each.is_freed()}
+        weight_set.reallocated.update(
+            at for at in freed - weight_set.moved if addresses[at] == weight_set.addresses[at]
+        )
+        weight_set.moved |= weight_set.reallocated
         if addresses != weight_set.addresses:
             weight_set.moved.update(at for at, was in enumerate(weight_set.addresses) if was != addresses[at])
             # A model moves as a whole, even if the allocator gives some weights their old places back.

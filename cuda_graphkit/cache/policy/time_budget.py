@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import Counter
 from time import perf_counter
+
+from cuda_graphkit.cache.table._table import Table
 
 SHARE_OF_TIME = 0.1
 # The share of a traced run's time that each replay is taken to save. Tracing slows a run, so this is low.
@@ -12,6 +15,7 @@ SHARE_SAVED = 0.25
 # Small functions are traced and captured in milliseconds, and this lets them have several graphs at once.
 ALLOWANCE_SECONDS = 0.1
 MOST_SAVED_SECONDS = 10.0
+SECONDS_BETWEEN_COUNTS = 0.005  # of the replays, since a model can have hundreds of child caches
 MOST_KINDS, FREE_ATTEMPTS = 16, 3  # A warm-up, a capture, and another once its arrays are seen to move.
 
 
@@ -20,25 +24,47 @@ def price_of_a_guess(warm_up_seconds: float) -> float:
     return warm_up_seconds if warm_up_seconds <= ALLOWANCE_SECONDS / 2 else math.inf
 
 
+class Savings:
+    """Estimates the time that one cache's replays have saved."""
+
+    def __init__(self, table: Table) -> None:
+        self._table, self._counted_replays = table, 0
+        self.traced_seconds = 0.0  # of the function, in the cache's latest capture
+
+    def take(self) -> float:
+        """Return the seconds that have been saved since the last time."""
+        replays = self._table.checked_replays + self._table.bypassed_replays
+        count, self._counted_replays = replays - self._counted_replays, replays
+        return SHARE_SAVED * count * self.traced_seconds
+
+
 class TimeBudget:
     """The seconds that a cache and its children may still spend. One attempt can overdraw it.
 
     It earns a share of all the time that it does not spend, and what replays save. It is not charged until a
-    key goes beyond its first graph.
+    key goes beyond its first graph, or a submodule is warmed up after any key has a graph.
     """
 
     def __init__(self) -> None:
         self._balance, self._updated = ALLOWANCE_SECONDS, perf_counter()
-        self.is_in_use = False
+        self._counted = -math.inf
+        # A WeakSet would raise if another thread added a child cache during a count.
+        self._savings: list[weakref.ref[Savings]] = []
+        self.is_in_use = self.has_graph = False
+
+    def savings_of(self, table: Table) -> Savings:
+        """Credit the replays in `table`, for as long as the caller keeps the result."""
+        self._savings.append(weakref.ref(savings := Savings(table)))
+        return savings
 
     def balance(self) -> float:
         now = perf_counter()
         earned, self._updated = SHARE_OF_TIME * (now - self._updated) * self.is_in_use, now
+        if now - self._counted >= SECONDS_BETWEEN_COUNTS:
+            self._counted = now
+            earned += sum(savings.take() for each in self._savings if (savings := each()))
         self._balance = min(self._balance + earned, ALLOWANCE_SECONDS + MOST_SAVED_SECONDS)
         return self._balance
-
-    def note_replays(self, count: int, traced_seconds: float) -> None:
-        self._balance += SHARE_SAVED * count * traced_seconds
 
     def charge(self, seconds: float) -> None:
         self._balance, self.is_in_use = self.balance() - (1 + SHARE_OF_TIME) * seconds, True

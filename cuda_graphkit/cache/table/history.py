@@ -12,6 +12,7 @@ from types import MappingProxyType
 from typing import Any
 
 from cuda_graphkit.cache.guards._guards import Guards
+from cuda_graphkit.cache.guards.differences import remedy_for_change
 from cuda_graphkit.cache.reasons import Kind, Refusal
 from cuda_graphkit.cache.state._call import Call
 from cuda_graphkit.cache.state.origins import place_of_definition
@@ -36,7 +37,7 @@ class History:
     latest: Guards | None = None
     latest_at = 0
     misses = warm_ups = 0
-    has_captured = never_replays = False
+    has_captured = never_replays = is_submodule = False
     warned: frozenset[Kind] = frozenset()
     # What earlier calls have shown.
     arguments_move = False
@@ -44,9 +45,7 @@ class History:
     in_place_paths: frozenset[str] = frozenset()  # the host arrays that cannot have static inputs
     disabled: Mapping[int, Refusal] = MappingProxyType({})  # by the hash of a call's structure
     launchers: frozenset[str] = frozenset()  # the extensions' functions that a probe has seen launch
-    warm_up_overhead = traced_seconds = (
-        0.0  # of the latest warm-up, and of the function in the latest capture
-    )
+    warm_up_overhead = 0.0  # the seconds that the latest warm-up added
     reached_models: Sequence[tuple[str, weakref.ref[Any]]] = ()  # by the latest warm-up, each after its path
     repertoire: Any = None  # the kinds of its calls: see policy/time_budget.py
     searches: Any = None  # for modules that can replay: see features/submodules.py
@@ -70,10 +69,7 @@ class History:
                 Kind.NEVER_REPEATS, self.delay, remedy="Raise max_entries or max_bytes, or use buckets"
             )
         detail = f"no call has been like an earlier one ({self.change or 'its arguments change'})"
-        numbers = "Name changing numbers in copy_inputs"
-        if self.change and not self.has_argument_changed:
-            numbers = "Keep changing numbers in device arrays"
-        remedy = f"{numbers}, pad shapes with buckets, keep large arrays in place"
+        remedy = remedy_for_change(self.change or "", self.has_argument_changed)
         return Refusal(Kind.NEVER_REPEATS, detail, remedy=remedy)
 
     def warn_of_copy_inputs(self, call: Call, problem: str | None) -> None:

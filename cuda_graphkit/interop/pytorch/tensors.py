@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from cuda_graphkit._driver import calls
 from cuda_graphkit.interop.base import HOST, ArrayInfo, Blank, DeviceMemory, Field, Region, Uncacheable
@@ -128,6 +129,9 @@ class Tensors(Allocating):
 
     def is_copyable(self, array: Any) -> bool:
         return type(array) is torch.Tensor and not array.requires_grad and array.grad is None
+
+    def watch_memory(self, array: Any) -> Callable[[], bool] | None:
+        return StorageWeakRef(array.untyped_storage()).expired if type(array) is torch.Tensor else None
 
     def bytes_over(self, memory: DeviceMemory, array: Any, stream: int) -> Any:
         make = torch.as_tensor if array is None else _in_mode_of(array, torch.as_tensor)

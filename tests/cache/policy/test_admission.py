@@ -1,5 +1,6 @@
 """Which calls get an entry, which entries are evicted, and when the cache stops trying."""
 
+import threading
 import tracemalloc
 
 import numpy as np
@@ -58,6 +59,25 @@ def test_replays_resume_after_thousands_of_calls_that_never_repeat(stream):
     for _ in range(200):
         cached(x, 0)
     assert x.read() == [4000 * 4001 / 2] and cached.stats.captures == 1 and replays(cached) >= 150
+
+
+@pytest.mark.parametrize(
+    ("argument", "remedy"),
+    [
+        (lambda x, index: index, "Name changing numbers"),
+        (lambda x, index: x[: index + 1], "Pad the arrays"),
+        (lambda x, index: [threading.Lock()], "Reuse that object"),
+    ],
+    ids=["number", "shape", "object"],
+)
+def test_the_remedy_fits_what_keeps_changing(stream, argument, remedy):
+    x = Vector([0] * 200)
+    cached, arguments = gk.graphed(lambda other: add(x, 1, stream), stream=stream), []
+    with pytest.warns(gk.EagerFallbackWarning, match=remedy):
+        for index in range(200):
+            arguments.append(argument(x, index))
+            cached(arguments[-1])
+    assert x.read() == [200] * 200
 
 
 def test_the_least_recently_used_entry_is_evicted(stream):
