@@ -116,6 +116,7 @@ class JobRun:
 
     def measure(self) -> Result:
         cases = {way: end_to_end(step, self._job.steps_in_a_round) for way, step in self._steps.items()}
+        interleaved(cases, 1, 0)  # Taking turns moves the batches, which can lead to one more capture.
         timed = partial(interleaved, cases, self._job.rounds, 0)
         return how_it_replays(self._wrapper, lambda: {**timed(), "bits": self._bits})
 
