@@ -30,6 +30,8 @@ def static_llama(wrap: Wrap) -> Step:
 
 
 def whisper(wrap: Wrap) -> Step:
+    # With one query and 1,500 keys, cuDNN's attention does not repeat its own bits, so eager runs differ too.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
     config = transformers.WhisperConfig(**tokens, begin_suppress_tokens=None)  # the size of whisper-tiny
     model = wrap(transformers.WhisperForConditionalGeneration(config).cuda().half().eval())
