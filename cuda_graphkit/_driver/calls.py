@@ -10,6 +10,7 @@ from typing import Any
 from cuda_graphkit._driver.api import error_for, load
 
 CAPTURE_MODES = {"global": 0, "thread_local": 1, "relaxed": 2}
+NON_BLOCKING = 1
 EVENT_WITHOUT_TIMING = 2
 DEVICE_MEMORY = 2
 NOT_READY = 600

@@ -122,6 +122,8 @@ cdef class GraphExec(Resource):
     def set_enabled(self, node, enabled):
         """Switch a kernel, copy or fill node on or off for later launches. When off, it is an empty node."""
         about_to_change(self)
+        if observers:  # CUPTI can lose the times of a node that is disabled while an earlier launch runs.
+            _updates.wait_for_launches(self)
         _updates.set_enabled(self, wrapped(node, NODE), enabled)
 
     def to_document(self):

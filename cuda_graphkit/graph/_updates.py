@@ -113,6 +113,17 @@ def _call(name: str, executable: GraphExec, node: GraphNode, *args: object) -> N
         raise _node_refusal(node, "the driver does not allow this change") from error
 
 
+def wait_for_launches(executable: GraphExec) -> None:
+    """Wait for an upload, which follows all launches. A wait for the device would break an open capture."""
+    with calls.relaxed_capture_mode():
+        stream = calls.call("cuStreamCreate", calls.NON_BLOCKING)
+        try:
+            executable.upload(stream)
+            calls.call("cuStreamSynchronize", stream)
+        finally:
+            calls.call("cuStreamDestroy", stream)
+
+
 def set_enabled(executable: GraphExec, node: GraphNode, enabled: bool) -> None:
     if enabled not in (True, False):
         raise TypeError(f"enabled is True or False, not {enabled!r}.")

@@ -44,12 +44,17 @@ static void ran(const Work *work, unsigned long long node, unsigned correlation)
     }
 }
 
+static void lose_times(void) {
+    Activity *latest = used ? (Activity *)(buffer + used) - 1 : NULL;
+    if (latest && latest->kernel.kind == CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) latest->kernel.start = latest->kernel.end = 0;
+}
+
 static void loaded(void *parameters[2]) {
     CUpti_CallbackData call = {CUPTI_API_EXIT, "cuLibraryLoadData", parameters, &(int){0}};
     subscriber(NULL, CUPTI_CB_DOMAIN_DRIVER_API, CUPTI_DRIVER_TRACE_CBID_cuLibraryLoadData, &call);
 }
 
-CONTROL int cuptiActivityEnable(int kind) { return fake_tracer.ran = ran, 0; }
+CONTROL int cuptiActivityEnable(int kind) { return fake_tracer.ran = ran, fake_tracer.lose_times = lose_times, 0; }
 CONTROL int cuptiActivityDisable(int kind) { return fake_tracer.ran = NULL, 0; }
 
 static void called(unsigned callback_id, void *parameters[], CUresult *status) {

@@ -186,6 +186,7 @@ CUresult cuGraphExecNodeSetParams(CUgraphExec executable, CUgraphNode node, CUgr
 CUresult cuGraphNodeSetEnabled(CUgraphExec executable, CUgraphNode node, unsigned enabled) {
     TRACE(650, cuGraphNodeSetEnabled(executable, node, enabled), executable, node, (void *)(size_t)enabled);
     ON_WORK(work->type <= CU_GRAPH_NODE_TYPE_MEMSET);
+    if (device_is_busy && !enabled && fake_tracer.ran) fake_tracer.lose_times(); /* A real GPU does so now and then. */
     return work->is_disabled = !enabled, 0;
 }
 

@@ -78,6 +78,7 @@ struct CUgraphExec_st { Handle handle; unsigned id, flags; CUgraph graph; };
 /* Set by the simulated CUPTI. */
 typedef struct {
     void (*ran)(const Work *work, unsigned long long node, unsigned correlation);
+    void (*lose_times)(void); /* of the latest record */
     void (*loaded)(void *handle_and_image[2]);
     void (*called)(unsigned callback_id, void *parameters[], CUresult *status); /* NULL before the call */
 } Tracer;
@@ -112,6 +113,7 @@ CUresult enqueue(CUstream stream, Work *work);
 CUresult unsafe_call(void);
 CUresult outside_capture(CUstream stream);
 bool is_capturing(CUstream stream);
+extern bool device_is_busy;
 
 /* graphs.c */
 unsigned next_graph_id(void);

@@ -20,9 +20,9 @@ static LIST(CUstream) capturing;
 static struct CUstream_st legacy_stream = {{.kind = STREAMS, .alive = true}};
 static __thread struct CUstream_st per_thread_stream = {{.kind = STREAMS, .alive = true}};
 static __thread CUstreamCaptureMode thread_mode;
-static bool device_is_busy;
+bool device_is_busy;
 
-/* While it is busy, no event has completed, and waiting for one ends that. */
+/* While it is busy, no event has completed, and waiting for one or for a stream ends that. */
 CONTROL void fake_set_busy(bool busy) { device_is_busy = busy; }
 
 static CUresult invalidate(Capture *capture, CUresult code) { return capture->invalidated = true, code; }
@@ -94,7 +94,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
 CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) { return cuStreamCreate(stream, flags); }
 CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { return cuDevicePrimaryCtxRetain(context, 0); }
 CUresult cuStreamGetFlags(CUstream stream, unsigned *flags) { TRY(resolve(&stream)); return *flags = stream->flags, 0; }
-CUresult cuStreamSynchronize(CUstream stream) { ENTER; return outside_capture(stream) ?: unsafe_call() ?: device_fault; }
+CUresult cuStreamSynchronize(CUstream stream) { ENTER; return device_is_busy = false, outside_capture(stream) ?: unsafe_call() ?: device_fault; }
 
 CUresult cuCtxSynchronize(void) {
     ENTER_CLEANUP;

@@ -267,6 +267,32 @@ def test_a_profile_follows_changed_nodes(stream):
     assert report.render("html").count("<svg") == 3
 
 
+def test_a_profile_keeps_the_times_of_a_node_that_is_disabled_while_it_runs(fake, stream):
+    x = Vector([0])
+    graph = chain(stream, x, 1)
+    exe = graph.instantiate()
+    with gk.profile() as prof:
+        exe.launch(stream)
+        fake.set_busy(True)
+        exe.set_enabled(graph.nodes[0], False)
+    assert prof.report().counts == (1, 0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
+def test_disabling_a_node_in_a_profile_leaves_an_open_capture_whole(device, stream, mode):
+    x, other = Vector([0]), device.create_stream()
+    graph = chain(stream, x, 1)
+    exe = graph.instantiate()
+    with gk.profile():
+        exe.launch(stream)
+        with gk.capture(other, mode=mode) as captured:
+            exe.set_enabled(graph.nodes[0], False)
+            add(x, 10, other)
+        exe.launch(stream)
+        captured.instantiate().launch(stream)
+    assert x.read() == [11]
+
+
 def test_diff_takes_graphs_executables_and_documents(device, stream):
     x, y, builder = Vector([0]), Vector([0]), device.create_graph_builder().begin_building()
     add(y, 1, builder)

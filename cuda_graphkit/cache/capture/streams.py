@@ -8,7 +8,6 @@ from contextlib import suppress
 from cuda_graphkit._driver import calls
 from cuda_graphkit.cache.capture.external_streams import ExternalStreams
 from cuda_graphkit.cache.capture.stream_guard import StreamGuard
-from cuda_graphkit.cache.memory.streams import NON_BLOCKING
 from cuda_graphkit.cache.reasons import Kind, Refusal, Refused
 from cuda_graphkit.cache.replay.ordering import Ordering
 from cuda_graphkit.cache.replay.steps import Operands
@@ -67,7 +66,7 @@ class Streams:
         is_fetched = any(id(each.__code__) in trace.codes for each in getters)
         if is_mentioned or is_fetched or not self._named.isdisjoint((0, PER_THREAD_STREAM)):
             raise Refused(NAMES_DEFAULT_STREAM)
-        if not calls.call("cuStreamGetFlags", self.captured) & NON_BLOCKING:
+        if not calls.call("cuStreamGetFlags", self.captured) & calls.NON_BLOCKING:
             raise Refused(BLOCKS_DEFAULT_STREAM)
 
     def _note(self, stream: object) -> None:

@@ -8,8 +8,6 @@ from typing import Any
 
 from cuda_graphkit._driver import calls
 
-NON_BLOCKING = 1
-
 _unused: defaultdict[int, list[int]] = defaultdict(list)
 
 
@@ -23,7 +21,7 @@ class SideStream:
     def __init__(self, context_number: int) -> None:
         self.context = calls.call("cuCtxGetCurrent")
         unused = _unused[context_number]
-        self.handle = unused.pop() if unused else int(calls.call("cuStreamCreate", NON_BLOCKING))
+        self.handle = unused.pop() if unused else int(calls.call("cuStreamCreate", calls.NON_BLOCKING))
         weakref.finalize(self, unused.append, self.handle)
 
     def new_event(self) -> Any:
