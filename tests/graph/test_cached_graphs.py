@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from kernels import Vector, add
-from support import until_replayed
+from support import settle, until_replayed
 
 import cuda_graphkit as gk
 
@@ -38,6 +38,7 @@ def test_a_disabled_node_does_not_pass_to_the_entry_that_evicts_it(stream):
     exe.set_enabled(graph.nodes[-1], False)
     for _ in range(300):
         step(x, 1)
+    settle()  # An evicted executable stays open until its launches have finished.
     assert exe.closed and x.read() == [300]
 
 
